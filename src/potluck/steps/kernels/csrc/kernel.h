@@ -1,0 +1,108 @@
+/* What the parts of the kernel share. Only module.c knows Python.
+ *
+ * module.c checks a request, render.c walks it row by row, weights.c makes the filter weights, and a Path
+ * (portable.c, avx2.c) does the arithmetic on single rows. Rows stay packed 8-bit pixels until they are
+ * written out. */
+#ifndef POTLUCK_KERNEL_H
+#define POTLUCK_KERNEL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#define HAVE_AVX2_PATH 1
+#endif
+
+enum {
+    BILINEAR = 2,
+    BICUBIC = 3,
+    /* Keeps an offset within a row, and a sum of rounded weights times 255, inside 32 bits. */
+    MAX_SIDE = 1 << 20,
+    WEIGHT_BITS = 22,
+    ROUNDING = 1 << (WEIGHT_BITS - 1),
+    LOW_BITS = 8,
+    LEVELS = 256,
+    CACHE_LINE = 64,
+    /* How far past the end of a row `horizontal` may write, or past its last padded tap read. */
+    ROW_SLACK = 32,
+    /* `horizontal` may work on this many outputs at once, so weights are padded to a multiple of it. */
+    GROUP = 4,
+};
+
+typedef struct {
+    int top, left, height, width;
+} Box;
+
+/* A request whose every field module.c has checked. */
+typedef struct {
+    const uint8_t *source;
+    int source_height, source_width, channels;
+    Box box;
+    int height, width, filter;
+    Box window;
+    bool flip_x, flip_y, planar, vertical_first;
+    void *out;
+    const float *table; /* NULL for 8-bit output */
+} Request;
+
+/* The weights of two neighbouring taps, each equal to (high << LOW_BITS) + low, for 16-bit multipliers. */
+typedef struct {
+    int16_t low[2], high[2];
+} SplitPair;
+
+/* The filter along one axis, for the outputs inside the window. Output i is the weighted sum of `taps[i]`
+ * inputs, starting at input `origin + first[i]`. Neither end of that range falls as i rises. */
+typedef struct {
+    int outputs;
+    int origin, span; /* the inputs that any output needs */
+    int max_taps;
+    int stride; /* even, and at least max_taps; weights past an output's taps are zero */
+    int32_t *first, *taps;
+    int32_t *whole;   /* [output][stride] */
+    SplitPair *split; /* [output][stride / 2] */
+} Weights;
+
+/* Weights for outputs [start, start + outputs) of a resize from `size` to `new_size`. False: no memory. */
+bool weights_init(Weights *weights, int filter, int size, int new_size, int start, int outputs);
+/* Also accepts zeroed weights. */
+void weights_free(Weights *weights);
+
+/* Where one row of the result goes. */
+typedef struct {
+    void *start;
+    size_t plane; /* samples from one channel's plane to the next; 0 for interleaved output */
+    const float *table;
+    int width, channels;
+    bool stream; /* the result is too large to be worth keeping in the cache */
+} OutRow;
+
+typedef struct {
+    const char *name;
+    bool (*supported)(void);
+    /* Resizes two rows, given from the weights' origin. May read horizontal_reach() bytes of each, and write
+     * ROW_SLACK bytes past each result. */
+    void (*horizontal)(const Weights *weights, int channels, const uint8_t *const in[2], uint8_t *const out[2]);
+    /* Blends `length` bytes of the rows into output row `index`. An odd number of rows is followed by one
+     * more readable row. Like the two below, it touches nothing outside its rows. */
+    void (*vertical)(const Weights *weights, int index, const uint8_t *const *rows, int length, uint8_t *out);
+    void (*mirror)(const uint8_t *in, int width, int channels, uint8_t *out);
+    void (*write)(const uint8_t *in, const OutRow *out);
+    /* Makes streamed rows visible to other threads. May be NULL. */
+    void (*finish)(void);
+} Path;
+
+static inline size_t horizontal_reach(const Weights *weights, int channels)
+{
+    return (size_t)(weights->span + weights->stride) * channels + ROW_SLACK;
+}
+
+extern const Path portable_path;
+#ifdef HAVE_AVX2_PATH
+extern const Path avx2_path;
+#endif
+
+/* Keeps no state, so any number of threads may call it. False: no memory. */
+bool render(const Request *request, const Path *path);
+
+#endif

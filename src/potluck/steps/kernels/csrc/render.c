@@ -1,0 +1,259 @@
+/* Takes a request through a path's row operations.
+ *
+ * The image between the two passes never exists whole. Only the rows that the next output needs are held, so
+ * scratch memory stays in the cache and is small enough for malloc to reuse without page faults. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernel.h"
+
+enum {
+    /* The hardware prefetcher loses track of a crop, whose rows are short and apart. */
+    PREFETCH_ROWS = 6,
+    PREFETCH_MAX_BYTES = 4096,
+    STREAM_MIN_BYTES = 256 * 1024,
+};
+
+typedef struct {
+    const Request *request;
+    const Path *path;
+    bool resize_x, resize_y;
+    Weights x, y;
+
+    /* The part of the source that the window depends on. */
+    const uint8_t *input, *source_end;
+    size_t pitch;
+    int input_rows, input_bytes, prefetched;
+
+    /* Scratch. */
+    uint8_t *wide[2];   /* rows that the horizontal pass will read */
+    uint8_t *narrow[2]; /* rows as wide as the window */
+    uint8_t *mirrored;
+    uint8_t *ring; /* the latest rows out of the horizontal pass, when the vertical one follows */
+    size_t ring_pitch;
+    int ring_rows;
+    const uint8_t **rows; /* the vertical pass's inputs */
+
+    OutRow out;
+} Run;
+
+static inline int min(int a, int b)
+{
+    return a < b ? a : b;
+}
+
+static inline size_t whole_lines(size_t bytes)
+{
+    return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+}
+
+static inline const uint8_t *input_row(const Run *run, int row)
+{
+    return run->input + row * run->pitch;
+}
+
+static inline void prefetch_after(Run *run, int row)
+{
+    int bytes = min(run->input_bytes, PREFETCH_MAX_BYTES);
+    for (int end = min(row + PREFETCH_ROWS, run->input_rows); run->prefetched < end; run->prefetched++) {
+        const uint8_t *start = input_row(run, run->prefetched);
+        for (int offset = 0; offset < bytes; offset += CACHE_LINE)
+            __builtin_prefetch(start + offset);
+        __builtin_prefetch(start + bytes - 1);
+    }
+}
+
+static void write_row(Run *run, int row, const uint8_t *pixels)
+{
+    const Request *request = run->request;
+    OutRow *out = &run->out;
+    if (request->flip_x) {
+        run->path->mirror(pixels, out->width, out->channels, run->mirrored);
+        pixels = run->mirrored;
+    }
+    size_t position = request->flip_y ? request->window.height - 1 - row : row;
+    size_t sample = position * out->width * (out->plane ? 1 : out->channels);
+    out->start = (uint8_t *)request->out + sample * (out->table ? sizeof(float) : 1);
+    run->path->write(pixels, out);
+}
+
+/* Resizes input rows `row` and `row + 1`; the last row stands in for one past it. */
+static void horizontal_from_input(Run *run, int row, uint8_t *const out[2])
+{
+    int channels = run->request->channels;
+    const uint8_t *in[2];
+    prefetch_after(run, row + 2);
+    for (int i = 0; i < 2; i++) {
+        in[i] = input_row(run, min(row + i, run->input_rows - 1));
+        /* The pass reads past the pixels it needs, which the end of the source can't allow. */
+        if ((size_t)(run->source_end - in[i]) < horizontal_reach(&run->x, channels))
+            in[i] = memcpy(run->wide[i], in[i], run->input_bytes);
+    }
+    run->path->horizontal(&run->x, channels, in, out);
+}
+
+static void vertical_from_input(Run *run, int row, uint8_t *out)
+{
+    int first = run->y.first[row], taps = run->y.taps[row];
+    prefetch_after(run, first + taps);
+    for (int tap = 0; tap < taps; tap++)
+        run->rows[tap] = input_row(run, first + tap);
+    run->rows[taps] = run->rows[0];
+    run->path->vertical(&run->y, row, run->rows, run->input_bytes, out);
+}
+
+static void copy_only(Run *run)
+{
+    for (int row = 0; row < run->input_rows; row++) {
+        prefetch_after(run, row + 1);
+        write_row(run, row, input_row(run, row));
+    }
+}
+
+static void horizontal_only(Run *run)
+{
+    for (int row = 0; row < run->input_rows; row++) {
+        if (row % 2 == 0)
+            horizontal_from_input(run, row, run->narrow);
+        write_row(run, row, run->narrow[row % 2]);
+    }
+}
+
+static void vertical_only(Run *run)
+{
+    for (int row = 0; row < run->y.outputs; row++) {
+        vertical_from_input(run, row, run->narrow[0]);
+        write_row(run, row, run->narrow[0]);
+    }
+}
+
+static void vertical_then_horizontal(Run *run)
+{
+    const uint8_t *const in[2] = {run->wide[0], run->wide[1]};
+    for (int row = 0; row < run->y.outputs; row += 2) {
+        int count = min(2, run->y.outputs - row);
+        for (int i = 0; i < count; i++)
+            vertical_from_input(run, row + i, run->wide[i]);
+        run->path->horizontal(&run->x, run->request->channels, in, run->narrow);
+        for (int i = 0; i < count; i++)
+            write_row(run, row + i, run->narrow[i]);
+    }
+}
+
+static inline uint8_t *ring_row(const Run *run, int row)
+{
+    return run->ring + (row & (run->ring_rows - 1)) * run->ring_pitch;
+}
+
+static void horizontal_then_vertical(Run *run)
+{
+    int resized = 0, length = run->out.width * run->out.channels;
+    for (int row = 0; row < run->y.outputs; row++) {
+        int first = run->y.first[row], taps = run->y.taps[row];
+        for (; resized < first + taps; resized += 2)
+            horizontal_from_input(run, resized, (uint8_t *[]){ring_row(run, resized), ring_row(run, resized + 1)});
+        for (int tap = 0; tap <= taps; tap++)
+            run->rows[tap] = ring_row(run, first + tap);
+        run->path->vertical(&run->y, row, run->rows, length, run->narrow[0]);
+        write_row(run, row, run->narrow[0]);
+    }
+}
+
+static bool plan_input(Run *run)
+{
+    const Request *request = run->request;
+    const Box *box = &request->box, *window = &request->window;
+    Box needed = *window;
+    if (run->resize_x) {
+        if (!weights_init(&run->x, request->filter, box->width, request->width, window->left, window->width))
+            return false;
+        needed.left = run->x.origin;
+        needed.width = run->x.span;
+    }
+    if (run->resize_y) {
+        if (!weights_init(&run->y, request->filter, box->height, request->height, window->top, window->height))
+            return false;
+        needed.top = run->y.origin;
+        needed.height = run->y.span;
+    }
+    run->pitch = (size_t)request->source_width * request->channels;
+    run->source_end = request->source + request->source_height * run->pitch;
+    run->input = request->source + (box->top + needed.top) * run->pitch +
+                 (size_t)(box->left + needed.left) * request->channels;
+    run->input_rows = needed.height;
+    run->input_bytes = needed.width * request->channels;
+    return true;
+}
+
+static void plan_output(Run *run)
+{
+    const Request *request = run->request;
+    size_t pixels = (size_t)request->window.height * request->window.width;
+    run->out = (OutRow){
+        .plane = request->planar && request->channels > 1 ? pixels : 0,
+        .table = request->table,
+        .width = request->window.width,
+        .channels = request->channels,
+        .stream = request->table && pixels * request->channels * sizeof(float) >= STREAM_MIN_BYTES,
+    };
+}
+
+/* Returns the block to free, or NULL. It is zeroed because padded taps read bytes that nothing wrote. */
+static void *allocate_scratch(Run *run)
+{
+    size_t wide = run->resize_x ? whole_lines(horizontal_reach(&run->x, run->out.channels)) : 0;
+    size_t narrow = whole_lines((size_t)run->out.width * run->out.channels + ROW_SLACK);
+    size_t pointers = whole_lines((run->y.max_taps + 1) * sizeof *run->rows);
+    if (run->resize_x && run->resize_y && !run->request->vertical_first) {
+        /* A power of two, with room for one more row than the taps because rows arrive in pairs. */
+        for (run->ring_rows = 2; run->ring_rows <= run->y.max_taps;)
+            run->ring_rows *= 2;
+    }
+    uint64_t bytes = CACHE_LINE + pointers + 2 * wide + (3 + (uint64_t)run->ring_rows) * narrow;
+    uint8_t *block = bytes <= PTRDIFF_MAX ? calloc(1, (size_t)bytes) : NULL;
+    if (!block)
+        return NULL;
+    uint8_t *aligned = block + -(uintptr_t)block % CACHE_LINE;
+    run->rows = (const uint8_t **)aligned;
+    run->wide[0] = aligned + pointers;
+    run->wide[1] = run->wide[0] + wide;
+    run->narrow[0] = run->wide[1] + wide;
+    run->narrow[1] = run->narrow[0] + narrow;
+    run->mirrored = run->narrow[1] + narrow;
+    run->ring = run->mirrored + narrow;
+    run->ring_pitch = narrow;
+    return block;
+}
+
+static void run_passes(Run *run)
+{
+    if (run->resize_x && run->resize_y)
+        (run->request->vertical_first ? vertical_then_horizontal : horizontal_then_vertical)(run);
+    else if (run->resize_x)
+        horizontal_only(run);
+    else if (run->resize_y)
+        vertical_only(run);
+    else
+        copy_only(run);
+    if (run->path->finish)
+        run->path->finish();
+}
+
+bool render(const Request *request, const Path *path)
+{
+    Run run = {
+        .request = request,
+        .path = path,
+        .resize_x = request->width != request->box.width,
+        .resize_y = request->height != request->box.height,
+    };
+    plan_output(&run);
+    void *scratch = plan_input(&run) ? allocate_scratch(&run) : NULL;
+    bool allocated = scratch != NULL;
+    if (allocated)
+        run_passes(&run);
+    free(scratch);
+    weights_free(&run.x);
+    weights_free(&run.y);
+    return allocated;
+}
