@@ -82,7 +82,8 @@ typedef struct {
     bool (*supported)(void);
     /* Resizes two rows, given from the weights' origin. May read horizontal_reach() bytes of each, and write
      * ROW_SLACK bytes past each result. */
-    void (*horizontal)(const Weights *weights, int channels, const uint8_t *const in[2], uint8_t *const out[2]);
+    void (*horizontal)(const Weights *weights, int channels, const uint8_t *const in[2],
+                       uint8_t *const out[2]);
     /* Blends `length` bytes of the rows into output row `index`. An odd number of rows is followed by one
      * more readable row. Like the two below, it touches nothing outside its rows. */
     void (*vertical)(const Weights *weights, int index, const uint8_t *const *rows, int length, uint8_t *out);

@@ -22,17 +22,20 @@ static int bounded(PyObject *object, void *result)
     if (value == -1 && PyErr_Occurred())
         return false;
     if (value < 0 || value > MAX_SIDE)
-        return REFUSE("The kernel takes sizes, offsets and filter numbers from 0 to %d, not %R.", MAX_SIDE, object);
+        return REFUSE("The kernel takes sizes, offsets and filter numbers from 0 to %d, not %R.", MAX_SIDE,
+                      object);
     *(int *)result = (int)value;
     return true;
 }
 
 static bool check_box(const char *name, const Box *box, const char *image, int height, int width)
 {
-    if (box->height > 0 && box->width > 0 && box->top + box->height <= height && box->left + box->width <= width)
+    if (box->height > 0 && box->width > 0 && box->top + box->height <= height &&
+        box->left + box->width <= width)
         return true;
-    return REFUSE("The %s (top %d, left %d, height %d, width %d) is empty or leaves the %s (height %d, width %d).",
-                  name, box->top, box->left, box->height, box->width, image, height, width);
+    return REFUSE(
+        "The %s (top %d, left %d, height %d, width %d) is empty or leaves the %s (height %d, width %d).",
+        name, box->top, box->left, box->height, box->width, image, height, width);
 }
 
 static bool check_geometry(const Request *request)
@@ -68,7 +71,8 @@ static const Path *find_path(const char *name)
     for (const Path *const *path = PATHS; *path; path++)
         if (strcmp((*path)->name, name) == 0 && (*path)->supported())
             return *path;
-    PyErr_Format(PyExc_ValueError, "This CPU has no kernel path named '%s'; paths() lists those it has.", name);
+    PyErr_Format(PyExc_ValueError, "This CPU has no kernel path named '%s'; paths() lists those it has.",
+                 name);
     return NULL;
 }
 
@@ -83,7 +87,8 @@ static bool render_without_gil(const Request *request, const Path *path)
     return done;
 }
 
-static bool render_buffers(Request *request, const Path *path, PyObject *source, PyObject *out, PyObject *table)
+static bool render_buffers(Request *request, const Path *path, PyObject *source, PyObject *out,
+                           PyObject *table)
 {
     long long channels = request->channels;
     long long source_samples = channels * request->source_height * request->source_width;

@@ -50,7 +50,8 @@ SPECIALISED void resize_by_taps(const Weights *weights, int channels, const uint
     }
 }
 
-static void horizontal(const Weights *weights, int channels, const uint8_t *const in[2], uint8_t *const out[2])
+static void horizontal(const Weights *weights, int channels, const uint8_t *const in[2],
+                       uint8_t *const out[2])
 {
     if (channels == 3)
         resize_by_taps(weights, 3, in, out);
@@ -76,7 +77,8 @@ static void vertical(const Weights *weights, int index, const uint8_t *const *ro
     }
 }
 
-SPECIALISED void mirror_pixels(const uint8_t *restrict in, size_t width, size_t channels, uint8_t *restrict out)
+SPECIALISED void mirror_pixels(const uint8_t *restrict in, size_t width, size_t channels,
+                               uint8_t *restrict out)
 {
     for (size_t x = 0; x < width; x++)
         memcpy(out + x * channels, in + (width - 1 - x) * channels, channels);
@@ -90,7 +92,8 @@ static void mirror(const uint8_t *in, int width, int channels, uint8_t *out)
         mirror_pixels(in, width, 1, out);
 }
 
-SPECIALISED void write_floats(const uint8_t *in, const OutRow *row, size_t channels, size_t step, size_t plane)
+SPECIALISED void write_floats(const uint8_t *in, const OutRow *row, size_t channels, size_t step,
+                              size_t plane)
 {
     float *restrict out = row->start;
     const float *table = row->table;

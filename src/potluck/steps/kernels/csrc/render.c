@@ -151,7 +151,8 @@ static void horizontal_then_vertical(Run *run)
     for (int row = 0; row < run->y.outputs; row++) {
         int first = run->y.first[row], taps = run->y.taps[row];
         for (; resized < first + taps; resized += 2)
-            horizontal_from_input(run, resized, (uint8_t *[]){ring_row(run, resized), ring_row(run, resized + 1)});
+            horizontal_from_input(run, resized,
+                                  (uint8_t *[]){ring_row(run, resized), ring_row(run, resized + 1)});
         for (int tap = 0; tap <= taps; tap++)
             run->rows[tap] = ring_row(run, first + tap);
         run->path->vertical(&run->y, row, run->rows, length, run->narrow[0]);
@@ -171,7 +172,8 @@ static bool plan_input(Run *run)
         needed.width = run->x.span;
     }
     if (run->resize_y) {
-        if (!weights_init(&run->y, request->filter, box->height, request->height, window->top, window->height))
+        if (!weights_init(&run->y, request->filter, box->height, request->height, window->top,
+                          window->height))
             return false;
         needed.top = run->y.origin;
         needed.height = run->y.span;
