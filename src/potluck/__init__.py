@@ -1,0 +1,25 @@
+"""A drop-in `torch.utils.data.DataLoader` whose jobs share their preprocessing.
+
+Names are imported on first use, because the server and most commands must start without torch.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from potluck.loader import DataLoader
+
+__all__ = ["DataLoader"]
+__version__ = "0.1.0"
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "DataLoader":
+            from potluck.loader import DataLoader
+
+            return DataLoader
+        raise AttributeError(f"module 'potluck' has no attribute {name!r}")

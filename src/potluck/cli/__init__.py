@@ -1,0 +1,5 @@
+"""The `potluck` command. It starts without torch; only the demo's jobs import it."""
+
+from potluck.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""Finding or starting the server, and talking to it. Knows nothing of torch."""

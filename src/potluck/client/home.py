@@ -1,0 +1,46 @@
+"""The private folder through which one account's jobs find their server."""
+
+import contextlib
+import os
+import re
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from potluck.machine.environment import typed
+from potluck.protocol.messages import VERSION
+
+
+@dataclass(frozen=True)
+class Home:
+    folder: Path
+
+    @staticmethod
+    def from_environment() -> "Home":
+        folder = os.path.expanduser(typed("POTLUCK_HOME")) or platformdirs.user_state_dir("potluck")
+        return Home(Path(os.path.abspath(folder)))
+
+    def path(self, kind: str) -> Path:
+        """The server's `sock`, `lock` or `log`. The name has the host in it, as homes are often on NFS."""
+        host = re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
+        return self.folder / f"{host}-v{VERSION}.{kind}"
+
+    def create(self) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    @contextlib.contextmanager
+    def socket_address(self) -> Iterator[str]:
+        """The socket's path, checked to be private, in a form that fits the 107 bytes of an address."""
+        fd = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
+        try:
+            status = os.fstat(fd)
+            if status.st_uid != os.geteuid():
+                raise PermissionError(f"{self.folder} belongs to another user; set POTLUCK_HOME")
+            if status.st_mode & 0o022:
+                raise PermissionError(f"others can write to {self.folder}; chmod it to 700")
+            yield f"/proc/self/fd/{fd}/{self.path('sock').name}"
+        finally:
+            os.close(fd)

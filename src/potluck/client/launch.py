@@ -1,0 +1,80 @@
+"""Starting the server, exactly once however many jobs try.
+
+The job that wins the home's lock binds the socket itself and hands both to the new process. So clients can
+connect at once, and the lock is held for as long as the server lives.
+"""
+
+import contextlib
+import fcntl
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+from potluck.client.home import Home
+from potluck.machine.forks import Descriptor
+
+IDLE_S = 120.0
+
+_LONGEST_LOG = 1 << 20
+
+# It forks first, so that the server is nobody's child and the job has nothing to reap later.
+_BOOTSTRAP = """import os, sys  # potluck.server
+if os.fork(): os._exit(0)
+sys.path += sys.argv[6:]
+from potluck.server.shell import main
+main(*sys.argv[1:6])"""
+
+
+def launch(home: Home, memory: int, memory_setting: str, idle_s: float = IDLE_S) -> bool:
+    """Start a server. False if the lock is taken: one is running, starting or leaving."""
+    home.create()
+    with contextlib.ExitStack() as stack:
+        address = stack.enter_context(home.socket_address())
+        lock = Descriptor(os.open(home.path("lock"), os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600))
+        stack.callback(lock.close)
+        try:
+            fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        listener = _listen(address)
+        stack.callback(listener.close)
+        log = _open_log(home.path("log"))
+        stack.callback(os.close, log)
+        arguments = [listener.fd, home.path("sock"), memory, memory_setting, idle_s, *_import_paths()]
+        subprocess.run(
+            # Without `site` and PYTHONPATH, none of the user's code can run in the server.
+            [sys.executable, "-S", "-c", _BOOTSTRAP, *map(str, arguments)],
+            env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock.fd, listener.fd],
+            start_new_session=True,
+            check=False,
+        )
+    return True
+
+
+def _listen(address: str) -> Descriptor:
+    Path(address).unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.bind(address)
+        os.chmod(address, 0o600)
+        sock.listen(socket.SOMAXCONN)
+        return Descriptor(sock.detach())
+
+
+def _open_log(path: Path) -> int:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_CLOEXEC, 0o600)
+    if os.fstat(fd).st_size > _LONGEST_LOG:
+        os.ftruncate(fd, 0)
+    return fd
+
+
+def _import_paths() -> list[Path]:
+    return [Path(msgspec.__file__).absolute().parents[1], Path(__file__).absolute().parents[2]]

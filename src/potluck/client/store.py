@@ -1,0 +1,145 @@
+"""The pool as a worker uses it: the shared memory, and the connection that lends it segments.
+
+With no server, or no answer from it, nothing is found and nothing is published. No call fails for that.
+"""
+
+import math
+import time
+from dataclasses import dataclass
+
+from potluck.client.home import Home
+from potluck.client.link import Link
+from potluck.machine import forks
+from potluck.pool.layout import segment_size
+from potluck.pool.member import Member, Pinned
+from potluck.protocol import messages as m
+
+_ANSWER_S = 1.0  # The longest wait for the server. A late answer is picked up later, without waiting again.
+_RECONNECT_S = 1.0
+_REFUSAL_S = 0.1  # How long a refusal is taken to hold.
+
+# A claim's holder may be waiting for a core, so allow a few time slices on top of the work itself.
+_CLAIM_SLACK_S = 0.1
+_CLAIM_FACTOR = 4
+
+
+@dataclass(frozen=True)
+class Ticket:
+    home: Home
+    job: str
+    dataset: str
+    responsive: bool  # Whether the server has answered the job. If not, no worker waits for it.
+
+
+class PoolStore:
+    """For one thread at a time. It connects when first used, so a dataset with no images costs nothing."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket = ticket
+        self._link: Link | None = None
+        self._member: Member | None = None
+        self._connect_at = 0.0
+        self._awaiting = False
+        self._room = 0
+        self._refused_until = 0.0
+        forks.disown_in_children(self)
+
+    def find_or_claim(self, key: bytes, size: int, cost_s: float) -> Pinned | None:
+        """The value, or None if the caller is to compute it, publish it and call `unclaim`."""
+        member = self._member or self._attach()
+        if member is None:
+            return None
+        if found := member.find(key):
+            return found
+        deadline = time.monotonic() + _CLAIM_SLACK_S + _CLAIM_FACTOR * cost_s
+        while not member.claim(key) and time.monotonic() < deadline:
+            time.sleep(max(cost_s / 4, 0.0002))
+            if found := member.find(key):
+                return found
+        found = member.find(key)
+        if found or not (member.has_slot(key) and self._make_room(member, size)):
+            member.unclaim(key)  # Nobody should wait for a value that won't come.
+        return found
+
+    def would_take(self, key: bytes, size: int) -> bool:
+        return self._member is not None and self._member.has_room(size) and self._member.has_slot(key)
+
+    def publish(self, key: bytes, value: memoryview) -> None:
+        if self._member is not None:
+            try:
+                self._member.publish(key, value)
+            except OSError:  # The machine or the cgroup is out of memory.
+                self._disconnect()
+
+    def unclaim(self, key: bytes) -> None:
+        if self._member is not None:
+            self._member.unclaim(key)
+
+    def report(self, decoded: int, reused: int) -> None:
+        if self._link is not None and (decoded or reused):
+            try:
+                self._link.report(m.Report(decoded=decoded, reused=reused))
+            except OSError:
+                self._disconnect()
+
+    def close(self) -> None:
+        self._disconnect()
+        self._connect_at = math.inf
+
+    def disown(self) -> None:
+        self._link = self._member = None
+        self._connect_at = math.inf
+
+    def _attach(self) -> Member | None:
+        try:
+            if self._link is not None:
+                self._hear_server(0)
+            elif time.monotonic() >= self._connect_at:
+                self._link = Link(self._ticket.home)
+                self._ask(m.Attach(self._ticket.job, self._ticket.dataset))
+        except OSError:
+            self._disconnect()
+        return self._member
+
+    def _make_room(self, member: Member, size: int) -> bool:
+        if member.has_room(size):
+            return True
+        try:
+            if self._awaiting:
+                self._hear_server(0)
+            elif segment_size(size) <= self._room or time.monotonic() >= self._refused_until:
+                member.give_back()
+                self._ask(m.Borrow(segment_size(size)))
+        except OSError:
+            self._disconnect()
+        return member.has_room(size)
+
+    def _ask(self, request: m.Attach | m.Borrow) -> None:
+        assert self._link is not None
+        self._link.send(request)
+        self._awaiting = True
+        self._hear_server(_ANSWER_S if self._ticket.responsive or self._member else 0)
+
+    def _hear_server(self, patience_s: float) -> None:
+        assert self._link is not None
+        if (answer := self._link.receive(patience_s)) is None:
+            return
+        self._awaiting = False
+        match answer:
+            case m.Welcome(), [pool]:
+                self._member = Member(pool)
+            case m.Lent(start, end, generation), _ if self._member:
+                self._member.accept(start, end, generation)
+                self._room = 0
+            case m.Refused(room), _:
+                self._room, self._refused_until = room, time.monotonic() + _REFUSAL_S
+
+    def _disconnect(self) -> None:
+        """Let go of the pool. Values that are pinned stay readable until they are released."""
+        if self._member is not None:
+            self._member.give_back()
+        if self._link is not None:
+            self._link.close()
+        self._link = self._member = None
+        self._awaiting = False
+        self._connect_at = time.monotonic() + _RECONNECT_S

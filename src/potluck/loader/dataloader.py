@@ -1,0 +1,99 @@
+"""The public class. Its arguments, attributes and errors are torch's; only the iterators are new."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import Dataset, Sampler
+
+from potluck.client.home import Home
+from potluck.loader import options
+from potluck.loader.account import Account
+from potluck.loader.local import LocalIterator
+from potluck.loader.parallel import ParallelIterator
+from potluck.loader.stats import Stats
+from potluck.machine.environment import pool_memory
+from potluck.machine.linux import unsupported
+from potluck.machine.notices import say_once
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """`torch.utils.data.DataLoader`, with the same arguments and the same batches, bit for bit.
+
+    Args:
+        share: `"exact"` shares decoded images with this account's other jobs on the machine, and keeps them
+            between epochs. `"none"` uses no server and no pool, only the kernels. The default is
+            `POTLUCK_SHARE`, or else `"exact"`.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        share: str | None = None,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        self._disabled = options.disabled()
+        self.share = "none" if self._disabled and share is None else options.checked_share(share)
+        self._account = Account(Home.from_environment(), None if self._disabled else pool_memory())
+
+    def stats(self) -> Stats:
+        """Totals since the loader was made."""
+        account, tally = self._account, self._account.tally
+        return Stats(
+            samples=account.samples,
+            decoded=tally.decoded,
+            reused=tally.reused,
+            fused=tally.fused,
+            workers=self.num_workers,
+            prefetch_factor=self.prefetch_factor,
+            waited_s=account.waited_s,
+            left_alone=dict(tally.left_alone),
+        )
+
+    def _get_iterator(self) -> Any:
+        if self._disabled:
+            return super()._get_iterator()
+        if reason := unsupported():
+            say_once("unsupported", f"using torch's own loader, because {reason}.")
+            return super()._get_iterator()
+        if self.num_workers == 0:
+            return LocalIterator(self, self._account)
+        self.check_worker_number_rationality()
+        return ParallelIterator(self, self._account)

@@ -1,0 +1,104 @@
+"""What iterating with and without workers have in common: above all, torch's draws, in torch's order."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, IterDataPipe
+from torch.utils.data.graph_settings import apply_random_seed
+
+from potluck.client.store import Ticket
+from potluck.loader.account import Account
+from potluck.loader.fetcher import Recipe
+from potluck.loader.options import checked_share
+from potluck.loader.pinning import device_to_pin_for
+
+
+class BaseIterator:
+    """Holds no reference to its loader, which may hold one to it, so both go as soon as they're dropped."""
+
+    def __init__(self, loader: Any, account: Account) -> None:
+        self._account = account
+        self._dataset = loader.dataset
+        self._index_sampler = loader._index_sampler
+        distributed = dist.is_available() and dist.is_initialized()
+        is_pipe = isinstance(self._dataset, IterDataPipe)
+        self._pipe_group: Any = dist.new_group(backend="gloo") if distributed and is_pipe else None
+        self._pipe_seed: int | None = None
+        self._seed_pipe(loader)
+        self._pin_device = device_to_pin_for(loader)
+        self._start_sampler(loader)
+        self._base_seed = _draw_seed(loader.generator)
+        self._recipe = Recipe(
+            is_stream=isinstance(self._dataset, IterableDataset),
+            batched=loader._auto_collation,
+            collate_fn=loader.collate_fn,
+            drop_last=loader.drop_last,
+            ranks=(dist.get_world_size(), dist.get_rank()) if distributed else (1, 0),
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._index_sampler)
+
+    def __getstate__(self) -> NoReturn:
+        raise NotImplementedError(f"{type(self).__name__} cannot be pickled")
+
+    def __next__(self) -> Any:
+        began = time.perf_counter()
+        try:
+            # Profiling tools find the loader's time by the start of this label.
+            with torch.autograd.profiler.record_function("enumerate(DataLoader)#potluck.__next__"):
+                batch, samples = self._next_batch()
+        finally:
+            self._account.waited_s += time.perf_counter() - began
+        self._account.count(samples)
+        self._num_yielded += 1
+        if self._recipe.is_stream and self._stated_length is not None:
+            self._warn_if_too_long(self._stated_length)
+        return batch
+
+    def _next_batch(self) -> tuple[Any, int]:
+        """The batch, and how many samples are in it."""
+        raise NotImplementedError
+
+    def _start_sampler(self, loader: Any) -> None:
+        self._sampler_iter = iter(self._index_sampler)
+        self._stated_length: int | None = loader._IterableDataset_len_called
+        self._num_yielded = 0
+        self._finished = False
+
+    def _begin_epoch(self, loader: Any) -> Ticket | None:
+        return self._account.begin_epoch(self._dataset, checked_share(loader.share))
+
+    def _finish_epoch(self) -> None:
+        if not self._finished:
+            self._finished = True
+            self._account.finish_epoch()
+
+    def _seed_pipe(self, loader: Any) -> None:
+        """A data pipe shuffles alike in every worker of every rank."""
+        if isinstance(self._dataset, IterDataPipe):
+            seed = torch.tensor(_draw_seed(loader.generator))
+            if self._pipe_group is not None:
+                dist.broadcast(seed, src=0, group=self._pipe_group)
+            self._pipe_seed = int(seed)
+            apply_random_seed(self._dataset, torch.Generator().manual_seed(self._pipe_seed))
+
+    def _warn_if_too_long(self, length: int) -> None:
+        if self._num_yielded > length:
+            # Scripts filter this warning by its first words, which are therefore torch's.
+            warnings.warn(
+                f"Length of IterableDataset {self._dataset} was reported to be {length}, but "
+                f"{self._num_yielded} have been fetched. Each worker must yield only its own part.",
+                stacklevel=3,
+            )
+
+
+def _draw_seed(generator: torch.Generator | None) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())

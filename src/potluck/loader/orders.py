@@ -1,0 +1,60 @@
+"""What a loader and its workers send each other. They are one program, so this is pickled."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch._utils import ExceptionWrapper
+
+from potluck.client.store import Ticket
+from potluck.loader.fetcher import Recipe
+from potluck.loader.packing import Parcel
+from potluck.steps.tally import Tally
+
+
+@dataclass
+class Brief:
+    """All that a worker starts from. Under fork it is inherited, so nothing in it needs to pickle."""
+
+    dataset: Any
+    recipe: Recipe
+    init_fn: Callable[[int], None] | None
+    base_seed: int
+    pipe_seed: int | None
+    worker_count: int
+    prefetch_factor: int
+    ticket: Ticket | None
+    parent_pid: int
+
+
+class Task(NamedTuple):
+    number: int
+    indices: bytes  # Pickled apart, so that a failure to unpickle them is this task's error.
+    freed: list[int]  # Batch buffers that nothing in the loader's process refers to any more.
+
+
+class NewEpoch(NamedTuple):
+    pipe_seed: int | None
+    ticket: Ticket | None
+
+
+class Answer(NamedTuple):
+    """Its parcel holds the batch or, if it `failed`, an `ExceptionWrapper`. No parcel ends a stream."""
+
+    number: int
+    parcel: Parcel | None
+    failed: bool
+    samples: int
+    tally: Tally
+
+
+@dataclass
+class Outcome:
+    """An answer, unpacked."""
+
+    number: int
+    tally: Tally
+    ran_dry: bool = False
+    batch: Any = None
+    samples: int = 0
+    error: ExceptionWrapper | None = None

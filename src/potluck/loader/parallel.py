@@ -1,0 +1,129 @@
+"""Iterating with workers. The sampler is read exactly when torch reads it."""
+
+import itertools
+import os
+import weakref
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+
+from potluck.loader.account import Account
+from potluck.loader.crew import Crew
+from potluck.loader.iterator import BaseIterator
+from potluck.loader.orders import Brief, NewEpoch, Outcome
+from potluck.loader.packing import dumps
+from potluck.loader.pinning import Pinner
+from potluck.loader.schedule import Schedule
+from potluck.loader.worker import GRACE_S
+from potluck.steps import kernels
+
+
+class ParallelIterator(BaseIterator):
+    """`_reset`, `_shutdown_workers` and `_workers` have torch's names, because other code uses them."""
+
+    def __init__(self, loader: Any, account: Account) -> None:
+        super().__init__(loader, account)
+        if loader.prefetch_factor <= 0:
+            raise AssertionError("prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter")
+        self._depth: int = loader.prefetch_factor * loader.num_workers
+        self._in_order: bool = loader.in_order
+        self._timeout: float = loader.timeout
+        self._persistent: bool = loader.persistent_workers
+        self._task_numbers = itertools.count()  # Through all epochs, so that leftovers are recognised.
+        self._start_workers(loader)
+        try:
+            self._start_epoch(loader)
+        except BaseException:
+            self._close()
+            raise
+
+    @property
+    def _workers(self) -> list[BaseProcess]:
+        return self._crew.processes
+
+    def _reset(self, loader: Any) -> None:
+        """Start another epoch with persistent workers. They first finish their tasks, and so their draws."""
+        if not self._close.alive:
+            raise RuntimeError("This loader's persistent workers have been shut down.")
+        self._start_epoch(loader, resuming=True)
+
+    def _shutdown_workers(self) -> None:
+        self._close()
+
+    def _start_workers(self, loader: Any) -> None:
+        kernels.unavailable()  # Checked here once, and not in each worker of each epoch.
+        brief = Brief(
+            dataset=self._dataset,
+            recipe=self._recipe,
+            init_fn=loader.worker_init_fn,
+            base_seed=self._base_seed,
+            pipe_seed=self._pipe_seed,
+            worker_count=loader.num_workers,
+            prefetch_factor=loader.prefetch_factor,
+            ticket=self._begin_epoch(loader),
+            parent_pid=os.getpid(),
+        )
+        self._crew = Crew(loader.multiprocessing_context or torch.multiprocessing, brief)
+        self._pinners: list[Pinner] = []
+        self._close = weakref.finalize(self, _close, self._crew, self._pinners)
+        try:
+            for number in range(loader.num_workers):
+                self._crew.start(number)
+            if self._pin_device is not None:
+                self._pinners.append(Pinner(self._crew, self._pin_device))
+        except BaseException:
+            self._close()
+            raise
+
+    def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
+        self._start_sampler(loader)  # For the second time in a first epoch, as torch does. It may draw.
+        self._seed_pipe(loader)
+        if resuming:
+            self._crew.broadcast(NewEpoch(self._pipe_seed, self._begin_epoch(loader)))
+        self._schedule: Schedule[Outcome] = Schedule(self._crew.numbers, self._depth, self._in_order)
+        for _ in range(self._depth):
+            self._assign_next()
+
+    def _assign_next(self) -> None:
+        try:
+            indices = dumps(next(self._sampler_iter))
+        except StopIteration:
+            return
+        task = next(self._task_numbers)
+        if (worker := self._schedule.assign(task)) is not None:
+            self._crew.assign(worker, task, indices)
+
+    def _next_batch(self) -> tuple[Any, int]:
+        if not self._close.alive:
+            raise StopIteration
+        while (outcome := self._schedule.take()) is None:
+            if self._schedule.idle:
+                self._end_epoch()
+                raise StopIteration
+            self._receive()
+        self._assign_next()
+        if outcome.error is not None:
+            outcome.error.reraise()
+        return outcome.batch, outcome.samples
+
+    def _receive(self) -> None:
+        outcome = (self._pinners[0] if self._pinners else self._crew).receive(self._timeout or None)
+        if outcome is None:
+            raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+        self._account.tally.add(outcome.tally)
+        if not outcome.ran_dry:
+            self._schedule.complete(outcome.number, outcome)
+        elif self._schedule.run_dry(outcome.number):
+            self._assign_next()
+
+    def _end_epoch(self) -> None:
+        if not self._persistent and self._close.detach():
+            _close(self._crew, self._pinners, GRACE_S)
+        self._finish_epoch()
+
+
+def _close(crew: Crew, pinners: list[Pinner], *patience_s: float) -> None:
+    while pinners:
+        pinners.pop().close()
+    crew.close(*patience_s)

@@ -1,0 +1,82 @@
+"""`pin_memory=True`: copying batches to page-locked memory, ahead of the trainer."""
+
+import queue
+import threading
+import warnings
+from typing import Any
+
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data._utils import pin_memory as torch_pinning
+
+from potluck.loader.crew import Crew
+from potluck.loader.orders import Outcome
+
+_POLL_S = 0.05
+
+
+def device_to_pin_for(loader: Any) -> int | None:
+    """The accelerator's index, or None if nothing is pinned. The warnings start as torch's do."""
+    if not loader.pin_memory:
+        return None
+    if loader.pin_memory_device:
+        warnings.warn("pin_memory_device is deprecated, and the current accelerator is used.", stacklevel=2)
+    if not torch.accelerator.is_available():
+        reason = "no accelerator is found, then device pinned memory won't be used."
+    elif getattr(torch.accelerator.current_accelerator(), "type", None) == "mps":
+        reason = "not supported on MPS now."
+    else:
+        return torch.accelerator.current_device_index()
+    warnings.warn(f"'pin_memory' argument is set as true but {reason}", stacklevel=2)
+    return None
+
+
+def pin(batch: Any) -> Any:
+    """A copy. A batch buffer is never page-locked, as a `non_blocking` copy outlives its references."""
+    return torch_pinning.pin_memory(batch)
+
+
+class Pinner:
+    """Stands between a crew and the iterator, and pins in a thread of its own."""
+
+    def __init__(self, crew: Crew, device: int) -> None:
+        self._crew = crew
+        self._device = device
+        self._pinned: queue.SimpleQueue[Outcome | BaseException] = queue.SimpleQueue()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="potluck-pinner", daemon=True)
+        self._thread.start()
+
+    def receive(self, timeout_s: float | None) -> Outcome | None:
+        try:
+            outcome = self._pinned.get(timeout=timeout_s)
+        except queue.Empty:
+            return None
+        if isinstance(outcome, BaseException):
+            self._pinned.put(outcome)  # The thread has ended, so every later call fails alike.
+            raise outcome
+        return outcome
+
+    def close(self) -> None:
+        self._stopping = True
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            torch.set_num_threads(1)
+            torch.accelerator.set_device_index(self._device)
+            while not self._stopping:
+                self._pin_next()
+        except BaseException as error:
+            self._pinned.put(error)
+
+    def _pin_next(self) -> None:
+        if (outcome := self._crew.receive(_POLL_S)) is None:
+            return
+        try:
+            outcome.batch = pin(outcome.batch)
+        except Exception:
+            outcome.batch = None
+            outcome.error = ExceptionWrapper(where=f"in pin memory thread for device {self._device}")
+        self._pinned.put(outcome)

@@ -1,0 +1,58 @@
+"""Which worker makes which batch, and which batch is handed out next. Pure.
+
+Batches go to the workers in turn, as under torch, because each worker has its own random state.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+from typing import Generic, TypeVar
+
+Result = TypeVar("Result")
+
+
+class Schedule(Generic[Result]):
+    """One epoch. Tasks are numbered by the caller; a result with an unknown number is ignored."""
+
+    def __init__(self, workers: Iterable[int], depth: int, in_order: bool) -> None:
+        self._turns = deque(workers)
+        self._depth = depth
+        self._in_order = in_order
+        self._worker_of: dict[int, int] = {}  # Tasks that have not been handed out, oldest first.
+        self._results: dict[int, Result] = {}
+        self._load: Counter[int] = Counter()
+
+    @property
+    def idle(self) -> bool:
+        return not self._worker_of
+
+    def assign(self, task: int) -> int | None:
+        """The task's worker, or None if all of them have run dry."""
+        if not self._turns:
+            return None
+        if not self._in_order:
+            most = max(self._depth // len(self._turns), 1 + min(self._load[w] for w in self._turns))
+            while self._load[self._turns[0]] >= most:
+                self._turns.rotate(-1)
+        worker = self._worker_of[task] = self._turns[0]
+        self._turns.rotate(-1)
+        self._load[worker] += 1
+        return worker
+
+    def complete(self, task: int, result: Result) -> None:
+        if task in self._worker_of:
+            self._results[task] = result
+
+    def run_dry(self, task: int) -> bool:
+        """The task's worker has reached the end of its stream. Returns whether the task is this epoch's."""
+        if (worker := self._worker_of.get(task)) is None:
+            return False
+        self._turns.remove(worker)
+        self._worker_of = {t: w for t, w in self._worker_of.items() if w != worker or t < task}
+        return True
+
+    def take(self) -> Result | None:
+        task = next(iter(self._worker_of if self._in_order else self._results), None)
+        if task is None or task not in self._results:
+            return None
+        self._load[self._worker_of.pop(task)] -= 1
+        return self._results.pop(task)

@@ -1,0 +1,54 @@
+"""Stacking a worker's samples into a batch buffer, or having them made there in the first place."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from potluck.loader.buffers import Stock
+from potluck.loader.packing import SMALL
+
+
+class Stacker:
+    def __init__(self, stock: Stock) -> None:
+        self._stock = stock
+        self.expect(0)
+
+    def expect(self, rows: int) -> None:
+        """Forget the last batch. The next has this many samples that nothing but the collation will see."""
+        self._expected = rows
+        self._whole: torch.Tensor | None = None
+        self._rows: list[torch.Tensor] = []
+
+    def next_row(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
+        if len(self._rows) == self._expected:
+            return None
+        if self._whole is None:
+            storage = self._storage(self._expected * math.prod(shape) * dtype.itemsize)
+            self._whole = torch.empty(0, dtype=dtype).set_(storage).view(self._expected, *shape)
+        if self._whole.shape[1:] != shape or self._whole.dtype != dtype:
+            return None
+        self._rows.append(self._whole[len(self._rows)])
+        return self._rows[-1]
+
+    def stack(self, samples: Sequence[torch.Tensor]) -> torch.Tensor | None:
+        """What torch's collation gives in a worker. None for anything unusual, which torch then handles."""
+        if len(samples) == len(self._rows) == self._expected and all(
+            sample is row for sample, row in zip(samples, self._rows, strict=True)
+        ):
+            return self._whole
+        first = samples[0]
+        if first.is_nested or first.is_quantized or first.layout != torch.strided or not first.is_cpu:
+            return None
+        shape = first.shape
+        if not all(isinstance(s, torch.Tensor) and not s.is_nested and s.shape == shape for s in samples):
+            return None
+        storage = self._storage(len(samples) * first.numel() * first.element_size())
+        typed = torch.TypedStorage(wrap_storage=storage, dtype=first.dtype, _internal=True)
+        # `new`, because it is the tensor's own class that decides the class of the batch.
+        return torch.stack(samples, 0, out=first.new(typed).resize_(len(samples), *shape))  # type: ignore[arg-type]
+
+    def _storage(self, size: int) -> torch.UntypedStorage:
+        if size > SMALL and self._stock.has_descriptors():
+            return self._stock.allocate(size)[0]
+        return torch.UntypedStorage(size, device="cpu")

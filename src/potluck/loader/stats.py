@@ -1,0 +1,17 @@
+"""What a loader has done."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals since the loader was made. Decodes count when a worker returns them, so they can run ahead."""
+
+    samples: int  # Handed to the caller.
+    decoded: int  # Files that this job decoded.
+    reused: int  # Files that it took from the pool instead.
+    fused: int  # Runs of steps that a kernel carried out.
+    workers: int
+    prefetch_factor: int | None
+    waited_s: float  # Time that the caller spent waiting for batches.
+    left_alone: dict[str, int]  # How often the libraries' own code ran, by step and reason.

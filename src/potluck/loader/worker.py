@@ -1,0 +1,158 @@
+"""A worker process: set up as torch sets one up, then one answer for each task, in order."""
+
+import contextlib
+import gc
+import os
+import pickle
+import queue
+import random
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import IterDataPipe, MapDataPipe
+from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
+
+from potluck.loader.buffers import Stock
+from potluck.loader.fetcher import Cancelled, Fetcher
+from potluck.loader.orders import Answer, Brief, NewEpoch, Task
+from potluck.loader.packing import Parcel, pack
+from potluck.loader.stacking import Stacker
+from potluck.machine.forks import Descriptor
+from potluck.machine.linux import keep_freed_memory, process_descriptor
+from potluck.protocol.wire import Wire, wait
+from potluck.seams import collate
+from potluck.steps.tally import Tally
+
+GRACE_S = 5.0  # To finish the sample in hand, which may be writing a file. torch allows the same.
+_WATCH_S = 0.5
+
+
+def main(number: int, briefs: list[Brief], sock: socket.socket) -> None:
+    """The brief comes in a list so that the process object doesn't keep the dataset alive to the very end."""
+    gc.freeze()  # Collecting would visit, and so copy, every page of objects inherited from the trainer.
+    try:
+        _Worker(number, briefs.pop(), Wire(sock).disowned_in_children()).run()
+    except (KeyboardInterrupt, Cancelled):
+        pass
+    finally:
+        torch_worker._worker_info = None
+
+
+class _Worker:
+    def __init__(self, number: int, brief: Brief, wire: Wire) -> None:
+        self._number = number
+        self._brief = brief
+        self._wire = wire
+        self._stock = Stock(brief.prefetch_factor)
+        self._stacker = Stacker(self._stock)
+        self._fetcher = Fetcher(brief.dataset, brief.recipe, self._stacker)
+        self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._where = f"in DataLoader worker process {number}"
+        self._start_error: ExceptionWrapper | None = None
+        self._ran_dry = False
+
+    def run(self) -> None:
+        threading.Thread(target=self._listen, name="potluck-listener", daemon=True).start()
+        self._set_up()
+        while (message := self._inbox.get()) is not None and not self._fetcher.cancelled:
+            order = pickle.loads(message)
+            if isinstance(order, NewEpoch):
+                self._start_epoch(order)
+            else:
+                self._stock.free(order.freed)
+                if not self._ran_dry:
+                    self._answer(order)
+
+    def _set_up(self) -> None:
+        brief = self._brief
+        torch._C._set_worker_signal_handlers()
+        torch.multiprocessing._set_thread_name("pt_data_worker")
+        torch.set_num_threads(1)
+        if set_opencv_threads := getattr(sys.modules.get("cv2"), "setNumThreads", None):
+            set_opencv_threads(0)
+        keep_freed_memory()
+        collate.install(self._stacker.stack)
+        seed = brief.base_seed + self._number
+        random.seed(seed)
+        torch.manual_seed(seed)
+        np.random.seed(torch_worker._generate_state(brief.base_seed, self._number))
+        self._seed_pipe(brief.pipe_seed)
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=self._number, num_workers=brief.worker_count, seed=seed, dataset=brief.dataset
+        )
+        self._fetcher.use_pool(brief.ticket)
+        try:
+            if isinstance(brief.dataset, IterDataPipe | MapDataPipe):
+                ranks, rank = brief.recipe.ranks
+                apply_sharding(brief.dataset, brief.worker_count * ranks, self._number * ranks + rank)
+            if brief.init_fn is not None:
+                brief.init_fn(self._number)
+            self._fetcher.start_epoch()
+        except Exception:
+            self._start_error = ExceptionWrapper(where=self._where)
+
+    def _start_epoch(self, order: NewEpoch) -> None:
+        self._ran_dry, self._start_error = False, None
+        self._fetcher.use_pool(order.ticket)
+        try:
+            self._seed_pipe(order.pipe_seed)
+            self._fetcher.start_epoch()
+        except Exception:
+            self._start_error = ExceptionWrapper(where=self._where)
+
+    def _seed_pipe(self, seed: int | None) -> None:
+        if seed is not None:
+            apply_random_seed(self._brief.dataset, torch.Generator().manual_seed(seed))
+
+    def _answer(self, task: Task) -> None:
+        tally, error = Tally(), self._start_error
+        parcel: Parcel | None = None
+        files: list[Descriptor] = []
+        samples = 0
+        try:
+            if error is None:
+                batch, samples = self._fetcher.fetch(pickle.loads(task.indices), tally)
+                parcel, files = pack(batch, self._stock)
+                del batch  # Before the loader can free its buffers.
+        except Exception as raised:
+            self._ran_dry = isinstance(raised, StopIteration) and self._brief.recipe.is_stream
+            error = None if self._ran_dry else ExceptionWrapper(where=self._where)
+        if error is not None:
+            parcel, files = self._pack_error(error)
+        answer = Answer(task.number, parcel, error is not None, samples, tally)
+        try:
+            self._wire.send(pickle.dumps(answer), [file.fd for file in files])
+            self._wire.drain(None)
+        except ConnectionError:
+            raise Cancelled from None
+
+    def _pack_error(self, error: Any) -> tuple[Parcel, list[Descriptor]]:
+        try:
+            return pack(error, self._stock)
+        except (pickle.PicklingError, AttributeError):  # Its class is local to a function.
+            error.exc_type = next(cls for cls in error.exc_type.__mro__ if cls.__module__ == "builtins")
+            return pack(error, self._stock)
+
+    def _listen(self) -> None:
+        """Takes tasks off the socket while a batch is being made, and ends the process if the loader goes."""
+        parent, forked_by = process_descriptor(self._brief.parent_pid), os.getppid()
+        watched = [] if parent is None else [parent]
+        with contextlib.suppress(OSError):
+            while parent not in wait([], _WATCH_S, [self._wire.socket.fileno(), *watched]):
+                for frame in self._wire.receive():
+                    self._inbox.put(frame.payload)
+                if os.getppid() != forked_by:
+                    break
+        self._fetcher.cancelled = True
+        self._inbox.put(None)
+        deadline = time.monotonic() + GRACE_S
+        while time.monotonic() < deadline and os.getppid() == forked_by and not wait([], _WATCH_S, watched):
+            pass
+        os._exit(0)

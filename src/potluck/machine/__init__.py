@@ -1,0 +1,1 @@
+"""What the operating system offers and allows. Knows nothing of the packages above it."""

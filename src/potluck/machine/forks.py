@@ -1,0 +1,56 @@
+"""Keeping forked children from holding on to their parent's sockets, locks and shared memory."""
+
+import os
+import weakref
+from typing import Protocol
+
+
+class Inheritable(Protocol):
+    def disown(self) -> None:
+        """Close this process's copies, with no effect on the parent's."""
+
+
+_objects: "weakref.WeakSet[Inheritable]" = weakref.WeakSet()
+_count = 0
+
+
+def disown_in_children(thing: Inheritable) -> None:
+    _objects.add(thing)
+
+
+def count() -> int:
+    """A number that changes whenever this process forks."""
+    return _count
+
+
+def _note_fork() -> None:
+    global _count
+    _count += 1
+
+
+def _disown_all() -> None:
+    inherited = list(_objects)
+    _objects.clear()
+    for thing in inherited:
+        thing.disown()
+
+
+class Descriptor:
+    """Owns one descriptor, which forked children don't keep. `fd` is -1 once closed."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._close = weakref.finalize(self, os.close, fd)
+        self._close.atexit = False
+        disown_in_children(self)
+
+    def close(self) -> None:
+        self.fd = -1
+        self._close()
+
+    disown = close
+
+
+if hasattr(os, "register_at_fork"):
+    # Counted on both sides of the fork, for the sake of a thread that reads the count in between.
+    os.register_at_fork(before=_note_fork, after_in_parent=_note_fork, after_in_child=_disown_all)

@@ -1,0 +1,122 @@
+"""Linux calls that the standard library lacks, or lacks in some builds of Python."""
+
+import ctypes
+import functools
+import os
+import sys
+import time
+import weakref
+from typing import Any
+
+HUGE_PAGE = 2 << 20
+
+_PROT_NONE, _PROT_READ, _PROT_WRITE = 0, 1, 2
+_MAP_SHARED, _MAP_PRIVATE, _MAP_FIXED, _MAP_ANONYMOUS = 0x01, 0x02, 0x10, 0x20
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_MADV_DONTDUMP, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 16, 23, 25
+_MFD_CLOEXEC = 1
+_SYS_PIDFD_OPEN = 434
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+# Making a huge page takes about a millisecond. Far longer means that the kernel had to compact memory.
+_SLOW_HUGE_PAGE_S = 0.02
+_HUGE_PAGE_STRIKES = 8
+_strikes = 0
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    libc.munmap.argtypes = span
+    libc.madvise.argtypes = [*span, ctypes.c_int]
+    return libc
+
+
+def _last_error(call: str) -> OSError:
+    code = ctypes.get_errno()
+    return OSError(code, f"{call}: {os.strerror(code)}")
+
+
+@functools.cache
+def unsupported() -> str | None:
+    """Why this system can't run Potluck's workers, or None if it can."""
+    if sys.platform != "linux":
+        return f"it needs Linux, and this is {sys.platform}"
+    if not hasattr(_libc(), "memfd_create"):
+        return "the C library has no memfd_create"
+    return None
+
+
+def anonymous_file(name: str, size: int) -> int:
+    """A sparse file in memory that goes with its last descriptor and mapping. Not limited by /dev/shm."""
+    fd: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise _last_error("memfd_create")
+    try:
+        os.ftruncate(fd, size)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def process_descriptor(pid: int) -> int | None:
+    """A descriptor that turns readable when the process ends, or None where the kernel gives none."""
+    fd: int = _libc().syscall(_SYS_PIDFD_OPEN, pid, 0)
+    return fd if fd >= 0 else None
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each batch's samples to the kernel and faulting them in again."""
+    if mallopt := getattr(_libc(), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+def bytes_at(address: int, size: int) -> memoryview:
+    """A writable view of memory that the caller keeps alive."""
+    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
+
+
+class Mapping:
+    """The start of a file, mapped shared. It is unmapped when this object and every slice of `view` are gone.
+
+    Unlike `mmap.mmap` it holds no descriptor, and it is aligned so that huge pages can back it.
+    """
+
+    def __init__(self, fd: int, size: int, *, writable: bool) -> None:
+        libc = _libc()
+        reserved = size + HUGE_PAGE
+        base = libc.mmap(None, reserved, _PROT_NONE, _MAP_PRIVATE | _MAP_ANONYMOUS, -1, 0)
+        if base == _MAP_FAILED:
+            raise _last_error("mmap")
+        self.address: int = base + -base % HUGE_PAGE
+        protection = _PROT_READ | (_PROT_WRITE if writable else 0)
+        if libc.mmap(self.address, size, protection, _MAP_SHARED | _MAP_FIXED, fd, 0) == _MAP_FAILED:
+            error = _last_error("mmap")
+            libc.munmap(base, reserved)
+            raise error
+        libc.madvise(self.address, size, _MADV_DONTDUMP)
+        view = bytes_at(self.address, size)
+        weakref.finalize(view.obj, libc.munmap, base, reserved).atexit = False
+        self.view = view if writable else view.toreadonly()
+
+    def populate(self, start: int, end: int) -> None:
+        """Fault in a writable range at once, which is cheaper than page by page. Best effort."""
+        _libc().madvise(self.address + start, end - start, _MADV_POPULATE_WRITE)
+
+    def use_huge_page(self, fd: int, offset: int) -> None:
+        """Try to back the huge page at `offset` with one page. The caller owns it, and its content is lost.
+
+        That halves the cost of first writing it and removes the faults of every process that reads it.
+        """
+        global _strikes
+        if _strikes >= _HUGE_PAGE_STRIKES:
+            return
+        os.pwrite(fd, b"\0", offset)  # The kernel won't collapse a range with no page in it.
+        began = time.thread_time()
+        failed = _libc().madvise(self.address + offset, HUGE_PAGE, _MADV_COLLAPSE)
+        _strikes = _strikes + 1 if failed or time.thread_time() - began > _SLOW_HUGE_PAGE_S else 0

@@ -1,0 +1,62 @@
+"""Where things lie in the pool, and who writes them.
+
+    generations   8 bytes a block   server    the lease that the block belongs to; 0 while it has none
+    marks         1 byte a block    readers   set when a value there is read; the server clears them
+    index         32 bytes a slot   writers   key, offset, generation; 16 slots a bucket
+    segments      whole blocks      the one worker that has borrowed each
+        head      64 bytes                    generation, and the offset up to which it is filled
+        records   64 bytes and the value      key, generation, length
+
+The index is written without locks and is only a hint. A value counts as found when, with its record pinned,
+the record's header names the key and both the header and the table name the slot's generation. Generations
+are random and never come back, so neither an old record nor the bytes of a value can pass for a header.
+"""
+
+import struct
+
+BLOCK = 1 << 14
+ALIGNMENT = 64
+KEY_SIZE = 16
+
+GENERATION = struct.Struct("<Q")
+SLOT = struct.Struct("<16sQQ")
+SEGMENT_HEAD = struct.Struct("<QQ48x")
+RECORD_HEAD = struct.Struct("<16sQQ32x")
+
+BUCKET = 16 * SLOT.size
+_POOL_BYTES_PER_BUCKET = 1 << 17  # The index costs 0.4% and is half full when values average 16 kB.
+_FEWEST_BUCKETS = 16
+
+
+def round_up(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
+def record_size(value_size: int) -> int:
+    return RECORD_HEAD.size + round_up(value_size, ALIGNMENT)
+
+
+def segment_size(value_size: int) -> int:
+    """The smallest segment that holds the value."""
+    return round_up(SEGMENT_HEAD.size + record_size(value_size), BLOCK)
+
+
+class Layout:
+    """The offsets in a pool of at most `memory` bytes. The tables alone take one block."""
+
+    def __init__(self, memory: int) -> None:
+        blocks = max(1, memory // BLOCK)
+        self.size = blocks * BLOCK
+        self.marks = blocks * GENERATION.size
+        self.index = round_up(self.marks + blocks, BUCKET)
+        self.buckets = max(_FEWEST_BUCKETS, self.size // _POOL_BYTES_PER_BUCKET)
+        self.segments = round_up(self.index + self.buckets * BUCKET, BLOCK)
+
+    def generation_at(self, offset: int) -> int:
+        return offset // BLOCK * GENERATION.size
+
+    def marks_of(self, start: int, end: int) -> slice:
+        return slice(self.marks + start // BLOCK, self.marks + (end - 1) // BLOCK + 1)
+
+    def bucket_of(self, key: bytes) -> int:
+        return self.index + int.from_bytes(key[:8], "little") % self.buckets * BUCKET

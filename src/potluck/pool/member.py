@@ -1,0 +1,155 @@
+"""A worker's side of the pool: finding, pinning, claiming and publishing, without the server's help."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+
+from potluck.machine.forks import Descriptor
+from potluck.machine.linux import HUGE_PAGE, Mapping
+from potluck.pool.layout import (
+    BUCKET,
+    GENERATION,
+    RECORD_HEAD,
+    SEGMENT_HEAD,
+    SLOT,
+    Layout,
+    record_size,
+    round_up,
+)
+from potluck.pool.locks import LEASES, PINS, Locks, claim_position
+
+
+class Pinned:
+    """A value in the pool. `data` is read-only, and right until `release`."""
+
+    __slots__ = ("_member", "_offset", "data")
+
+    def __init__(self, member: "Member", offset: int, data: memoryview) -> None:
+        self._member: Member | None = member
+        self._offset = offset
+        self.data = data
+
+    def release(self) -> None:
+        member, self._member = self._member, None
+        if member is not None:
+            member.unpin(self._offset)
+
+
+@dataclass
+class _Lease:
+    start: int
+    end: int
+    generation: int
+    filled: int
+
+
+class Member:
+    """For one thread at a time. Its descriptors and mappings go when it and its last `Pinned` have gone."""
+
+    def __init__(self, pool: Descriptor) -> None:
+        self._pool = pool
+        self._layout = Layout(os.fstat(pool.fd).st_size)
+        self._tables = Mapping(pool.fd, self._layout.segments, writable=True).view
+        self._values = Mapping(pool.fd, self._layout.size, writable=False)
+        self._locks = Locks(pool.fd)
+        self._pins: Counter[int] = Counter()  # The kernel doesn't count a process's locks on one byte.
+        self._lease: _Lease | None = None
+
+    def find(self, key: bytes) -> Pinned | None:
+        for slot_key, offset, generation in self._slots(key):
+            if (
+                slot_key == key
+                and self._is_current(offset, generation)
+                and (found := self._pin(key, offset, generation))
+            ):
+                return found
+        return None
+
+    def unpin(self, offset: int) -> None:
+        self._pins[offset] -= 1
+        if not self._pins[offset]:
+            del self._pins[offset]
+            self._locks.unlock(PINS + offset)
+
+    def claim(self, key: bytes) -> bool:
+        """Tell others that this worker is computing the value. False if another one is."""
+        return self._locks.exclude(claim_position(key))
+
+    def unclaim(self, key: bytes) -> None:
+        self._locks.unlock(claim_position(key))
+
+    def accept(self, start: int, end: int, generation: int) -> None:
+        """Start filling a segment, unless the server has taken it back already."""
+        self.give_back()
+        if not self._layout.segments <= start < end <= self._layout.size:
+            return
+        if self._locks.share(LEASES + start, end - start):
+            self._lease = _Lease(start, end, generation, start + SEGMENT_HEAD.size)
+            if not self._is_current(end - 1, generation):
+                self.give_back()
+
+    def give_back(self) -> None:
+        lease, self._lease = self._lease, None
+        if lease is not None:
+            self._locks.unlock(LEASES + lease.start, lease.end - lease.start)
+
+    def has_room(self, size: int) -> bool:
+        return self._lease is not None and self._lease.filled + record_size(size) <= self._lease.end
+
+    def has_slot(self, key: bytes) -> bool:
+        return self._free_slot(key) is not None
+
+    def publish(self, key: bytes, value: memoryview) -> None:
+        """Copy a value in, if there is room. Writing by `pwrite` turns a lack of memory into an OSError."""
+        lease, fd = self._lease, self._pool.fd
+        if lease is None or not self.has_room(value.nbytes):
+            return
+        offset = lease.filled
+        lease.filled += record_size(value.nbytes)
+        self._prepare_pages(lease, offset)
+        written = 0
+        while written < value.nbytes:
+            written += os.pwrite(fd, value[written:], offset + RECORD_HEAD.size + written)
+        # In this order, a writer that dies at any point leaves nothing that a reader would take.
+        os.pwrite(fd, SEGMENT_HEAD.pack(lease.generation, lease.filled), lease.start)
+        os.pwrite(fd, RECORD_HEAD.pack(key, lease.generation, value.nbytes), offset)
+        if (slot := self._free_slot(key)) is not None:
+            self._tables[slot : slot + SLOT.size] = SLOT.pack(key, offset, lease.generation)
+
+    def _prepare_pages(self, lease: _Lease, offset: int) -> None:
+        """Ask for the huge pages that a record enters first, where they lie wholly within the lease."""
+        untouched = lease.start if offset == lease.start + SEGMENT_HEAD.size else offset
+        for page in range(round_up(untouched, HUGE_PAGE), lease.filled, HUGE_PAGE):
+            if page + HUGE_PAGE <= lease.end:
+                self._values.use_huge_page(self._pool.fd, page)
+
+    def _slots(self, key: bytes) -> list[tuple[bytes, int, int]]:
+        bucket = self._layout.bucket_of(key)
+        return list(SLOT.iter_unpack(self._tables[bucket : bucket + BUCKET]))
+
+    def _free_slot(self, key: bytes) -> int | None:
+        for number, (_, offset, generation) in enumerate(self._slots(key)):
+            if not self._is_current(offset, generation):
+                return self._layout.bucket_of(key) + number * SLOT.size
+        return None
+
+    def _is_current(self, offset: int, generation: int) -> bool:
+        if not generation or not self._layout.segments <= offset < self._layout.size:
+            return False
+        return bool(GENERATION.unpack_from(self._tables, self._layout.generation_at(offset))[0] == generation)
+
+    def _pin(self, key: bytes, offset: int, generation: int) -> Pinned | None:
+        start = offset + RECORD_HEAD.size
+        if start > self._layout.size or not self._locks.share(PINS + offset):
+            return None
+        self._pins[offset] += 1
+        # The server invalidates and then looks for pins, so this check must follow the pin.
+        if self._is_current(offset, generation):
+            found_key, found_generation, size = RECORD_HEAD.unpack_from(self._values.view, offset)
+            end = start + size
+            if (found_key, found_generation) == (key, generation) and self._is_current(end - 1, generation):
+                marks = self._tables[self._layout.marks_of(offset, end)]
+                marks[:] = b"\1" * len(marks)
+                return Pinned(self, offset, self._values.view[start:end])
+        self.unpin(offset)
+        return None

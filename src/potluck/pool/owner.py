@@ -1,0 +1,58 @@
+"""The server's side of the pool: opening segments to a writer, and taking them back safely."""
+
+import os
+
+from potluck.machine.linux import Mapping, anonymous_file
+from potluck.pool.layout import BLOCK, GENERATION, SEGMENT_HEAD, Layout, round_up
+from potluck.pool.locks import LEASES, PINS, Locks
+
+
+class Owner:
+    def __init__(self, memory: int) -> None:
+        self.layout = Layout(memory)
+        self.fd = anonymous_file("potluck-pool", self.layout.size)
+        self._tables = Mapping(self.fd, self.layout.segments, writable=True).view
+        self._locks = Locks(self.fd)
+
+    def open(self, start: int, end: int) -> int:
+        """Make a segment of free blocks, and return its generation."""
+        generation = int.from_bytes(os.urandom(7), "little") + 1
+        self._set_generation(start, end, generation)
+        self.take_marks(start, end)
+        return generation
+
+    def seal(self, start: int, end: int, generation: int) -> int | None:
+        """Where a segment's values end; the blocks after that are invalidated. None while it has a writer."""
+        if not self._locks.exclude(LEASES + start, end - start):
+            return None
+        written_in, filled = SEGMENT_HEAD.unpack(os.pread(self.fd, SEGMENT_HEAD.size, start))
+        filled = min(max(round_up(filled, BLOCK), start), end) if written_in == generation else start
+        self._set_generation(filled, end, 0)
+        self._locks.unlock(LEASES + start, end - start)
+        return int(filled)
+
+    def invalidate(self, start: int, end: int) -> None:
+        """Hide the values in a sealed range from every reader that has not pinned them yet."""
+        self._set_generation(start, end, 0)
+
+    def is_unpinned(self, start: int, end: int) -> bool:
+        """Once this is true of an invalidated range, nobody reads it any more and it may be reused."""
+        free = self._locks.exclude(PINS + start, end - start)
+        if free:
+            self._locks.unlock(PINS + start, end - start)
+        return free
+
+    def take_marks(self, start: int, end: int) -> float:
+        """The share of the range that has been read since the last call."""
+        marks = self._tables[self.layout.marks_of(start, end)]
+        share = 1 - marks.tobytes().count(0) / len(marks)
+        marks[:] = bytes(len(marks))
+        return share
+
+    def close(self) -> None:
+        self._locks.close()
+        os.close(self.fd)
+
+    def _set_generation(self, start: int, end: int, generation: int) -> None:
+        entries = slice(self.layout.generation_at(start), self.layout.generation_at(end))
+        self._tables[entries] = GENERATION.pack(generation) * ((end - start) // BLOCK)

@@ -1,0 +1,32 @@
+"""The patch of torch's default collation, made only in Potluck's own worker processes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data._utils import collate
+
+from potluck.seams.fetch import current
+from potluck.steps.originals import is_original
+
+# Returns None to leave the tensors to torch.
+Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
+
+
+def install(stack: Stack) -> None:
+    """Stack tensors with `stack`, also where the user's `collate_fn` calls `default_collate`."""
+    original = collate.default_collate_fn_map.get(torch.Tensor)
+    if original is not collate.collate_tensor_fn:
+        return
+
+    def collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        stacked = stack(batch) if current.fetch else None
+        return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map) if stacked is None else stacked
+
+    collate.default_collate_fn_map[torch.Tensor] = collate_tensors
+
+
+def is_default(collate_fn: object) -> bool:
+    """Whether the samples pass through no code but torch's and Potluck's on their way into the batch."""
+    functions = (collate_fn, collate.collate, *collate.default_collate_fn_map.values())
+    return collate_fn is collate.default_collate and all(map(is_original, functions))

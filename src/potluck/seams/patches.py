@@ -1,0 +1,36 @@
+"""Putting the patches in, each once, as their libraries turn up."""
+
+import sys
+import threading
+from collections.abc import Callable
+
+from potluck.machine import forks
+from potluck.seams import compose, pillow
+from potluck.steps.known import V1, V2
+
+
+class _Patches:
+    def __init__(self) -> None:
+        self.disown()
+        self.waiting: dict[str, Callable[[], None]] = {
+            "PIL.ImageFile": pillow.install,
+            V1: lambda: compose.install(sys.modules[V1].Compose, "__call__"),
+            V2: lambda: compose.install(sys.modules[V2].Compose, "forward"),
+        }
+
+    def disown(self) -> None:
+        self.lock = threading.Lock()
+        forks.disown_in_children(self)
+
+
+_patches = _Patches()
+
+
+def install() -> None:
+    """Cheap enough for every fetch. torchvision is never imported for a job that doesn't use it."""
+    for name in tuple(_patches.waiting):
+        module = sys.modules.get(name)
+        if module is not None and not getattr(module.__spec__, "_initializing", False):
+            with _patches.lock:
+                if patch := _patches.waiting.pop(name, None):
+                    patch()

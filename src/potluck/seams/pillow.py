@@ -1,0 +1,72 @@
+"""The patches of Pillow. The classes themselves are patched, because a subclass would break `==`."""
+
+import functools
+from typing import Any
+
+from PIL import Image, ImageFile
+
+from potluck.seams import decode
+from potluck.seams.deferred import Decoded, Deferred
+from potluck.seams.fetch import Fetch, current
+from potluck.steps.originals import is_original
+
+_pillow_load: Any = None  # Pillow's own, once the patches are in.
+
+
+def install() -> None:
+    global _pillow_load
+    image_class: Any = Image.Image
+    file_class: Any = ImageFile.ImageFile
+    load, copy, convert, storage = file_class.load, image_class.copy, image_class.convert, image_class.im
+    if not all(map(is_original, (load, copy, convert))):
+        return  # Deferring would bypass someone else's patch.
+    _pillow_load = load
+
+    def im(self: Any) -> Any:
+        if type(deferred := self._im) is Deferred:
+            core = deferred.core()
+            if self._im is deferred:
+                self._im = core
+        return storage.fget(self)
+
+    @functools.wraps(load)
+    def patched_load(self: Any) -> Any:
+        if (fetch := current.fetch) and (refusal := _load_through_pool(self, fetch)):
+            fetch.tally.leave(f"decoding {self.format}", refusal)
+        return load(self)  # Its result gives access to the pixels, so they are copied into the image here.
+
+    @functools.wraps(copy)
+    def patched_copy(self: Any) -> Any:
+        source = _deferred_source(self)
+        return source.copy_of(self) if source else copy(self)
+
+    @functools.wraps(convert)
+    def patched_convert(self: Any, mode: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if current.fetch and not args and not kwargs and mode == self.mode and _deferred_source(self):
+            return self.copy()
+        return convert(self, mode, *args, **kwargs)
+
+    image_class.im = property(im, storage.fset)
+    image_class.copy, image_class.convert, file_class.load = patched_copy, patched_convert, patched_load
+
+
+def packed_pixels(image: Image.Image) -> memoryview | None:
+    """Load the image. If its pixels are still deferred, return them."""
+    if source := _deferred_source(image):
+        return source.data
+    image.load()
+    return None
+
+
+def _deferred_source(image: Any) -> Decoded | None:
+    if (fetch := current.fetch) is None or _pillow_load is None:
+        return None
+    if type(image) in decode.FORMATS:
+        _load_through_pool(image, fetch)
+    return fetch.source_of(image)
+
+
+def _load_through_pool(image: Any, fetch: Fetch) -> str | None:
+    """Returns the reason if the image still has to be loaded by Pillow."""
+    unloaded = getattr(image, "_im", True) is None and image.tile
+    return decode.load(image, fetch, _pillow_load) if unloaded else None

@@ -1,0 +1,148 @@
+"""Which values stay in a full pool. Pure: time comes in as an argument.
+
+A shuffled epoch reads every sample once, so all of a dataset's values are worth the same, and replacing one
+with another gains nothing. LRU would evict each value shortly before its next use. Whatever entered first
+therefore stays, as the *kept set*. It yields only to a better use, in this order:
+
+1. values that no job reads any more go to whoever asks;
+2. a dataset with more than its fair share gives to one with less;
+3. where several jobs read one dataset, its newest segments form a *window* that is recycled in order, so that
+   jobs which go through the samples in the same order can follow each other.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+QUIET_S = 300.0  # A job that loads nothing for this long no longer holds on to its dataset.
+WIDEST_WINDOW = 1 / 2  # As shares of what the dataset holds.
+NARROWEST_WINDOW = 1 / 16
+
+
+@dataclass(eq=False)
+class Segment:
+    start: int
+    end: int
+    generation: int
+    dataset: str
+    sealed: bool = False
+    read_at: float = 0.0  # No earlier than its last use.
+    read_share: float = 0.0  # How much of it has been read.
+    stale: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+
+@dataclass
+class _Job:
+    dataset: str
+    active_at: float
+    epoch_began: float = -math.inf
+    horizon: float = -math.inf  # It has read everything that it wants since this time.
+
+
+@dataclass
+class _Dataset:
+    segments: list[Segment] = field(default_factory=list)  # Oldest first.
+    window: float = WIDEST_WINDOW
+
+    @property
+    def held(self) -> int:
+        return sum(segment.size for segment in self.segments)
+
+
+class Budget:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._jobs: dict[str, _Job] = {}
+        self._datasets: dict[str, _Dataset] = {}
+
+    def join(self, job: str, dataset: str, now: float) -> None:
+        self._jobs[job] = _Job(dataset, now)
+        if dataset in self._datasets:
+            self._datasets[dataset].window = WIDEST_WINDOW
+
+    def leave(self, job: str) -> None:
+        self._jobs.pop(job, None)
+
+    def note_activity(self, job: str, now: float) -> None:
+        if job in self._jobs:
+            self._jobs[job].active_at = now
+
+    def begin_epoch(self, job: str, now: float) -> None:
+        self._jobs[job].active_at = self._jobs[job].epoch_began = now
+
+    def finish_epoch(self, job: str, now: float) -> None:
+        """Mark as stale what no job has read for a whole epoch: files that changed, or a wrong hint."""
+        self._jobs[job].horizon = self._jobs[job].epoch_began
+        dataset = self._jobs[job].dataset
+        horizon = min((reader.horizon for reader in self._readers(now).get(dataset, [])), default=-math.inf)
+        for segment in self.segments(dataset):
+            segment.stale = segment.sealed and segment.read_at <= horizon
+
+    def note_reads(self, segment: Segment, share: float, now: float) -> None:
+        if share:
+            segment.read_at, segment.stale = now, False
+            segment.read_share = max(segment.read_share, share)
+
+    def segments(self, dataset: str) -> list[Segment]:
+        return self._datasets[dataset].segments if dataset in self._datasets else []
+
+    def add(self, segment: Segment) -> None:
+        self._datasets.setdefault(segment.dataset, _Dataset()).segments.append(segment)
+
+    def remove(self, segment: Segment) -> None:
+        self._datasets[segment.dataset].segments.remove(segment)
+        if not self._datasets[segment.dataset].segments:
+            del self._datasets[segment.dataset]
+
+    def recycle(self, segment: Segment, requester: str) -> None:
+        """Remove a victim. The window widens while what leaves it has been read, and narrows otherwise."""
+        if segment.dataset == requester and not segment.stale:
+            dataset = self._datasets[requester]
+            step = segment.size / dataset.held * (1 if segment.read_share >= 0.5 else -0.5)
+            dataset.window = min(max(dataset.window + step, NARROWEST_WINDOW), WIDEST_WINDOW)
+        self.remove(segment)
+
+    def victims(self, dataset: str, size: int, now: float) -> Iterator[Segment]:
+        """Sealed segments that should give way to `size` bytes of `dataset`, best first.
+
+        The caller recycles each one before it takes the next.
+        """
+        readers = self._readers(now)
+        readers.setdefault(dataset, [])
+        for name, other in list(self._datasets.items()):
+            yield from [s for s in other.segments if s.sealed and (s.stale or name not in readers)]
+        yield from self._excess(dataset, size, self._capacity // len(readers))
+        if len(readers[dataset]) > 1:
+            yield from self._oldest_of_window(dataset)
+
+    def _excess(self, dataset: str, size: int, fair_share: int) -> Iterator[Segment]:
+        if sum(segment.size for segment in self.segments(dataset)) + size > fair_share:
+            return
+        for other in sorted(self._datasets.values(), key=lambda other: -other.held):
+            excess = other.held - fair_share
+            for segment in [s for s in other.segments if s.sealed]:
+                if (excess := excess - segment.size) < 0:
+                    break
+                yield segment
+
+    def _oldest_of_window(self, dataset: str) -> list[Segment]:
+        sealed = [segment for segment in self.segments(dataset) if segment.sealed]
+        if not sealed:
+            return []
+        room = self._datasets[dataset].window * self._datasets[dataset].held
+        count = 0
+        while count < len(sealed) and room > 0:
+            count += 1
+            room -= sealed[-count].size
+        return sealed[-count:][: (count + 1) // 2]
+
+    def _readers(self, now: float) -> dict[str, list[_Job]]:
+        readers: dict[str, list[_Job]] = {}
+        for job in self._jobs.values():
+            if now - job.active_at < QUIET_S:
+                readers.setdefault(job.dataset, []).append(job)
+        return readers

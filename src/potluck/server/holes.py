@@ -1,0 +1,33 @@
+"""The free ranges of the pool. Pure."""
+
+
+class Holes:
+    def __init__(self, start: int, end: int) -> None:
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+        self.total = 0
+        self.add(start, end)
+
+    def add(self, start: int, end: int) -> None:
+        """Free a range, joining it to its free neighbours."""
+        if start == end:
+            return
+        if start in self._start_of:
+            start, _ = self.remove(self._start_of[start])
+        if end in self._end_of:
+            _, end = self.remove(end)
+        self._end_of[start], self._start_of[end] = end, start
+        self.total += end - start
+
+    def remove(self, start: int) -> tuple[int, int]:
+        end = self._end_of.pop(start)
+        del self._start_of[end]
+        self.total -= end - start
+        return start, end
+
+    def largest(self) -> tuple[int, int]:
+        """The start and the size of the largest hole."""
+        return max(((s, e - s) for s, e in self._end_of.items()), key=lambda hole: hole[1], default=(0, 0))
+
+    def ranges(self) -> list[tuple[int, int]]:
+        return sorted(self._end_of.items())

@@ -1,0 +1,99 @@
+"""The server's process: sockets in, replies out, and leaving when idle. It never waits for a client."""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+
+from potluck.protocol import messages as m
+from potluck.protocol.wire import Wire, peer_uid, wait
+from potluck.server.state import Peer, State
+
+_TICK_S = 1.0
+_MOST_UNSENT = 4 * m.MAX_FRAME
+
+
+class Shell:
+    def __init__(self, listener: socket.socket, path: str, state: State, idle_s: float) -> None:
+        listener.setblocking(False)
+        self._listener = listener
+        self._path = path
+        self._state = state
+        self._idle_s = idle_s
+        self._peers: dict[Wire, Peer] = {}  # Oldest first, so a status counts the reports sent before it.
+        self._stopping = False
+
+    def run(self) -> str:
+        """Serve until there is a reason to leave, and return it."""
+        busy_at = time.monotonic()
+        while not self._stopping:
+            ready = wait(self._peers, min(_TICK_S, self._idle_s), also=[self._listener.fileno()])
+            for wire in [wire for wire in self._peers if wire.socket.fileno() in ready]:
+                self._serve(wire)
+            if self._listener.fileno() in ready:
+                self._accept()
+            if self._state.in_use:
+                busy_at = time.monotonic()
+            elif not ready and time.monotonic() - busy_at >= self._idle_s:
+                return "idle"
+            elif not ready and not os.path.exists(self._path):
+                return "its socket was removed"
+        return "asked to stop"
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except OSError as error:
+            log(f"could not accept a client: {error}")
+            time.sleep(0.05)  # Out of descriptors, and the listener stays readable.
+            return
+        if peer_uid(sock) == os.geteuid():
+            self._peers[Wire(sock, m.MAX_FRAME)] = Peer()
+        else:
+            sock.close()
+
+    def _serve(self, wire: Wire) -> None:
+        try:
+            wire.flush()
+            if frames := wire.receive():
+                for fd in [fd for frame in frames for fd in frame.fds]:
+                    os.close(fd)
+                for frame in frames:
+                    self._answer(wire, m.decode_request(frame.payload))
+                if wire.unsent > _MOST_UNSENT:
+                    raise OSError("it does not read its replies")
+        except OSError as error:
+            if not isinstance(error, ConnectionResetError | BrokenPipeError):
+                log(f"dropped a client: {error}")
+            self._state.part(self._peers.pop(wire))
+            wire.close()
+
+    def _answer(self, wire: Wire, request: m.Request) -> None:
+        self._stopping |= isinstance(request, m.Stop)
+        reply = self._state.handle(self._peers[wire], request, time.monotonic())
+        if reply is not None:
+            wire.send(m.encode(reply), [self._state.lender.pool.fd] if isinstance(request, m.Attach) else [])
+
+
+def log(message: str) -> None:
+    with contextlib.suppress(OSError):  # A full disk is no reason to stop serving.
+        print(time.strftime("%Y-%m-%d %H:%M:%S"), f"[{os.getpid()}]", message, file=sys.stderr, flush=True)
+
+
+def main(listener_fd: str, path: str, memory: str, memory_setting: str, idle_s: str) -> None:
+    """Run with the socket that the starting job has bound. It has also left this process the home's lock."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    try:
+        state = State(int(memory), memory_setting)
+        log(f"started with a pool of {int(memory):,} bytes")
+        log("leaving: " + Shell(socket.socket(fileno=int(listener_fd)), path, state, float(idle_s)).run())
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(path)

@@ -1,0 +1,56 @@
+"""Checking a known step against the installed library, before its first use."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+from PIL import Image
+from torch.overrides import TorchFunctionMode
+
+from potluck.steps.known import Row
+from potluck.steps.pending import Pending
+from potluck.steps.tally import Tally
+
+_DRAWS = {"rand", "randint", "uniform_", "random_"}
+
+
+class _PrivateDraws(TorchFunctionMode):
+    """Sends this thread's draws to a generator of its own, so that the job's generator doesn't move."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(5)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in _DRAWS:
+            kwargs = {**(kwargs or {}), "generator": self.generator}
+        return func(*args, **(kwargs or {}))
+
+
+def matches_library(step: Any, row: Row) -> bool:
+    """Whether the row's examples give the library's pixels, type and strides, and make the same draws."""
+    noise = np.random.RandomState(0).randint(256, size=(29, 37, 3), dtype=np.uint8)
+    # A step without parameters is its own example. Building v2's ToTensor would warn a second time.
+    examples = [type(step)(**arguments) if arguments else step for arguments in row.examples]
+    return all(_agree(example, row, Image.fromarray(noise)) for example in examples)
+
+
+def _agree(step: Any, row: Row, image: Image.Image) -> bool:
+    pending, start = Pending(image, lambda _: memoryview(image.tobytes()), Tally()), image
+    if not (row.move or row.makes_tensor):
+        to_tensor = torchvision.transforms.ToTensor()
+        pending.add(to_tensor, Row("ToTensor", makes_tensor=True))
+        start = to_tensor(image)
+    with _PrivateDraws() as theirs:
+        expected = step(start)
+    with _PrivateDraws() as ours:
+        refusal = pending.add(step, row)
+    same_draws = torch.equal(ours.generator.get_state(), theirs.generator.get_state())
+    return refusal is None and same_draws and _describe(pending.finish()) == _describe(expected)
+
+
+def _describe(value: Any) -> tuple[object, ...]:
+    if isinstance(value, Image.Image):
+        return (type(value), value.mode, value.size, value.tobytes())
+    return (type(value), value.dtype, value.shape, value.stride(), value.numpy().tobytes())

@@ -1,0 +1,45 @@
+"""Noticing that a library's code has been patched or hooked, since a fast path would bypass the change."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+
+from torch.nn.modules import module as nn
+
+_LIBRARIES = {"PIL", "potluck", "torch", "torchvision"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def is_original(function: object) -> bool:
+    """Goes by the module whose globals the function uses, which `functools.wraps` doesn't disguise."""
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    return type(function) is type(is_original) and module.partition(".")[0] in _LIBRARIES
+
+
+class Watch:
+    """Some functions of a class or a module. Cheap enough to ask for every sample."""
+
+    def __init__(self, owner: object, names: Iterable[str]) -> None:
+        self._owner = owner
+        present = [name for name in names if hasattr(owner, name)]
+        self._read = attrgetter("__name__", "__name__", *present)  # Always a tuple.
+        self._verdict: tuple[object, bool] = ((), False)
+
+    def intact(self) -> bool:
+        functions = self._read(self._owner)
+        seen, intact = self._verdict
+        if functions != seen:
+            intact = all(map(is_original, functions[2:]))
+            self._verdict = (functions, intact)
+        return intact
+
+
+def is_hooked(step: object) -> bool:
+    attributes = vars(step)
+    if _HOOKS[0] not in attributes:
+        return False
+    return bool(
+        any(map(attributes.get, _HOOKS))
+        or attributes.get("_compiled_call_impl")
+        or nn._global_forward_hooks
+        or nn._global_forward_pre_hooks
+    )

@@ -1,0 +1,33 @@
+"""What steps and decoders need of the pool, and the keys that name its values."""
+
+from typing import Protocol
+
+import xxhash
+
+
+class Held(Protocol):
+    """A value whose `data` stays right until `release`."""
+
+    @property
+    def data(self) -> memoryview: ...
+
+    def release(self) -> None: ...
+
+
+class Store(Protocol):
+    def find_or_claim(self, key: bytes, size: int, cost_s: float) -> Held | None:
+        """The value; or None, and the caller computes it and then calls `unclaim`, also after a failure.
+
+        If another worker is computing it, this waits for a bounded time that grows with `cost_s`.
+        """
+
+    def would_take(self, key: bytes, size: int) -> bool: ...
+
+    def publish(self, key: bytes, value: memoryview) -> None: ...
+
+    def unclaim(self, key: bytes) -> None: ...
+
+
+def content_key(content: bytes, recipe: str) -> bytes:
+    """The key of what `recipe` makes of `content`. The recipe names all else that the result depends on."""
+    return xxhash.xxh3_128_digest(xxhash.xxh3_128_digest(content) + recipe.encode())

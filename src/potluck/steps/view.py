@@ -1,0 +1,136 @@
+"""An image with crops, a resize and flips yet to be carried out, so that one kernel does them all."""
+
+from collections.abc import Callable
+
+from PIL import Image
+
+from potluck.steps import kernels
+from potluck.steps.kernels import Box
+
+CHANNELS = {"L": 1, "RGB": 3}
+
+# Loads an image as the library would. If its pixels are not in a Pillow object yet, returns them, packed.
+Loader = Callable[[Image.Image], memoryview | None]
+
+
+class View:
+    """The result is `image`, cut to `box`, resized to `size`, cut to `window` and flipped, in that order.
+
+    An operation that doesn't fit that order, or that the kernel can't match, is made on a real image instead.
+    """
+
+    def __init__(self, image: Image.Image, load: Loader) -> None:
+        self._load = load
+        self.mode = image.mode
+        self.channels = CHANNELS[image.mode]
+        self.kernel_ran = False
+        self._start_from(image)
+
+    def _start_from(self, image: Image.Image) -> None:
+        self._image = image
+        self._pixels: memoryview | None = None
+        self._touched = False
+        self.width, self.height = image.size
+        self._box: Box = (0, 0, self.height, self.width)
+        self._size = (self.height, self.width)
+        self._resample = kernels.BILINEAR
+        self._top = self._left = 0
+        self._flip_x = self._flip_y = False
+
+    def touch(self) -> None:
+        """Decode now, where the library would, so that a bad file raises before any later random draw."""
+        if not self._touched:
+            self._pixels = self._load(self._image)
+            self._touched = True
+
+    def stand_in(self) -> Image.Image:
+        """An image of the present size, for library code that looks at nothing else."""
+        if not self._touched:
+            return self._image
+        image = Image.Image()
+        image._mode, image._size = self.mode, (self.width, self.height)
+        return image
+
+    def crop(self, top: int, left: int, height: int, width: int) -> None:
+        inside = 0 <= top < top + height <= self.height and 0 <= left < left + width <= self.width
+        if not inside or height * width > (Image.MAX_IMAGE_PIXELS or height * width):
+            self._start_from(self.to_image().crop((left, top, left + width, top + height)))
+            return
+        self.touch()
+        self._top += self.height - height - top if self._flip_y else top
+        self._left += self.width - width - left if self._flip_x else left
+        self.height, self.width = height, width
+
+    def resize(self, height: int, width: int, resample: int) -> None:
+        if (height, width) == (self.height, self.width):
+            return
+        if not (self.height and self.width and kernels.can_resize(self.height, self.width, height, width)):
+            self._start_from(self.to_image().resize((width, height), resample))
+            return
+        if self._is_resized() or self._flip_x or self._flip_y:
+            self._start_from(self.to_image())
+        self.touch()
+        self._box = self._window()
+        self._size, self._resample = (height, width), resample
+        self._top = self._left = 0
+        self.height, self.width = height, width
+
+    def flip(self, *, horizontally: bool) -> None:
+        self.touch()
+        self._flip_x ^= horizontally
+        self._flip_y ^= not horizontally
+
+    def render(self, out: memoryview, planar: bool, table: memoryview | None = None) -> None:
+        self.touch()
+        box, window = self._box, self._window()
+        if self._pixels is not None:
+            pixels, shape = self._pixels, (self._image.height, self._image.width)
+        else:
+            pixels, shape = memoryview(self._cut(box).tobytes()), box[2:]
+            box = (0, 0, *shape)
+        flips = (self._flip_x, self._flip_y)
+        kernels.render(
+            pixels,
+            (*shape, self.channels),
+            box,
+            self._size,
+            self._resample,
+            window,
+            *flips,
+            out,
+            planar,
+            table,
+        )
+        self.kernel_ran = True
+
+    def to_image(self) -> Image.Image:
+        """The original object if nothing was done to it, as the library's steps would return it."""
+        if not self._touched:
+            return self._image
+        if self._pixels is None and not self._is_resized():
+            return self._cut_and_flip()
+        out = bytearray(self.height * self.width * self.channels)
+        self.render(memoryview(out), planar=False)
+        image = self._image._new(Image.new(self.mode, (self.width, self.height), None).im)
+        image.frombytes(out)
+        return image
+
+    def _is_resized(self) -> bool:
+        return self._size != self._box[2:]
+
+    def _window(self) -> Box:
+        return (self._top, self._left, self.height, self.width)
+
+    def _cut(self, box: Box) -> Image.Image:
+        top, left, height, width = box
+        whole = (width, height) == self._image.size
+        return self._image if whole else self._image.crop((left, top, left + width, top + height))
+
+    def _cut_and_flip(self) -> Image.Image:
+        """With no resize to speed up, Pillow's own copies cost less than packing and unpacking."""
+        image = self._cut(self._window())
+        if self._flip_x:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        if self._flip_y:
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+        return image.copy() if image is self._image else image
