@@ -80,6 +80,6 @@ def _scene(generator: np.random.Generator) -> Image.Image:
     pixels = np.full((height, width, 3), 128.0)
     for cell, strength, bands in ((100, 60, 3), (20, 25, 3), (4, 14, 1), (1, 5, 1)):
         noise = generator.uniform(-strength, strength, (bands, height // cell + 1, width // cell + 1))
-        layers = [Image.fromarray(band.astype(np.float32)).resize((width, height)) for band in noise]
-        pixels += np.dstack(layers)
+        layers = [Image.fromarray(band).resize((width, height)) for band in noise.astype(np.float32)]
+        pixels += np.dstack([np.asarray(layer) for layer in layers])
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))

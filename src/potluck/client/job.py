@@ -18,7 +18,7 @@ DEFAULT_MEMORY = Size(25, percent=True)
 
 _JOIN_S = 2.0
 _RETRY_S = 30.0  # After a failure to join, so that short epochs don't each pay for another.
-_REPORT_S = 0.1
+_REPORT_S = 0.25
 _MOST_LAUNCHES = 2
 _MOST_OF_AVAILABLE = 0.9  # The pool can't be swapped out or reclaimed, so it must leave the jobs something.
 

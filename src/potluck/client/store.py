@@ -16,7 +16,7 @@ from potluck.protocol import messages as m
 
 _ANSWER_S = 1.0  # The longest wait for the server. A late answer is picked up later, without waiting again.
 _RECONNECT_S = 1.0
-_REFUSAL_S = 0.1  # How long a refusal is taken to hold.
+_REFUSAL_S = 0.3  # How long a refusal is taken to hold.
 
 # A claim's holder may be waiting for a core, so allow a few time slices on top of the work itself.
 _CLAIM_SLACK_S = 0.1
@@ -57,7 +57,7 @@ class PoolStore:
             if found := member.find(key):
                 return found
         found = member.find(key)
-        if found or not (member.has_slot(key) and self._make_room(member, size)):
+        if found or not self._make_room(member, size) or not member.has_slot(key):
             member.unclaim(key)  # Nobody should wait for a value that won't come.
         return found
 

@@ -99,6 +99,7 @@ class Stock:
         )
 
     def free(self, numbers: list[int]) -> None:
+        """The only method that another thread may call."""
         for number in numbers:
             if buffer := self._buffers.get(number):
                 buffer.in_loader = False

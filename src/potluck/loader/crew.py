@@ -17,7 +17,7 @@ from torch._utils import ExceptionWrapper
 
 from potluck.loader import worker
 from potluck.loader.buffers import Shelf
-from potluck.loader.orders import Answer, Brief, NewEpoch, Outcome, Task
+from potluck.loader.orders import Answer, Brief, Freed, NewEpoch, Outcome, Task
 from potluck.loader.packing import unpack
 from potluck.machine.forks import Descriptor
 from potluck.protocol.wire import Wire, wait
@@ -73,8 +73,12 @@ class Crew:
         self._members[number] = _Member(process, wire)
 
     def assign(self, number: int, task: int, indices: bytes) -> None:
-        member = self._members[number]
-        self._send(member, Task(task, indices, member.shelf.take_returned()))
+        self._send(self._members[number], Task(task, indices))
+
+    def return_buffers(self) -> None:
+        for member in self._members.values():
+            if buffers := member.shelf.take_returned():
+                self._send(member, Freed(buffers))
 
     def broadcast(self, order: NewEpoch) -> None:
         for member in self._members.values():
@@ -112,7 +116,7 @@ class Crew:
             with contextlib.suppress(RuntimeError):  # Python is exiting, and will end them itself.
                 threading.Thread(target=_reap, args=(busy,), name="potluck-reaper", daemon=True).start()
 
-    def _send(self, member: _Member, order: Task | NewEpoch) -> None:
+    def _send(self, member: _Member, order: Task | NewEpoch | Freed) -> None:
         with contextlib.suppress(ConnectionError):  # The worker has died, which `receive` reports.
             member.wire.send(pickle.dumps(order))
             member.wire.drain(_SEND_S)

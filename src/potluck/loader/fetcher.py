@@ -7,7 +7,7 @@ from typing import Any
 from potluck.client.store import PoolStore, Ticket
 from potluck.loader.stacking import Stacker
 from potluck.seams import collate, patches
-from potluck.seams.datasets import final_chains
+from potluck.seams.datasets import sealed_chains
 from potluck.seams.fetch import Fetch
 from potluck.steps.tally import Tally
 
@@ -51,8 +51,8 @@ class Fetcher:
         decoded, reused = tally.decoded, tally.reused
         try:
             with fetch:
-                if self._stacker and self._recipe.batched and type(indices) is list:
-                    self._offer_batch(fetch, self._stacker, len(indices))
+                if self._recipe.batched and type(indices) is list:
+                    self._prepare(fetch, len(indices))
                 samples = self._from_stream(indices) if self._recipe.is_stream else self._from_map(indices)
                 count = _count(samples, indices) if self._recipe.batched else 1
                 return self._recipe.collate_fn(samples), count
@@ -62,10 +62,13 @@ class Fetcher:
             if self._store:
                 self._store.report(tally.decoded - decoded, tally.reused - reused)
 
-    def _offer_batch(self, fetch: Fetch, stacker: Stacker, size: int) -> None:
-        if (chains := final_chains(self._dataset)) and collate.is_default(self._recipe.collate_fn):
-            stacker.expect(size)
-            fetch.final_chains, fetch.outlet = chains, stacker.next_row
+    def _prepare(self, fetch: Fetch, size: int) -> None:
+        if not (chains := sealed_chains(self._dataset)) or not collate.is_default(self._recipe.collate_fn):
+            return
+        fetch.sealed_chains = chains
+        if self._stacker:
+            self._stacker.expect(size)
+            fetch.outlet = self._stacker.next_row
 
     def _from_map(self, indices: Any) -> Any:
         dataset = self._dataset

@@ -30,7 +30,10 @@ class Brief:
 class Task(NamedTuple):
     number: int
     indices: bytes  # Pickled apart, so that a failure to unpickle them is this task's error.
-    freed: list[int]  # Batch buffers that nothing in the loader's process refers to any more.
+
+
+class Freed(NamedTuple):
+    buffers: list[int]  # Nothing in the loader's process refers to them any more.
 
 
 class NewEpoch(NamedTuple):

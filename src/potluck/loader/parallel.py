@@ -97,6 +97,7 @@ class ParallelIterator(BaseIterator):
     def _next_batch(self) -> tuple[Any, int]:
         if not self._close.alive:
             raise StopIteration
+        self._crew.return_buffers()
         while (outcome := self._schedule.take()) is None:
             if self._schedule.idle:
                 self._end_epoch()

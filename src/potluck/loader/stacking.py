@@ -7,6 +7,7 @@ import torch
 
 from potluck.loader.buffers import Stock
 from potluck.loader.packing import SMALL
+from potluck.machine.linux import bytes_at
 
 
 class Stacker:
@@ -18,23 +19,32 @@ class Stacker:
         """Forget the last batch. The next has this many samples that nothing but the collation will see."""
         self._expected = rows
         self._whole: torch.Tensor | None = None
-        self._rows: list[torch.Tensor] = []
+        self._kind: object = None
+        self._rows: list[tuple[torch.Tensor, memoryview]] = []
+        self._taken = 0
 
-    def next_row(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
-        if len(self._rows) == self._expected:
+    def next_row(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, memoryview] | None:
+        if self._taken == self._expected:
             return None
         if self._whole is None:
-            storage = self._storage(self._expected * math.prod(shape) * dtype.itemsize)
-            self._whole = torch.empty(0, dtype=dtype).set_(storage).view(self._expected, *shape)
-        if self._whole.shape[1:] != shape or self._whole.dtype != dtype:
+            self._lay_out(shape, dtype)
+        if self._kind != (shape, dtype):
             return None
-        self._rows.append(self._whole[len(self._rows)])
-        return self._rows[-1]
+        self._taken += 1
+        return self._rows[self._taken - 1]
+
+    def _lay_out(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        size = math.prod(shape) * dtype.itemsize
+        storage = self._storage(self._expected * size)
+        memory = bytes_at(storage.data_ptr(), storage.nbytes())
+        self._kind = (shape, dtype)
+        self._whole = torch.empty(0, dtype=dtype).set_(storage).view(self._expected, *shape)
+        self._rows = [(row, memory[n * size : (n + 1) * size]) for n, row in enumerate(self._whole.unbind())]
 
     def stack(self, samples: Sequence[torch.Tensor]) -> torch.Tensor | None:
         """What torch's collation gives in a worker. None for anything unusual, which torch then handles."""
-        if len(samples) == len(self._rows) == self._expected and all(
-            sample is row for sample, row in zip(samples, self._rows, strict=True)
+        if len(samples) == self._taken == self._expected and all(
+            sample is row for sample, (row, _) in zip(samples, self._rows, strict=True)
         ):
             return self._whole
         first = samples[0]

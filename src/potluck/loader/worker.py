@@ -21,7 +21,7 @@ from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
 
 from potluck.loader.buffers import Stock
 from potluck.loader.fetcher import Cancelled, Fetcher
-from potluck.loader.orders import Answer, Brief, NewEpoch, Task
+from potluck.loader.orders import Answer, Brief, Freed, NewEpoch, Task
 from potluck.loader.packing import Parcel, pack
 from potluck.loader.stacking import Stacker
 from potluck.machine.forks import Descriptor
@@ -53,7 +53,7 @@ class _Worker:
         self._stock = Stock(brief.prefetch_factor)
         self._stacker = Stacker(self._stock)
         self._fetcher = Fetcher(brief.dataset, brief.recipe, self._stacker)
-        self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Task | NewEpoch | None] = queue.SimpleQueue()
         self._where = f"in DataLoader worker process {number}"
         self._start_error: ExceptionWrapper | None = None
         self._ran_dry = False
@@ -61,14 +61,11 @@ class _Worker:
     def run(self) -> None:
         threading.Thread(target=self._listen, name="potluck-listener", daemon=True).start()
         self._set_up()
-        while (message := self._inbox.get()) is not None and not self._fetcher.cancelled:
-            order = pickle.loads(message)
+        while (order := self._inbox.get()) is not None and not self._fetcher.cancelled:
             if isinstance(order, NewEpoch):
                 self._start_epoch(order)
-            else:
-                self._stock.free(order.freed)
-                if not self._ran_dry:
-                    self._answer(order)
+            elif not self._ran_dry:
+                self._answer(order)
 
     def _set_up(self) -> None:
         brief = self._brief
@@ -147,7 +144,10 @@ class _Worker:
         with contextlib.suppress(OSError):
             while parent not in wait([], _WATCH_S, [self._wire.socket.fileno(), *watched]):
                 for frame in self._wire.receive():
-                    self._inbox.put(frame.payload)
+                    if isinstance(order := pickle.loads(frame.payload), Freed):
+                        self._stock.free(order.buffers)  # Ahead of the queued tasks, which can use them.
+                    else:
+                        self._inbox.put(order)
                 if os.getppid() != forked_by:
                     break
         self._fetcher.cancelled = True

@@ -53,15 +53,14 @@ class Member:
         self._values = Mapping(pool.fd, self._layout.size, writable=False)
         self._locks = Locks(pool.fd)
         self._pins: Counter[int] = Counter()  # The kernel doesn't count a process's locks on one byte.
+        self._claims: set[bytes] = set()
         self._lease: _Lease | None = None
 
     def find(self, key: bytes) -> Pinned | None:
-        for slot_key, offset, generation in self._slots(key):
-            if (
-                slot_key == key
-                and self._is_current(offset, generation)
-                and (found := self._pin(key, offset, generation))
-            ):
+        slots, position = self._bucket(key), -1
+        while 0 <= (position := slots.find(key, position + 1)) <= BUCKET - SLOT.size:
+            _, offset, generation = SLOT.unpack_from(slots, position)
+            if self._is_current(offset, generation) and (found := self._pin(key, offset, generation)):
                 return found
         return None
 
@@ -73,10 +72,14 @@ class Member:
 
     def claim(self, key: bytes) -> bool:
         """Tell others that this worker is computing the value. False if another one is."""
-        return self._locks.exclude(claim_position(key))
+        if claimed := self._locks.exclude(claim_position(key)):
+            self._claims.add(key)
+        return claimed
 
     def unclaim(self, key: bytes) -> None:
-        self._locks.unlock(claim_position(key))
+        if key in self._claims:
+            self._claims.remove(key)
+            self._locks.unlock(claim_position(key))
 
     def accept(self, start: int, end: int, generation: int) -> None:
         """Start filling a segment, unless the server has taken it back already."""
@@ -123,12 +126,12 @@ class Member:
             if page + HUGE_PAGE <= lease.end:
                 self._values.use_huge_page(self._pool.fd, page)
 
-    def _slots(self, key: bytes) -> list[tuple[bytes, int, int]]:
-        bucket = self._layout.bucket_of(key)
-        return list(SLOT.iter_unpack(self._tables[bucket : bucket + BUCKET]))
+    def _bucket(self, key: bytes) -> bytes:
+        start = self._layout.bucket_of(key)
+        return self._tables[start : start + BUCKET].tobytes()
 
     def _free_slot(self, key: bytes) -> int | None:
-        for number, (_, offset, generation) in enumerate(self._slots(key)):
+        for number, (_, offset, generation) in enumerate(SLOT.iter_unpack(self._bucket(key))):
             if not self._is_current(offset, generation):
                 return self._layout.bucket_of(key) + number * SLOT.size
         return None

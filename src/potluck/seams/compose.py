@@ -5,7 +5,7 @@ from typing import Any
 
 from potluck.seams.fetch import current
 from potluck.seams.pillow import packed_pixels
-from potluck.steps.chain import run_chain
+from potluck.steps.chain import examine, run_chain
 from potluck.steps.originals import is_original
 
 
@@ -21,7 +21,8 @@ def install(cls: type, method: str) -> None:
         if len(inputs) != 1 or named or not self.transforms:
             fetch.tally.leave("Compose", "only chains with a single input have kernels")
             return original(self, *inputs, **named)
-        outlet = fetch.outlet if any(self is chain for chain in fetch.final_chains) else None
-        return run_chain(self.transforms, inputs[0], packed_pixels, fetch.tally, outlet)
+        if steps := fetch.sealed_chains.get(id(self)):
+            return run_chain(steps, inputs[0], packed_pixels, fetch.tally, fetch.outlet)
+        return run_chain(examine(self.transforms), inputs[0], packed_pixels, fetch.tally, None)
 
     setattr(cls, method, patched)

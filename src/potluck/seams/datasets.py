@@ -1,42 +1,52 @@
-"""Recognising datasets that hand their chain's result to the collation unseen."""
+"""Recognising datasets in which no user code runs."""
 
 import sys
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
+from potluck.steps.chain import Examined, examine
 from potluck.steps.known import identify
 from potluck.steps.originals import is_original
 
-
-def final_chains(dataset: Any) -> list[Any]:
-    """The chains whose results no user code can see or keep, so kernels may write them into the batch."""
-    chains: list[Any] = []
-    return chains if _collect(dataset, chains) else []
+_GETTERS = ("__getitem__", "__getitems__")
 
 
-def _collect(dataset: Any, chains: list[Any]) -> bool:
+def sealed_chains(dataset: Any) -> dict[int, list[Examined]]:
+    """The dataset's chains by `id`, if fetching from it runs no code but the libraries' own.
+
+    Then nothing can change a step during a batch, so each is read once. And nothing can keep a sample, so
+    kernels may write straight into the batch.
+    """
+    folders: list[Any] = []
+    if not _collect_folders(dataset, folders):
+        return {}
+    composes = {id(folder.transform): folder.transform for folder in folders}
+    chains = {name: list(examine(compose.transforms)) for name, compose in composes.items()}
+    refused = any(isinstance(verdict, str) for steps in chains.values() for _, verdict in steps)
+    return {} if refused else chains
+
+
+def _collect_folders(dataset: Any, folders: list[Any]) -> bool:
     cls = type(dataset)
-    folders = sys.modules.get("torchvision.datasets.folder")
-    if folders is None or cls not in (Subset, ConcatDataset, folders.ImageFolder, folders.DatasetFolder):
+    module = sys.modules.get("torchvision.datasets.folder")
+    if module is None or cls not in (Subset, ConcatDataset, module.ImageFolder, module.DatasetFolder):
         return False
-    if not is_original(cls.__getitem__) or not vars(dataset).keys().isdisjoint(
-        ["__getitem__", "__getitems__"]
-    ):
-        return False
-    if hasattr(cls, "__getitems__") and not is_original(cls.__getitems__):
+    getters = [getattr(cls, name) for name in _GETTERS if hasattr(cls, name)]
+    if not all(map(is_original, getters)) or not vars(dataset).keys().isdisjoint(_GETTERS):
         return False
     if cls is Subset:
-        return _collect(dataset.dataset, chains)
+        return _collect_folders(dataset.dataset, folders)
     if cls is ConcatDataset:
-        return all(_collect(part, chains) for part in dataset.datasets)
+        return all(_collect_folders(part, folders) for part in dataset.datasets)
+    folders.append(dataset)
     chain, known = dataset.transform, identify(dataset.transform)
-    chains.append(chain)
-    # User code that ran during a sample could call the same chain, and keep what it returns.
     return bool(
-        is_original(dataset.loader)
-        and is_original(folders.pil_loader)
+        dataset.target_transform is None
+        and is_original(dataset.loader)
+        and is_original(module.pil_loader)
         and known
         and known.row is None
         and known.is_plain(chain)
+        and type(chain.transforms) in (list, tuple)
     )

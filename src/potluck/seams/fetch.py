@@ -2,11 +2,11 @@
 
 import os
 import threading
-from typing import Any
 
 from PIL import Image
 
 from potluck.seams.deferred import Decoded, Deferred
+from potluck.steps.chain import Examined
 from potluck.steps.levels import Outlet
 from potluck.steps.store import Store
 from potluck.steps.tally import Tally
@@ -27,9 +27,7 @@ class Fetch:
         self.store = store
         self.tally = tally
         self.outlet: Outlet | None = None
-        self.final_chains: list[
-            Any
-        ] = []  # Those whose results only the collation sees, and may use `outlet`.
+        self.sealed_chains: dict[int, list[Examined]] = {}  # Only these may use `outlet`.
         self._decoded: list[Decoded] = []
         self._outer: Fetch | None = None
 

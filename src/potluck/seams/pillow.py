@@ -42,8 +42,13 @@ def install() -> None:
 
     @functools.wraps(convert)
     def patched_convert(self: Any, mode: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if current.fetch and not args and not kwargs and mode == self.mode and _deferred_source(self):
-            return self.copy()
+        if (
+            current.fetch
+            and not (args or kwargs)
+            and mode == self.mode
+            and (source := _deferred_source(self))
+        ):
+            return source.copy_of(self)
         return convert(self, mode, *args, **kwargs)
 
     image_class.im = property(im, storage.fset)

@@ -9,7 +9,7 @@ from PIL import Image
 from torch.overrides import TorchFunctionMode
 
 from potluck.steps.known import Row
-from potluck.steps.pending import Pending
+from potluck.steps.pending import Pending, Reading, read
 from potluck.steps.tally import Tally
 
 _DRAWS = {"rand", "randint", "uniform_", "random_"}
@@ -40,12 +40,13 @@ def _agree(step: Any, row: Row, image: Image.Image) -> bool:
     pending, start = Pending(image, lambda _: memoryview(image.tobytes()), Tally()), image
     if not (row.move or row.makes_tensor):
         to_tensor = torchvision.transforms.ToTensor()
-        pending.add(to_tensor, Row("ToTensor", makes_tensor=True))
+        pending.add(to_tensor, Reading(None, "ToTensor", makes_tensor=True))
         start = to_tensor(image)
     with _PrivateDraws() as theirs:
         expected = step(start)
     with _PrivateDraws() as ours:
-        refusal = pending.add(step, row)
+        reading = read(step, row)
+        refusal = reading if isinstance(reading, str) else pending.add(step, reading)
     same_draws = torch.equal(ours.generator.get_state(), theirs.generator.get_state())
     return refusal is None and same_draws and _describe(pending.finish()) == _describe(expected)
 

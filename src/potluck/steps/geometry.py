@@ -1,15 +1,16 @@
 """torchvision's crops, resizes and flips, as operations on a view.
 
-Each function reads the step's parameters as they are now. It either carries the step out and returns None,
-or says why not, before it has drawn any random number. Boxes are drawn by the step's own code.
+Each function reads a step's parameters as they are now, and returns the move or the reason why there is none.
+A move may still refuse an image, with a reason, but only before it has drawn any random number.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from potluck.steps import kernels
+from potluck.steps import draws, kernels
 from potluck.steps.view import View
+
+Move = Callable[[View], str | None]
 
 _FILTERS: dict[object, int] = {"bilinear": kernels.BILINEAR, "bicubic": kernels.BICUBIC}
 _OTHER_FILTER = "only bilinear and bicubic with antialiasing have kernels"
@@ -17,95 +18,122 @@ _OTHER_SIZE = "its size is not plain positive integers"
 _PADS = "it pads the image"
 
 
-def _filter(step: Any, names_allowed: bool) -> int | None:
-    mode = step.interpolation
-    if step.antialias is False:  # The library warns about it.
-        return None
-    if type(mode) is str:
-        return _FILTERS.get(mode) if names_allowed else None
-    if type(mode) is int:
-        return mode if mode in _FILTERS.values() else None
-    return _FILTERS.get(mode.value) if type(mode).__name__ == "InterpolationMode" else None
-
-
 def _is_v2(step: Any) -> bool:
     return hasattr(type(step), "make_params")
 
 
-def _lengths(size: object, *counts: int) -> bool:
-    return (
-        isinstance(size, list | tuple)
-        and len(size) in counts
-        and all(type(side) is int and side > 0 for side in size)
-    )
-
-
-def resize(step: Any, view: View) -> str | None:
-    size, limit = [step.size] if type(step.size) is int else step.size, step.max_size
-    if (resample := _filter(step, _is_v2(step))) is None:
-        return _OTHER_FILTER
-    if _lengths(size, 2) and limit is None:
-        view.resize(size[0], size[1], resample)
+def _filter(step: Any) -> int | None:
+    mode = step.interpolation
+    if step.antialias is False:  # The library warns about it.
         return None
-    if not _lengths(size, 1) or not (limit is None or (type(limit) is int and limit > size[0])):
-        return _OTHER_SIZE
-    short, long = size[0], int(size[0] * max(view.height, view.width) / min(view.height, view.width))
-    if limit is not None and long > limit:
-        short, long = int(limit * short / long), limit
-    if not short:
-        return _OTHER_SIZE
-    height, width = (long, short) if view.width <= view.height else (short, long)
-    view.resize(height, width, resample)
-    return None
+    if type(mode) is str:
+        return _FILTERS.get(mode) if _is_v2(step) else None
+    if type(mode) is int:
+        return mode if mode in _FILTERS.values() else None
+    return _FILTERS.get(mode._value_) if type(mode).__name__ == "InterpolationMode" else None
 
 
-def random_resized_crop(step: Any, view: View) -> str | None:
-    if (resample := _filter(step, _is_v2(step))) is None:
+def _is_length(side: object) -> bool:
+    return type(side) is int and side > 0
+
+
+def _is_size(size: Any) -> bool:
+    return type(size) in (list, tuple) and len(size) == 2 and _is_length(size[0]) and _is_length(size[1])
+
+
+def _is_range(bounds: Any) -> bool:
+    if type(bounds) not in (list, tuple) or len(bounds) != 2:
+        return False
+    low, high = bounds
+    return type(low) in (int, float) and type(high) in (int, float) and bool(0 <= low <= high < 1e6)
+
+
+def resize(step: Any) -> Move | str:
+    size, limit, resample = step.size, step.max_size, _filter(step)
+    if resample is None:
         return _OTHER_FILTER
-    if not _lengths(step.size, 2):
+    if _is_size(size) and limit is None:
+        height, width = size
+        return lambda view: view.resize(height, width, resample)
+    side = size[0] if type(size) in (list, tuple) and len(size) == 1 else size
+    if not _is_length(side) or not (limit is None or (type(limit) is int and limit > side)):
         return _OTHER_SIZE
-    if _is_v2(step):
-        view.crop(**step.make_params([view.stand_in()]))
-    else:
-        view.crop(*step.get_params(view.stand_in(), step.scale, step.ratio))
-    view.resize(step.size[0], step.size[1], resample)
-    return None
+
+    def move(view: View) -> str | None:
+        short, long = side, int(side * max(view.height, view.width) / min(view.height, view.width))
+        if limit is not None and long > limit:
+            short, long = int(limit * short / long), limit
+        if not short:
+            return _OTHER_SIZE
+        height, width = (long, short) if view.width <= view.height else (short, long)
+        view.resize(height, width, resample)
+        return None
+
+    return move
 
 
-def center_crop(step: Any, view: View) -> str | None:
-    if not _lengths(step.size, 2):
+def random_resized_crop(step: Any) -> Move | str:
+    resample = _filter(step)
+    if resample is None:
+        return _OTHER_FILTER
+    if not _is_size(step.size):
+        return _OTHER_SIZE
+    if not (_is_range(step.scale) and _is_range(step.ratio) and step.ratio[0] > 1e-6):
+        return "its scale or ratio is not a plain range"
+    (height, width), scale, ratio = step.size, tuple(step.scale), tuple(step.ratio)
+    log_ratio = step._log_ratio.tolist() if _is_v2(step) else draws.logarithms(*ratio)
+
+    def move(view: View) -> None:
+        view.crop(*draws.resized_crop_box(view.height, view.width, scale, ratio, log_ratio))
+        view.resize(height, width, resample)
+
+    return move
+
+
+def center_crop(step: Any) -> Move | str:
+    if not _is_size(step.size):
         return _OTHER_SIZE
     height, width = step.size
-    if height > view.height or width > view.width:
-        return _PADS
-    view.crop(round((view.height - height) / 2), round((view.width - width) / 2), height, width)
-    return None
+
+    def move(view: View) -> str | None:
+        if height > view.height or width > view.width:
+            return _PADS
+        view.crop(round((view.height - height) / 2), round((view.width - width) / 2), height, width)
+        return None
+
+    return move
 
 
-def random_crop(step: Any, view: View) -> str | None:
-    if not _lengths(step.size, 2):
+def random_crop(step: Any) -> Move | str:
+    if not _is_size(step.size):
         return _OTHER_SIZE
-    height, width = step.size
-    if step.padding is not None or height > view.height or width > view.width:
+    if step.padding is not None:
         return _PADS
-    if not _is_v2(step):
-        view.crop(*step.get_params(view.stand_in(), step.size))
-    elif (drawn := step.make_params([view.stand_in()]))["needs_crop"]:
-        view.crop(drawn["top"], drawn["left"], height, width)
-    return None
+    (height, width), v2 = step.size, _is_v2(step)
+
+    def move(view: View) -> str | None:
+        spare = (view.height - height, view.width - width)
+        if min(spare) < 0:
+            return _PADS
+        if any(spare):  # v1 draws for both axes even if one has no room, and v2 doesn't.
+            top, left = (draws.up_to(room) if room or not v2 else 0 for room in spare)
+            view.crop(top, left, height, width)
+        elif not v2:
+            view.crop(0, 0, height, width)
+        return None
+
+    return move
 
 
-def _flip(step: Any, view: View, horizontally: bool) -> str | None:
-    if not isinstance(step.p, int | float) or not 0 <= step.p <= 1:
-        return "its probability is not a number from 0 to 1"
-    if torch.rand(1) < step.p:
-        view.flip(horizontally=horizontally)
-    return None
+def _flip(probability: Any, horizontally: bool) -> Move | str:
+    if type(probability) not in (int, float) or not 0 <= probability <= 1:
+        return "its probability is not a plain number from 0 to 1"
+    return lambda view: view.flip(horizontally) if draws.happens(probability) else None
 
 
-def horizontal_flip(step: Any, view: View) -> str | None:
-    return _flip(step, view, horizontally=True)
+def horizontal_flip(step: Any) -> Move | str:
+    return _flip(step.p, horizontally=True)
 
 
-def vertical_flip(step: Any, view: View) -> str | None:
-    return _flip(step, view, horizontally=False)
+def vertical_flip(step: Any) -> Move | str:
+    return _flip(step.p, horizontally=False)

@@ -10,7 +10,6 @@ import torch
 
 from potluck.steps import geometry, levels
 from potluck.steps.originals import Watch, is_hooked
-from potluck.steps.view import View
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 
@@ -24,7 +23,7 @@ class Row:
     name: str
     modules: tuple[str, ...] = (V1, V2)
     examples: list[Arguments] = field(default_factory=lambda: [{}])  # Checked against the library before use.
-    move: Callable[[Any, View], str | None] | None = None
+    move: Callable[[Any], geometry.Move | str] | None = None
     parameters: Callable[[Any], Hashable | None] = levels.no_parameters
     makes_tensor: bool = False
 
@@ -35,7 +34,11 @@ _FLOAT: Arguments = {"dtype": torch.float32}
 ROWS = [
     Row(
         "RandomResizedCrop",
-        examples=[{"size": 16}, {"size": (40, 9), "interpolation": 3}],
+        examples=[
+            {"size": 16},
+            {"size": (40, 9), "interpolation": 3, "scale": (0.9, 1.1)},
+            {"size": 8, "scale": (2, 3), "ratio": (0.5, 0.7)},
+        ],
         move=geometry.random_resized_crop,
     ),
     Row(
@@ -68,6 +71,7 @@ _BYPASSED = {  # The functions that known steps would call, by module and class.
     (f"{V1}.functional", None): (*_GEOMETRY, *_LEVELS),
     (f"{V1}._functional_pil", None): _GEOMETRY,
     (f"{V2}.functional", None): (*_GEOMETRY, *_LEVELS, "horizontal_flip", "vertical_flip"),
+    ("torch", None): ("rand", "randint"),
     ("PIL.Image", "Image"): ("crop", "resize", "transpose"),
 }
 

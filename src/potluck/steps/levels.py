@@ -17,8 +17,8 @@ from PIL import Image
 from potluck.machine.linux import bytes_at
 from potluck.steps.view import CHANNELS, View
 
-# Memory in the batch for a contiguous sample of this shape and type, if there is any.
-Outlet = Callable[[tuple[int, ...], torch.dtype], torch.Tensor | None]
+# A contiguous tensor of this shape and type that lies in the batch, and its bytes; if there is one.
+Outlet = Callable[[tuple[int, ...], torch.dtype], tuple[torch.Tensor, memoryview] | None]
 
 _RAMP_HEIGHT, _RAMP_WIDTH = 8, 32
 _MOST_TABLES = 256
@@ -63,13 +63,13 @@ class Table:
 
     def apply(self, view: View, outlet: Outlet | None) -> torch.Tensor:
         shape = (view.channels, view.height, view.width)
-        out = outlet(shape, self.dtype) if outlet and self.collates_plain else None
-        layout, tensor_type = ("planar", torch.Tensor) if out is not None else (self.layout, self.tensor_type)
-        if out is None:
-            out = torch.empty_strided(shape, _strides(layout, *shape), dtype=self.dtype)
+        if outlet and self.collates_plain and (row := outlet(shape, self.dtype)):
+            view.render(row[1], True, self.values)
+            return row[0]
+        out = torch.empty_strided(shape, _strides(self.layout, *shape), dtype=self.dtype)
         # Not through `numpy()`, after which the tensor could no longer be resized.
-        view.render(bytes_at(out.data_ptr(), out.nbytes), layout == "planar", self.values)
-        return out if tensor_type is torch.Tensor else out.as_subclass(tensor_type)
+        view.render(bytes_at(out.data_ptr(), out.nbytes), self.layout == "planar", self.values)
+        return out if self.tensor_type is torch.Tensor else out.as_subclass(self.tensor_type)
 
 
 _tables: dict[Hashable, Table | None] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from operator import attrgetter
+from types import BuiltinFunctionType, FunctionType
 
 from torch.nn.modules import module as nn
 
@@ -11,8 +12,9 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 def is_original(function: object) -> bool:
     """Goes by the module whose globals the function uses, which `functools.wraps` doesn't disguise."""
-    module = getattr(function, "__globals__", {}).get("__name__", "")
-    return type(function) is type(is_original) and module.partition(".")[0] in _LIBRARIES
+    if type(function) is FunctionType:
+        return function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
+    return type(function) is BuiltinFunctionType and function.__module__ == "torch"
 
 
 class Watch:

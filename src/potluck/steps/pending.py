@@ -1,10 +1,12 @@
 """Known steps that have been accepted for an image and not yet carried out."""
 
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from potluck.steps import levels
+from potluck.steps.geometry import Move
 from potluck.steps.known import Row
 from potluck.steps.tally import Tally
 from potluck.steps.view import Loader, View
@@ -12,23 +14,40 @@ from potluck.steps.view import Loader, View
 ON_A_TENSOR = "its input is not a Pillow image"
 
 
+class Reading(NamedTuple):
+    """A known step with its parameters read."""
+
+    move: Move | None
+    parameters: Hashable = None
+    makes_tensor: bool = False
+
+
+def read(step: Any, row: Row) -> Reading | str:
+    """Or the reason why the kernels can't stand in for the step."""
+    if row.move:
+        move = row.move(step)
+        return move if isinstance(move, str) else Reading(move)
+    if (parameters := row.parameters(step)) is None:
+        return "its parameters are not plain numbers"
+    return Reading(None, (row.name, type(step).__module__, parameters), row.makes_tensor)
+
+
 class Pending:
     def __init__(self, image: Image.Image, load: Loader, tally: Tally) -> None:
         self._view = View(image, load)
         self._tally = tally
         self._levels: list[Any] = []
-        self._parameters: list[object] = []
+        self._parameters: list[Hashable] = []
 
-    def add(self, step: Any, row: Row) -> str | None:
+    def add(self, step: Any, reading: Reading) -> str | None:
         """Take the step on, making its random draws now; or say why not, having done nothing."""
-        if bool(row.move or row.makes_tensor) == bool(self._levels):
+        move, parameters, makes_tensor = reading
+        if (move is not None or makes_tensor) == bool(self._levels):
             return ON_A_TENSOR if self._levels else "its input is not a tensor"
-        if row.move:
-            return row.move(step, self._view)
-        if (parameters := row.parameters(step)) is None:
-            return "its parameters are not plain numbers"
+        if move is not None:
+            return move(self._view)
         self._levels.append(step)
-        self._parameters.append((type(step), parameters))
+        self._parameters.append(parameters)
         return None
 
     def finish(self, outlet: levels.Outlet | None = None) -> Any:

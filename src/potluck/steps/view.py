@@ -43,14 +43,6 @@ class View:
             self._pixels = self._load(self._image)
             self._touched = True
 
-    def stand_in(self) -> Image.Image:
-        """An image of the present size, for library code that looks at nothing else."""
-        if not self._touched:
-            return self._image
-        image = Image.Image()
-        image._mode, image._size = self.mode, (self.width, self.height)
-        return image
-
     def crop(self, top: int, left: int, height: int, width: int) -> None:
         inside = 0 <= top < top + height <= self.height and 0 <= left < left + width <= self.width
         if not inside or height * width > (Image.MAX_IMAGE_PIXELS or height * width):
@@ -75,7 +67,7 @@ class View:
         self._top = self._left = 0
         self.height, self.width = height, width
 
-    def flip(self, *, horizontally: bool) -> None:
+    def flip(self, horizontally: bool) -> None:
         self.touch()
         self._flip_x ^= horizontally
         self._flip_y ^= not horizontally

@@ -1,0 +1,49 @@
+"""Waiting for conditions, and running scripts as users do."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+
+from tests.support.files import ROOT
+
+
+def wait_until(condition, what, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting until {what}"
+        time.sleep(0.01)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def start_script(source, *arguments, **environment):
+    """A Python process that can import `tests.support`, with text pipes."""
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def run_script(source, *arguments, **environment):
+    """Its standard output and standard error. It must succeed."""
+    with start_script(source, *arguments, **environment) as process:
+        try:
+            output, errors = process.communicate(timeout=150)
+        finally:
+            process.kill()
+    assert process.returncode == 0, errors
+    return output, errors
