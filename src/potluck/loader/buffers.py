@@ -38,8 +38,7 @@ class Loan:
         """Of exactly this size, or `torch.save` would write the whole buffer."""
         memory = bytes_at(self._mapping.address + offset, size)
         storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-        # Either may outlive the other: `share_memory_` swaps a storage's memory while NumPy views remain,
-        # and a lazy clone takes the memory over.
+        # Either may outlive the other: `share_memory_` swaps a storage's memory while NumPy views remain.
         vars(memory.obj)["loan"] = vars(storage)["_potluck_loan"] = self
         return storage
 
@@ -90,6 +89,9 @@ class Stock:
         )
         buffer.in_worker, buffer.used_at = True, self._batch
         return Loan(buffer.mapping, buffer.leave_worker).storage(0, size), buffer
+
+    def addresses(self) -> set[int]:
+        return {buffer.mapping.address for buffer in self._buffers.values()}
 
     def holder_of(self, storage: torch.UntypedStorage) -> Buffer | None:
         """The buffer that is this storage's memory, unless the loader has it from an earlier batch."""

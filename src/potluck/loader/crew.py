@@ -35,11 +35,15 @@ class _Member:
 
 
 class Crew:
-    """One thread may receive while another sends."""
+    """One thread may receive while another sends.
 
-    def __init__(self, context: Any, brief: Brief) -> None:
+    The iterator's finalizer holds the crew, so the crew must not hold the dataset or any other object of the
+    user's: one that refers back to the loader would keep the workers for ever.
+    """
+
+    def __init__(self, context: Any) -> None:
         self._context = context
-        self._brief = brief
+        self._owner_pid = os.getpid()
         self._members: dict[int, _Member] = {}
         self._outcomes: deque[Outcome] = deque()
         self._check_at = 0.0
@@ -52,13 +56,11 @@ class Crew:
     def processes(self) -> list[BaseProcess]:
         return [member.process for member in self._members.values()]
 
-    def start(self, number: int) -> None:
+    def start(self, number: int, brief: Brief) -> None:
         ours, theirs = socket.socketpair()
         wire = Wire(ours).disowned_in_children()
         with theirs:
-            process = self._context.Process(
-                target=worker.main, args=(number, [self._brief], theirs), daemon=True
-            )
+            process = self._context.Process(target=worker.main, args=(number, [brief], theirs), daemon=True)
             try:
                 process.start()
             except BaseException as error:
@@ -105,7 +107,7 @@ class Crew:
     def close(self, patience_s: float = _QUICK_EXIT_S) -> None:
         """Workers that are still busy with a sample after `patience_s` are seen off in the background."""
         members, self._members = list(self._members.values()), {}
-        if os.getpid() != self._brief.parent_pid:
+        if os.getpid() != self._owner_pid:
             return
         for member in members:
             member.wire.hang_up()

@@ -2,11 +2,14 @@
 
 Storages are sent whole, so strides, offsets and tensors that share memory arrive as torch would deliver them.
 Small ones go inside the pickle. Those that no buffer holds yet are copied: large ones to a buffer each, the
-rest to one that they share.
+rest to one that they share. The exception is a small part of something large that is not in the batch, such
+as one row of the whole dataset: only that part is sent.
 """
 
 import io
 import pickle
+from collections.abc import Iterable
+from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -36,6 +39,18 @@ class Parcel(NamedTuple):
     news: News
 
 
+@dataclass(eq=False)
+class _Span:
+    """Not a slice of the storage: that would dangle once torch's reducer moves the storage to /dev/shm."""
+
+    storage: torch.UntypedStorage
+    start: int
+    size: int
+
+    def content(self) -> memoryview:
+        return _bytes_of(self.storage)[self.start : self.start + self.size]
+
+
 def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
     return bytes_at(storage.data_ptr(), storage.nbytes()) if storage.nbytes() else memoryview(bytearray())
 
@@ -57,23 +72,35 @@ def _tensor(storage: torch.UntypedStorage, dtype: torch.dtype, *geometry: Any) -
 class _Packer(ForkingPickler):
     """Leaves to torch's own reducers whatever isn't plain memory on the CPU."""
 
-    def __init__(self, file: io.BytesIO, placing: bool) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+    def __init__(self, value: object, placing: bool, uncut: Iterable[int] = ()) -> None:
+        """Storages at the addresses in `uncut` are sent whole, however little of them a tensor uses."""
+        self.file = io.BytesIO()
+        super().__init__(self.file)  # torch's protocol. Under a later one, read-only arrays stay read-only.
         self._placing = placing
-        self._left_to_torch: list[torch.UntypedStorage] = []
-        self.storages: list[torch.UntypedStorage] = []
+        self._uncut = set(uncut)
+        self._left_to_torch: set[torch.UntypedStorage] = set()
+        self.spans: list[_Span] = []
+        self.dump(value)
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
-            if any(obj is storage for storage in self._left_to_torch):
+            if obj in self._left_to_torch:
                 return NotImplemented
-            if obj.nbytes() <= SMALL or not self._placing:
-                return _own_storage, (bytes(_bytes_of(obj)),)
-            self.storages.append(obj)
-            return _placed_storage, (len(self.storages) - 1,)
+            self._uncut.add(obj.data_ptr())
+            return self._reduce_span(_Span(obj, 0, obj.nbytes()), SMALL)
+        if (
+            type(obj) is _Span
+        ):  # Placed even if small, since its whole storage may be further on in the batch.
+            return self._reduce_span(obj, 0)
         if isinstance(obj, torch.Tensor) and obj.is_cpu and obj.layout == torch.strided and not obj.is_nested:
             return self._reduce_tensor(obj)
         return NotImplemented
+
+    def _reduce_span(self, span: _Span, most_inline: int) -> Any:
+        if span.size <= most_inline or not self._placing:
+            return _own_storage, (bytes(span.content()),)
+        self.spans.append(span)
+        return _placed_storage, (len(self.spans) - 1,)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if not torch._C._has_storage(tensor):
@@ -81,68 +108,70 @@ class _Packer(ForkingPickler):
         storage, item = tensor.untyped_storage(), tensor.element_size()
         plain = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_quantized)
         most = max(_WASTE, 4 * tensor.numel() * item)
-        if storage.nbytes() <= most:
+        if storage.nbytes() <= most or storage.data_ptr() in self._uncut or storage in self._left_to_torch:
             geometry = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
             return (_tensor, (storage, tensor.dtype, *geometry)) if plain else NotImplemented
-        # A small part of something large, such as one row of the whole dataset.
         last = sum((side - 1) * stride for side, stride in zip(tensor.shape, tensor.stride(), strict=True))
         start, size = int(tensor.storage_offset()) * item, (last + 1) * item if tensor.numel() else 0
         if plain and size <= most:
-            part = storage[start : start + size]
+            part = _Span(storage, start, size)
             return _tensor, (part, tensor.dtype, 0, tuple(tensor.shape), tensor.stride())
-        self._left_to_torch.append(storage)
+        self._left_to_torch.add(storage)
         return NotImplemented
 
 
 def dumps(value: object) -> bytes:
     """For indices, which may be tensors. They go inside the pickle."""
-    file = io.BytesIO()
-    _Packer(file, placing=False).dump(value)
-    return file.getvalue()
+    return _Packer(value, placing=False).file.getvalue()
 
 
 def pack(value: object, stock: Stock) -> tuple[Parcel, list[Descriptor]]:
-    file = io.BytesIO()
-    packer = _Packer(file, placing=True)
-    packer.dump(value)
-    pickled: bytes | Place = file.getvalue()
-    storages = packer.storages
+    packer = _Packer(value, placing=True, uncut=stock.addresses())
+    file, spans = packer.file, packer.spans
     if long_pickle := file.tell() > _LONGEST_PICKLE:
-        storages.append(_own_storage(file.getbuffer()))
-    places, buffers = _place(storages, stock)
-    if long_pickle:
-        pickled = places.pop()
+        spans.append(_Span(_own_storage(file.getbuffer()), 0, file.tell()))
+    places, buffers = _place(spans, stock)
+    pickled = places.pop() if long_pickle else file.getvalue()
     news, files = stock.hand_over(buffers)
     return Parcel(pickled, places, news), files
 
 
-def _place(storages: list[torch.UntypedStorage], stock: Stock) -> tuple[list[Place], list[Buffer]]:
-    places: dict[int, Place] = {}
-    homes: dict[
-        Buffer, torch.UntypedStorage
-    ] = {}  # The storages keep the buffers from being allocated twice.
-    offsets: dict[int, int] = {}
+def _place(spans: list[_Span], stock: Stock) -> tuple[list[Place], list[Buffer]]:
+    """A part of a storage that is also sent whole lies within it, so that the two still share memory."""
+    wholes = {span.storage: span for span in spans if span.size == span.storage.nbytes()}
+    outers = [wholes.get(span.storage, span) for span in spans]
+    starts, buffers = _store(dict.fromkeys(outers), stock)
+    places = [
+        Place(starts[outer].buffer, starts[outer].offset + span.start - outer.start, span.size)
+        for span, outer in zip(spans, outers, strict=True)
+    ]
+    return places, buffers
+
+
+def _store(spans: Iterable[_Span], stock: Stock) -> tuple[dict[_Span, Place], list[Buffer]]:
+    places: dict[_Span, Place] = {}
+    # The storages keep the buffers from being allocated twice.
+    homes: dict[Buffer, torch.UntypedStorage] = {}
+    offsets: dict[_Span, int] = {}
     shared_size = 0
-    for index, storage in enumerate(storages):
-        size, home = storage.nbytes(), storage
-        buffer = stock.holder_of(storage)
-        if buffer is None and size >= _LARGE and stock.has_descriptors():
-            home, buffer = stock.allocate(size)
-            _bytes_of(home)[:] = _bytes_of(storage)
+    for span in spans:
+        home, offset, buffer = span.storage, span.start, stock.holder_of(span.storage)
+        if buffer is None and span.size >= _LARGE and stock.has_descriptors():
+            (home, buffer), offset = stock.allocate(span.size), 0
+            _bytes_of(home)[:] = span.content()
         if buffer is not None:
             homes.setdefault(buffer, home)
-            places[index] = Place(buffer.number, 0, size)
+            places[span] = Place(buffer.number, offset, span.size)
         else:
-            offsets[index] = shared_size
-            shared_size += size + -size % _ALIGNMENT
+            offsets[span] = shared_size
+            shared_size += span.size + -span.size % _ALIGNMENT
     if offsets:
         home, buffer = stock.allocate(shared_size)
         homes[buffer] = home
-        for index, offset in offsets.items():
-            size = storages[index].nbytes()
-            _bytes_of(home)[offset : offset + size] = _bytes_of(storages[index])
-            places[index] = Place(buffer.number, offset, size)
-    return [places[index] for index in range(len(storages))], list(homes)
+        for span, offset in offsets.items():
+            _bytes_of(home)[offset : offset + span.size] = span.content()
+            places[span] = Place(buffer.number, offset, span.size)
+    return places, list(homes)
 
 
 class _Unpacker(pickle.Unpickler):

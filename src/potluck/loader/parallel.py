@@ -64,12 +64,12 @@ class ParallelIterator(BaseIterator):
             ticket=self._begin_epoch(loader),
             parent_pid=os.getpid(),
         )
-        self._crew = Crew(loader.multiprocessing_context or torch.multiprocessing, brief)
+        self._crew = Crew(loader.multiprocessing_context or torch.multiprocessing)
         self._pinners: list[Pinner] = []
         self._close = weakref.finalize(self, _close, self._crew, self._pinners)
         try:
             for number in range(loader.num_workers):
-                self._crew.start(number)
+                self._crew.start(number, brief)
             if self._pin_device is not None:
                 self._pinners.append(Pinner(self._crew, self._pin_device))
         except BaseException:

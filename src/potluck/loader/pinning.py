@@ -1,5 +1,6 @@
 """`pin_memory=True`: copying batches to page-locked memory, ahead of the trainer."""
 
+import copy
 import queue
 import threading
 import warnings
@@ -16,15 +17,19 @@ _POLL_S = 0.05
 
 
 def device_to_pin_for(loader: Any) -> int | None:
-    """The accelerator's index, or None if nothing is pinned. The warnings start as torch's do."""
+    """The accelerator's index, or None if nothing is pinned. Scripts filter torch's wording."""
     if not loader.pin_memory:
         return None
     if loader.pin_memory_device:
-        warnings.warn("pin_memory_device is deprecated, and the current accelerator is used.", stacklevel=2)
+        warnings.warn(
+            "pin_memory_device is deprecated, the current accelerator will be used as the device,"
+            f"ignore pin_memory_device='{loader.pin_memory_device}'.",
+            stacklevel=2,
+        )
     if not torch.accelerator.is_available():
         reason = "no accelerator is found, then device pinned memory won't be used."
     elif getattr(torch.accelerator.current_accelerator(), "type", None) == "mps":
-        reason = "not supported on MPS now."
+        reason = "not supported on MPS now, device pinned memory won't be used."
     else:
         return torch.accelerator.current_device_index()
     warnings.warn(f"'pin_memory' argument is set as true but {reason}", stacklevel=2)
@@ -54,7 +59,8 @@ class Pinner:
             return None
         if isinstance(outcome, BaseException):
             self._pinned.put(outcome)  # The thread has ended, so every later call fails alike.
-            raise outcome
+            # A copy, because the traceback leads to the iterator, which the queue would then keep alive.
+            raise copy.copy(outcome) from outcome
         return outcome
 
     def close(self) -> None:

@@ -38,7 +38,7 @@ class Stacker:
         storage = self._storage(self._expected * size)
         memory = bytes_at(storage.data_ptr(), storage.nbytes())
         self._kind = (shape, dtype)
-        self._whole = torch.empty(0, dtype=dtype).set_(storage).view(self._expected, *shape)
+        self._whole = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(self._expected, *shape)
         self._rows = [(row, memory[n * size : (n + 1) * size]) for n, row in enumerate(self._whole.unbind())]
 
     def stack(self, samples: Sequence[torch.Tensor]) -> torch.Tensor | None:

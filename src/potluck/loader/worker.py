@@ -1,6 +1,7 @@
 """A worker process: set up as torch sets one up, then one answer for each task, in order."""
 
 import contextlib
+import errno
 import gc
 import os
 import pickle
@@ -10,6 +11,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,7 @@ from potluck.steps.tally import Tally
 
 GRACE_S = 5.0  # To finish the sample in hand, which may be writing a file. torch allows the same.
 _WATCH_S = 0.5
+_RETRY_S = 0.01
 
 
 def main(number: int, briefs: list[Brief], sock: socket.socket) -> None:
@@ -43,6 +46,19 @@ def main(number: int, briefs: list[Brief], sock: socket.socket) -> None:
         pass
     finally:
         torch_worker._worker_info = None
+
+
+@contextlib.contextmanager
+def _sending() -> Iterator[None]:
+    """Linux counts an account's unreceived descriptors against `ulimit -n`. A refused frame stays queued."""
+    try:
+        yield
+    except ConnectionError:
+        raise Cancelled from None
+    except OSError as error:
+        if error.errno != errno.ETOOMANYREFS:
+            raise
+        time.sleep(_RETRY_S)
 
 
 class _Worker:
@@ -124,11 +140,11 @@ class _Worker:
         if error is not None:
             parcel, files = self._pack_error(error)
         answer = Answer(task.number, parcel, error is not None, samples, tally)
-        try:
+        with _sending():
             self._wire.send(pickle.dumps(answer), [file.fd for file in files])
-            self._wire.drain(None)
-        except ConnectionError:
-            raise Cancelled from None
+        while self._wire.unsent and not self._fetcher.cancelled:
+            with _sending():
+                self._wire.drain(None)
 
     def _pack_error(self, error: Any) -> tuple[Parcel, list[Descriptor]]:
         try:

@@ -1,5 +1,7 @@
 """The patch of torch's default collation, made only in Potluck's own worker processes."""
 
+import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,16 +16,25 @@ Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
 
 
 def install(stack: Stack) -> None:
-    """Stack tensors with `stack`, also where the user's `collate_fn` calls `default_collate`."""
+    """Stack tensors with `stack`, also where the user's `collate_fn` calls `default_collate`.
+
+    Only this thread of this process does. A dataset may run a loader of its own in another thread or in a
+    forked child, which would take the same batch buffers.
+    """
+    owner = _caller()
     original = collate.default_collate_fn_map.get(torch.Tensor)
     if original is not collate.collate_tensor_fn:
         return
 
     def collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
-        stacked = stack(batch) if current.fetch else None
+        stacked = stack(batch) if current.fetch and _caller() == owner else None
         return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map) if stacked is None else stacked
 
     collate.default_collate_fn_map[torch.Tensor] = collate_tensors
+
+
+def _caller() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()
 
 
 def is_default(collate_fn: object) -> bool:
