@@ -1,6 +1,8 @@
 """The commands, their options, and how their failures are shown."""
 
 import json
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -36,6 +38,9 @@ def demo(
     """Run three jobs through torch's loader and then through Potluck, and compare batches and speed."""
     from potluck.cli.demo import run_demo
 
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # Unwind as Ctrl-C does, so that nothing is left behind.
+        if signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
     if not run_demo(folder and folder.expanduser(), seconds, _console()):
         raise typer.Exit(1)
 

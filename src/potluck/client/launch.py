@@ -19,6 +19,7 @@ from potluck.machine.forks import Descriptor
 
 IDLE_S = 120.0
 
+_START_S = 10.0
 _LONGEST_LOG = 1 << 20
 
 # It forks first, so that the server is nobody's child and the job has nothing to reap later.
@@ -45,19 +46,29 @@ def launch(home: Home, memory: int, memory_setting: str, idle_s: float = IDLE_S)
         log = _open_log(home.path("log"))
         stack.callback(os.close, log)
         arguments = [listener.fd, home.path("sock"), memory, memory_setting, idle_s, *_import_paths()]
+        _spawn([*map(str, arguments)], [lock.fd, listener.fd], log)
+    return True
+
+
+def _spawn(arguments: list[str], fds: list[int], log: int) -> None:
+    if not sys.executable or getattr(sys, "frozen", False):  # A frozen program would start itself again.
+        raise OSError("this program has no Python interpreter to run it with")
+    try:
         subprocess.run(
             # Without `site` and PYTHONPATH, none of the user's code can run in the server.
-            [sys.executable, "-S", "-c", _BOOTSTRAP, *map(str, arguments)],
+            [sys.executable, "-S", "-c", _BOOTSTRAP, *arguments],
             env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
             cwd="/",
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=[lock.fd, listener.fd],
+            pass_fds=fds,
             start_new_session=True,
+            timeout=_START_S,
             check=False,
         )
-    return True
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"{sys.executable} did not start in {_START_S:g} seconds") from None
 
 
 def _listen(address: str) -> Descriptor:

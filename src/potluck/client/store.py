@@ -1,14 +1,17 @@
 """The pool as a worker uses it: the shared memory, and the connection that lends it segments.
 
 With no server, or no answer from it, nothing is found and nothing is published. No call fails for that.
+The job notices such a server by itself, and hears of a worker's own troubles through the server.
 """
 
+import contextlib
 import math
 import time
 from dataclasses import dataclass
 
 from potluck.client.home import Home
-from potluck.client.link import Link
+from potluck.client.link import NO_SERVER, Link
+from potluck.client.notices import say_trouble
 from potluck.machine import forks
 from potluck.pool.layout import segment_size
 from potluck.pool.member import Member, Pinned
@@ -17,6 +20,7 @@ from potluck.protocol import messages as m
 _ANSWER_S = 1.0  # The longest wait for the server. A late answer is picked up later, without waiting again.
 _RECONNECT_S = 1.0
 _REFUSAL_S = 0.3  # How long a refusal is taken to hold.
+_SERVER_AWAY = (*NO_SERVER, BlockingIOError)  # A paused server's queue of connections fills up.
 
 # A claim's holder may be waiting for a core, so allow a few time slices on top of the work itself.
 _CLAIM_SLACK_S = 0.1
@@ -68,8 +72,8 @@ class PoolStore:
         if self._member is not None:
             try:
                 self._member.publish(key, value)
-            except OSError:  # The machine or the cgroup is out of memory.
-                self._disconnect()
+            except OSError as error:  # The machine or the cgroup is out of memory.
+                self._give_up(error)
 
     def unclaim(self, key: bytes) -> None:
         if self._member is not None:
@@ -97,8 +101,8 @@ class PoolStore:
             elif time.monotonic() >= self._connect_at:
                 self._link = Link(self._ticket.home)
                 self._ask(m.Attach(self._ticket.job, self._ticket.dataset))
-        except OSError:
-            self._disconnect()
+        except OSError as error:
+            self._give_up(error)
         return self._member
 
     def _make_room(self, member: Member, size: int) -> bool:
@@ -134,10 +138,24 @@ class PoolStore:
             case m.Refused(room), _:
                 self._room, self._refused_until = room, time.monotonic() + _REFUSAL_S
 
+    def _give_up(self, error: OSError) -> None:
+        if not isinstance(error, ConnectionError) and (self._link or not isinstance(error, _SERVER_AWAY)):
+            self._complain(str(error))
+        self._disconnect()
+
+    def _complain(self, reason: str) -> None:
+        """The job speaks for its workers, so that it is said once. One with no connection speaks itself."""
+        if self._link is None:
+            say_trouble(reason)
+            return
+        with contextlib.suppress(OSError):
+            self._link.send(m.Trouble(m.text(reason)))
+            self._link.receive(_ANSWER_S)
+
     def _disconnect(self) -> None:
         """Let go of the pool. Values that are pinned stay readable until they are released."""
         if self._member is not None:
-            self._member.give_back()
+            self._member.leave()
         if self._link is not None:
             self._link.close()
         self._link = self._member = None

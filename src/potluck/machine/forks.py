@@ -1,8 +1,11 @@
 """Keeping forked children from holding on to their parent's sockets, locks and shared memory."""
 
+import fcntl
 import os
 import weakref
 from typing import Protocol
+
+_STANDARD_ERROR = 2
 
 
 class Inheritable(Protocol):
@@ -35,12 +38,20 @@ def _disown_all() -> None:
         thing.disown()
 
 
+def _moved_up(fd: int) -> int:
+    """In a job with a standard stream closed, whatever a library prints would go into this file."""
+    try:
+        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _STANDARD_ERROR + 1)
+    finally:
+        os.close(fd)
+
+
 class Descriptor:
     """Owns one descriptor, which forked children don't keep. `fd` is -1 once closed."""
 
     def __init__(self, fd: int) -> None:
-        self.fd = fd
-        self._close = weakref.finalize(self, os.close, fd)
+        self.fd = fd if fd > _STANDARD_ERROR else _moved_up(fd)
+        self._close = weakref.finalize(self, os.close, self.fd)
         self._close.atexit = False
         disown_in_children(self)
 

@@ -1,5 +1,6 @@
 """How much memory this process could take: the machine's, within its cgroups."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,11 +20,10 @@ def cgroup_headrooms(
 ) -> Iterator[int]:
     """The bytes left under each memory limit that applies to this process."""
     try:
-        lines = membership.read_text().splitlines()
+        lines = os.fsdecode(membership.read_bytes()).splitlines()
     except OSError:
         return
-    for line in lines:
-        _, controllers, path = line.split(":", 2)
+    for _, controllers, path in (line.split(":", 2) for line in lines if line.count(":") >= 2):
         if controllers and "memory" not in controllers.split(","):
             continue
         base, files = (root / "memory", _V1) if controllers else (root, _V2)
@@ -37,7 +37,14 @@ def _headroom(folder: Path, limit_file: str, use_file: str, cache_names: tuple[s
     try:
         limit = int((folder / limit_file).read_text())
         used = int((folder / use_file).read_text())
-        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
     except (OSError, ValueError):  # No such level in this container, or a limit of "max".
         return None
-    return max(0, limit - used + sum(int(statistics.get(name, 0)) for name in cache_names))
+    return max(0, limit - used + _page_cache(folder, cache_names))
+
+
+def _page_cache(folder: Path, names: tuple[str, ...]) -> int:
+    try:
+        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        return sum(int(statistics.get(name, 0)) for name in names)
+    except (OSError, ValueError):  # Some sandboxes give a limit but no statistics.
+        return 0

@@ -96,6 +96,12 @@ class Member:
         if lease is not None:
             self._locks.unlock(LEASES + lease.start, lease.end - lease.start)
 
+    def leave(self) -> None:
+        """Give up the segment and every claim. Pins last until they are released."""
+        self.give_back()
+        for key in list(self._claims):
+            self.unclaim(key)
+
     def has_room(self, size: int) -> bool:
         return self._lease is not None and self._lease.filled + record_size(size) <= self._lease.end
 
@@ -110,9 +116,9 @@ class Member:
         offset = lease.filled
         lease.filled += record_size(value.nbytes)
         self._prepare_pages(lease, offset)
-        written = 0
+        written = os.pwrite(fd, value, offset + RECORD_HEAD.size)
         while written < value.nbytes:
-            written += os.pwrite(fd, value[written:], offset + RECORD_HEAD.size + written)
+            written += os.pwrite(fd, value.cast("B")[written:], offset + RECORD_HEAD.size + written)
         # In this order, a writer that dies at any point leaves nothing that a reader would take.
         os.pwrite(fd, SEGMENT_HEAD.pack(lease.generation, lease.filled), lease.start)
         os.pwrite(fd, RECORD_HEAD.pack(key, lease.generation, value.nbytes), offset)

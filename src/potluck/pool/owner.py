@@ -2,6 +2,7 @@
 
 import os
 
+from potluck.machine.forks import Descriptor
 from potluck.machine.linux import Mapping, anonymous_file
 from potluck.pool.layout import BLOCK, GENERATION, SEGMENT_HEAD, Layout, round_up
 from potluck.pool.locks import LEASES, PINS, Locks
@@ -10,7 +11,8 @@ from potluck.pool.locks import LEASES, PINS, Locks
 class Owner:
     def __init__(self, memory: int) -> None:
         self.layout = Layout(memory)
-        self.fd = anonymous_file("potluck-pool", self.layout.size)
+        self._file = Descriptor(anonymous_file("potluck-pool", self.layout.size))
+        self.fd = self._file.fd
         self._tables = Mapping(self.fd, self.layout.segments, writable=True).view
         self._locks = Locks(self.fd)
 
@@ -51,7 +53,7 @@ class Owner:
 
     def close(self) -> None:
         self._locks.close()
-        os.close(self.fd)
+        self._file.close()
 
     def _set_generation(self, start: int, end: int, generation: int) -> None:
         entries = slice(self.layout.generation_at(start), self.layout.generation_at(end))

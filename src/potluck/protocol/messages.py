@@ -12,6 +12,7 @@ VERSION = 1
 MAX_FRAME = 1 << 20
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+Increment = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]  # Small, so that totals stay within 64 bits.
 Name = Annotated[str, msgspec.Meta(max_length=64)]
 
 
@@ -38,7 +39,7 @@ class Attach(Message, frozen=True):
 
 
 class EpochBegan(Message, frozen=True):
-    pass
+    """Answered with `Noted`, from which the job learns that the server is not paused."""
 
 
 class EpochFinished(Message, frozen=True):
@@ -48,15 +49,21 @@ class EpochFinished(Message, frozen=True):
 class Report(Message, frozen=True):
     """Work done since the sender's last report."""
 
-    samples: Count = 0
-    decoded: Count = 0
-    reused: Count = 0
+    samples: Increment = 0
+    decoded: Increment = 0
+    reused: Increment = 0
 
 
 class Borrow(Message, frozen=True):
     """A worker has given up its segment and asks for another. Answered with `Lent` or `Refused`."""
 
     size: Count
+
+
+class Trouble(Message, frozen=True):
+    """A worker can't use the pool. Passed on to its job, which tells the user; then answered with `Noted`."""
+
+    reason: str
 
 
 class AskStatus(Message, frozen=True):
@@ -70,6 +77,10 @@ class Stop(Message, frozen=True):
 class Welcome(Message, frozen=True):
     memory: Count
     memory_setting: Name
+
+
+class Noted(Message, frozen=True):
+    pass
 
 
 class Lent(Message, frozen=True):
@@ -100,13 +111,18 @@ class Status(Message, frozen=True):
     pool_used_bytes: int
 
 
-Request = Join | Attach | EpochBegan | EpochFinished | Report | Borrow | AskStatus | Stop
-Reply = Welcome | Lent | Refused | Status
+Request = Join | Attach | EpochBegan | EpochFinished | Report | Borrow | Trouble | AskStatus | Stop
+Reply = Welcome | Noted | Lent | Refused | Trouble | Status
 
 encode = msgspec.msgpack.encode
 _requests: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)
 _replies: "msgspec.msgpack.Decoder[Reply]" = msgspec.msgpack.Decoder(Reply)
 _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def text(anything: str) -> str:
+    """Fit for a message: short, and without the surrogates that stand for undecodable bytes in paths."""
+    return anything[:1000].encode(errors="replace").decode()
 
 
 def decode_request(payload: bytes) -> Request:

@@ -89,6 +89,8 @@ class Wire:
             raise OSError(errno.EMFILE, "Too many open files to take another; raise `ulimit -n`")
         if not data:
             raise ConnectionResetError("the peer closed the connection")
+        if len(self._received_fds) > 2 * MAX_DESCRIPTORS:  # An unfinished frame's, and the next one's.
+            raise ProtocolError("descriptors came that belong to no frame")
         self._received += data
         return self._whole_frames()
 

@@ -9,6 +9,7 @@ from potluck.server.holes import Holes
 _USUAL_SEGMENT = 32 << 20  # About a batch of photos, so a worker asks about once a batch.
 _FEWEST_SEGMENTS = 32  # A small pool is cut finer, so that open segments are a small part of it.
 _MOST_SEGMENTS = 1024  # A huge pool is cut coarser, so that going through its segments stays cheap.
+_FEWEST_VALUES = 8  # A segment ends in a gap of about half a value, which little else fits into.
 _LARGEST_VALUE = 1 / 4  # Of the pool. Anything larger would push out too much.
 
 
@@ -35,14 +36,13 @@ class Lender:
         if size > self.capacity * _LARGEST_VALUE:
             return None
         self.settle(now)
-        usual = min(_USUAL_SEGMENT, self.capacity // max(_FEWEST_SEGMENTS, 4 * writers))
-        usual = max(usual, self.capacity // _MOST_SEGMENTS)
+        usual = self._usual_size(size, writers)
         if self.holes.largest()[1] >= size:
             # The last of the free space goes out in small pieces, or it would lie idle in others' segments.
             usual = min(usual, max(self.holes.total // (2 * writers), usual // 4))
         elif not self._make_room(dataset, size, now):
             return None
-        start, end = self._cut(max(size, round_up(usual, BLOCK)))
+        start, end = self._cut(size, usual)
         segment = Segment(start, end, self.pool.open(start, end), dataset)
         self.budget.add(segment)
         return segment
@@ -63,9 +63,15 @@ class Lender:
     def _note_reads(self, segment: Segment, now: float) -> None:
         self.budget.note_reads(segment, self.pool.take_marks(segment.start, segment.end), now)
 
-    def _cut(self, size: int) -> tuple[int, int]:
+    def _usual_size(self, size: int, writers: int) -> int:
+        most = self.capacity // max(_FEWEST_SEGMENTS, 4 * writers)
+        return max(min(max(_USUAL_SEGMENT, _FEWEST_VALUES * size), most), self.capacity // _MOST_SEGMENTS)
+
+    def _cut(self, size: int, usual: int) -> tuple[int, int]:
         start, hole_end = self.holes.remove(self.holes.largest()[0])
-        end = min(hole_end, round_up(start + size, HUGE_PAGE if size >= 2 * HUGE_PAGE else BLOCK))
+        end = start + size
+        if not _is_better_alone(size, usual):
+            end = min(hole_end, round_up(start + usual, HUGE_PAGE if usual >= 2 * HUGE_PAGE else BLOCK))
         self.holes.add(end, hole_end)
         return start, end
 
@@ -97,3 +103,8 @@ class Lender:
         if free := self.pool.is_unpinned(start, end):
             self.holes.add(start, end)
         return free
+
+
+def _is_better_alone(size: int, usual: int) -> bool:
+    """Whether a value gets a segment of just its size. That wastes up to a block, in place of the gap."""
+    return usual <= size or (usual < _FEWEST_VALUES * size and BLOCK / size < size / 2 / usual)

@@ -10,6 +10,7 @@ import time
 
 from potluck.protocol import messages as m
 from potluck.protocol.wire import Wire, peer_uid, wait
+from potluck.server.socket_file import SocketFile
 from potluck.server.state import Peer, State
 
 _TICK_S = 1.0
@@ -17,10 +18,10 @@ _MOST_UNSENT = 4 * m.MAX_FRAME
 
 
 class Shell:
-    def __init__(self, listener: socket.socket, path: str, state: State, idle_s: float) -> None:
+    def __init__(self, listener: socket.socket, file: SocketFile, state: State, idle_s: float) -> None:
         listener.setblocking(False)
         self._listener = listener
-        self._path = path
+        self._file = file
         self._state = state
         self._idle_s = idle_s
         self._peers: dict[Wire, Peer] = {}  # Oldest first, so a status counts the reports sent before it.
@@ -33,13 +34,13 @@ class Shell:
             ready = wait(self._peers, min(_TICK_S, self._idle_s), also=[self._listener.fileno()])
             for wire in [wire for wire in self._peers if wire.socket.fileno() in ready]:
                 self._serve(wire)
-            if self._listener.fileno() in ready:
-                self._accept()
             if self._state.in_use:
                 busy_at = time.monotonic()
-            elif not ready and time.monotonic() - busy_at >= self._idle_s:
+            if self._listener.fileno() in ready:
+                self._accept()  # It may be a job, so hear it before leaving.
+            elif not self._state.in_use and time.monotonic() - busy_at >= self._idle_s:
                 return "idle"
-            elif not ready and not os.path.exists(self._path):
+            elif not self._state.in_use and not self._file.is_there():
                 return "its socket was removed"
         return "asked to stop"
 
@@ -74,8 +75,16 @@ class Shell:
     def _answer(self, wire: Wire, request: m.Request) -> None:
         self._stopping |= isinstance(request, m.Stop)
         reply = self._state.handle(self._peers[wire], request, time.monotonic())
+        if isinstance(request, m.Trouble):
+            self._tell_job(self._peers[wire], request)
         if reply is not None:
             wire.send(m.encode(reply), [self._state.lender.pool.fd] if isinstance(request, m.Attach) else [])
+
+    def _tell_job(self, worker: Peer, trouble: m.Trouble) -> None:
+        for wire, peer in self._peers.items():
+            if peer.is_job_of(worker) and not wire.unsent:
+                with contextlib.suppress(OSError):  # The job has gone, which its own turn finds out.
+                    wire.send(m.encode(trouble))
 
 
 def log(message: str) -> None:
@@ -90,10 +99,10 @@ def main(listener_fd: str, path: str, memory: str, memory_setting: str, idle_s: 
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    file = SocketFile(path)
     try:
         state = State(int(memory), memory_setting)
         log(f"started with a pool of {int(memory):,} bytes")
-        log("leaving: " + Shell(socket.socket(fileno=int(listener_fd)), path, state, float(idle_s)).run())
+        log("leaving: " + Shell(socket.socket(fileno=int(listener_fd)), file, state, float(idle_s)).run())
     finally:
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+        file.remove()

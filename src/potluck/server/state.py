@@ -18,6 +18,12 @@ class Peer:
     role: m.Join | m.Attach | None = None
     segment: Segment | None = None
 
+    def is_job_of(self, worker: "Peer") -> bool:
+        match self.role, worker.role:
+            case m.Join(job), m.Attach(workers_job):
+                return job == workers_job
+        return False
+
 
 class State:
     def __init__(self, memory: int, memory_setting: str) -> None:
@@ -47,9 +53,12 @@ class State:
                 self._jobs[job].epoch += 1
                 self.lender.note_reads(dataset, now)
                 self.lender.budget.begin_epoch(job, now)
+                return m.Noted()
             case m.EpochFinished(), m.Join(job, dataset):
                 self.lender.note_reads(dataset, now)
                 self.lender.budget.finish_epoch(job, now)
+            case m.Trouble(), m.Attach():
+                return m.Noted()
             case m.AskStatus() | m.Stop(), _:
                 return self._status(now)
             case _:

@@ -1,0 +1,44 @@
+"""What the user is told, once, when sharing fails or the pool is not as asked."""
+
+from potluck.machine.notices import say_once
+from potluck.machine.sizes import format_size
+
+
+def say_alone(reason: str) -> None:
+    say_once("alone", f"can't reach the server ({reason}). This job runs alone, with the same batches.")
+
+
+def say_unanswered(seconds: float) -> None:
+    say_once(
+        "alone",
+        f"the server has not answered in {seconds:g} seconds; it may be paused. "
+        "This job runs alone until it does, with the same batches.",
+    )
+
+
+def say_lost() -> None:
+    say_once("lost", "the server has gone. This job runs alone, and starts another at its next epoch.")
+
+
+def say_trouble(reason: str) -> None:
+    say_once(
+        "trouble",
+        f"a worker can't use the pool ({reason}), so it runs alone, with the same batches. "
+        "If memory is short or `ulimit -v` is set, lower POTLUCK_MEMORY.",
+    )
+
+
+def say_pool_differs(memory: int) -> None:
+    say_once(
+        "memory",
+        f"other jobs are using a pool of {format_size(memory)}, which this job shares. "
+        "POTLUCK_MEMORY takes effect when a job starts with no other running.",
+    )
+
+
+def say_pool_is_cut(wanted: int, available: int, given: int) -> None:
+    say_once(
+        "too much",
+        f"POTLUCK_MEMORY asks for {format_size(wanted)}, but {format_size(available)} is available. "
+        f"A new pool gets {format_size(given)}.",
+    )

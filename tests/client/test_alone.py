@@ -1,0 +1,90 @@
+"""When sharing fails, a loader gives torch's batches and says so once."""
+
+import functools
+import logging
+import resource
+
+import psutil
+import pytest
+from torchvision import datasets, transforms
+
+from potluck.client import job, store
+from tests.support.parity import assert_same
+from tests.support.pools import MB, pause, start_server
+from tests.support.processes import is_gone, wait_until
+
+
+@pytest.fixture
+def notices(tmp_path):
+    """Read from a file, so that those of forked workers count too."""
+    handler = logging.FileHandler(tmp_path / "notices")
+    logging.getLogger("potluck").addHandler(handler)
+    yield lambda: (tmp_path / "notices").read_text().splitlines()
+    logging.getLogger("potluck").removeHandler(handler)
+    handler.close()
+
+
+@pytest.fixture(params=[0, 2], ids="{} workers".format)
+def build(request, image_folder):
+    return functools.partial(make_loader, folder=image_folder, num_workers=request.param)
+
+
+def make_loader(loader_class, folder, **options):
+    steps = transforms.Compose([transforms.RandomResizedCrop(32), transforms.ToTensor()])
+    return loader_class(datasets.ImageFolder(folder, steps), 4, shuffle=True, **options)
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("a file", "Not a directory"), ("open to all", "chmod")])
+def test_an_unusable_home(tmp_path, monkeypatch, build, notices, fault, reason):
+    home = tmp_path / "home"
+    home.touch() if fault == "a file" else home.mkdir()
+    home.chmod(0o777)
+    monkeypatch.setenv("POTLUCK_HOME", str(home))
+    assert assert_same(build).stats().reused == 0
+    [notice] = notices()
+    assert all(words in notice for words in (reason, str(home), "runs alone"))
+
+
+def test_a_paused_server(home, monkeypatch, build, notices):
+    server = start_server(home)
+    monkeypatch.setattr(job, "_ANSWER_S", 0.1)
+    pause(server.pid)
+    try:
+        assert assert_same(build, epochs=3).stats().reused == 0
+    finally:
+        server.resume()
+    [notice] = notices()
+    assert "paused" in notice
+
+
+def test_a_server_killed_in_mid_epoch(home, monkeypatch, build, notices):
+    server, count = start_server(home), job.Job.count
+    monkeypatch.setattr(job, "_ANSWER_S", 30)
+    monkeypatch.setattr(store, "_ANSWER_S", 30)
+
+    def kill_and_count(self, samples):
+        if not is_gone(server.pid):
+            server.kill()
+            wait_until(lambda: is_gone(server.pid), "the server is dead")
+        count(self, samples)
+
+    monkeypatch.setattr(job.Job, "count", kill_and_count)
+    assert assert_same(build, epochs=3).stats().reused >= 24
+    [notice] = notices()
+    assert "the server has gone" in notice
+
+
+def test_workers_that_cannot_map_the_pool(home, monkeypatch, image_folder, notices):
+    def limit_address_space(_):
+        limit = psutil.Process().memory_info().vms + 400 * MB
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+    start_server(home, 10_000 * MB)
+    monkeypatch.setattr(job.Job, "_pool_size", lambda self: 10_000 * MB)
+    monkeypatch.setenv("POTLUCK_MEMORY", "10GB")
+    monkeypatch.setattr(job, "_ANSWER_S", 30)
+    monkeypatch.setattr(store, "_ANSWER_S", 30)
+    options = {"num_workers": 2, "worker_init_fn": limit_address_space}
+    assert assert_same(lambda cls: make_loader(cls, image_folder, **options)).stats().reused == 0
+    [notice] = notices()
+    assert all(words in notice for words in ("can't use the pool", "mmap", "POTLUCK_MEMORY"))

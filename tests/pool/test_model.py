@@ -1,0 +1,126 @@
+"""Seeded histories of a real pool, against the rule that a key gives its own bytes or nothing."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from potluck.pool.layout import BLOCK, SLOT, Layout, segment_size
+from potluck.server.lender import Lender
+from tests.support.pools import check_blocks, key_of, member_of, value_of
+
+DATASETS = ("a", "b")
+
+
+def value_named(name):
+    return value_of(name, random.Random(repr(name)).choice([0, 1, 63, 64, 5000, BLOCK - 128, BLOCK, 70_000]))
+
+
+class History:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.lender = Lender(2 << 20)
+        self.members = [member_of(self.lender.pool) for _ in range(4)]
+        self.segments = [None] * 4
+        self.pinned = []
+        self.seen = Counter()
+        self.now = 0.0
+        for job in range(4):
+            self.lender.budget.join(job, DATASETS[job % 2], self.now)
+
+    def pick_name(self, worker):
+        return DATASETS[worker % 2], self.random.randrange(150)
+
+    def publish(self, worker):
+        member, name = self.members[worker], self.pick_name(worker)
+        value = value_named(name)
+        if not member.has_room(value.nbytes):
+            member.give_back()
+            self.lose_connection(worker)
+            segment = self.lender.lend(name[0], segment_size(value.nbytes), 4, self.now)
+            if segment is None:
+                return
+            self.segments[worker] = segment
+            member.accept(segment.start, segment.end, segment.generation)
+            self.seen["lent"] += segment.size
+        had_slot = member.has_slot(key_of(name))
+        member.publish(key_of(name), value)
+        assert self.find(self.random.randrange(4), name) or not had_slot
+
+    def find(self, worker, name=None):
+        name = name or self.pick_name(worker)
+        if found := self.members[worker].find(key_of(name)):
+            self.pinned.append((found, bytes(value_named(name))))
+            self.seen["found"] += 1
+        return found
+
+    def lose_connection(self, worker):
+        """The server takes the segment back, though the worker may go on writing to it."""
+        if segment := self.segments[worker]:
+            self.lender.take_back(segment)
+        self.segments[worker] = None
+
+    def replace(self, worker):
+        self.members[worker].leave()
+        self.members[worker] = member_of(self.lender.pool)
+        self.lose_connection(worker)
+
+    def turn_epoch(self, job):
+        self.lender.note_reads(DATASETS[job % 2], self.now)
+        self.lender.budget.finish_epoch(job, self.now)
+        self.lender.budget.begin_epoch(job, self.now)
+
+    def tear_slots(self, _):
+        layout, tables = self.lender.pool.layout, self.lender.pool._tables
+        one, other = (layout.index + SLOT.size * self.random.randrange(16 * layout.buckets) for _ in "ab")
+        cut = self.random.choice([8, 16, 17, 24])
+        tables[one : one + cut] = tables[other : other + cut].tobytes()
+
+    def step(self):
+        self.now += 0.01
+        actions = [
+            self.publish,
+            self.find,
+            self.lose_connection,
+            self.replace,
+            self.turn_epoch,
+            self.tear_slots,
+        ]
+        self.random.choices(actions, [20, 10, 1, 1, 1, 3])[0](self.random.randrange(4))
+        assert all(found.data.tobytes() == value for found, value in self.pinned)
+        while len(self.pinned) > 8:
+            self.pinned.pop(self.random.randrange(len(self.pinned)))[0].release()
+        check_blocks(self.lender, DATASETS)
+        self.seen["retired"] += bool(self.lender._retired)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_values_stay_right_and_no_block_is_lost(seed):
+    history = History(seed)
+    for _ in range(1500):
+        history.step()
+    lender = history.lender
+    assert history.seen["lent"] > 3 * lender.capacity
+    assert history.seen["found"] > 300
+    assert history.seen["retired"]
+
+    for found, _ in history.pinned:
+        found.release()
+    for worker in range(4):
+        history.replace(worker)
+        lender.budget.leave(worker)
+    taken = 0
+    while segment := lender.lend("another", BLOCK, 1, history.now):
+        taken += segment.size
+    assert taken == lender.capacity
+
+
+@pytest.mark.parametrize("memory", [0, 1, BLOCK, 3 * BLOCK + 1, 10**6, 10**9, 10**12])
+def test_the_parts_of_a_pool_do_not_overlap(memory):
+    layout = Layout(memory)
+    assert layout.generation_at(layout.size) <= layout.marks
+    assert layout.marks_of(0, layout.size).stop <= layout.index
+    assert (
+        layout.index <= layout.bucket_of(b"\xff" * 16) < layout.segments <= layout.size <= max(memory, BLOCK)
+    )
+    assert vars(Layout(layout.size)) == vars(layout)

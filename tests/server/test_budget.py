@@ -1,0 +1,107 @@
+import pytest
+
+from potluck.server.budget import NARROWEST_WINDOW, QUIET_S, WIDEST_WINDOW, Budget, Segment
+from potluck.server.holes import Holes
+
+
+def full_budget(jobs, **held):
+    """A pool of 64 segments of size 1. `jobs` gives each job's dataset."""
+    budget = Budget(64)
+    for job, dataset in enumerate(jobs):
+        budget.join(job, dataset, 0)
+    for dataset, count in held.items():
+        for _ in range(count):
+            budget.add(Segment(0, 1, 1, dataset, sealed=True, read_at=1))
+    return budget
+
+
+def ask(budget, dataset, now=2, read_share=0.0):
+    """Put one new segment in the place of the best victim, which is returned."""
+    if victim := next(budget.victims(dataset, 1, now), None):
+        victim.read_share = read_share
+        budget.recycle(victim, dataset)
+        budget.add(Segment(0, 1, 1, dataset, sealed=True, read_at=now))
+    return victim
+
+
+def test_a_lone_job_keeps_what_entered_first():
+    assert ask(full_budget("a", a=64), "a") is None
+
+
+def test_a_dataset_that_no_job_reads_yields_everything():
+    budget = full_budget("ab", a=64)
+    budget.leave(0)
+    assert [ask(budget, "b").dataset for _ in range(64)] == ["a"] * 64
+    assert ask(budget, "b") is None
+
+
+@pytest.mark.parametrize(("active", "left"), [(True, 32), (False, 0)])
+def test_a_quiet_job_loses_its_share(active, left):
+    budget = full_budget("ab", a=64)
+    for job in [0, 1] if active else [1]:
+        budget.note_activity(job, QUIET_S)
+    while ask(budget, "b", QUIET_S + 1):
+        pass
+    assert len(budget.segments("a")) == left
+
+
+def test_datasets_settle_at_fair_shares():
+    budget = full_budget("abcd", a=50, b=14)
+    moves = [ask(budget, dataset) for _ in range(64) for dataset in "abcd"]
+    assert [len(budget.segments(dataset)) for dataset in "abcd"] == [16] * 4
+    assert sum(map(bool, moves)) == 34
+
+
+def test_a_segment_with_a_writer_is_never_a_victim():
+    budget = full_budget("bb")
+    for dataset in "ab":
+        budget.add(Segment(0, 32, 1, dataset))
+    assert ask(budget, "b") is None
+
+
+def test_jobs_on_one_dataset_recycle_a_window_in_order_and_keep_the_rest():
+    budget = full_budget("aa", a=64)
+    first = list(budget.segments("a"))
+    victims = [ask(budget, "a", read_share=1) for _ in range(200)]
+    assert victims[:32] == first[32:]
+    assert budget.segments("a")[:32] == first[:32]
+
+
+def test_the_window_narrows_while_unread_and_widens_while_read_or_when_a_job_joins():
+    budget = full_budget("aa", a=64)
+
+    def window_after(read_share):
+        for _ in range(100):
+            ask(budget, "a", read_share=read_share)
+        return 1 - budget.segments("a").index(next(budget.victims("a", 1, 2))) / 64
+
+    assert [window_after(share) for share in (0, 1, 0)] == [NARROWEST_WINDOW, WIDEST_WINDOW, NARROWEST_WINDOW]
+    budget.join(2, "a", 2)
+    assert next(budget.victims("a", 1, 2)) is budget.segments("a")[32]
+
+
+def test_what_a_whole_epoch_did_not_read_gives_way():
+    budget = full_budget("a", a=64)
+    unread, *read = budget.segments("a")
+    budget.begin_epoch(0, 10)
+    for segment in read:
+        budget.note_reads(segment, 0.1, 11)
+    assert ask(budget, "a", 11) is None
+    budget.finish_epoch(0, 12)
+    assert [ask(budget, "a", 13), ask(budget, "a", 13)] == [unread, None]
+
+
+def test_nothing_is_stale_until_every_job_has_been_through_an_epoch():
+    budget, stale = full_budget("aa", a=64), []
+    for job in (0, 1):
+        budget.begin_epoch(job, 10)
+        budget.finish_epoch(job, 12)
+        stale.append(sum(segment.stale for segment in budget.segments("a")))
+    assert stale == [0, 64]
+
+
+def test_holes_join_their_neighbours():
+    holes = Holes(0, 0)
+    for start in (10, 30, 50, 20):
+        holes.add(start, start + 10)
+    assert (holes.ranges(), holes.largest(), holes.total) == ([(10, 40), (50, 60)], (10, 30), 40)

@@ -1,0 +1,67 @@
+"""Keys, values and pools for tests that need no images, and no torch."""
+
+import os
+import random
+
+import psutil
+import xxhash
+
+from potluck.client import control
+from potluck.client.launch import launch
+from potluck.machine.forks import Descriptor
+from potluck.pool.member import Member
+from tests.support.processes import wait_until
+
+MB = 1_000_000
+
+
+def key_of(name):
+    return xxhash.xxh3_128_digest(repr(name).encode())
+
+
+def value_of(name, size):
+    return memoryview(random.Random(repr(name)).randbytes(size))
+
+
+def member_of(pool):
+    return Member(Descriptor(os.dup(pool.fd)))
+
+
+def check_blocks(lender, datasets):
+    """Every block is free, in one segment, or retired."""
+    segments = [(s.start, s.end) for name in datasets for s in lender.budget.segments(name)]
+    position = lender.pool.layout.segments
+    for start, end in sorted([*lender.holes.ranges(), *segments, *lender._retired]):
+        assert position == start < end
+        position = end
+    assert position == lender.pool.layout.size
+    assert lender.holes.total == sum(end - start for start, end in lender.holes.ranges())
+
+
+def start_server(home, memory=512 * MB, **how):
+    """A server that is ready to answer."""
+    assert launch(home, memory, f"{memory} bytes", **how)
+    return psutil.Process(control.status(home).server_pid)
+
+
+def servers_under(folder):
+    """The live servers whose homes are in `folder`."""
+    lines = {process: process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"])}
+    return [
+        p
+        for p, line in lines.items()
+        if any(w.startswith(f"{folder}/") and w.endswith(".sock") for w in line)
+    ]
+
+
+def pause(pid):
+    process = psutil.Process(pid)
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED, "the process has stopped")
+
+
+def pool_memory_in_use(server_pid):
+    """The bytes that the kernel has really allocated for a server's pool."""
+    paths = [entry.path for entry in os.scandir(f"/proc/{server_pid}/fd")]
+    pool = next(path for path in paths if "potluck-pool" in os.path.realpath(path))
+    return os.stat(pool).st_blocks * 512
