@@ -1,0 +1,96 @@
+"""`pin_memory=True`. Without an accelerator, the pinning thread runs against a pretended one."""
+
+import gc
+import os
+import signal
+import threading
+import warnings
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import potluck
+from tests.support.loader_datasets import Made, Stream, buffer_of, pid, wide, wide_and_random
+from tests.support.parity import assert_same
+from tests.support.processes import is_gone, wait_until
+
+
+def pinning_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "potluck-pinner"]
+
+
+@pytest.fixture
+def pinned(monkeypatch):
+    """The thread and the batch buffer of each tensor that is pinned. Pinning adds 1, so that it shows."""
+    calls = []
+
+    def pin_memory(tensor, *_):
+        calls.append((threading.current_thread().name, buffer_of(tensor)))
+        return tensor + 1
+
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    threads = torch.get_num_threads()
+    yield calls
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("device", ["", "cuda"])
+def test_warnings_without_an_accelerator(workers, device, monkeypatch):
+    def warnings_of(cls):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            list(cls(Made(wide, 2), num_workers=workers, pin_memory=True, pin_memory_device=device))
+        return [(w.category, str(w.message)) for w in caught if "pin_memory" in str(w.message)]
+
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    assert warnings_of(potluck.DataLoader) == warnings_of(DataLoader) != []
+
+
+@pytest.mark.parametrize("mode", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("dataset", [Made(wide_and_random, 15), Stream((9, 13))], ids=["map", "stream"])
+@pytest.mark.parametrize("limit", [1, None])
+def test_pinned_batches_are_torchs(pinned, mode, dataset, limit):
+    assert_same(lambda cls: cls(dataset, 2, pin_memory=True, **mode), limit=limit)
+    assert pinned
+
+
+def test_a_thread_pins_copies_and_the_buffers_are_reused(pinned):
+    batches = list(potluck.DataLoader(Made(wide, 40), num_workers=1, pin_memory=True))
+    assert [batch.unique().tolist() for batch in batches] == [[n + 1] for n in range(40)]
+    assert {thread for thread, _ in pinned} == {"potluck-pinner"}
+    assert len({buffer for _, buffer in pinned}) < 14
+    assert not pinning_threads()
+
+
+def test_a_failure_to_pin_is_that_batchs_error(pinned, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: 1 / int(tensor.max()))
+    assert_same(lambda cls: cls(Made(wide, 3), num_workers=1, pin_memory=True), errors=True)
+
+
+def test_a_dead_worker_is_reported_and_the_others_go_with_the_iterator(pinned):
+    batches = iter(potluck.DataLoader(Made(pid, 99), None, num_workers=2, pin_memory=True))
+    killed, other = next(batches), next(batches)
+    os.kill(killed, signal.SIGKILL)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=rf"pid {killed}\) is killed"):
+            list(batches)
+    del batches
+    gc.collect()
+    wait_until(lambda: is_gone(other), "the other worker is gone")
+    assert not pinning_threads()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_non_blocking_copies_to_a_real_device(workers):
+    copies = []
+    for batch in potluck.DataLoader(Made(wide, 200), num_workers=workers, pin_memory=True):
+        assert batch.is_pinned()
+        copies.append(batch.cuda(non_blocking=True))
+    assert [copy.unique().tolist() for copy in copies] == [[n] for n in range(200)]
