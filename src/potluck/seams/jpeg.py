@@ -1,24 +1,36 @@
-"""JPEG files: when libjpeg-turbo may decode them directly, which spares Pillow's padding and copies."""
+"""JPEG files: when a faster decoder may stand in for Pillow's. Potluck's own is tried, then simplejpeg."""
 
 import functools
+import hashlib
 import io
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import simplejpeg
+from numpy.typing import NDArray
 from PIL import Image, JpegImagePlugin
 
+from potluck.seams import baseline
 from potluck.seams.fetch import current
 
 _COLOUR_SPACES = {"RGB": "RGB", "L": "GRAY"}
 _LUMA_SAMPLINGS = {(1, 1): "4:4:4", (2, 1): "4:2:2", (2, 2): "4:2:0"}
+_SAMPLE_SIZE = (35, 19)  # More than one MCU each way, ending in a part of one.
+
+# Given a file, its mode and its size, fills the buffer with its pixels or returns False.
+_Decoder = Callable[[bytes, str, tuple[int, int], NDArray[np.uint8]], bool]
 
 
 def decode(image: Any, content: bytes) -> memoryview | None:
     """The pixels that Pillow would give, packed; or None, and Pillow decodes."""
-    if not (_is_ordinary(image) and _agrees_with_pillow()):
+    if not _is_ordinary(image):
         return None
-    return _decode_strictly(content, image.mode, image.size)
+    out = _room_for(image.mode, image.size)  # Also a bound on what the file can allocate.
+    for decoder in (_by_potluck, _by_simplejpeg):
+        if _agrees_with_pillow(decoder) and decoder(content, image.mode, image.size, out):
+            return out.data
+    return None
 
 
 def _is_ordinary(image: Any) -> bool:
@@ -35,35 +47,52 @@ def _is_ordinary(image: Any) -> bool:
     )
 
 
-def _decode_strictly(content: bytes, mode: str, size: tuple[int, int]) -> memoryview | None:
-    out = np.empty(size[0] * size[1] * len(mode), np.uint8)  # Also a bound on what the file can allocate.
+def _room_for(mode: str, size: tuple[int, int]) -> NDArray[np.uint8]:
+    return np.empty(size[0] * size[1] * len(mode), np.uint8)
+
+
+def _by_potluck(content: bytes, mode: str, size: tuple[int, int], out: NDArray[np.uint8]) -> bool:
+    return baseline.decode(content, *size, len(mode), out)
+
+
+def _by_simplejpeg(content: bytes, mode: str, size: tuple[int, int], out: NDArray[np.uint8]) -> bool:
     try:
         pixels = simplejpeg.decode_jpeg(
             content, _COLOUR_SPACES[mode], fastdct=False, fastupsample=False, buffer=out, strict=True
         )
     except (ValueError, RuntimeError, KeyError):  # Damage of any kind is for Pillow to judge.
-        return None
-    return out.data if pixels.shape == (size[1], size[0], len(mode)) else None
+        return False
+    return bool(pixels.shape == (size[1], size[0], len(mode)))
 
 
 @functools.cache
-def _agrees_with_pillow() -> bool:
+def _agrees_with_pillow(decoder: _Decoder) -> bool:
     """Pillow may be built on another JPEG library, whose pixels differ."""
-    noise = Image.fromarray(np.random.RandomState(0).randint(256, size=(19, 35, 3), dtype=np.uint8))
-    samples = [(noise, name) for name in _LUMA_SAMPLINGS.values()] + [(noise.convert("L"), "4:4:4")]
+    try:
+        samples = _samples()
+    except OSError:  # This Pillow has no JPEG support, and will say so itself.
+        return False
+    for content, mode, expected in samples:
+        out = _room_for(mode, _SAMPLE_SIZE)
+        if not decoder(content, mode, _SAMPLE_SIZE, out) or out.tobytes() != expected:
+            return False
+    return True
+
+
+@functools.cache
+def _samples() -> list[tuple[bytes, str, bytes]]:
+    """A file of each ordinary kind, with its mode and Pillow's pixels."""
+    kinds = [("RGB", name) for name in _LUMA_SAMPLINGS.values()] + [("L", "4:4:4")]
     fetch, current.fetch = current.fetch, None
     try:
-        return all(_same_pixels(image, subsampling) for image, subsampling in samples)
+        return [_sample(mode, subsampling) for mode, subsampling in kinds]
     finally:
         current.fetch = fetch
 
 
-def _same_pixels(image: Image.Image, subsampling: str) -> bool:
+def _sample(mode: str, subsampling: str) -> tuple[bytes, str, bytes]:
+    noise = hashlib.shake_128(b"potluck").digest(_SAMPLE_SIZE[0] * _SAMPLE_SIZE[1] * len(mode))
     file = io.BytesIO()
-    try:
-        image.save(file, "JPEG", quality=90, subsampling=subsampling)
-        expected = JpegImagePlugin.JpegImageFile(io.BytesIO(file.getvalue())).tobytes()
-    except OSError:  # This Pillow has no JPEG support, and will say so itself.
-        return False
-    pixels = _decode_strictly(file.getvalue(), image.mode, image.size)
-    return pixels is not None and pixels.tobytes() == expected
+    Image.frombytes(mode, _SAMPLE_SIZE, noise).save(file, "JPEG", quality=90, subsampling=subsampling)
+    content = file.getvalue()
+    return content, mode, JpegImagePlugin.JpegImageFile(io.BytesIO(content)).tobytes()

@@ -1,0 +1,86 @@
+/* What the decoder's files share. A function that returns false declines the file.
+ *
+ * Only functions marked AVX2 use AVX2 or BMI, so the module loads on any x86-64 CPU. Elsewhere they are left
+ * out, and every file is declined. */
+#ifndef POTLUCK_BASELINE_H
+#define POTLUCK_BASELINE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#define HAVE_DECODER
+#include <immintrin.h>
+#define AVX2 __attribute__((target("avx2,bmi,bmi2,popcnt")))
+#define INLINE static inline AVX2 __attribute__((always_inline))
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#endif
+
+enum {
+    MAX_SIDE = 65500, /* libjpeg's limit */
+    MAX_CODE_LENGTH = 16,
+    RST0 = 0xD0,
+    EOI = 0xD9,
+};
+
+/* Row-major position of each coefficient, in the order of the file. */
+#define ZIGZAG(AT)                                                                                           \
+    AT(0), AT(1), AT(8), AT(16), AT(9), AT(2), AT(3), AT(10), AT(17), AT(24), AT(32), AT(25), AT(18),        \
+    AT(11), AT(4), AT(5), AT(12), AT(19), AT(26), AT(33), AT(40), AT(48), AT(41), AT(34), AT(27), AT(20),    \
+    AT(13), AT(6), AT(7), AT(14), AT(21), AT(28), AT(35), AT(42), AT(49), AT(56), AT(57), AT(50), AT(43),    \
+    AT(36), AT(29), AT(22), AT(15), AT(23), AT(30), AT(37), AT(44), AT(51), AT(58), AT(59), AT(52), AT(45),  \
+    AT(38), AT(31), AT(39), AT(46), AT(53), AT(60), AT(61), AT(54), AT(47), AT(55), AT(62), AT(63)
+
+/* The tables point into the file. */
+typedef struct {
+    const uint8_t *quantisation; /* 64 values in zigzag order, none of them 0 */
+    const uint8_t *dc, *ac;      /* the number of codes of each length, then at most 256 symbols */
+} Component;
+
+typedef struct {
+    int width, height, channels;
+    int across, down;     /* luma blocks in an MCU */
+    int restart_interval; /* in MCUs; 0 for none */
+    Component components[3];
+    const uint8_t *scan, *end; /* the first byte after the headers, and the end of the file */
+} Frame;
+
+bool read_headers(const uint8_t *file, size_t size, Frame *frame);
+
+/* At least `size` bytes, aligned to 64, or NULL. They are zeros, or as an earlier call left them. */
+void *take_scratch(size_t size);
+void return_scratch(void *scratch);
+
+#ifdef HAVE_DECODER
+
+/* `out` has room for width * height * channels bytes, and holds nothing of use if the file is declined. */
+AVX2 bool decode_frame(const Frame *frame, uint8_t *out);
+
+/* Two blocks that are side by side in the image, so that each has one lane of a vector. */
+typedef struct {
+    _Alignas(32) int16_t rows[8][2][8];
+} Twins;
+
+typedef struct {
+    _Alignas(16) int16_t factors[8][8];
+    _Alignas(16) int16_t limits[8][8]; /* the largest magnitude whose product fits 16 bits */
+} Quantiser;
+
+void build_quantiser(const uint8_t *quantisation, Quantiser *quantiser);
+/* Writes 8 rows of 16 samples, and leaves `twins` zeroed. */
+AVX2 bool inverse_dct(Twins *twins, const Quantiser *quantiser, uint8_t *out, size_t stride);
+
+/* Rows of samples may be read up to this many bytes beyond either end. */
+enum { ROW_MARGIN = 64 };
+
+/* Each doubles a row of `count` chroma samples, and may write up to ROW_MARGIN bytes more. The sample before
+ * each input row and the one after it are overwritten. */
+AVX2 void upsample_across(uint8_t *row, int count, uint8_t *out);
+AVX2 void upsample_both_ways(uint8_t *nearer, uint8_t *farther, int count, uint8_t *out);
+/* Writes exactly 3 * width bytes. */
+AVX2 void convert_to_rgb(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int width, uint8_t *out);
+
+#endif
+#endif
