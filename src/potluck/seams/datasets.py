@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from potluck.steps.chain import Examined, examine
+from potluck.steps.chain import Examined, examine, steps_of
 from potluck.steps.known import identify
 from potluck.steps.originals import is_original
 
@@ -48,5 +48,5 @@ def _collect_folders(dataset: Any, folders: list[Any]) -> bool:
         and known
         and known.row is None
         and known.is_plain(chain)
-        and type(chain.transforms) in (list, tuple)
+        and steps_of(chain)
     )

@@ -109,20 +109,20 @@ def _is_standard(image: Any, form: Format) -> bool:
 def _recipe(image: Any, form: Format) -> str:
     """All besides the file's bytes that decides the pixels. `draft` shows in the tile and the config."""
     settings = (image.decoderconfig, image.decodermaxblock, bool(ImageFile.LOAD_TRUNCATED_IMAGES))
-    return repr(
-        (form.library, image.mode, image.size, tuple(image.tile[0]), settings, "interlace" in image.info)
-    )
+    interlaced = bool(image.info.get("interlace"))
+    return repr((form.library, image.mode, image.size, tuple(image.tile[0]), settings, interlaced))
 
 
 def _read(file: Any, most: int) -> bytes | None:
     try:
-        if file.seek(0, io.SEEK_END) > most:
+        length = file.seek(0, io.SEEK_END) or file.tell()  # Some files, such as `mmap`, return nothing.
+        if length > most:
             return None
         file.seek(0)
         content = file.read()
     except Exception:  # Any kind of file can fail in any way. Pillow will meet the same fault and raise it.
         return None
-    return content if type(content) is bytes else None
+    return content if type(content) is bytes and len(content) == length else None
 
 
 def _decode(

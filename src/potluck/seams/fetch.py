@@ -62,7 +62,7 @@ class Fetch:
 
 
 def _settle_before_fork() -> None:
-    """A child would inherit deferred images without their pins."""
+    """A child that goes on with the fetch must not release pins that are its parent's."""
     fetch = current.fetch
     while fetch is not None:
         fetch.settle()

@@ -12,7 +12,7 @@ from potluck.steps.known import V1, V2
 class _Patches:
     def __init__(self) -> None:
         self.disown()
-        self.waiting: dict[str, Callable[[], None]] = {
+        self.waiting: dict[str, Callable[[], bool]] = {
             "PIL.ImageFile": pillow.install,
             V1: lambda: compose.install(sys.modules[V1].Compose, "__call__"),
             V2: lambda: compose.install(sys.modules[V2].Compose, "forward"),
@@ -32,5 +32,6 @@ def install() -> None:
         module = sys.modules.get(name)
         if module is not None and not getattr(module.__spec__, "_initializing", False):
             with _patches.lock:
-                if patch := _patches.waiting.pop(name, None):
-                    patch()
+                # A patch declines while someone else's is in its place, which may be only for a while.
+                if (patch := _patches.waiting.get(name)) and patch():
+                    del _patches.waiting[name]

@@ -13,13 +13,13 @@ from potluck.steps.originals import is_original
 _pillow_load: Any = None  # Pillow's own, once the patches are in.
 
 
-def install() -> None:
+def install() -> bool:
     global _pillow_load
     image_class: Any = Image.Image
     file_class: Any = ImageFile.ImageFile
     load, copy, convert, storage = file_class.load, image_class.copy, image_class.convert, image_class.im
     if not all(map(is_original, (load, copy, convert))):
-        return  # Deferring would bypass someone else's patch.
+        return False  # Deferring would bypass someone else's patch.
     _pillow_load = load
 
     def im(self: Any) -> Any:
@@ -46,6 +46,7 @@ def install() -> None:
             current.fetch
             and not (args or kwargs)
             and mode == self.mode
+            and type(self).copy is patched_copy  # Pillow would call it, and it may have been replaced.
             and (source := _deferred_source(self))
         ):
             return source.copy_of(self)
@@ -53,6 +54,7 @@ def install() -> None:
 
     image_class.im = property(im, storage.fset)
     image_class.copy, image_class.convert, file_class.load = patched_copy, patched_convert, patched_load
+    return True
 
 
 def packed_pixels(image: Image.Image) -> memoryview | None:

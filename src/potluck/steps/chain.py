@@ -1,6 +1,6 @@
 """Running the steps of a `Compose`: known ones through the kernels, all others as they are."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,18 @@ from potluck.steps.tally import Tally
 from potluck.steps.view import CHANNELS, Loader
 
 _IMAGE_TYPES = (Image.Image, JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
+_OTHER_CLASS = "its input is an open file that is neither JPEG nor PNG, or of a subclass"
 
 # A step, and how the kernels stand in for it or why they don't.
 Examined = tuple[Any, Reading | str]
+
+NOT_A_LIST = "its steps are not a plain list with something in it"
+
+
+def steps_of(compose: Any) -> Sequence[Any] | None:
+    """None unless looking at them runs no code: a subclass may draw its steps afresh each time."""
+    steps = None if hasattr(type(compose), "transforms") else vars(compose).get("transforms")
+    return steps if type(steps) in (list, tuple) and steps else None
 
 
 def examine(steps: Iterable[Any]) -> Iterator[Examined]:
@@ -30,18 +39,16 @@ def examine(steps: Iterable[Any]) -> Iterator[Examined]:
         elif not known.is_plain(step):
             verdict = "it has hooks or patched methods"
         elif known.row is None:
-            yield from examine(step.transforms) if step.transforms else [(step, "it is empty")]
+            yield from examine(inner) if (inner := steps_of(step)) else [(step, NOT_A_LIST)]
             obstacle = _obstacle()
             continue
         elif obstacle:
             verdict = obstacle
         else:
             if known.matches_library is None:
-                from potluck.steps.check import (
-                    matches_library,
-                )  # Imports torchvision, which is loaded by now.
+                from potluck.steps import check  # Imports torchvision, which is loaded by now.
 
-                known.matches_library = matches_library(step, known.row)
+                known.matches_library = check.matches_library(step, known.row)
             verdict = (
                 read(step, known.row) if known.matches_library else "its kernel differs from torchvision"
             )
@@ -71,7 +78,7 @@ def run_chain(
 
 def _objection_to(value: Any) -> str | None:
     if type(value) not in _IMAGE_TYPES:
-        return ON_A_TENSOR
+        return _OTHER_CLASS if isinstance(value, Image.Image) else ON_A_TENSOR
     if value.mode not in CHANNELS:
         return "only RGB and greyscale images have kernels"
     width, height = value.size

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torchvision
 from PIL import Image
 from torch.overrides import TorchFunctionMode
+from torchvision.transforms import functional
 
 from potluck.steps.known import Row
 from potluck.steps.pending import Pending, Reading, read
@@ -32,16 +32,18 @@ def matches_library(step: Any, row: Row) -> bool:
     """Whether the row's examples give the library's pixels, type and strides, and make the same draws."""
     noise = np.random.RandomState(0).randint(256, size=(29, 37, 3), dtype=np.uint8)
     # A step without parameters is its own example. Building v2's ToTensor would warn a second time.
-    examples = [type(step)(**arguments) if arguments else step for arguments in row.examples]
-    return all(_agree(example, row, Image.fromarray(noise)) for example in examples)
+    examples = (type(step)(**arguments) if arguments else step for arguments in row.examples)
+    try:
+        return all(_agree(example, row, Image.fromarray(noise)) for example in examples)
+    except Exception:  # Another version may fail on an example in any way. That is no fault of the job's.
+        return False
 
 
 def _agree(step: Any, row: Row, image: Image.Image) -> bool:
-    pending, start = Pending(image, lambda _: memoryview(image.tobytes()), Tally()), image
+    pending, start = Pending(image, lambda source: memoryview(source.tobytes()), Tally()), image
     if not (row.move or row.makes_tensor):
-        to_tensor = torchvision.transforms.ToTensor()
-        pending.add(to_tensor, Reading(None, "ToTensor", makes_tensor=True))
-        start = to_tensor(image)
+        pending.add(functional.to_tensor, Reading(None, "to_tensor", makes_tensor=True))
+        start = functional.to_tensor(image)
     with _PrivateDraws() as theirs:
         expected = step(start)
     with _PrivateDraws() as ours:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from potluck.steps import draws, kernels
+from potluck.steps.padding import read_padding
 from potluck.steps.view import View
 
 Move = Callable[[View], str | None]
@@ -15,7 +16,6 @@ Move = Callable[[View], str | None]
 _FILTERS: dict[object, int] = {"bilinear": kernels.BILINEAR, "bicubic": kernels.BICUBIC}
 _OTHER_FILTER = "only bilinear and bicubic with antialiasing have kernels"
 _OTHER_SIZE = "its size is not plain positive integers"
-_PADS = "it pads the image"
 
 
 def _is_v2(step: Any) -> bool:
@@ -95,11 +95,13 @@ def center_crop(step: Any) -> Move | str:
         return _OTHER_SIZE
     height, width = step.size
 
-    def move(view: View) -> str | None:
+    def move(view: View) -> None:
         if height > view.height or width > view.width:
-            return _PADS
+            down, across = max(0, height - view.height), max(0, width - view.width)
+            view.pad((across // 2, down // 2, (across + 1) // 2, (down + 1) // 2), (0,))
+            if (view.height, view.width) == (height, width):
+                return
         view.crop(round((view.height - height) / 2), round((view.width - width) / 2), height, width)
-        return None
 
     return move
 
@@ -107,19 +109,24 @@ def center_crop(step: Any) -> Move | str:
 def random_crop(step: Any) -> Move | str:
     if not _is_size(step.size):
         return _OTHER_SIZE
-    if step.padding is not None:
-        return _PADS
     (height, width), v2 = step.size, _is_v2(step)
+    if (padding := read_padding(step, v2)) is None:
+        return "only padding with a constant colour has a kernel"
 
     def move(view: View) -> str | None:
-        spare = (view.height - height, view.width - width)
-        if min(spare) < 0:
-            return _PADS
-        if any(spare):  # v1 draws for both axes even if one has no room, and v2 doesn't.
-            top, left = (draws.up_to(room) if room or not v2 else 0 for room in spare)
-            view.crop(top, left, height, width)
-        elif not v2:
-            view.crop(0, 0, height, width)
+        border = padding.border_for(view, height, width)
+        left, top, right, bottom = border or (0, 0, 0, 0)
+        spare = (top + view.height + bottom - height, left + view.width + right - width)
+        if min(spare) < 0 or len(padding.colour) > view.channels:
+            return "its size or fill doesn't suit the image"
+        if border and not v2:  # v1 pads before it draws, which shows when the file is bad.
+            view.touch()
+        # v1 draws for both axes even if one has no room, and v2 doesn't.
+        down, across = [draws.up_to(room) if room or (any(spare) and not v2) else 0 for room in spare]
+        if border:
+            view.pad(border, padding.colour)
+        if any(spare) or not v2:
+            view.crop(down, across, height, width)
         return None
 
     return move

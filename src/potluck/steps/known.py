@@ -46,8 +46,16 @@ ROWS = [
         examples=[{"size": 17}, {"size": 20, "max_size": 23}, {"size": (9, 50), "interpolation": 3}],
         move=geometry.resize,
     ),
-    Row("CenterCrop", examples=[{"size": 18}, {"size": (20, 7)}], move=geometry.center_crop),
-    Row("RandomCrop", examples=[{"size": 18}, {"size": (29, 7)}], move=geometry.random_crop),
+    Row("CenterCrop", examples=[{"size": 18}, {"size": (20, 7)}, {"size": 32}], move=geometry.center_crop),
+    Row(
+        "RandomCrop",
+        examples=[
+            {"size": 18},
+            {"size": (29, 7)},
+            {"size": 38, "padding": (1, 2, 3, 4), "pad_if_needed": True, "fill": (9, 8, 7)},
+        ],
+        move=geometry.random_crop,
+    ),
     Row("RandomHorizontalFlip", examples=_FLIPS, move=geometry.horizontal_flip),
     Row("RandomVerticalFlip", examples=_FLIPS, move=geometry.vertical_flip),
     Row("ToTensor", makes_tensor=True),
@@ -65,7 +73,7 @@ _METHODS = frozenset(
 )
 _OVERRIDES = _METHODS | {"_transformed_types"}
 
-_GEOMETRY = ("resize", "crop", "center_crop", "resized_crop", "hflip", "vflip")
+_GEOMETRY = ("resize", "crop", "center_crop", "resized_crop", "pad", "hflip", "vflip")
 _LEVELS = ("to_tensor", "pil_to_tensor", "to_image", "to_dtype", "convert_image_dtype", "normalize")
 _BYPASSED = {  # The functions that known steps would call, by module and class.
     (f"{V1}.functional", None): (*_GEOMETRY, *_LEVELS),

@@ -11,9 +11,14 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 
 def is_original(function: object) -> bool:
-    """Goes by the module whose globals the function uses, which `functools.wraps` doesn't disguise."""
+    """Goes by the module whose globals the function uses, which `functools.wraps` doesn't disguise.
+
+    A library's decorator, such as `torch.no_grad`, is only as original as what it wraps.
+    """
     if type(function) is FunctionType:
-        return function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
+        if function.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            return False
+        return not hasattr(function, "__wrapped__") or is_original(function.__wrapped__)
     return type(function) is BuiltinFunctionType and function.__module__ == "torch"
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from potluck.steps import kernels
 from potluck.steps.kernels import Box
 
 CHANNELS = {"L": 1, "RGB": 3}
+
+Border = tuple[int, int, int, int]  # left, top, right, bottom
 
 # Loads an image as the library would. If its pixels are not in a Pillow object yet, returns them, packed.
 Loader = Callable[[Image.Image], memoryview | None]
@@ -66,6 +68,11 @@ class View:
         self._size, self._resample = (height, width), resample
         self._top = self._left = 0
         self.height, self.width = height, width
+
+    def pad(self, border: Border, colour: tuple[int, ...]) -> None:
+        """`colour` has one level, or one for each channel."""
+        fill = colour * (self.channels // len(colour))
+        self._start_from(ImageOps.expand(self.to_image(), border, fill))
 
     def flip(self, horizontally: bool) -> None:
         self.touch()
