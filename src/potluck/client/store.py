@@ -14,7 +14,7 @@ from potluck.client.link import NO_SERVER, Link
 from potluck.client.notices import say_trouble
 from potluck.machine import forks
 from potluck.pool.layout import segment_size
-from potluck.pool.member import Member, Pinned
+from potluck.pool.member import Member, Pinned, size_of
 from potluck.protocol import messages as m
 
 _ANSWER_S = 1.0  # The longest wait for the server. A late answer is picked up later, without waiting again.
@@ -48,6 +48,10 @@ class PoolStore:
         self._refused_until = 0.0
         forks.disown_in_children(self)
 
+    def find(self, key: bytes) -> Pinned | None:
+        member = self._member or self._attach()
+        return member.find(key) if member else None
+
     def find_or_claim(self, key: bytes, size: int, cost_s: float) -> Pinned | None:
         """The value, or None if the caller is to compute it, publish it and call `unclaim`."""
         member = self._member or self._attach()
@@ -68,10 +72,11 @@ class PoolStore:
     def would_take(self, key: bytes, size: int) -> bool:
         return self._member is not None and self._member.has_room(size) and self._member.has_slot(key)
 
-    def publish(self, key: bytes, value: memoryview) -> None:
-        if self._member is not None:
+    def publish(self, key: bytes, *parts: bytes | memoryview) -> None:
+        member = self._member
+        if member is not None and self._make_room(member, size_of(parts)) and member.has_slot(key):
             try:
-                self._member.publish(key, value)
+                member.publish(key, *parts)
             except OSError as error:  # The machine or the cgroup is out of memory.
                 self._give_up(error)
 

@@ -7,6 +7,7 @@ from potluck.client.job import Job
 from potluck.client.store import Ticket
 from potluck.loader.hints import dataset_hint
 from potluck.machine import forks
+from potluck.machine.notices import say_once
 from potluck.machine.sizes import Size
 from potluck.steps.tally import Tally
 
@@ -35,6 +36,11 @@ class Account:
             self._job = Job(self._home, dataset_hint(dataset), self._memory)
             forks.disown_in_children(self)
         return self._job.begin_epoch()
+
+    def add(self, tally: Tally) -> None:
+        self.tally.add(tally)
+        for text in tally.warnings:
+            say_once(text, text)
 
     def count(self, samples: int) -> None:
         self.samples += samples

@@ -81,6 +81,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             decoded=tally.decoded,
             reused=tally.reused,
             fused=tally.fused,
+            computed=tally.computed,
+            rechecked=tally.rechecked,
             workers=self.num_workers,
             prefetch_factor=self.prefetch_factor,
             waited_s=account.waited_s,

@@ -9,6 +9,7 @@ from potluck.loader.account import Account
 from potluck.loader.fetcher import Fetcher
 from potluck.loader.iterator import BaseIterator
 from potluck.loader.pinning import pin
+from potluck.steps.tally import Tally
 
 
 class LocalIterator(BaseIterator):
@@ -23,10 +24,13 @@ class LocalIterator(BaseIterator):
         self._fetcher.start_epoch()
 
     def _next_batch(self) -> tuple[Any, int]:
+        tally = Tally()
         try:
-            batch, samples = self._fetcher.fetch(next(self._sampler_iter), self._account.tally)
+            batch, samples = self._fetcher.fetch(next(self._sampler_iter), tally)
         except StopIteration:
             self._fetcher.use_pool(None)
             self._finish_epoch()
             raise
+        finally:
+            self._account.add(tally)
         return (batch if self._pin_device is None else pin(batch)), samples

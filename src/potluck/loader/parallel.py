@@ -112,7 +112,7 @@ class ParallelIterator(BaseIterator):
         outcome = (self._pinners[0] if self._pinners else self._crew).receive(self._timeout or None)
         if outcome is None:
             raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
-        self._account.tally.add(outcome.tally)
+        self._account.add(outcome.tally)
         if not outcome.ran_dry:
             self._schedule.complete(outcome.number, outcome)
         elif self._schedule.run_dry(outcome.number):

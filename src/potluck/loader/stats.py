@@ -11,6 +11,8 @@ class Stats:
     decoded: int  # Files that this job decoded.
     reused: int  # Files that it took from the pool instead.
     fused: int  # Runs of steps that a kernel carried out.
+    computed: int  # Calls of functions marked with `potluck.shared` that ran.
+    rechecked: int  # Further calls of them, made to check a result from the pool.
     workers: int
     prefetch_factor: int | None
     waited_s: float  # Time that the caller spent waiting for batches.

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from potluck.machine.forks import Descriptor
@@ -33,6 +34,17 @@ class Pinned:
         member, self._member = self._member, None
         if member is not None:
             member.unpin(self._offset)
+
+
+def size_of(parts: Iterable[bytes | memoryview]) -> int:
+    return sum([memoryview(part).nbytes for part in parts])
+
+
+def _write(fd: int, data: memoryview, offset: int) -> int:
+    written = os.pwrite(fd, data, offset)
+    while written < data.nbytes:
+        written += os.pwrite(fd, data.cast("B")[written:], offset + written)
+    return written
 
 
 @dataclass
@@ -108,20 +120,20 @@ class Member:
     def has_slot(self, key: bytes) -> bool:
         return self._free_slot(key) is not None
 
-    def publish(self, key: bytes, value: memoryview) -> None:
+    def publish(self, key: bytes, *parts: bytes | memoryview) -> None:
         """Copy a value in, if there is room. Writing by `pwrite` turns a lack of memory into an OSError."""
-        lease, fd = self._lease, self._pool.fd
-        if lease is None or not self.has_room(value.nbytes):
+        lease, fd, size = self._lease, self._pool.fd, size_of(parts)
+        if lease is None or not self.has_room(size):
             return
         offset = lease.filled
-        lease.filled += record_size(value.nbytes)
+        lease.filled += record_size(size)
         self._prepare_pages(lease, offset)
-        written = os.pwrite(fd, value, offset + RECORD_HEAD.size)
-        while written < value.nbytes:
-            written += os.pwrite(fd, value.cast("B")[written:], offset + RECORD_HEAD.size + written)
+        position = offset + RECORD_HEAD.size
+        for part in parts:
+            position += _write(fd, memoryview(part), position)
         # In this order, a writer that dies at any point leaves nothing that a reader would take.
         os.pwrite(fd, SEGMENT_HEAD.pack(lease.generation, lease.filled), lease.start)
-        os.pwrite(fd, RECORD_HEAD.pack(key, lease.generation, value.nbytes), offset)
+        os.pwrite(fd, RECORD_HEAD.pack(key, lease.generation, size), offset)
         if (slot := self._free_slot(key)) is not None:
             self._tables[slot : slot + SLOT.size] = SLOT.pack(key, offset, lease.generation)
 

@@ -38,6 +38,11 @@ class Fetch:
         current.fetch = self._outer
         self.settle()
 
+    def note_marked(
+        self, name: str, identity: bytes, cost_s: float | None, size: int, reason: str | None
+    ) -> None:
+        """One call of a function marked with `potluck.shared`."""
+
     def keep(self, decoded: Decoded) -> None:
         self._decoded.append(decoded)
 

@@ -15,6 +15,8 @@ class Held(Protocol):
 
 
 class Store(Protocol):
+    def find(self, key: bytes) -> Held | None: ...
+
     def find_or_claim(self, key: bytes, size: int, cost_s: float) -> Held | None:
         """The value; or None, and the caller computes it and then calls `unclaim`, also after a failure.
 
@@ -23,7 +25,8 @@ class Store(Protocol):
 
     def would_take(self, key: bytes, size: int) -> bool: ...
 
-    def publish(self, key: bytes, value: memoryview) -> None: ...
+    def publish(self, key: bytes, *parts: bytes | memoryview) -> None:
+        """Store the parts back to back, if there is room."""
 
     def unclaim(self, key: bytes) -> None: ...
 

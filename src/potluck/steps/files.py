@@ -1,0 +1,43 @@
+"""Recognising a file without reading all of it."""
+
+import os
+import stat
+import time
+
+from potluck.steps.store import content_key
+
+# Some file systems keep times to two seconds, so a file changed more recently could change again unseen.
+SETTLED_S = 3.0
+
+_HEAD = 2048
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class SettledFile:
+    """An open file whose status is old enough to stand for its content."""
+
+    def __init__(self, fd: int, status: os.stat_result) -> None:
+        self._fd = fd
+        self._identity = _identity(status)
+        self.size = status.st_size
+
+    @staticmethod
+    def of(fd: int) -> "SettledFile | None":
+        status = os.fstat(fd)
+        settled = max(status.st_mtime, status.st_ctime) < time.time() - SETTLED_S
+        # Files in /proc and /sys have no size, or no blocks, and change under unchanging times.
+        real = stat.S_ISREG(status.st_mode) and status.st_size and status.st_blocks
+        return SettledFile(fd, status) if settled and real else None
+
+    def name(self, purpose: str) -> bytes:
+        """A key for a note about this file. Its first bytes count too, as mounts reuse device numbers."""
+        return content_key(os.pread(self._fd, _HEAD, 0), f"file {self._identity} {purpose}")
+
+    def read(self) -> bytes | None:
+        """All of the content, or None if the file has changed."""
+        content = os.pread(self._fd, self.size, 0)
+        unchanged = len(content) == self.size and _identity(os.fstat(self._fd)) == self._identity
+        return content if unchanged else None
