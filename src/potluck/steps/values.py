@@ -1,0 +1,326 @@
+"""Values as plain bytes for the pool, with no pickle. What would not come back the same is refused.
+
+Layout: the outline's length (4 bytes), the outline (MessagePack), then the bulk data in the outline's order.
+An outline is None, a bool, or a list of a tag and that tag's fields.
+"""
+
+import ctypes
+import itertools
+import math
+import pathlib
+import struct
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from PIL import Image, ImagePalette
+
+_LENGTH = struct.Struct("<I")
+_DEEPEST = 32
+# A strided view comes back with its gaps, so they are bounded.
+_GAP_FACTOR, _GAP_ALLOWANCE = 64, 1 << 20
+_TV_TENSORS = "torchvision.tv_tensors"
+_SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
+_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict)}
+_PATHS = {kind.__name__: kind for kind in (type(pathlib.Path()), pathlib.PurePosixPath)}
+_TORCH_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_IMAGE_FIELDS = {*vars(Image.new("L", (1, 1))), "_im", "_exif", "palette", "readonly", "_readonly"}
+
+Outline = Any
+Shape = Sequence[int]
+
+
+class Unshareable(Exception):
+    """The message says why, as a clause that can follow "not shared:"."""
+
+
+def encode(value: object) -> list[bytes | memoryview]:
+    """Flat parts to store back to back. They may refer to the value's memory, so use them at once."""
+    writer = _Writer()
+    outline = msgspec.msgpack.encode(writer.write(value))
+    writer.check_apart()
+    return [_LENGTH.pack(len(outline)) + outline, *writer.bulk]
+
+
+def decode(data: memoryview) -> Any:
+    """A private copy, writable where the original was. ValueError for what `encode` did not make."""
+    reader = _Reader(data.cast("B"))
+    try:
+        (length,) = _LENGTH.unpack(reader.take(_LENGTH.size))
+        value = reader.read(msgspec.msgpack.decode(reader.take(length)))
+    except (msgspec.DecodeError, struct.error, LookupError, TypeError, RuntimeError, OverflowError) as error:
+        raise ValueError(f"not an encoded value: {error}") from None
+    if reader.left:
+        raise ValueError(f"not an encoded value: {reader.left} bytes are left over")
+    return value
+
+
+def extent(value: "np.ndarray[Any, Any] | torch.Tensor") -> tuple[int, int]:
+    """The addresses between which the elements lie."""
+    if isinstance(value, np.ndarray):
+        address, strides, itemsize = value.__array_interface__["data"][0], value.strides, value.itemsize
+    else:
+        address, itemsize = value.data_ptr(), value.element_size()
+        strides = tuple(stride * itemsize for stride in value.stride())
+    low, high = _reach(value.shape, strides, itemsize)
+    return address + low, address + high
+
+
+def _reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    if 0 in shape:
+        return 0, 0
+    steps = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + itemsize
+
+
+def _is_compact_enough(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    low, high = _reach(shape, strides, itemsize)
+    return high - low <= _GAP_FACTOR * math.prod(shape) * itemsize + _GAP_ALLOWANCE
+
+
+def _elements(owner: object, address: int, shape: Shape, strides: Shape, itemsize: int) -> Any:
+    """Untyped elements, axes in memory order. `Tensor.numpy` would make the tensor unresizable for good."""
+    low, high = _reach(shape, strides, itemsize)
+    if low == high:
+        return np.empty(0, np.uint8)
+    memory: Any = (ctypes.c_char * (high - low)).from_address(address + low)
+    memory.owner = owner
+    dtype = f"u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}"
+    axes = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+    return np.ndarray(tuple(shape), dtype, memory, -low, tuple(strides)).transpose(axes)
+
+
+def _dtype_name(dtype: "np.dtype[Any]") -> str:
+    if dtype.kind not in "biufcmMSU" or dtype.char in "gG" or dtype.metadata or dtype.isbuiltin == 2:
+        raise Unshareable(f"it holds NumPy data of type {dtype}")
+    return dtype.byteorder + dtype.char if dtype.kind in "iu" else dtype.str  # `str` confuses l with q.
+
+
+def _named_dtype(name: str) -> "np.dtype[Any]":
+    dtype = np.dtype(name)
+    if dtype.kind not in "biufcmMSU":
+        raise ValueError(f"not an encoded value: it names the type {dtype}")
+    return dtype
+
+
+def _tv_image() -> Any:
+    return getattr(sys.modules.get(_TV_TENSORS), "Image", None)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.bulk: list[bytes | memoryview] = []
+        self._extents: list[tuple[int, int]] = []
+        self._mutable: set[int] = set()
+        self._borrowing = False  # Whether an image's pixels lie in another object's memory.
+        self._depth = 0
+
+    def write(self, value: Any) -> Outline:
+        if value is None or type(value) is bool:
+            return value
+        if self._depth > _DEEPEST:
+            raise Unshareable("it is nested too deeply")
+        self._depth += 1
+        outline = self._write(value, type(value))
+        self._depth -= 1
+        return outline
+
+    def check_apart(self) -> None:
+        extents = sorted(self._extents)
+        overlap = any(second[0] < first[1] for first, second in itertools.pairwise(extents))
+        if overlap or (self._borrowing and extents):
+            raise Unshareable("its parts share memory")
+
+    def _write(self, value: Any, kind: type) -> Outline:
+        if kind is int:
+            return ["int", hex(value)]
+        if kind is float or kind is complex:
+            return [kind.__name__, struct.pack("<dd", value.real, value.imag)]
+        if kind is str:
+            return ["str", value.encode(errors="surrogatepass")]
+        if kind is bytes or kind is bytearray:
+            return [kind.__name__, self._add(bytes(self._once(value) if kind is bytearray else value))]
+        if kind is np.ndarray:
+            return self._array(self._once(value))
+        if kind is torch.Tensor or kind is _tv_image():
+            return self._tensor(self._once(value))
+        if kind is Image.Image:
+            return self._image(self._once(value))
+        if isinstance(value, np.generic) and kind is value.dtype.type:
+            return ["scalar", _dtype_name(np.asarray(value).dtype), np.asarray(value).tobytes()]
+        if _PATHS.get(kind.__name__) is kind:
+            return ["path", kind.__name__, self.write(str(value))]
+        if _SEQUENCES.get(kind.__name__) is kind:
+            return self._sequence(self._once(value) if kind in (list, set) else value)
+        if _MAPPINGS.get(kind.__name__) is kind and not getattr(value, "__dict__", None):
+            pairs = [[self.write(key), self.write(item)] for key, item in self._once(value).items()]
+            return ["mapping", kind.__name__, pairs]
+        raise Unshareable(f"it holds a {kind.__module__}.{kind.__qualname__}")
+
+    def _once(self, value: Any) -> Any:
+        if id(value) in self._mutable:
+            raise Unshareable("it holds one object twice")
+        self._mutable.add(id(value))
+        return value
+
+    def _add(self, data: bytes | memoryview) -> int:
+        if len(data):
+            self.bulk.append(data)
+        return len(data)
+
+    def _sequence(self, value: Any) -> Outline:
+        items = list(value)
+        if isinstance(value, set | frozenset):
+            if any(isinstance(item, str | bytes) for item in items):
+                items.sort(key=repr)  # Their order differs from one process to the next in any case.
+            elif any(a is not b for a, b in zip(type(value)(items), items, strict=True)):
+                raise Unshareable("it holds a set whose order would change")
+        elif type(value) is list and all(type(item) is int and -(2**63) <= item < 2**63 for item in items):
+            return ["ints", items]  # Token numbers, typically, and there are many.
+        return ["sequence", type(value).__name__, [self.write(item) for item in items]]
+
+    def _strided(self, value: Any, address: int, strides: Shape, itemsize: int) -> None:
+        if not _is_compact_enough(value.shape, strides, itemsize):
+            raise Unshareable("it is a thin slice of a large array; copy it")
+        low, high = _reach(value.shape, strides, itemsize)
+        if low < high:
+            self._extents.append((address + low, address + high))
+            packed = np.ascontiguousarray(_elements(value, address, value.shape, strides, itemsize))
+            self._add(packed.reshape(-1).view(np.uint8).data)
+
+    def _array(self, array: Any) -> Outline:
+        dtype = _dtype_name(array.dtype)
+        self._strided(array, array.__array_interface__["data"][0], array.strides, array.itemsize)
+        return ["array", dtype, array.shape, array.strides, array.flags.writeable]
+
+    def _tensor(self, tensor: Any) -> Outline:
+        if tensor.requires_grad:
+            raise Unshareable("it holds a tensor that requires grad")
+        lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise Unshareable("it holds a tensor that is not a dense one on the CPU")
+        if lazy or vars(tensor) or any(getattr(tensor, "names", ())):
+            raise Unshareable("it holds a tensor with attributes, names or a pending conjugation")
+        itemsize = tensor.element_size()
+        self._strided(tensor, tensor.data_ptr(), [stride * itemsize for stride in tensor.stride()], itemsize)
+        flags = (type(tensor) is not torch.Tensor, tensor.is_inference())
+        return ["tensor", str(tensor.dtype), tuple(tensor.shape), tensor.stride(), *flags]
+
+    def _image(self, image: Any) -> Outline:
+        if not vars(image).keys() <= _IMAGE_FIELDS or getattr(image, "_exif", None) is not None:
+            raise Unshareable("it holds an image with attributes or parsed EXIF data")
+        size = self._add(image.tobytes())
+        if image.mode == "1" and any(image.histogram()[1:255]):
+            raise Unshareable("it holds a one-bit image with levels other than 0 and 255")
+        self._borrowing |= bool(image.readonly)
+        return ["image", image.mode, image.size, size, self.write(image.info), *self._palettes(image)]
+
+    def _palettes(self, image: Any) -> Outline:
+        """Pillow keeps one palette in Python and one with the pixels, and they need not agree."""
+        outer, inner = image.palette, None
+        if outer is not None:
+            outer = [outer.mode, outer.rawmode, self.write(outer.palette)]
+        if image.mode in ("P", "PA"):
+            mode = image.im.getpalettemode()
+            inner = [mode, image.im.getpalette(mode, mode)]
+        return outer, inner
+
+
+class _Reader:
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+        self.left = len(data)
+
+    def take(self, size: int) -> memoryview:
+        if not 0 <= size <= self.left:
+            raise ValueError(f"not an encoded value: it needs {size} bytes where {self.left} are left")
+        start = len(self._data) - self.left
+        self.left -= size
+        return self._data[start : start + size]
+
+    def read(self, outline: Outline) -> Any:
+        if outline is None or type(outline) is bool:
+            return outline
+        tag, *fields = outline
+        return _READERS[tag](self, *fields)
+
+    def _packed(self, shape: Shape, strides: Shape, itemsize: int) -> memoryview:
+        if min(shape, default=0) < 0 or not _is_compact_enough(shape, strides, itemsize):
+            raise ValueError(f"not an encoded value: it has the shape {shape} and the strides {strides}")
+        return self.take(math.prod(shape) * itemsize)
+
+    def array(self, name: str, shape: Shape, strides: Shape, writable: bool) -> Any:
+        dtype = _named_dtype(name)
+        packed = self._packed(shape, strides, dtype.itemsize)
+        array = np.empty(shape, dtype)
+        if array.strides != tuple(strides):
+            low, high = _reach(shape, strides, dtype.itemsize)
+            array = np.ndarray(shape, dtype, np.empty(max(high - low, 1), np.uint8).data, -low, strides)
+        _fill(_elements(array, array.__array_interface__["data"][0], shape, strides, dtype.itemsize), packed)
+        array.flags.writeable = writable
+        return array
+
+    def tensor(self, name: str, shape: Shape, steps: Shape, is_image: bool, inference: bool) -> Any:
+        dtype = _TORCH_DTYPES[name]
+        strides = [step * dtype.itemsize for step in steps]
+        packed = self._packed(shape, strides, dtype.itemsize)
+        if inference != torch.is_inference_mode_enabled():
+            with torch.inference_mode(inference):
+                tensor = _new_tensor(shape, steps, dtype, is_image)
+        else:
+            tensor = _new_tensor(shape, steps, dtype, is_image)
+        _fill(_elements(tensor, tensor.data_ptr(), shape, strides, dtype.itemsize), packed)
+        return tensor
+
+    def image(self, mode: str, size: Shape, length: int, info: Outline, outer: Any, inner: Any) -> Any:
+        width, height = size
+        if width * height > 8 * length:
+            raise ValueError(f"not an encoded value: {length} bytes can't hold {width} by {height} pixels")
+        image: Any = Image.frombytes(mode, (width, height), self.take(length))  # type: ignore[arg-type]
+        image.info, image.palette = self.read(info), None
+        if outer is not None:
+            image.palette = ImagePalette.ImagePalette(outer[0], self.read(outer[2]))
+            image.palette.rawmode = outer[1]
+        if inner is not None:
+            image.im.putpalette(inner[0], inner[0], inner[1])
+        return image
+
+
+def _fill(elements: Any, packed: memoryview) -> None:
+    if len(packed):
+        elements[...] = np.frombuffer(packed, elements.dtype).reshape(elements.shape)
+
+
+def _new_tensor(shape: Shape, steps: Shape, dtype: torch.dtype, is_image: bool) -> torch.Tensor:
+    tensor = torch.empty_strided(shape, steps, dtype=dtype, device="cpu")
+    if not is_image:
+        return tensor
+    from torchvision import tv_tensors
+
+    return tensor.as_subclass(tv_tensors.Image)
+
+
+def _scalar(name: str, data: bytes) -> Any:
+    return np.ndarray((), _named_dtype(name), bytearray(data))[()]  # type: ignore[arg-type]
+
+
+_READERS: dict[str, Callable[..., Any]] = {
+    "int": lambda reader, digits: int(digits, 16),
+    "ints": lambda reader, items: list(items),
+    "float": lambda reader, data: struct.unpack("<dd", data)[0],
+    "complex": lambda reader, data: complex(*struct.unpack("<dd", data)),
+    "str": lambda reader, data: str(data, errors="surrogatepass"),
+    "bytes": lambda reader, size: bytes(reader.take(size)),
+    "bytearray": lambda reader, size: bytearray(reader.take(size)),
+    "scalar": lambda reader, name, data: _scalar(name, data),
+    "path": lambda reader, kind, text: _PATHS[kind](reader.read(text)),
+    "sequence": lambda reader, kind, items: _SEQUENCES[kind]([reader.read(item) for item in items]),
+    "mapping": lambda reader, kind, pairs: _MAPPINGS[kind](map(reader.read, pair) for pair in pairs),
+    "array": _Reader.array,
+    "tensor": _Reader.tensor,
+    "image": _Reader.image,
+}
