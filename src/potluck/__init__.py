@@ -6,8 +6,9 @@ Names are imported on first use, because the server and most commands must start
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from potluck.loader import DataLoader
+    from potluck.seams.marked import shared
 
-__all__ = ["DataLoader"]
+__all__ = ["DataLoader", "shared"]
 __version__ = "0.1.0"
 
 
@@ -22,4 +23,8 @@ if not TYPE_CHECKING:
             from potluck.loader import DataLoader
 
             return DataLoader
+        if name == "shared":
+            from potluck.seams.marked import shared
+
+            return shared
         raise AttributeError(f"module 'potluck' has no attribute {name!r}")

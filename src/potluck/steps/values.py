@@ -280,7 +280,7 @@ class _Reader:
         width, height = size
         if width * height > 8 * length:
             raise ValueError(f"not an encoded value: {length} bytes can't hold {width} by {height} pixels")
-        image: Any = Image.frombytes(mode, (width, height), self.take(length))  # type: ignore[arg-type]
+        image: Any = Image.frombytes(mode, (width, height), self.take(length))
         image.info, image.palette = self.read(info), None
         if outer is not None:
             image.palette = ImagePalette.ImagePalette(outer[0], self.read(outer[2]))
@@ -295,7 +295,7 @@ def _fill(elements: Any, packed: memoryview) -> None:
         elements[...] = np.frombuffer(packed, elements.dtype).reshape(elements.shape)
 
 
-def _new_tensor(shape: Shape, steps: Shape, dtype: torch.dtype, is_image: bool) -> torch.Tensor:
+def _new_tensor(shape: Shape, steps: Shape, dtype: torch.dtype, is_image: bool) -> Any:
     tensor = torch.empty_strided(shape, steps, dtype=dtype, device="cpu")
     if not is_image:
         return tensor
@@ -305,7 +305,7 @@ def _new_tensor(shape: Shape, steps: Shape, dtype: torch.dtype, is_image: bool) 
 
 
 def _scalar(name: str, data: bytes) -> Any:
-    return np.ndarray((), _named_dtype(name), bytearray(data))[()]  # type: ignore[arg-type]
+    return np.ndarray((), _named_dtype(name), bytearray(data))[()]
 
 
 _READERS: dict[str, Callable[..., Any]] = {
@@ -319,7 +319,9 @@ _READERS: dict[str, Callable[..., Any]] = {
     "scalar": lambda reader, name, data: _scalar(name, data),
     "path": lambda reader, kind, text: _PATHS[kind](reader.read(text)),
     "sequence": lambda reader, kind, items: _SEQUENCES[kind]([reader.read(item) for item in items]),
-    "mapping": lambda reader, kind, pairs: _MAPPINGS[kind](map(reader.read, pair) for pair in pairs),
+    "mapping": lambda reader, kind, pairs: _MAPPINGS[kind](
+        (reader.read(k), reader.read(v)) for k, v in pairs
+    ),
     "array": _Reader.array,
     "tensor": _Reader.tensor,
     "image": _Reader.image,
