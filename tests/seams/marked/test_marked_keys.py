@@ -143,6 +143,11 @@ def test_different_arguments_have_different_keys():
     assert len({key(lambda x: x, value) for value in values}) == len(values)
 
 
+def test_compiled_functions_that_name_no_module():
+    cv2 = pytest.importorskip("cv2")
+    assert key(lambda x: cv2.imread(x), 1) != key(cv2.imread, 1) != key(cv2.resize, 1)
+
+
 def test_code_and_version_count():
     functions = [lambda x: x + 1, lambda x: x + 2, lambda x: x - 1, lambda x: x + 1.0]
     functions += [potluck.shared(functions[0], version=number) for number in (1, 2)]

@@ -84,7 +84,7 @@ def _name(thing: Any) -> Token | None:
     if kind is types.BuiltinFunctionType:
         name = None if has_receiver(thing) else _builtin_name(thing)
     elif kind is np.ufunc:
-        name = _ufunc_name(thing)
+        name = _name_by_search(thing)
     elif kind is types.FunctionType or not classes.is_readable(kind):
         name = packages.exported_as(thing)
     else:
@@ -106,12 +106,14 @@ def _builtin_name(builtin: Any) -> tuple[str, str, str] | None:
     if module is None and getattr(str, builtin.__name__, None) is builtin:
         module = "builtins"
     version = packages.version_of(module)
-    return (version, str(module), builtin.__qualname__) if version else None
+    return (version, str(module), builtin.__qualname__) if version else _name_by_search(builtin)
 
 
-def _ufunc_name(ufunc: Any) -> tuple[str, str, str] | None:
-    name = ufunc.__name__
-    for module in ("numpy", "scipy.special"):
-        if getattr(sys.modules.get(module), "__dict__", {}).get(name) is ufunc:
-            return str(packages.version_of(module)), module, name
+def _name_by_search(function: Any) -> tuple[str, str, str] | None:
+    """For compiled functions that don't say which module they are from."""
+    name = function.__name__
+    for module in ("numpy", "scipy.special", "cv2"):
+        found = getattr(sys.modules.get(module), "__dict__", {}).get(name) is function
+        if found and (version := packages.version_of(module)):
+            return version, module, name
     return None
