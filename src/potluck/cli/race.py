@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 
@@ -29,6 +29,7 @@ class Heat(msgspec.Struct):
     batch_size: int = 50
     digest: bool = False  # Hash every batch.
     environment: dict[str, str] = {}
+    extras: dict[str, Any] = {}  # For a runner that does more than the demo's.
 
 
 class Lap(msgspec.Struct):

@@ -14,6 +14,10 @@ from torchvision import datasets, transforms
 from potluck.cli.race import Heat, Lap, Update, now
 from potluck.loader import DataLoader
 
+# Stands for training. Called before the first batch and after each, with the heat's start and the samples so
+# far. False ends the heat.
+Step = Callable[[Heat, float, int], bool]
+
 
 def imagenet_recipe() -> Any:
     return transforms.Compose(
@@ -30,7 +34,7 @@ def image_folder(heat: Heat) -> Any:
     return datasets.ImageFolder(heat.folder, imagenet_recipe())
 
 
-def serve(make_dataset: Callable[[Heat], Any] = image_folder) -> None:
+def serve(make_dataset: Callable[[Heat], Any] = image_folder, step: Step = lambda *_: True) -> None:
     warnings.simplefilter("ignore")
     environment = dict(os.environ)
     _say(Update(waiting=True))
@@ -41,7 +45,7 @@ def serve(make_dataset: Callable[[Heat], Any] = image_folder) -> None:
         dataset = make_dataset(heat)
         _say(Update(waiting=True))
         sys.stdin.buffer.readline()
-        _run(heat, dataset)
+        _run(heat, dataset, step)
         _say(Update(waiting=True))
 
 
@@ -49,8 +53,9 @@ def _say(update: Update) -> None:
     os.write(sys.stdout.fileno(), msgspec.json.encode(update) + b"\n")
 
 
-def _run(heat: Heat, dataset: Any) -> None:
-    began = now()
+def _run(heat: Heat, dataset: Any, step: Step) -> None:
+    start = began = now()
+    total, going = 0, step(heat, start, 0)
     torch.manual_seed(heat.seed)
     loader_class = DataLoader if heat.potluck else torch.utils.data.DataLoader
     loader = loader_class(dataset, heat.batch_size, shuffle=True, num_workers=heat.workers)
@@ -64,6 +69,8 @@ def _run(heat: Heat, dataset: Any) -> None:
                     digest.update(repr((tensor.dtype, tensor.shape, tensor.stride())).encode())
                     digest.update(tensor.numpy())
             _say(Update(samples=len(batch[0])))
+            if not (going := step(heat, start, total := total + len(batch[0]))):
+                break
         lap = Lap(began, now(), samples, samples, 0, digest.hexdigest())
         if isinstance(loader, DataLoader):
             stats = loader.stats()
@@ -71,6 +78,8 @@ def _run(heat: Heat, dataset: Any) -> None:
             decoded, reused = stats.decoded, stats.reused
         _say(Update(lap=lap))
         began = now()
+        if not going:
+            break
 
 
 def _batches(loader: Any) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from potluck.machine.sizes import format_size
-from potluck.protocol.messages import Status
+from potluck.protocol.messages import Branch, Status
 
 NO_SERVER = "No server is running. The first loader that needs one starts it."
 
@@ -30,13 +30,52 @@ def show_status(status: Status | None, console: Console) -> None:
     console.print(f"Server  pid {status.server_pid}")
     console.print(f"Pool    {format_size(status.pool_used_bytes)} of {format_size(status.pool_bytes)}")
     console.print(f"Files   {status.decoded:,} decoded, {status.reused:,} reused")
+    console.print(f"Saved   {status.saved_s:,.1f} s of CPU time")
     if not status.jobs:
         console.print("Jobs    none")
         return
-    figures = [Column(name, justify="right") for name in ("pid", "epoch", "samples", "decoded", "reused")]
+    figures = [
+        Column(name, justify="right")
+        for name in ("job", "pid", "share", "epoch", "samples", "decoded", "reused")
+    ]
     table = Table(*figures, Column("command", overflow="fold"), box=None, pad_edge=False)
     for job in status.jobs:
         counts = (f"{count:,}" for count in (job.epoch, job.samples, job.decoded, job.reused))
-        table.add_row(str(job.pid), *counts, printable(job.command))
+        table.add_row(str(job.number), str(job.pid), job.share, *counts, printable(job.command))
     console.print()
     console.print(table, soft_wrap=False)
+    if status.tree:
+        console.print()
+        console.print(_tree(status.tree), soft_wrap=False)
+
+
+def _tree(branches: list[Branch]) -> Table:
+    figures = [Column(name, justify="right") for name in ("cost", "result", "reused")]
+    table = Table(Column("step", overflow="fold"), "jobs", *figures, "", box=None, pad_edge=False)
+    for branch, lines in zip(branches, _tree_lines([branch.depth for branch in branches]), strict=True):
+        table.add_row(
+            lines + printable(branch.name),
+            ",".join(map(str, branch.jobs)),
+            "-" if branch.cost_us is None else f"{branch.cost_us:,.0f} µs",
+            format_size(branch.size) if branch.size else "-",
+            f"{branch.reused:,}" if branch.reused else "",
+            "shared" if branch.published else "",
+        )
+    return table
+
+
+def _tree_lines(depths: list[int]) -> list[str]:
+    """What goes before each node's name. Steps that follow each other line up; only branches are indented."""
+
+    def has_sibling(others: list[int], depth: int) -> bool:
+        return next((other for other in others if other <= depth), -1) == depth
+
+    lines: list[str] = []
+    margins: list[str] = []  # For the children of the latest node at each depth.
+    for place, depth in enumerate(depths):
+        margin = margins[depth - 1] if depth else ""
+        earlier, later = has_sibling(depths[:place][::-1], depth), has_sibling(depths[place + 1 :], depth)
+        forks = depth and (earlier or later)
+        lines.append(margin + (("├─ " if later else "└─ ") if forks else ""))
+        margins[depth:] = [margin + (("│  " if later else "   ") if forks else "")]
+    return lines

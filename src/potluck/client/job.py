@@ -22,6 +22,8 @@ _ANSWER_S = 2.0
 _RETRY_S = 30.0  # After a failure to join, so that short epochs don't each pay for another.
 _REPORT_S = 0.25
 _MOST_LAUNCHES = 2
+_PLAIN_EPOCH = m.EpochBegan()
+_ORDER_PART = m.MAX_FRAME // 2
 _MOST_OF_AVAILABLE = 0.9  # The pool can't be swapped out or reclaimed, so it must leave the jobs something.
 
 
@@ -32,13 +34,16 @@ class Job:
         self._memory = memory
         self._name = ""
         self._link: Link | None = None
-        self._answered = False
+        self._owed = 0  # Answers that the server has yet to give.
         self._retry_at = 0.0
         self._unreported = 0
         self._report_at = 0.0
+        self.epochs = 0
+        self.round: m.Round | None = None  # The group's for this epoch, under `share="all"`.
 
-    def begin_epoch(self) -> Ticket | None:
+    def begin_epoch(self, epoch: m.EpochBegan = _PLAIN_EPOCH) -> Ticket | None:
         """What this epoch's workers need to reach the pool, or None if there is no server."""
+        self.epochs += 1
         try:
             self._listen(0)
         except OSError:
@@ -49,9 +54,34 @@ class Job:
             except OSError as error:
                 self._link, self._retry_at = None, time.monotonic() + _RETRY_S
                 notices.say_alone(str(error))
+        self.round = None
         with self._minding_loss():
-            self._ask(m.EpochBegan())
-        return Ticket(self._home, self._name, self._dataset, self._answered) if self._link else None
+            if isinstance(reply := self._ask(epoch), m.Round):
+                self.round = reply
+        return Ticket(self._home, self._name, self._dataset, not self._owed) if self._link else None
+
+    def is_heard(self) -> bool:
+        """Whether there is a server, and it has answered everything."""
+        if self._owed:
+            with self._minding_loss():
+                self._listen(0)
+        return self._link is not None and not self._owed
+
+    def send_order(self, samples: memoryview, size: int) -> None:
+        """The 32-bit numbers of the samples that are left of this epoch."""
+        with self._minding_loss():
+            for start in range(0, samples.nbytes, _ORDER_PART):
+                end = start + _ORDER_PART
+                part = m.OrderPart(size, bytes(samples.cast("B")[start:end]), end >= samples.nbytes)
+                if self._link and not self._link.send_all(part, _ANSWER_S):
+                    raise TimeoutError
+
+    def next_samples(self, count: int) -> bytes:
+        """The server's proposal. Empty if it has none, or gives none in time."""
+        with self._minding_loss():
+            if isinstance(reply := self._ask(m.Next(count)), m.Chosen):
+                return reply.samples
+        return b""
 
     def count(self, samples: int) -> None:
         self._unreported += samples
@@ -95,32 +125,39 @@ class Job:
     def _try_to_join(self, memory: int, setting: str) -> bool:
         command = m.text(shlex.join(map(str, getattr(sys, "argv", []))))
         try:
-            self._link, self._name, self._answered = Link(self._home), os.urandom(8).hex(), True
+            self._link, self._name, self._owed = Link(self._home), os.urandom(8).hex(), 0
             self._ask(m.Join(self._name, self._dataset, os.getpid(), command, memory, setting))
         except (*NO_SERVER, ConnectionError):
             self._link = None
         return self._link is not None
 
-    def _ask(self, request: m.Join | m.EpochBegan) -> None:
+    def _ask(self, request: m.Join | m.EpochBegan | m.Next) -> m.Reply | None:
         """A server that still owes an answer is not waited for again."""
-        if link := self._link:
-            patience_s, self._answered = _ANSWER_S if self._answered else 0, False
-            link.send(request)
-            self._listen(patience_s)
-            if not self._answered:
-                notices.say_unanswered(_ANSWER_S)
+        if (link := self._link) is None:
+            return None
+        patience_s = 0 if self._owed else _ANSWER_S
+        self._owed += 1
+        link.send(request)
+        reply = self._listen(patience_s)
+        if self._owed:
+            notices.say_unanswered(_ANSWER_S)
+        return None if self._owed else reply
 
-    def _listen(self, patience_s: float) -> None:
-        """Take all that the server has sent, waiting only for an answer that it owes."""
-        deadline, link = time.monotonic() + patience_s, self._link
-        while link and (heard := link.receive(0 if self._answered else deadline - time.monotonic())):
+    def _listen(self, patience_s: float) -> m.Reply | None:
+        """Take all that the server has sent, waiting only for answers that it owes. Returns the last."""
+        deadline, link, reply = time.monotonic() + patience_s, self._link, None
+        while link and (heard := link.receive(deadline - time.monotonic() if self._owed else 0)):
             match heard[0]:
                 case m.Trouble(reason):
                     notices.say_trouble(reason)
                     continue
+                case m.Advice(jobs, decodes_per_file):
+                    notices.say_order_would_pay(jobs, decodes_per_file)
+                    continue
                 case m.Welcome(memory, setting) if self._memory and str(self._memory) != setting:
                     notices.say_pool_differs(memory)
-            self._answered = True
+            self._owed, reply = max(0, self._owed - 1), heard[0]
+        return reply
 
     def _pool_size(self) -> int:
         available = available_memory()

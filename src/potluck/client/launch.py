@@ -6,13 +6,12 @@ connect at once, and the lock is held for as long as the server lives.
 
 import contextlib
 import fcntl
+import importlib.util
 import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
-
-import msgspec
 
 from potluck.client.home import Home
 from potluck.machine.forks import Descriptor
@@ -53,11 +52,12 @@ def launch(home: Home, memory: int, memory_setting: str, idle_s: float = IDLE_S)
 def _spawn(arguments: list[str], fds: list[int], log: int) -> None:
     if not sys.executable or getattr(sys, "frozen", False):  # A frozen program would start itself again.
         raise OSError("this program has no Python interpreter to run it with")
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     try:
         subprocess.run(
             # Without `site` and PYTHONPATH, none of the user's code can run in the server.
             [sys.executable, "-S", "-c", _BOOTSTRAP, *arguments],
-            env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
+            env=environment | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
             cwd="/",
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -88,4 +88,6 @@ def _open_log(path: Path) -> int:
 
 
 def _import_paths() -> list[Path]:
-    return [Path(msgspec.__file__).absolute().parents[1], Path(__file__).absolute().parents[2]]
+    """Where this process finds the packages that the server needs."""
+    specs = [importlib.util.find_spec(name) for name in ("msgspec", "numpy", "potluck")]
+    return [Path(spec.origin).absolute().parents[1] for spec in specs if spec and spec.origin]

@@ -33,7 +33,13 @@ class Link:
     def send(self, request: m.Request) -> None:
         self._wire.send(m.encode(request))
 
-    def report(self, report: m.Report) -> None:
+    def send_all(self, request: m.Request, patience_s: float) -> bool:
+        """Whether the server has taken all of it."""
+        self.send(request)
+        self._wire.drain(patience_s)
+        return not self._wire.unsent
+
+    def report(self, report: m.Report | m.Survey) -> None:
         """Reports that a stopped server would leave piling up are dropped."""
         if self._wire.unsent < _MOST_UNSENT:
             self.send(report)

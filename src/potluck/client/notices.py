@@ -42,3 +42,12 @@ def say_pool_is_cut(wanted: int, available: int, given: int) -> None:
         f"POTLUCK_MEMORY asks for {format_size(wanted)}, but {format_size(available)} is available. "
         f"A new pool gets {format_size(given)}.",
     )
+
+
+def say_order_would_pay(jobs: int, decodes_per_file: float) -> None:
+    say_once(
+        "order",
+        f"{jobs} jobs read this dataset in their own orders, and have decoded each file "
+        f'{decodes_per_file:.1f} times between them. With share="order" (or POTLUCK_SHARE=order) in each, '
+        "that would be about once; the order of the samples would then differ from torch's.",
+    )

@@ -16,6 +16,7 @@ from potluck.machine import forks
 from potluck.pool.layout import segment_size
 from potluck.pool.member import Member, Pinned, size_of
 from potluck.protocol import messages as m
+from potluck.protocol.survey import Chain, Plan
 
 _ANSWER_S = 1.0  # The longest wait for the server. A late answer is picked up later, without waiting again.
 _RECONNECT_S = 1.0
@@ -46,7 +47,32 @@ class PoolStore:
         self._awaiting = False
         self._room = 0
         self._refused_until = 0.0
+        self._plan = Plan()
         forks.disown_in_children(self)
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    def refresh(self) -> None:
+        """Take in any new plan."""
+        if self._link is not None:
+            try:
+                self._hear_server(0)
+            except OSError as error:
+                self._give_up(error)
+
+    def survey(self, chains: list[Chain], wait: bool) -> None:
+        """With `wait`, the plan takes these chains into account when this returns."""
+        if self._link is None or self._member is None:
+            return
+        try:
+            if wait and not self._awaiting:
+                self._ask(m.Survey(chains, wants_answer=True))
+            else:
+                self._link.report(m.Survey(chains, wants_answer=False))
+        except OSError:
+            self._disconnect()
 
     def find(self, key: bytes) -> Pinned | None:
         member = self._member or self._attach()
@@ -65,16 +91,18 @@ class PoolStore:
             if found := member.find(key):
                 return found
         found = member.find(key)
-        if found or not self._make_room(member, size) or not member.has_slot(key):
+        if found or not self.would_take(key, size):
             member.unclaim(key)  # Nobody should wait for a value that won't come.
         return found
 
     def would_take(self, key: bytes, size: int) -> bool:
-        return self._member is not None and self._member.has_room(size) and self._member.has_slot(key)
+        """Makes room if it can."""
+        member = self._member
+        return member is not None and self._make_room(member, size) and member.has_slot(key)
 
     def publish(self, key: bytes, *parts: bytes | memoryview) -> None:
         member = self._member
-        if member is not None and self._make_room(member, size_of(parts)) and member.has_slot(key):
+        if member is not None and self.would_take(key, size_of(parts)):
             try:
                 member.publish(key, *parts)
             except OSError as error:  # The machine or the cgroup is out of memory.
@@ -84,10 +112,10 @@ class PoolStore:
         if self._member is not None:
             self._member.unclaim(key)
 
-    def report(self, decoded: int, reused: int) -> None:
-        if self._link is not None and (decoded or reused):
+    def report(self, report: m.Report) -> None:
+        if self._link is not None:
             try:
-                self._link.report(m.Report(decoded=decoded, reused=reused))
+                self._link.report(report)
             except OSError:
                 self._disconnect()
 
@@ -123,7 +151,7 @@ class PoolStore:
             self._disconnect()
         return member.has_room(size)
 
-    def _ask(self, request: m.Attach | m.Borrow) -> None:
+    def _ask(self, request: m.Attach | m.Borrow | m.Survey) -> None:
         assert self._link is not None
         self._link.send(request)
         self._awaiting = True
@@ -131,10 +159,15 @@ class PoolStore:
 
     def _hear_server(self, patience_s: float) -> None:
         assert self._link is not None
-        if (answer := self._link.receive(patience_s)) is None:
-            return
-        self._awaiting = False
+        deadline = time.monotonic() + patience_s
+        while answer := self._link.receive(deadline - time.monotonic() if self._awaiting else 0):
+            self._take(answer)
+
+    def _take(self, answer: tuple[m.Reply, list[forks.Descriptor]]) -> None:
+        self._awaiting &= isinstance(answer[0], Plan)
         match answer:
+            case Plan() as plan, _:
+                self._plan = plan
             case m.Welcome(), [pool]:
                 self._member = Member(pool)
             case m.Lent(start, end, generation), _ if self._member:
@@ -164,5 +197,5 @@ class PoolStore:
         if self._link is not None:
             self._link.close()
         self._link = self._member = None
-        self._awaiting = False
+        self._awaiting, self._plan = False, Plan()
         self._connect_at = time.monotonic() + _RECONNECT_S

@@ -1,15 +1,19 @@
 """A loader's totals, and its job on the server."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from potluck.client.home import Home
 from potluck.client.job import Job
 from potluck.client.store import Ticket
-from potluck.loader.hints import dataset_hint
+from potluck.loader.epoch import Epoch, Seed
+from potluck.loader.explain import Explanation, explain, merge
+from potluck.loader.options import checked_share
+from potluck.loader.samples import Samples
 from potluck.machine import forks
 from potluck.machine.notices import say_once
 from potluck.machine.sizes import Size
-from potluck.steps.tally import Tally
+from potluck.steps.tally import Note, Tally
 
 
 class Account:
@@ -18,6 +22,11 @@ class Account:
     def __init__(self, home: Home, memory: Size | None) -> None:
         self._home, self._memory = home, memory
         self._job: Job | None = None
+        self._samples: Samples | None = None
+        self._seed: Seed | None = None
+        self._chains: dict[bytes, tuple[Note, ...]] = {}
+        self._outdated = self._pooled = False
+        self._keeps_order: str | None = None
         self.tally = Tally()
         self.samples = 0
         self.waited_s = 0.0
@@ -28,17 +37,45 @@ class Account:
     def disown(self) -> None:
         self._job = None
 
-    def begin_epoch(self, dataset: Any, share: str) -> Ticket | None:
-        if share == "none" or (self._memory and not self._memory.amount):
+    def begin_epoch(self, loader: Any, base_seed: int, rank: int) -> tuple[Epoch, Ticket | None]:
+        share = checked_share(loader.share)
+        pooled = share != "none" and not (self._memory and not self._memory.amount)
+        if self._samples is None and share != "none":
+            self._samples = Samples(loader.dataset)
+        seed = self._seed = self._seed or Seed(base_seed)
+        seed.epoch += 1
+        samples = self._samples or Samples(())
+        epoch = Epoch(loader, share, samples, seed, base_seed, rank)
+        self._keeps_order, self._outdated = epoch.keeps_order, True
+        if not pooled:
             self._job = None
-            return None
-        if self._job is None:
-            self._job = Job(self._home, dataset_hint(dataset), self._memory)
+        elif self._job is None:
+            self._job = Job(self._home, samples.hint, self._memory)
             forks.disown_in_children(self)
-        return self._job.begin_epoch()
+        ticket = self._job.begin_epoch(epoch.announcement()) if self._job else None
+        self._pooled = ticket is not None
+        return epoch, ticket
+
+    def start(self, epoch: Epoch, indices: Iterator[Any]) -> None:
+        epoch.start(indices, self._job, self.tally)
+
+    def explain(self, share: str) -> Explanation:
+        heading = [f"share={share!r}" + ("" if self._pooled or self._seed is None else ", with no pool")]
+        if share in ("order", "all") and self._seed is not None:
+            kept = f"The order is the sampler's, because {self._keeps_order}."
+            heading.append(
+                kept if self._keeps_order else f"{self.tally.reordered:,} samples have been reordered."
+            )
+        # Steps are in the table. These are decodes and chains that were left to the libraries.
+        listed = {note.step.name for chain in self._chains.values() for note in chain}
+        others = [(why, n) for why, n in self.tally.left_alone.items() if why.partition(":")[0] not in listed]
+        heading += [f"Left alone {count:,} times: {why}." for why, count in others]
+        return explain(heading, self._chains.values(), self.tally.hits, self._pooled)
 
     def add(self, tally: Tally) -> None:
         self.tally.add(tally)
+        if tally.chains:
+            self._chains, self._outdated = merge(self._chains, tally.chains, self._outdated), False
         for text in tally.warnings:
             say_once(text, text)
 

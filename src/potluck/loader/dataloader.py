@@ -9,12 +9,14 @@ from torch.utils.data import Dataset, Sampler
 from potluck.client.home import Home
 from potluck.loader import options
 from potluck.loader.account import Account
+from potluck.loader.explain import Explanation
 from potluck.loader.local import LocalIterator
 from potluck.loader.parallel import ParallelIterator
 from potluck.loader.stats import Stats
 from potluck.machine.environment import pool_memory
 from potluck.machine.linux import unsupported
 from potluck.machine.notices import say_once
+from potluck.protocol.survey import DECODE
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -23,9 +25,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """`torch.utils.data.DataLoader`, with the same arguments and the same batches, bit for bit.
 
     Args:
-        share: `"exact"` shares decoded images with this account's other jobs on the machine, and keeps them
-            between epochs. `"none"` uses no server and no pool, only the kernels. The default is
-            `POTLUCK_SHARE`, or else `"exact"`.
+        share: What is shared with this account's other jobs on the machine. The default is `POTLUCK_SHARE`,
+            or else `"exact"`.
+
+            - `"exact"`: every result that is equal anyway. The batches are torch's.
+            - `"order"`: also the order of a shuffled epoch, for data far larger than memory.
+            - `"all"`: also the random augmentation, between jobs with the same steps.
+            - `"none"`: nothing. There is no server and no pool, only the kernels.
     """
 
     def __init__(
@@ -73,6 +79,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.share = "none" if self._disabled and share is None else options.checked_share(share)
         self._account = Account(Home.from_environment(), None if self._disabled else pool_memory())
 
+    def explain(self) -> Explanation:
+        """Each step that has run, with its cost, and whether it is shared, fused or left alone, and why."""
+        return self._account.explain(self.share)
+
     def stats(self) -> Stats:
         """Totals since the loader was made."""
         account, tally = self._account, self._account.tally
@@ -81,6 +91,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             decoded=tally.decoded,
             reused=tally.reused,
             fused=tally.fused,
+            steps_reused=sum(count for node, count in tally.hits.items() if node != DECODE),
+            reordered=tally.reordered,
             computed=tally.computed,
             rechecked=tally.rechecked,
             workers=self.num_workers,

@@ -13,7 +13,6 @@ from torch.utils.data.graph_settings import apply_random_seed
 from potluck.client.store import Ticket
 from potluck.loader.account import Account
 from potluck.loader.fetcher import Recipe
-from potluck.loader.options import checked_share
 from potluck.loader.pinning import device_to_pin_for
 
 
@@ -74,7 +73,8 @@ class BaseIterator:
         self._finished = False
 
     def _begin_epoch(self, loader: Any) -> Ticket | None:
-        return self._account.begin_epoch(self._dataset, checked_share(loader.share))
+        self._epoch, ticket = self._account.begin_epoch(loader, self._base_seed, self._recipe.ranks[1])
+        return ticket
 
     def _finish_epoch(self) -> None:
         if not self._finished:

@@ -1,5 +1,6 @@
 """Iterating with `num_workers=0`: in the caller's thread, into ordinary memory."""
 
+import contextlib
 from typing import Any
 
 from torch.utils.data import IterDataPipe, MapDataPipe
@@ -9,6 +10,7 @@ from potluck.loader.account import Account
 from potluck.loader.fetcher import Fetcher
 from potluck.loader.iterator import BaseIterator
 from potluck.loader.pinning import pin
+from potluck.loader.seeding import generators_restored
 from potluck.steps.tally import Tally
 
 
@@ -22,11 +24,14 @@ class LocalIterator(BaseIterator):
         self._fetcher = Fetcher(self._dataset, self._recipe)
         self._fetcher.use_pool(self._begin_epoch(loader))
         self._fetcher.start_epoch()
+        account.start(self._epoch, self._sampler_iter)
 
     def _next_batch(self) -> tuple[Any, int]:
         tally = Tally()
         try:
-            batch, samples = self._fetcher.fetch(next(self._sampler_iter), tally)
+            indices, seeds = self._epoch.next_task()
+            with generators_restored() if seeds else contextlib.nullcontext():
+                batch, samples = self._fetcher.fetch(indices, seeds, tally)
         except StopIteration:
             self._fetcher.use_pool(None)
             self._finish_epoch()

@@ -2,7 +2,7 @@
 
 from potluck.machine.environment import typed
 
-SHARES = ("exact", "none")
+SHARES = ("exact", "order", "all", "none")
 
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 

@@ -29,7 +29,7 @@ class Brief:
 
 class Task(NamedTuple):
     number: int
-    indices: bytes  # Pickled apart, so that a failure to unpickle them is this task's error.
+    indices: bytes  # With their seeds. Pickled apart, so a failure to unpickle them is this task's error.
 
 
 class Freed(NamedTuple):

@@ -81,13 +81,14 @@ class ParallelIterator(BaseIterator):
         self._seed_pipe(loader)
         if resuming:
             self._crew.broadcast(NewEpoch(self._pipe_seed, self._begin_epoch(loader)))
+        self._account.start(self._epoch, self._sampler_iter)
         self._schedule: Schedule[Outcome] = Schedule(self._crew.numbers, self._depth, self._in_order)
         for _ in range(self._depth):
             self._assign_next()
 
     def _assign_next(self) -> None:
         try:
-            indices = dumps(next(self._sampler_iter))
+            indices = dumps(self._epoch.next_task())
         except StopIteration:
             return
         task = next(self._task_numbers)

@@ -9,8 +9,10 @@ class Stats:
 
     samples: int  # Handed to the caller.
     decoded: int  # Files that this job decoded.
-    reused: int  # Files that it took from the pool instead.
+    reused: int  # Files that the pool spared it from decoding, and calls of marked functions likewise.
     fused: int  # Runs of steps that a kernel carried out.
+    steps_reused: int  # Results of steps after the decode that it took from the pool.
+    reordered: int  # Samples that shared order moved to another batch.
     computed: int  # Calls of functions marked with `potluck.shared` that ran.
     rechecked: int  # Further calls of them, made to check a result from the pool.
     workers: int

@@ -131,7 +131,8 @@ class _Worker:
         samples = 0
         try:
             if error is None:
-                batch, samples = self._fetcher.fetch(pickle.loads(task.indices), tally)
+                indices, seeds = pickle.loads(task.indices)
+                batch, samples = self._fetcher.fetch(indices, seeds, tally)
                 parcel, files = pack(batch, self._stock)
                 del batch  # Before the loader can free its buffers.
         except Exception as raised:

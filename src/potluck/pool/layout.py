@@ -24,7 +24,8 @@ SEGMENT_HEAD = struct.Struct("<QQ48x")
 RECORD_HEAD = struct.Struct("<16sQQ32x")
 
 BUCKET = 16 * SLOT.size
-_POOL_BYTES_PER_BUCKET = 1 << 17  # The index costs 0.4% and is half full when values average 16 kB.
+_POOL_BYTES_PER_BUCKET = 1 << 15  # The index costs 1.6% of the pool.
+SMALLEST_RECORD = 3 << 10  # So that the pool fills, and is recycled, before the index does.
 _FEWEST_BUCKETS = 16
 
 
@@ -33,7 +34,7 @@ def round_up(size: int, unit: int) -> int:
 
 
 def record_size(value_size: int) -> int:
-    return RECORD_HEAD.size + round_up(value_size, ALIGNMENT)
+    return max(SMALLEST_RECORD, RECORD_HEAD.size + round_up(value_size, ALIGNMENT))
 
 
 def segment_size(value_size: int) -> int:

@@ -1,19 +1,24 @@
 """What clients and the server say to each other: plain data, checked on arrival."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
+from potluck.protocol.survey import MOST_CHAINS, Chain, NodeId, Plan
 from potluck.protocol.wire import ProtocolError
 
 # Part of the socket's name, so that two releases never meet. Raise it when a message or the pool's layout
 # changes.
 VERSION = 1
 MAX_FRAME = 1 << 20
+MOST_SAMPLES = 1 << 28  # In a dataset whose order is shared.
+MOST_CHOSEN = 1 << 16
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 Increment = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]  # Small, so that totals stay within 64 bits.
 Name = Annotated[str, msgspec.Meta(max_length=64)]
+Seed = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+Share = Literal["exact", "order", "all"]
 
 
 class Message(msgspec.Struct, tag=True, frozen=True):
@@ -39,7 +44,30 @@ class Attach(Message, frozen=True):
 
 
 class EpochBegan(Message, frozen=True):
-    """Answered with `Noted`, from which the job learns that the server is not paused."""
+    """Answered with `Round` under `share="all"`, and otherwise with `Noted`."""
+
+    share: Share = "exact"
+    shuffles: bool = False  # Whether the epoch's order could be shared.
+    length: Count = 0  # Of the job's own dataset.
+    weight: Annotated[float, msgspec.Meta(ge=1e-6, le=1)] = 1.0  # The share of it that this rank reads.
+    in_flight: Increment = 0  # How many samples it asks for ahead of their use.
+    luck: Name = ""  # Equal for jobs that make the same draws.
+    seed: Seed = 0  # Under "all": the seed of its last group, or its own; and the first round it hasn't had.
+    round: Increment = 0
+
+
+class OrderPart(Message, frozen=True):
+    """The samples that the job still needs this epoch, as 32-bit numbers, in its own order."""
+
+    size: Annotated[int, msgspec.Meta(ge=0, le=MOST_SAMPLES)]  # Of the dataset.
+    samples: bytes
+    last: bool
+
+
+class Next(Message, frozen=True):
+    """Answered with `Chosen`."""
+
+    count: Annotated[int, msgspec.Meta(ge=1, le=MOST_CHOSEN)]
 
 
 class EpochFinished(Message, frozen=True):
@@ -52,6 +80,15 @@ class Report(Message, frozen=True):
     samples: Increment = 0
     decoded: Increment = 0
     reused: Increment = 0
+    hits: dict[NodeId, Increment] = {}
+    sightings: list[tuple[Count, NodeId]] = []  # Samples, each with the start of its file's key.
+
+
+class Survey(Message, frozen=True):
+    """The chains that a worker has run. Any `Plan` that changes is sent to all the workers it concerns."""
+
+    chains: Annotated[list[Chain], msgspec.Meta(max_length=MOST_CHAINS)]
+    wants_answer: bool  # `Noted`, after those plans.
 
 
 class Borrow(Message, frozen=True):
@@ -83,6 +120,22 @@ class Noted(Message, frozen=True):
     pass
 
 
+class Round(Message, frozen=True):
+    seed: Seed
+    number: Increment
+
+
+class Chosen(Message, frozen=True):
+    samples: bytes  # Empty if the server has no order for the job.
+
+
+class Advice(Message, frozen=True):
+    """Sent unasked, to a job that would gain much from shared order."""
+
+    jobs: Count
+    decodes_per_file: float
+
+
 class Lent(Message, frozen=True):
     start: Count
     end: Count
@@ -94,12 +147,26 @@ class Refused(Message, frozen=True):
 
 
 class JobStatus(msgspec.Struct):
+    number: int
     pid: int
     command: str
+    share: str = "exact"
     epoch: int = 0
     samples: int = 0
     decoded: int = 0
     reused: int = 0
+
+
+class Branch(msgspec.Struct):
+    """A node of the tree. Its parent is the last one before it with a smaller depth."""
+
+    depth: int
+    name: str
+    jobs: list[int]  # Their numbers.
+    cost_us: float | None
+    size: int
+    published: bool
+    reused: int
 
 
 class Status(Message, frozen=True):
@@ -109,10 +176,25 @@ class Status(Message, frozen=True):
     reused: int
     pool_bytes: int
     pool_used_bytes: int
+    saved_s: float = 0.0  # CPU time.
+    tree: list[Branch] = []
 
 
-Request = Join | Attach | EpochBegan | EpochFinished | Report | Borrow | Trouble | AskStatus | Stop
-Reply = Welcome | Noted | Lent | Refused | Trouble | Status
+Request = (
+    Join
+    | Attach
+    | EpochBegan
+    | EpochFinished
+    | OrderPart
+    | Next
+    | Report
+    | Survey
+    | Borrow
+    | Trouble
+    | AskStatus
+    | Stop
+)
+Reply = Welcome | Noted | Round | Chosen | Advice | Plan | Lent | Refused | Trouble | Status
 
 encode = msgspec.msgpack.encode
 _requests: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)

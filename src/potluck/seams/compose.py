@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
+from potluck.seams import nodes
 from potluck.seams.fetch import current
-from potluck.seams.pillow import packed_pixels
-from potluck.steps.chain import NOT_A_LIST, examine, run_chain, steps_of
+from potluck.steps.chain import NOT_A_LIST, examine, steps_of
 from potluck.steps.originals import is_original
 
 
@@ -22,11 +22,11 @@ def install(cls: type, method: str) -> bool:
             fetch.tally.leave("Compose", "only chains with a single input have kernels")
             return original(self, *inputs, **named)
         if steps := fetch.sealed_chains.get(id(self)):
-            return run_chain(steps, inputs[0], packed_pixels, fetch.tally, fetch.outlet)
+            return nodes.run(steps, inputs[0], fetch, sealed=True)
         if (listed := steps_of(self)) is None:
             fetch.tally.leave("Compose", NOT_A_LIST)
             return original(self, *inputs)
-        return run_chain(examine(listed), inputs[0], packed_pixels, fetch.tally, None)
+        return nodes.run(examine(listed), inputs[0], fetch, sealed=False)
 
     setattr(cls, method, patched)
     return True

@@ -1,116 +1,176 @@
-"""Loading one Pillow image through the pool, leaving the object as Pillow's own `load` would."""
+"""Loading one Pillow image with as little work as the pool allows."""
 
-import contextlib
 import io
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
 from typing import Any
 
-import PIL
-from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
-
-from potluck.seams import jpeg, png
+from potluck.protocol.survey import DECODE
+from potluck.seams import formats
 from potluck.seams.deferred import Decoded
-from potluck.seams.fetch import Fetch
-from potluck.steps.originals import Watch
-from potluck.steps.store import Held, content_key
+from potluck.seams.entry import NOTE_ROOM, Entry, clean_note, read_note
+from potluck.seams.fetch import Fetch, current
+from potluck.seams.formats import Format
+from potluck.seams.later import LaterDecode
+from potluck.steps.files import SettledFile
+from potluck.steps.store import KEY_SIZE, Held, Store, content_key
+from potluck.steps.view import CHANNELS
 
-_BITS = {
-    "1": 1,
-    "L": 8,
-    "P": 8,
-    "LA": 16,
-    "I;16": 16,
-    "RGB": 24,
-    "YCbCr": 24,
-    "RGBA": 32,
-    "CMYK": 32,
-    "I": 32,
-}
 _METADATA_ALLOWANCE = 4 << 20  # A file that is far longer than its pixels is not read whole to be hashed.
-_LOADING = ("load", "load_prepare", "load_read", "load_end")
-
-
-@dataclass(frozen=True)
-class Format:
-    codec: str
-    library: str  # With its version.
-    seconds_per_byte: float  # Roughly, of the decoded image. Bounds the wait for another worker's decode.
-    methods: Watch
-    decode: Callable[[Any, bytes], memoryview | None] = lambda image, content: None
-    may_pool: Callable[[bytes], bool] = lambda content: True
-    read_trailer: Callable[[Any], None] | None = None
-
-
-def _library(*names: str) -> str:
-    versions = [str(getattr(vars(Image)["core"], name, None)) for name in names]
-    return " ".join(["Pillow", PIL.__version__, *versions])
-
-
-FORMATS: dict[type, Format] = {
-    JpegImagePlugin.JpegImageFile: Format(
-        "jpeg",
-        _library("jpeglib_version", "libjpeg_turbo_version", "HAVE_MOZJPEG"),
-        3e-9,
-        Watch(JpegImagePlugin.JpegImageFile, _LOADING),
-        decode=jpeg.decode,
-    ),
-    PngImagePlugin.PngImageFile: Format(
-        "zip",
-        _library("zlib_version", "zlib_ng_version"),
-        1e-8,
-        Watch(PngImagePlugin.PngImageFile, _LOADING),
-        may_pool=png.is_whole,
-        read_trailer=png.read_trailer,
-    ),
-}
+_SMALLEST_NOTED = io.DEFAULT_BUFFER_SIZE  # Pillow has read all of a smaller file along with its header.
+_UNREADABLE = "the file is unreadable, or mostly not an image"
 
 
 def load(image: Any, fetch: Fetch, pillow_load: Callable[[Any], object]) -> str | None:
     """Load an image that has not been loaded; or say why not, and leave that to Pillow."""
-    form = FORMATS.get(type(image))
-    if form is None or getattr(image, "n_frames", 1) != 1 or image.custom_mimetype:
-        return "only still JPEG and PNG images are shared"
-    if not _is_standard(image, form):
-        return "the decoder has been patched or redirected"
-    size = (image.width * _BITS[image.mode] + 7) // 8 * image.height
-    if (content := _read(image.fp, 2 * size + _METADATA_ALLOWANCE)) is None:
-        return "the file is unreadable, or mostly not an image"
+    if isinstance(form := formats.format_of(image), str):
+        return form
     fetch.tidy()
-    store = fetch.store
-    if store is None:
-        _decode(image, form, content, fetch, pillow_load)
+    loading = _Loading(image, form, fetch, pillow_load)
+    return loading.alone() if fetch.store is None else loading.through(fetch.store)
+
+
+class _Loading:
+    def __init__(self, image: Any, form: Format, fetch: Fetch, pillow_load: Callable[[Any], object]) -> None:
+        self._image, self._form, self._fetch, self._pillow_load = image, form, fetch, pillow_load
+        self._size = formats.packed_size(image)
+        self._longest = 2 * self._size + _METADATA_ALLOWANCE
+
+    def alone(self) -> str | None:
+        if (content := _read(self._image.fp, self._longest)) is None:
+            return _UNREADABLE
+        self._decode(content, None)
         return None
-    key = content_key(content, _recipe(image, form))
-    if held := store.find_or_claim(key, size, size * form.seconds_per_byte):
+
+    def through(self, store: Store) -> str | None:
+        recipe, file = formats.recipe(self._image, self._form), _settled(self._image.fp, self._longest)
+        name = file.name(recipe) if file else None
+        note = read_note(store, name) if name else None
+        if file and note and self._recall(store, file, note):
+            return None
+        if (content := file.read() if file else None) is None:
+            name, content = None, _read(self._image.fp, self._longest)
+        if content is None:
+            return _UNREADABLE
+        entry = Entry(store, content_key(content, recipe))
+        entry.vouched = note is not None
+        poolable = self._form.may_pool(content)
+        if name and not note and poolable and len(summary := self._form.summarise(content)) < NOTE_ROOM // 2:
+            entry.file_note = (name, entry.key + summary)
+        self._fetch.sight(entry.key)
+        try:
+            if not self._reuse(store, entry, content):
+                self._decode(content, entry if poolable else None)
+        finally:
+            if not entry.withheld:
+                entry.unclaim()
+        return None
+
+    def _recall(self, store: Store, file: SettledFile, note: bytes) -> bool:
+        """Do without reading the file."""
+        entry = Entry(store, note[:KEY_SIZE])
+        entry.vouched = True
+        held = store.find(entry.key)
+        if held is None and not self._may_put_off(store):
+            return False
+        self._fetch.sight(entry.key)
+        self._adopt(entry, held or file.kept_open().read, self._form.expand(note[KEY_SIZE:]))
+        return True
+
+    def _reuse(self, store: Store, entry: Entry, content: bytes) -> bool:
+        """If not, the caller holds the claim, provided that there is room for what it will publish."""
+        held = store.find(entry.key) if self._may_put_off(store) else None
+        if held is None and not self._is_clean(store, entry):
+            room = NOTE_ROOM + (0 if store.plan.withhold_decodes else self._size)
+            held = store.find_or_claim(entry.key, room, self._size * self._form.seconds_per_byte)
+            # Whoever held the claim may have published a later node instead.
+            if held is None and not self._is_clean(store, entry):
+                return False
+        self._adopt(entry, held or (lambda: content), content)
+        entry.publish_file_note()
+        return True
+
+    def _is_clean(self, store: Store, entry: Entry) -> bool:
+        if not self._may_put_off(store):
+            return False
+        if entry.file_note and read_note(store, entry.file_note[0]):
+            entry.file_note, entry.vouched = None, True
+        entry.vouched = entry.vouched or bool(read_note(store, clean_note(entry.key)))
+        return entry.vouched
+
+    def _may_put_off(self, store: Store) -> bool:
+        return bool(store.plan.look_up) and self._image.mode in CHANNELS
+
+    def _adopt(self, entry: Entry, source: Held | Callable[[], bytes | None], content: bytes) -> None:
+        image, fetch = self._image, self._fetch
+        if callable(source):
+            decode = _counted(LaterDecode(image, self._form, source), entry, fetch)
+            decoded = Decoded(image.mode, image.size, decode, entry=entry)
+        else:
+            decoded = Decoded(image.mode, image.size, source.data, source, entry)
         fetch.tally.reused += 1
-        _adopt(image, form, content, fetch, held.data, held)
-        return None
+        fetch.tally.hits[DECODE] += 1
+        fetch.surveyor.note_decode(None, self._size)
+        self._give(decoded, content)
+
+    def _give(self, decoded: Decoded, content: bytes) -> None:
+        self._fetch.keep(decoded)
+        decoded.give_to(self._image)
+        formats.finish_loading(self._image, self._form, content)
+
+    def _decode(self, content: bytes, entry: Entry | None) -> None:
+        image, decoded, began = self._image, None, time.thread_time()
+        if (pixels := self._form.decode(image, content)) is not None:
+            self._give(decoded := Decoded(image.mode, image.size, pixels, entry=entry), content)
+        else:
+            with formats.reading(image, content):
+                self._pillow_load(image)
+        self._fetch.tally.decoded += 1
+        self._fetch.surveyor.note_decode(time.thread_time() - began, self._size)
+        if entry is not None and (store := self._fetch.store) is not None:
+            self._offer(store, entry, decoded)
+
+    def _offer(self, store: Store, entry: Entry, decoded: Decoded | None) -> None:
+        image = self._image
+        keyed = image.mode in CHANNELS and not image.palette
+        if decoded is None and keyed:  # Pillow has decoded it. Deferring it again is what gives it its key.
+            decoded = Decoded.of_loaded(image, entry)
+            self._fetch.keep(decoded)
+        if keyed and store.plan.withhold_decodes:
+            entry.withheld = True
+        else:
+            entry.publish(self._size, lambda: decoded.data if decoded else memoryview(image.tobytes()))
+
+
+def _counted(later: LaterDecode, entry: Entry, fetch: Fetch) -> Callable[[], memoryview]:
+    """The file was counted as reused, which it turns out not to be."""
+
+    def decode() -> memoryview:
+        pixels = later.run()
+        if current.fetch is fetch and fetch.store is not None:
+            fetch.tally.decoded += 1
+            fetch.tally.reused -= 1
+            fetch.tally.hits[DECODE] -= 1
+            entry.withheld = fetch.store.plan.withhold_decodes
+            if not entry.withheld:
+                entry.publish(pixels.nbytes, lambda: pixels)
+        return pixels
+
+    return decode
+
+
+def _settled(file: Any, longest: int) -> SettledFile | None:
+    """Only for a plain open file: any other kind may give bytes that are not its descriptor's."""
     try:
-        pixels = _decode(image, form, content, fetch, pillow_load)
-        if store.would_take(key, size) and form.may_pool(content):
-            store.publish(key, memoryview(image.tobytes()) if pixels is None else pixels)
-    finally:
-        store.unclaim(key)
-    return None
-
-
-def _is_standard(image: Any, form: Format) -> bool:
-    return (
-        len(image.tile) == 1
-        and image.tile[0][0] == form.codec
-        and form.codec not in Image.DECODERS
-        and image.mode in _BITS
-        and form.methods.intact()
-        and vars(image).keys().isdisjoint((*_LOADING, "tile_prefix"))
-    )
-
-
-def _recipe(image: Any, form: Format) -> str:
-    """All besides the file's bytes that decides the pixels. `draft` shows in the tile and the config."""
-    settings = (image.decoderconfig, image.decodermaxblock, bool(ImageFile.LOAD_TRUNCATED_IMAGES))
-    interlaced = bool(image.info.get("interlace"))
-    return repr((form.library, image.mode, image.size, tuple(image.tile[0]), settings, interlaced))
+        if type(file) is not io.BufferedReader or type(file.raw) is not io.FileIO:
+            return None
+        settled = SettledFile.of(file.fileno())
+        if settled is None or not _SMALLEST_NOTED < settled.size <= longest:
+            return None
+        file.seek(0, io.SEEK_END)  # Where reading it would leave it.
+    except (OSError, ValueError):
+        return None
+    return settled
 
 
 def _read(file: Any, most: int) -> bytes | None:
@@ -123,55 +183,3 @@ def _read(file: Any, most: int) -> bytes | None:
     except Exception:  # Any kind of file can fail in any way. Pillow will meet the same fault and raise it.
         return None
     return content if type(content) is bytes and len(content) == length else None
-
-
-def _decode(
-    image: Any, form: Format, content: bytes, fetch: Fetch, pillow_load: Callable[[Any], object]
-) -> memoryview | None:
-    """Returns the packed pixels, unless Pillow decoded them into the image."""
-    if (pixels := form.decode(image, content)) is not None:
-        _adopt(image, form, content, fetch, pixels, None)
-    else:
-        with _reading(image, content):
-            pillow_load(image)
-    fetch.tally.decoded += 1
-    return pixels
-
-
-def _adopt(
-    image: Any, form: Format, content: bytes, fetch: Fetch, pixels: memoryview, held: Held | None
-) -> None:
-    decoded = Decoded(image.mode, image.size, pixels, held)
-    fetch.keep(decoded)
-    decoded.give_to(image)
-    image.map = None
-    if form.read_trailer:
-        with _reading(image, content):
-            form.read_trailer(image)
-    image.tile, image.readonly = [], 0
-    _finish_with_file(image, image.fp)
-
-
-def _finish_with_file(image: Any, file: Any) -> None:
-    if image._exclusive_fp and image._close_exclusive_fp_after_loading:
-        file.close()
-    image.fp = None
-
-
-@contextlib.contextmanager
-def _reading(image: Any, content: bytes) -> Iterator[None]:
-    """Have Pillow read the bytes that were hashed, since the file may have changed since."""
-    file, copy = image.fp, io.BytesIO(content)
-    readers = [image, *filter(None, [getattr(image, "png", None)])]
-    for reader in readers:
-        reader.fp = copy
-    try:
-        yield
-    finally:
-        if not copy.closed:
-            file.seek(copy.tell())
-        for reader in readers:
-            if reader.fp is copy:
-                reader.fp = file
-        if image.fp is None:
-            _finish_with_file(image, file)

@@ -7,15 +7,17 @@ patch swaps the real thing in. Most images go to a kernel and are dropped, so th
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from PIL import Image
 
+from potluck.seams.entry import Entry
 from potluck.steps.store import Held
 
 # The dataset may hand an image to a thread of its own, and any thread may fork.
 _lock = threading.RLock()
-_pinned: set["Decoded"] = set()  # Those of every thread whose pixels lie in the pool.
+_pinned: set["Decoded"] = set()  # Those of every thread whose pixels lie in the pool, or in a file.
 
 
 class Deferred:
@@ -31,24 +33,61 @@ class Deferred:
     def core(self) -> Any:
         with _lock:
             if self.source is not None:
-                image = Image.new(self.mode, self.size, None)
-                image.frombytes(self.source.data)
-                self._core, self.source = image.im, None
+                self._core, self.source = self.source.make_core(), None
             return self._core
 
 
 class Decoded:
-    """One decoded file, and the images that stand for it."""
+    """One image's packed pixels, or the means to get them, and the images that stand for them."""
 
-    def __init__(self, mode: str, size: tuple[int, int], data: memoryview, held: Held | None = None) -> None:
-        self.mode, self.size, self.data = mode, size, data
+    def __init__(
+        self,
+        mode: str,
+        size: tuple[int, int],
+        data: memoryview | Callable[[], memoryview],
+        held: Held | None = None,
+        entry: Entry | None = None,
+    ) -> None:
+        self.mode, self.size = mode, size
+        self.entry = entry  # If they are a file's, and have a key.
+        self._data = data
         self._held = held
+        self._loaded: Image.Image | None = None
         self._users: list[tuple[weakref.ref[Deferred], weakref.ref[Image.Image]]] = []
+
+    @staticmethod
+    def of_loaded(image: Image.Image, entry: Entry) -> "Decoded":
+        """Defer pixels that Pillow already has. They are packed only on demand, and given back uncopied."""
+        loaded = image._new(image.im)
+        decoded = Decoded(image.mode, image.size, lambda: memoryview(loaded.tobytes()), entry=entry)
+        decoded._loaded = loaded
+        decoded.give_to(image)
+        return decoded
+
+    @property
+    def data(self) -> memoryview:
+        if not isinstance(self._data, memoryview):
+            with _lock:
+                self._data = self._data if isinstance(self._data, memoryview) else self._data()
+        return self._data
+
+    def make_core(self) -> Any:
+        if self.entry is not None and self.entry.withheld:
+            self.entry.needed(self.data)
+        # Pillow's own pixels can go to one image only, and only while nothing else may need them unchanged.
+        if self._loaded is not None and (self._count_users() == 1 or isinstance(self._data, memoryview)):
+            loaded, self._loaded = self._loaded, None
+            return loaded.im
+        image = Image.new(self.mode, self.size, None)
+        image.frombytes(self.data)
+        if self.entry is not None:
+            self.entry.needed(self.data)  # A decode that was put off is only now withheld.
+        return image.im
 
     def give_to(self, image: Image.Image) -> None:
         deferred: Any = Deferred(self)
         with _lock:
-            if self._held is not None:
+            if self._held is not None or not isinstance(self._data, memoryview):
                 _pinned.add(self)
             self._users.append((weakref.ref(deferred), weakref.ref(image)))
             image._im = deferred
@@ -60,7 +99,10 @@ class Decoded:
         return copy
 
     def in_use(self) -> bool:
-        return any((deferred := user()) and deferred.source for user, _ in self._users)
+        return self._count_users() > 0
+
+    def _count_users(self) -> int:
+        return sum([bool((deferred := user()) and deferred.source) for user, _ in self._users])
 
     def copy_out(self) -> None:
         """Give each image that is still alive its own pixels."""
@@ -72,9 +114,13 @@ class Decoded:
 
     def settle(self) -> None:
         """Let go of the pool's pixels. Only the thread that found them knows that no kernel reads them."""
-        self.copy_out()
+        try:
+            self.copy_out()
+        finally:
+            if self.entry is not None:
+                self.entry.unclaim()
+        _pinned.discard(self)
         if self._held is not None:
-            _pinned.discard(self)
             self._held.release()
 
 

@@ -1,15 +1,20 @@
 """The state that switches the patches on: one fetch, in one thread."""
 
+import functools
 import os
 import threading
 
+import xxhash
 from PIL import Image
 
 from potluck.seams.deferred import Decoded, Deferred
 from potluck.steps.chain import Examined
 from potluck.steps.levels import Outlet
+from potluck.steps.route import Route
 from potluck.steps.store import Store
+from potluck.steps.surveyor import Surveyor
 from potluck.steps.tally import Tally
+from potluck.steps.tokens import Tokens
 
 # Each one may hold a pin, and every pin on the machine makes all the others slower.
 _MOST_DEFERRED = 8
@@ -23,9 +28,13 @@ current = _Current()
 
 
 class Fetch:
-    def __init__(self, store: Store | None, tally: Tally) -> None:
+    def __init__(self, store: Store | None, tally: Tally, surveyor: Surveyor | None = None) -> None:
         self.store = store
         self.tally = tally
+        self.surveyor = surveyor or Surveyor()
+        self.shares_draws = False  # Whether the results of random steps may be shared.
+        self.sample: int | None = None  # The number of the sample in hand, if its file is to be reported.
+        self.routes: dict[int, tuple[Route, list[Examined]]] = {}  # Of the sealed chains, with their tails.
         self.outlet: Outlet | None = None
         self.sealed_chains: dict[int, list[Examined]] = {}  # Only these may use `outlet`.
         self._decoded: list[Decoded] = []
@@ -35,13 +44,33 @@ class Fetch:
         self._outer, current.fetch = current.fetch, self
 
     def __exit__(self, *_: object) -> None:
-        current.fetch = self._outer
-        self.settle()
+        try:
+            self.settle()
+        finally:
+            current.fetch = self._outer
+
+    @functools.cached_property
+    def tokens(self) -> Tokens:
+        return Tokens()
+
+    def sight(self, key: bytes) -> None:
+        if self.sample is not None:
+            self.tally.sightings.append((self.sample, key[:8]))
+            self.sample = None
+
+    def send_survey(self, wait: bool) -> None:
+        if self.store is not None:
+            chains = [tuple(note.step for note in chain) for chain in self.surveyor.notes(None)]
+            self.store.survey(chains, wait)
 
     def note_marked(
         self, name: str, identity: bytes, cost_s: float | None, size: int, reason: str | None
     ) -> None:
         """One call of a function marked with `potluck.shared`."""
+        node = xxhash.xxh3_64_digest(identity)
+        self.surveyor.note_marked(name, node, cost_s, size, reason)
+        if cost_s is None and reason is None:
+            self.tally.hits[node] += 1
 
     def keep(self, decoded: Decoded) -> None:
         self._decoded.append(decoded)
@@ -52,6 +81,8 @@ class Fetch:
             if len(self._decoded) >= _MOST_DEFERRED or not decoded.in_use():
                 decoded.settle()
                 self._decoded.remove(decoded)
+            elif decoded.entry is not None:
+                decoded.entry.unclaim()  # Or two workers that each mix two images could wait for each other.
 
     def settle(self) -> None:
         while self._decoded:

@@ -8,6 +8,7 @@ from PIL import Image, ImageFile
 from potluck.seams import decode
 from potluck.seams.deferred import Decoded, Deferred
 from potluck.seams.fetch import Fetch, current
+from potluck.seams.formats import FORMATS
 from potluck.steps.originals import is_original
 
 _pillow_load: Any = None  # Pillow's own, once the patches are in.
@@ -37,7 +38,7 @@ def install() -> bool:
 
     @functools.wraps(copy)
     def patched_copy(self: Any) -> Any:
-        source = _deferred_source(self)
+        source = deferred_source(self)
         return source.copy_of(self) if source else copy(self)
 
     @functools.wraps(convert)
@@ -47,7 +48,7 @@ def install() -> bool:
             and not (args or kwargs)
             and mode == self.mode
             and type(self).copy is patched_copy  # Pillow would call it, and it may have been replaced.
-            and (source := _deferred_source(self))
+            and (source := deferred_source(self))
         ):
             return source.copy_of(self)
         return convert(self, mode, *args, **kwargs)
@@ -59,16 +60,17 @@ def install() -> bool:
 
 def packed_pixels(image: Image.Image) -> memoryview | None:
     """Load the image. If its pixels are still deferred, return them."""
-    if source := _deferred_source(image):
+    if source := deferred_source(image):
         return source.data
     image.load()
     return None
 
 
-def _deferred_source(image: Any) -> Decoded | None:
+def deferred_source(image: Any) -> Decoded | None:
+    """Loads the image if it is one of the pool's formats."""
     if (fetch := current.fetch) is None or _pillow_load is None:
         return None
-    if type(image) in decode.FORMATS:
+    if type(image) in FORMATS:
         _load_through_pool(image, fetch)
     return fetch.source_of(image)
 

@@ -7,7 +7,8 @@ therefore stays, as the *kept set*. It yields only to a better use, in this orde
 1. values that no job reads any more go to whoever asks;
 2. a dataset with more than its fair share gives to one with less;
 3. where several jobs read one dataset, its newest segments form a *window* that is recycled in order, so that
-   jobs which go through the samples in the same order can follow each other.
+   jobs which go through the samples in the same order can follow each other. Under shared order it grows
+   until values outlast the jobs' queues, if need be at the cost of the whole kept set.
 """
 
 import math
@@ -29,10 +30,21 @@ class Segment:
     read_at: float = 0.0  # No earlier than its last use.
     read_share: float = 0.0  # How much of it has been read.
     stale: bool = False
+    clock: int = 0  # Its dataset's when it was lent.
 
     @property
     def size(self) -> int:
         return self.end - self.start
+
+
+@dataclass
+class Pace:
+    """How fast a dataset's values pass through the pool. Its clock counts what shared order has sent in."""
+
+    clock: int = 0
+    lifetime: int = 0  # How long on that clock a value should stay.
+    gone_until: int = 0  # What was sent in earlier has left the window, or never entered.
+    short_at: float = -math.inf  # When the pool last had no free room for it.
 
 
 @dataclass
@@ -55,17 +67,29 @@ class _Dataset:
 
 class Budget:
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self._jobs: dict[str, _Job] = {}
         self._datasets: dict[str, _Dataset] = {}
+        self._paces: dict[str, Pace] = {}
 
     def join(self, job: str, dataset: str, now: float) -> None:
         self._jobs[job] = _Job(dataset, now)
         if dataset in self._datasets:
-            self._datasets[dataset].window = WIDEST_WINDOW
+            self._datasets[dataset].window = max(self._datasets[dataset].window, WIDEST_WINDOW)
 
     def leave(self, job: str) -> None:
         self._jobs.pop(job, None)
+        read = {other.dataset for other in self._jobs.values()}
+        self._paces = {name: pace for name, pace in self._paces.items() if name in read}
+
+    def pace(self, dataset: str) -> Pace:
+        return self._paces.setdefault(dataset, Pace())
+
+    def note_refusal(self, dataset: str, now: float) -> None:
+        pace = self.pace(dataset)
+        pace.short_at = now
+        if len(self._readers(now).get(dataset, [])) < 2:  # With no window, nothing more enters.
+            pace.gone_until = pace.clock
 
     def note_activity(self, job: str, now: float) -> None:
         if job in self._jobs:
@@ -91,6 +115,7 @@ class Budget:
         return self._datasets[dataset].segments if dataset in self._datasets else []
 
     def add(self, segment: Segment) -> None:
+        segment.clock = self.pace(segment.dataset).clock
         self._datasets.setdefault(segment.dataset, _Dataset()).segments.append(segment)
 
     def remove(self, segment: Segment) -> None:
@@ -98,12 +123,18 @@ class Budget:
         if not self._datasets[segment.dataset].segments:
             del self._datasets[segment.dataset]
 
-    def recycle(self, segment: Segment, requester: str) -> None:
+    def recycle(self, segment: Segment, requester: str, now: float) -> None:
         """Remove a victim. The window widens while what leaves it has been read, and narrows otherwise."""
         if segment.dataset == requester and not segment.stale:
-            dataset = self._datasets[requester]
-            step = segment.size / dataset.held * (1 if segment.read_share >= 0.5 else -0.5)
-            dataset.window = min(max(dataset.window + step, NARROWEST_WINDOW), WIDEST_WINDOW)
+            dataset, pace = self._datasets[requester], self.pace(requester)
+            step = segment.size / dataset.held
+            if pace.clock - segment.clock < pace.lifetime:
+                dataset.window = min(dataset.window + 4 * step, 1)
+            elif segment.read_share >= 0.5:
+                dataset.window = max(dataset.window, min(dataset.window + step, WIDEST_WINDOW))
+            else:
+                dataset.window = max(dataset.window - step / 2, NARROWEST_WINDOW)
+            pace.short_at, pace.gone_until = now, max(pace.gone_until, min(segment.clock, pace.clock))
         self.remove(segment)
 
     def victims(self, dataset: str, size: int, now: float) -> Iterator[Segment]:
@@ -115,7 +146,7 @@ class Budget:
         readers.setdefault(dataset, [])
         for name, other in list(self._datasets.items()):
             yield from [s for s in other.segments if s.sealed and (s.stale or name not in readers)]
-        yield from self._excess(dataset, size, self._capacity // len(readers))
+        yield from self._excess(dataset, size, self.capacity // len(readers))
         if len(readers[dataset]) > 1:
             yield from self._oldest_of_window(dataset)
 

@@ -81,7 +81,7 @@ class Lender:
             self._note_reads(victim, now)
             if was_stale and not victim.stale:
                 continue
-            self.budget.recycle(victim, dataset)
+            self.budget.recycle(victim, dataset, now)
             self.pool.invalidate(victim.start, victim.end)
             if not self._free(victim.start, victim.end):
                 self._retired.append((victim.start, victim.end))

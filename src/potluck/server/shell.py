@@ -71,20 +71,22 @@ class Shell:
                 log(f"dropped a client: {error}")
             self._state.part(self._peers.pop(wire))
             wire.close()
+            self._spread_news()
 
     def _answer(self, wire: Wire, request: m.Request) -> None:
         self._stopping |= isinstance(request, m.Stop)
         reply = self._state.handle(self._peers[wire], request, time.monotonic())
-        if isinstance(request, m.Trouble):
-            self._tell_job(self._peers[wire], request)
+        self._spread_news()
         if reply is not None:
             wire.send(m.encode(reply), [self._state.lender.pool.fd] if isinstance(request, m.Attach) else [])
 
-    def _tell_job(self, worker: Peer, trouble: m.Trouble) -> None:
-        for wire, peer in self._peers.items():
-            if peer.is_job_of(worker) and not wire.unsent:
-                with contextlib.suppress(OSError):  # The job has gone, which its own turn finds out.
-                    wire.send(m.encode(trouble))
+    def _spread_news(self) -> None:
+        """A peer that isn't reading misses some, which costs it sharing at worst."""
+        if news := self._state.take_news():
+            wires = {peer: wire for wire, peer in self._peers.items() if not wire.unsent}
+            for peer, message in news:
+                with contextlib.suppress(OSError, KeyError):  # If it has gone, its own turn finds that out.
+                    wires[peer].send(m.encode(message))
 
 
 def log(message: str) -> None:

@@ -1,12 +1,17 @@
 """The server's answer to each request. Knows nothing of sockets."""
 
+import itertools
 import os
+from collections import defaultdict
 from dataclasses import dataclass
 
 from potluck.protocol import messages as m
+from potluck.protocol.survey import Plan
 from potluck.protocol.wire import ProtocolError
 from potluck.server.budget import Segment
+from potluck.server.dataset import Job
 from potluck.server.lender import Lender
+from potluck.server.registry import Registry
 
 _LONGEST_COMMAND = 200
 
@@ -18,76 +23,122 @@ class Peer:
     role: m.Join | m.Attach | None = None
     segment: Segment | None = None
 
-    def is_job_of(self, worker: "Peer") -> bool:
-        match self.role, worker.role:
-            case m.Join(job), m.Attach(workers_job):
-                return job == workers_job
-        return False
-
 
 class State:
     def __init__(self, memory: int, memory_setting: str) -> None:
-        self.lender = Lender(memory)
-        self._welcome = m.Welcome(memory, memory_setting)
-        self._jobs: dict[str, m.JobStatus] = {}
+        self._open_pool(memory, memory_setting)
+        self._loaders: dict[str, Peer] = {}
+        self._workers: defaultdict[str, list[Peer]] = defaultdict(list)
         self._writers = 0
+        self._job_numbers = itertools.count(1)
         self._decoded = self._reused = 0
+        self._saved_s = 0.0
+        self._news: list[tuple[Peer, m.Reply]] = []
 
     @property
     def in_use(self) -> bool:
-        return bool(self._jobs or self._writers)
+        return bool(self._loaders or self._writers)
 
     def handle(self, peer: Peer, request: m.Request, now: float) -> m.Reply | None:
         match request, peer.role:
-            case m.Join() as join, None if join.job not in self._jobs:
-                return self._join(peer, join, now)
-            case m.Attach() as attach, None:
-                peer.role = attach
-                self._writers += 1
-                return self._welcome
-            case m.Borrow(size), m.Attach(_, dataset):
-                return self._lend(peer, dataset, size, now)
-            case m.Report() as report, m.Join(job) | m.Attach(job):
-                self._count(job, report, now)
-            case m.EpochBegan(), m.Join(job, dataset):
-                self._jobs[job].epoch += 1
-                self.lender.note_reads(dataset, now)
-                self.lender.budget.begin_epoch(job, now)
-                return m.Noted()
-            case m.EpochFinished(), m.Join(job, dataset):
-                self.lender.note_reads(dataset, now)
-                self.lender.budget.finish_epoch(job, now)
-            case m.Trouble(), m.Attach():
-                return m.Noted()
             case m.AskStatus() | m.Stop(), _:
                 return self._status(now)
-            case _:
-                raise ProtocolError(f"unexpected {type(request).__name__}")
-        return None
+            case m.Join() as join, None if join.job not in self._loaders:
+                return self._join(peer, join, now)
+            case m.Attach() as attach, None:
+                return self._attach(peer, attach)
+            case _, m.Join() as job:
+                return self._handle_loader(peer, job, request, now)
+            case _, m.Attach() as worker:
+                return self._handle_worker(peer, worker, request, now)
+        raise ProtocolError(f"unexpected {type(request).__name__}")
+
+    def take_news(self) -> list[tuple[Peer, m.Reply]]:
+        """What peers are to be told without having asked. It goes out before the reply that caused it."""
+        news, self._news = self._news, []
+        while self._registry.replanned:
+            if job := self._registry.jobs.get(self._registry.replanned.pop()):
+                news += [(worker, job.plan) for worker in self._workers.get(job.name, [])]
+        return news
 
     def part(self, peer: Peer) -> None:
         self._take_back(peer)
         if isinstance(peer.role, m.Attach):
             self._writers -= 1
+            self._workers[peer.role.job].remove(peer)
+            if not self._workers[peer.role.job]:
+                del self._workers[peer.role.job]
         elif isinstance(peer.role, m.Join):
-            del self._jobs[peer.role.job]
-            self.lender.budget.leave(peer.role.job)
+            del self._loaders[peer.role.job]
+            self._registry.leave(peer.role.job)
+
+    def _handle_loader(self, peer: Peer, role: m.Join, request: m.Request, now: float) -> m.Reply | None:
+        registry, job = self._registry, role.job
+        match request:
+            case m.Next(count):
+                return registry.choose(job, count)
+            case m.Report():
+                self._count(job, request, now)
+                if advice := registry.advice_for(job):
+                    self._news.append((peer, advice))
+            case m.OrderPart():
+                registry.add_to_order(job, request)
+            case m.EpochBegan():
+                self.lender.note_reads(registry.dataset_name(job, role.dataset), now)
+                return registry.begin_epoch(job, request, now) or m.Noted()
+            case m.EpochFinished():
+                self.lender.note_reads(registry.dataset_name(job, role.dataset), now)
+                registry.finish_epoch(job, now)
+            case _:
+                raise ProtocolError(f"unexpected {type(request).__name__} from a loader")
+        return None
+
+    def _handle_worker(self, peer: Peer, role: m.Attach, request: m.Request, now: float) -> m.Reply | None:
+        match request:
+            case m.Borrow(size):
+                return self._lend(peer, self._registry.dataset_name(role.job, role.dataset), size, now)
+            case m.Report():
+                self._count(role.job, request, now)
+            case m.Survey(chains, wants_answer):
+                self._registry.observe(role.job, chains)
+                return m.Noted() if wants_answer else None
+            case m.Trouble():
+                if loader := self._loaders.get(role.job):
+                    self._news.append((loader, request))
+                return m.Noted()
+            case _:
+                raise ProtocolError(f"unexpected {type(request).__name__} from a worker")
+        return None
+
+    def _open_pool(self, memory: int, memory_setting: str) -> None:
+        self.lender = Lender(memory)
+        self._registry = Registry(self.lender.budget)
+        self._welcome = m.Welcome(memory, memory_setting)
 
     def _join(self, peer: Peer, join: m.Join, now: float) -> m.Welcome:
         # A server that lingers after its last job must not make the next one's POTLUCK_MEMORY void.
         if not self.in_use and join.memory_setting != self._welcome.memory_setting:
-            old, self.lender = self.lender, Lender(join.memory)
+            old = self.lender
+            self._open_pool(join.memory, join.memory_setting)
             old.pool.close()
-            self._welcome = m.Welcome(join.memory, join.memory_setting)
-        peer.role = join
-        self._jobs[join.job] = m.JobStatus(join.pid, join.command[:_LONGEST_COMMAND])
-        self.lender.budget.join(join.job, join.dataset, now)
+        peer.role, self._loaders[join.job] = join, peer
+        status = m.JobStatus(next(self._job_numbers), join.pid, join.command[:_LONGEST_COMMAND])
+        self._registry.join(Job(join.job, join.dataset, status), now)
+        return self._welcome
+
+    def _attach(self, peer: Peer, attach: m.Attach) -> m.Welcome:
+        peer.role = attach
+        self._writers += 1
+        self._workers[attach.job].append(peer)
+        if (job := self._registry.jobs.get(attach.job)) and job.plan != Plan():
+            self._news.append((peer, job.plan))
         return self._welcome
 
     def _lend(self, peer: Peer, dataset: str, size: int, now: float) -> m.Lent | m.Refused:
         self._take_back(peer)
         peer.segment = segment = self.lender.lend(dataset, size, self._writers, now)
         if segment is None:
+            self.lender.budget.note_refusal(dataset, now)
             return m.Refused(self.lender.room())
         return m.Lent(segment.start, segment.end, segment.generation)
 
@@ -99,15 +150,17 @@ class State:
     def _count(self, job: str, report: m.Report, now: float) -> None:
         self._decoded += report.decoded
         self._reused += report.reused
-        self.lender.budget.note_activity(job, now)
-        if status := self._jobs.get(job):
-            status.samples += report.samples
-            status.decoded += report.decoded
-            status.reused += report.reused
+        self._saved_s += self._registry.count(job, report, now)
 
     def _status(self, now: float) -> m.Status:
         self.lender.settle(now)
-        jobs = list(self._jobs.values())
         return m.Status(
-            os.getpid(), jobs, self._decoded, self._reused, self._welcome.memory, self.lender.used
+            server_pid=os.getpid(),
+            jobs=[job.status for job in self._registry.jobs.values()],
+            decoded=self._decoded,
+            reused=self._reused,
+            pool_bytes=self._welcome.memory,
+            pool_used_bytes=self.lender.used,
+            saved_s=self._saved_s,
+            tree=self._registry.branches(),
         )

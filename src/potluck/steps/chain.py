@@ -1,6 +1,7 @@
 """Running the steps of a `Compose`: known ones through the kernels, all others as they are."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from PIL import Image, JpegImagePlugin, PngImagePlugin
 from potluck.steps import kernels
 from potluck.steps.known import identify, libraries_intact
 from potluck.steps.levels import Outlet
+from potluck.steps.meter import Meter, size_of
 from potluck.steps.pending import ON_A_TENSOR, Pending, Reading, read
 from potluck.steps.tally import Tally
 from potluck.steps.view import CHANNELS, Loader
@@ -58,11 +60,18 @@ def examine(steps: Iterable[Any]) -> Iterator[Examined]:
 
 
 def run_chain(
-    steps: Iterable[Examined], value: Any, load: Loader, tally: Tally, outlet: Outlet | None
+    steps: Iterable[Examined],
+    value: Any,
+    load: Loader,
+    tally: Tally,
+    outlet: Outlet | None,
+    meter: Meter | None = None,
 ) -> Any:
     """What calling each step in turn gives. If the last steps are fused, they write to `outlet`."""
     pending: Pending | None = None
     for step, verdict in steps:
+        if meter:
+            meter.start()
         if isinstance(verdict, str):
             refusal: str | None = verdict
         elif pending is not None or (refusal := _objection_to(value)) is None:
@@ -70,10 +79,23 @@ def run_chain(
             refusal = pending.add(step, verdict)
         if refusal is not None:
             if pending is not None:
-                value, pending = pending.finish(), None
-            tally.leave(type(step).__name__, refusal)
+                value, pending = _finish(pending, None, meter), None
+            tally.leave(name_of(step), refusal)
             value = step(value)
-    return value if pending is None else pending.finish(outlet)
+        if meter:
+            meter.stop(name_of(step), refusal, pending.size if pending else size_of(value))
+    return value if pending is None else _finish(pending, outlet, meter)
+
+
+def name_of(step: Any) -> str:
+    return step.__name__ if type(step) is FunctionType else type(step).__name__
+
+
+def _finish(pending: Pending, outlet: Outlet | None, meter: Meter | None) -> Any:
+    value = pending.finish(outlet)
+    if meter:
+        meter.stop_kernel()
+    return value
 
 
 def _objection_to(value: Any) -> str | None:

@@ -1,9 +1,11 @@
 """Recognising a file without reading all of it."""
 
+import copy
 import os
 import stat
 import time
 
+from potluck.machine.forks import Descriptor
 from potluck.steps.store import content_key
 
 # Some file systems keep times to two seconds, so a file changed more recently could change again unseen.
@@ -21,6 +23,7 @@ class SettledFile:
 
     def __init__(self, fd: int, status: os.stat_result) -> None:
         self._fd = fd
+        self._owner: Descriptor | None = None
         self._identity = _identity(status)
         self.size = status.st_size
 
@@ -35,6 +38,13 @@ class SettledFile:
     def name(self, purpose: str) -> bytes:
         """A key for a note about this file. Its first bytes count too, as mounts reuse device numbers."""
         return content_key(os.pread(self._fd, _HEAD, 0), f"file {self._identity} {purpose}")
+
+    def kept_open(self) -> "SettledFile":
+        """The same file, readable even after its owner has closed it."""
+        kept = copy.copy(self)
+        kept._owner = Descriptor(os.dup(self._fd))
+        kept._fd = kept._owner.fd
+        return kept
 
     def read(self) -> bytes | None:
         """All of the content, or None if the file has changed."""

@@ -77,7 +77,7 @@ _tables: dict[Hashable, Table | None] = {}
 
 def table_for(mode: str, steps: Sequence[Callable[[Any], Any]], parameters: Hashable) -> Table | None:
     """None if the kernel can't give what the steps give."""
-    key = (mode, parameters, _keeps_subclasses())
+    key = (mode, parameters, keeps_subclasses())
     try:
         return _tables[key]
     except KeyError:
@@ -87,7 +87,7 @@ def table_for(mode: str, steps: Sequence[Callable[[Any], Any]], parameters: Hash
         return table
 
 
-def _keeps_subclasses() -> bool:
+def keeps_subclasses() -> bool:
     """The state of `tv_tensors.set_return_type`."""
     helpers = sys.modules.get("torchvision.tv_tensors._torch_function_helpers")
     return bool(helpers and helpers._must_return_subclass())
@@ -109,6 +109,6 @@ def _learn(mode: str, steps: Sequence[Callable[[Any], Any]]) -> Table | None:
     values = np.array(result.as_subclass(torch.Tensor).numpy(), order="C").reshape(channels, 256)
     if result.dtype == torch.uint8 and not (values == levels).all():
         return None
-    plain = type(result) is torch.Tensor or not _keeps_subclasses()
+    plain = type(result) is torch.Tensor or not keeps_subclasses()
     lookup = None if result.dtype == torch.uint8 else values.data
     return Table(lookup, result.dtype, layouts[0], type(result), plain)

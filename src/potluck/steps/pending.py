@@ -50,6 +50,11 @@ class Pending:
         self._parameters.append(parameters)
         return None
 
+    @property
+    def size(self) -> int:
+        """Of the result so far, taking a tensor for one of floats."""
+        return self._view.height * self._view.width * self._view.channels * (4 if self._levels else 1)
+
     def finish(self, outlet: levels.Outlet | None = None) -> Any:
         result = self._to_tensor(outlet) if self._levels else self._view.to_image()
         self._tally.fused += self._view.kernel_ran

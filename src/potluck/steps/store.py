@@ -4,6 +4,10 @@ from typing import Protocol
 
 import xxhash
 
+from potluck.protocol.survey import Chain, Plan
+
+KEY_SIZE = 16
+
 
 class Held(Protocol):
     """A value whose `data` stays right until `release`."""
@@ -15,6 +19,11 @@ class Held(Protocol):
 
 
 class Store(Protocol):
+    @property
+    def plan(self) -> Plan: ...
+
+    def survey(self, chains: list[Chain], wait: bool) -> None: ...
+
     def find(self, key: bytes) -> Held | None: ...
 
     def find_or_claim(self, key: bytes, size: int, cost_s: float) -> Held | None:

@@ -2,6 +2,19 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from potluck.protocol.survey import Step
+
+
+class Note(NamedTuple):
+    """A step as the user is told about it."""
+
+    step: Step
+    no_kernel: str | None  # Why not, if none stands in for it.
+    not_shared: str | None  # Why not, if its results can't be.
+    published: bool
+    marked: bool
 
 
 @dataclass
@@ -9,10 +22,16 @@ class Tally:
     decoded: int = 0
     reused: int = 0
     fused: int = 0
+    reordered: int = 0
     computed: int = 0
     rechecked: int = 0
     left_alone: Counter[str] = field(default_factory=Counter)
+    hits: Counter[bytes] = field(default_factory=Counter)  # Values taken from the pool, by node.
     warnings: set[str] = field(default_factory=set)
+    sightings: list[tuple[int, bytes]] = field(default_factory=list)  # Which file some samples were.
+    chains: list[tuple[Note, ...]] = field(
+        default_factory=list
+    )  # All that the worker knows, if that changed.
 
     def warn(self, text: str) -> None:
         """For the loader's process to log, once however many workers say it."""
@@ -28,5 +47,7 @@ class Tally:
         self.fused += other.fused
         self.computed += other.computed
         self.rechecked += other.rechecked
+        if other.hits:
+            self.hits.update(other.hits)
         if other.left_alone:
             self.left_alone.update(other.left_alone)

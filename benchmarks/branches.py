@@ -1,0 +1,105 @@
+"""Several jobs on data ten times the size of the pool, beside torch's loader in the same run.
+
+python -m benchmarks.branches PHOTOS
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio
+from benchmarks.memory import watch_peak
+from potluck.cli.race import Heat, Race, Result, private_server
+
+POOL = 0.1
+IMAGENET = [{"recipe": "imagenet"}] * 3
+SPEEDS = {
+    "order": ('the ImageNet recipe, "order"', "order", IMAGENET, 4),
+    "all": ('the ImageNet recipe, "all"', "all", IMAGENET, 5),
+    "recipes": (
+        'three recipes, "order"',
+        "order",
+        [{"recipe": r} for r in ("imagenet", "jitter", "resize")],
+        3.2,
+    ),
+}
+# When each job starts, in epochs of the first, and its speed.
+PACES = {
+    "late joiners": [(0, 1), (1 / 3, 1), (2 / 3, 1)],
+    "speeds of 1, 1/2 and 1/4": [(0, 1), (0, 1 / 2), (0, 1 / 4)],
+    "both": [(0, 1), (1 / 3, 1 / 2), (2 / 3, 1 / 4)],
+}
+PACED_RATE = 600  # Samples a second. Slow enough that two cores keep three jobs at their speeds.
+PACED_EPOCHS = 6
+
+
+def run(
+    race: Race, files: Files, share: str | None, jobs: Sequence[dict[str, Any]], epochs: int = 1
+) -> Result:
+    """With a new server; or, with no `share`, under torch. Every job has its own seed."""
+    with private_server(int(files.decoded_bytes * POOL)) as environment:
+        environment["POTLUCK_SHARE"] = share or ""
+        return race.run(
+            [
+                Heat(files.folder, share is not None, seed, epochs, environment=environment, extras=extras)
+                for seed, extras in enumerate(jobs)
+            ]
+        )
+
+
+def speed(race: Race, files: Files, name: str, repeats: int) -> None:
+    case, share, jobs, target = SPEEDS[name]
+    results = [(run(race, files, None, jobs), run(race, files, share, jobs)) for _ in range(repeats)]
+    print_ratio(case, [(theirs.rate(), ours.rate()) for theirs, ours in results], target)
+    print("  decodes a file:", ", ".join(f"{ours.total('decoded') / files.count:.2f}" for _, ours in results))
+
+
+def paces(race: Race, files: Files) -> None:
+    epoch_s = files.count / PACED_RATE
+    for case, starts in PACES.items():
+        jobs = [{"delay_s": start * epoch_s, "rate": speed * PACED_RATE} for start, speed in starts]
+        for job in jobs[1:]:
+            job["until_s"] = PACED_EPOCHS * epoch_s
+        result = run(race, files, "order", jobs, PACED_EPOCHS)
+        samples = [sum(lap.samples for lap in job) for job in result.laps]
+        ratio = result.total("decoded") / samples[0]
+        print(
+            f"{case}: {ratio:.3f} decodes for each sample of the fastest job, target 1.25; samples {samples}"
+        )
+
+
+def curve(race: Race, files: Files, counts: Sequence[int]) -> None:
+    print("jobs, loader, images/s, ratio, decodes a file, peak MB not counting the pool")
+    for count in counts:
+        for share in (None, "exact", "order", "all"):
+            with watch_peak() as peak:
+                result = run(race, files, share, IMAGENET[:1] * count)
+            if share is None:
+                baseline = result.rate()
+            megabytes = (peak.bytes - bool(share) * files.decoded_bytes * POOL) / 1e6
+            figures = f"{result.rate():,.0f}, {result.rate() / baseline:.1f}x, {result.total('decoded') / files.count:.2f}"
+            print(f"{count}, {share or 'torch'}, {figures}, {megabytes:,.0f}", flush=True)
+
+
+def main() -> None:
+    arguments = parser(__doc__, [*SPEEDS, "paces", "curve"])
+    arguments.add_argument("--jobs", type=int, nargs="+", default=[1, 2, 3, 4, 8], help="for the curve")
+    options = arguments.parse_args()
+    print(describe_machine())
+    most = max([3, *options.jobs]) if "curve" in options.cases else 3
+    with (
+        contextlib.closing(Race(most, "benchmarks.runner")) as race,
+        distinct_files(options.photos, options.files) as files,
+    ):
+        print(f"{files.count:,} files, {files.decoded_bytes / 1e6:,.0f} MB decoded")
+        for name in SPEEDS:
+            if name in options.cases:
+                speed(race, files, name, options.repeats)
+        if "paces" in options.cases:
+            paces(race, files)
+        if "curve" in options.cases:
+            curve(race, files, options.jobs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Later epochs over files that are not in the page cache, beside torch's loader in the same run.
+
+python -m benchmarks.storage PHOTOS
+"""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio
+from potluck.cli.race import Heat, Race, private_server
+from potluck.steps.files import SETTLED_S
+
+RECIPES = ["imagenet", "validation"]
+
+
+def drop_from_cache(files: Files) -> None:
+    for path in Path(files.folder).glob("*/*"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def bytes_read() -> int:
+    return 1024 * int(dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())["pgpgin"])
+
+
+def uncached_epoch(race: Race, files: Files, heat: Heat) -> tuple[float, float]:
+    """Images a second, and kilobytes read from storage for each."""
+    drop_from_cache(files)
+    before = bytes_read()
+    return race.run([heat]).rate(), (bytes_read() - before) / files.count / 1000
+
+
+def main() -> None:
+    options = parser(__doc__, RECIPES).parse_args()
+    print(describe_machine())
+    with (
+        contextlib.closing(Race(1, "benchmarks.runner")) as race,
+        distinct_files(options.photos, options.files) as files,
+    ):
+        os.sync()  # Pages that are yet to be written can't be dropped.
+        time.sleep(SETTLED_S)
+        for recipe in options.cases:
+            with private_server(int(1.25 * files.decoded_bytes)) as environment:
+                theirs, ours = (
+                    Heat(files.folder, potluck, 0, environment=environment, extras={"recipe": recipe})
+                    for potluck in (False, True)
+                )
+                race.run([ours])
+                runs = [
+                    [uncached_epoch(race, files, h) for h in (theirs, ours)] for _ in range(options.repeats)
+                ]
+            print_ratio(f"{recipe}, data fits the pool", [(a[0], b[0]) for a, b in runs], None)
+            print(
+                f"  read from storage for each image: torch {runs[-1][0][1]:.0f} kB, Potluck {runs[-1][1][1]:.0f} kB"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Numbering a dataset's samples in a way that other jobs are likely to share.
+
+`Subset` and `ConcatDataset` are unwrapped to their bases. A base that lists its files is numbered by their
+sorted paths, and any other by its own indices. This is only a hint: it can't change any data.
+"""
+
+import os
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
+
+Numbers = NDArray[np.int64]
+
+
+class _Base:
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.size = _length(dataset)
+        lists = [items for items in getattr(dataset, "__dict__", {}).values() if type(items) in (list, tuple)]
+        files: Any = max((items for items in lists if items and _is_file(items[0])), key=len, default=[])
+        self._files = files if len(files) == self.size else []
+        paths = _paths(files)
+        ends = [os.path.realpath(end) for end in (min(paths), max(paths))] if paths else None
+        self.paths = _digest(ends) if ends else ""
+        self._ranks: Numbers | None = None
+
+    def numbers(self, indices: Numbers) -> Numbers:
+        if self._files and self._ranks is None:
+            paths = _paths(self._files)
+            self._ranks = np.empty(len(paths), np.int64)
+            self._ranks[sorted(range(len(paths)), key=paths.__getitem__)] = np.arange(len(paths))
+        return indices if self._ranks is None else self._ranks[indices]
+
+
+class Samples:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._bases = {id(base): _Base(base) for base in _bases(dataset)}
+        # Two objects for the same files are one base. Without paths, there is no telling.
+        names = {
+            n: (base.paths, base.size, 0 if base.paths else place)
+            for place, (n, base) in enumerate(self._bases.items())
+        }
+        starts, self.size = {}, 0
+        for name in sorted(set(names.values())):
+            starts[name], self.size = self.size, self.size + name[1]
+        self._starts = {n: starts[name] for n, name in names.items()}
+        self.length = self._bases[id(dataset)].size if id(dataset) in self._bases else _length(dataset)
+        known = [paths for paths, _, _ in starts if paths]
+        self.hint = f"{self.size}:{known[0] if len(known) == 1 else _digest(known) if known else ''}"
+
+    def numbers(self, indices: Numbers) -> Numbers | None:
+        """None if the indices, or the dataset's parts, are not what they seemed."""
+        try:
+            numbers = self._unwrap(self._dataset, indices)
+        except (IndexError, KeyError, TypeError, ValueError, RuntimeError):
+            return None
+        return numbers if not len(numbers) or 0 <= numbers.min() <= numbers.max() < self.size else None
+
+    def _unwrap(self, dataset: Any, indices: Numbers) -> Numbers:
+        if not len(indices):
+            return indices
+        if _is_subset(dataset):
+            return self._unwrap(
+                dataset.dataset, np.array([dataset.indices[i] for i in indices.tolist()], np.int64)
+            )
+        if not _is_concatenation(dataset):
+            return self._starts[id(dataset)] + self._bases[id(dataset)].numbers(indices)
+        numbers, start = np.full(len(indices), -1), 0
+        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+            inside = (start <= indices) & (indices < end)
+            numbers[inside], start = self._unwrap(part, indices[inside] - start), end
+        return numbers
+
+
+def _is_subset(dataset: Any) -> bool:
+    return isinstance(dataset, Subset) and {"dataset", "indices"} <= vars(dataset).keys()
+
+
+def _is_concatenation(dataset: Any) -> bool:
+    return isinstance(dataset, ConcatDataset) and {"datasets", "cumulative_sizes"} <= vars(dataset).keys()
+
+
+def _bases(dataset: Any) -> list[Any]:
+    if _is_subset(dataset):
+        return _bases(dataset.dataset)
+    return (
+        [base for part in dataset.datasets for base in _bases(part)]
+        if _is_concatenation(dataset)
+        else [dataset]
+    )
+
+
+def _length(dataset: Any) -> int:
+    try:
+        return 0 if isinstance(dataset, IterableDataset) else len(dataset)
+    except Exception:  # With a sampler of its own, a dataset needs no working length.
+        return 0
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii(value).encode())
+
+
+def _path(item: Any) -> Any:
+    """Datasets list either paths or, like `ImageFolder`, pairs of a path and a label."""
+    return item[0] if type(item) in (list, tuple) and item else item
+
+
+def _paths(files: Any) -> list[str]:
+    return [str(path) if isinstance(path := _path(item), str | PurePath) else "" for item in files]
+
+
+def _is_file(item: object) -> bool:
+    return isinstance(path := _path(item), str | PurePath) and os.path.isfile(path)

@@ -1,0 +1,58 @@
+"""Guessing which jobs read the same samples. Pure. A wrong guess loses sharing and can't change any data.
+
+A job's hint is `SIZE:PATHS`, where PATHS is a hash of its file names, or empty if they aren't known.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+
+_MOST_WITNESSES = 1 << 16
+_LEAST_CONFLICTS = 3
+
+
+def choose_dataset(
+    hint: str, hints_by_dataset: Mapping[str, Collection[str]], refuted: Collection[str]
+) -> str:
+    """The dataset that a job with this hint joins: one that has jobs already, if it may be the same."""
+    candidates = [name for name, hints in hints_by_dataset.items() if name not in refuted and hints]
+    for fits in (str.__eq__, _may_match):
+        for name in candidates:
+            if any(fits(hint, other) for other in hints_by_dataset[name]) and all(
+                _may_match(hint, other) for other in hints_by_dataset[name]
+            ):
+                return name
+    name = hint
+    while name in refuted or hints_by_dataset.get(name):
+        name += "+"
+    return name
+
+
+def _may_match(hint: str, other: str) -> bool:
+    (size, _, paths), (other_size, _, other_paths) = hint.partition(":"), other.partition(":")
+    return size == other_size and (paths == other_paths or not paths or not other_paths)
+
+
+class Witnesses:
+    """Which file each job found at some samples. Jobs that keep finding different ones are apart."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[str, bytes]] = {}
+        self._doubt: Counter[frozenset[str]] = Counter()  # Conflicts less agreements, for each two jobs.
+
+    def contradicted(self, job: str, sightings: Iterable[tuple[int, bytes]]) -> str | None:
+        """Another job whose samples are evidently not this one's."""
+        for sample, key in sightings:
+            witness, seen = self._seen.get(sample, (job, key))
+            if witness == job:
+                if len(self._seen) < _MOST_WITNESSES:
+                    self._seen[sample] = (job, key)
+                continue
+            pair = frozenset((job, witness))
+            self._doubt[pair] += 1 if seen != key else -1
+            if self._doubt[pair] >= _LEAST_CONFLICTS:
+                return witness
+        return None
+
+    def forget(self, job: str) -> None:
+        self._seen = {sample: seen for sample, seen in self._seen.items() if seen[0] != job}
+        self._doubt = Counter({pair: doubt for pair, doubt in self._doubt.items() if job not in pair})

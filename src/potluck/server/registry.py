@@ -1,0 +1,134 @@
+"""Which job reads which dataset, and what each event of a job means for its order, tree and budget. Pure."""
+
+import array
+import math
+
+from potluck.protocol import messages as m
+from potluck.protocol.survey import Chain
+from potluck.protocol.wire import ProtocolError
+from potluck.server.budget import Budget
+from potluck.server.dataset import Dataset, Job
+from potluck.server.matching import choose_dataset
+
+_MOST_IDLE_DATASETS = 32  # Their trees remember what was published, for jobs that come back.
+_MOST_BRANCHES = 1000
+_WINDOW_IN_FLIGHTS = 2  # A value must outlast the queue of the job that made it, and of the one that follows.
+
+
+class Registry:
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self.jobs: dict[str, Job] = {}
+        self._datasets: dict[str, Dataset] = {}
+        self._dataset_of: dict[str, Dataset] = {}
+        self.replanned: set[str] = set()  # Jobs whose workers have yet to be sent their new plan.
+
+    def dataset_name(self, job: str, hint: str) -> str:
+        """A worker may outlive its job, or its job's server."""
+        return self._dataset_of[job].name if job in self._dataset_of else hint
+
+    def join(self, job: Job, now: float) -> None:
+        hints = {name: [j.hint for j in dataset.jobs.values()] for name, dataset in self._datasets.items()}
+        name = choose_dataset(job.hint, hints, job.refuted)
+        dataset = self._datasets[name] = self._datasets.pop(name, Dataset(name))
+        self.jobs[job.name], self._dataset_of[job.name] = job, dataset
+        dataset.add(job)
+        self._budget.join(job.name, name, now)
+
+    def leave(self, name: str) -> None:
+        dataset = self._dataset_of.pop(name)
+        dataset.remove(self.jobs.pop(name))
+        self._budget.leave(name)
+        self._replan(dataset)
+        for idle in [name for name, other in self._datasets.items() if not other.jobs][:-_MOST_IDLE_DATASETS]:
+            del self._datasets[idle]
+
+    def begin_epoch(self, name: str, epoch: m.EpochBegan, now: float) -> m.Round | None:
+        job, dataset = self.jobs[name], self._dataset_of[name]
+        job.epoch, job.began_at, job.status.share = epoch, now, epoch.share
+        job.status.epoch += 1
+        self._budget.begin_epoch(name, now)
+        round_ = dataset.begin_epoch(job)
+        self._replan(dataset)
+        return round_
+
+    def finish_epoch(self, name: str, now: float) -> None:
+        job, dataset = self.jobs[name], self._dataset_of[name]
+        job.fitted = self._budget.pace(dataset.name).short_at < job.began_at
+        self._budget.finish_epoch(name, now)
+        dataset.tree.finish_epoch(name)
+        self._replan(dataset)
+
+    def observe(self, name: str, chains: list[Chain]) -> None:
+        if dataset := self._dataset_of.get(name):
+            dataset.tree.observe(name, chains)
+            self._replan(dataset)
+
+    def count(self, name: str, report: m.Report, now: float) -> float:
+        """Returns the CPU seconds that the reported reuse has saved."""
+        self._budget.note_activity(name, now)
+        if name not in self.jobs:
+            return 0.0
+        status, dataset = self.jobs[name].status, self._dataset_of[name]
+        status.samples += report.samples
+        status.decoded += report.decoded
+        status.reused += report.reused
+        if witness := dataset.witnesses.contradicted(name, report.sightings):
+            self._expel(dataset, max(name, witness, key=list(dataset.jobs).index), now)
+        return sum(dataset.tree.count_reuse(node, count) for node, count in report.hits.items())
+
+    def advice_for(self, name: str) -> m.Advice | None:
+        job, dataset = self.jobs[name], self._dataset_of[name]
+        return dataset.advice_for(job) if self._budget.pace(dataset.name).short_at > -math.inf else None
+
+    def add_to_order(self, name: str, part: m.OrderPart) -> None:
+        job = self.jobs[name]
+        if len(job.order_parts) + len(part.samples) > 4 * part.size:
+            raise ProtocolError("an epoch's order is longer than its dataset")
+        job.order_parts += part.samples
+        if part.last:
+            samples, job.order_parts = job.order_parts, bytearray()
+            self._dataset_of[name].begin_order(job, part.size, samples)
+
+    def choose(self, name: str, count: int) -> m.Chosen:
+        job, dataset = self.jobs[name], self._dataset_of[name]
+        if dataset.order is None or name not in dataset.order:
+            return m.Chosen(b"")
+        pace = self._budget.pace(dataset.name)
+        # Where the pool holds everything, jobs share it all in any order, and keep their own.
+        fits = job.fitted and pace.short_at < job.began_at
+        clock = dataset.order.clock
+        samples = dataset.order.take(name, count, None if fits else pace.clock - pace.gone_until)
+        pace.clock += dataset.order.clock - clock
+        pace.lifetime = _WINDOW_IN_FLIGHTS * dataset.samples_in_flight() if len(dataset.order) > 1 else 0
+        return m.Chosen(array.array("i", samples).tobytes())
+
+    def branches(self) -> list[m.Branch]:
+        nodes = [pair for d in self._datasets.values() for root in d.tree.roots for pair in root.walk()]
+        return [
+            m.Branch(
+                depth=depth,
+                name=node.step.name,
+                jobs=[self.jobs[name].status.number for name in node.jobs],
+                cost_us=node.facts.cost_us,
+                size=node.facts.size,
+                published=node.published,
+                reused=node.facts.reused,
+            )
+            for depth, node in nodes[:_MOST_BRANCHES]
+        ]
+
+    def _expel(self, dataset: Dataset, name: str, now: float) -> None:
+        job = self.jobs[name]
+        job.refuted.add(dataset.name)
+        self.leave(name)
+        self.join(job, now)
+        self._budget.begin_epoch(name, now)
+        self._dataset_of[name].begin_epoch(job)
+
+    def _replan(self, dataset: Dataset) -> None:
+        share = self._budget.capacity / max(1, sum(bool(other.jobs) for other in self._datasets.values()))
+        for name, plan in dataset.tree.rebuild(share / max(1, dataset.length())).items():
+            if plan != self.jobs[name].plan:
+                self.jobs[name].plan = plan
+                self.replanned.add(name)

@@ -1,0 +1,219 @@
+"""The branch tree of one dataset: the jobs' chains merged by common prefix, and what to publish. Pure.
+
+The choice minimises the CPU time of all jobs over a few epochs. A published node is computed once for all the
+jobs that pass through it and, if it isn't random and as far as the pool holds it, once for all epochs.
+Against that stand the copies in and out, and a rent for the space. So nodes are published where branches part
+and at the small end of a deterministic run.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from potluck.protocol.survey import DECODE, MOST_CHAINS, Chain, Kind, Plan, Step
+
+_EPOCHS = 4
+_WRITE_US, _WRITE_US_PER_BYTE = 50.0, 0.001  # A quarter of that is the copy, and the rest the rent.
+_READ_US, _READ_US_PER_BYTE = 20.0, 0.0001
+_INCUMBENT = 0.7  # Discounts a published node's price, so that noise in the costs doesn't change the plan.
+_MOST_REMEMBERED = 4096
+
+
+@dataclass
+class Facts:
+    """What is known of a node. It outlasts the jobs, as the node's values do."""
+
+    cost_us: float | None = None
+    size: int = 0
+    reused: int = 0
+    published_for: deque[str] = field(default_factory=lambda: deque(maxlen=8))  # Whose draws, if any.
+
+
+@dataclass(eq=False)
+class Node:
+    step: Step
+    facts: Facts
+    cost_us: float
+    children: dict[tuple[bytes, str], "Node"] = field(default_factory=dict)
+    jobs: dict[str, float] = field(default_factory=dict)  # With their weights.
+    ending: dict[str, float] = field(default_factory=dict)  # Those whose chain ends here.
+    kind: Kind = "fixed"  # Random or private also if an earlier step is.
+    luck: str = ""  # Of its jobs, if it is random.
+    published: bool = False
+
+    def walk(self, depth: int = 0) -> Iterator[tuple[int, "Node"]]:
+        yield depth, self
+        for child in self.children.values():
+            yield from child.walk(depth + 1)
+
+
+@dataclass
+class _Job:
+    luck: str = ""  # Equal for jobs that make the same draws.
+    weight: float = 1.0  # The share of the samples that it reads. Ranks of one job add up to 1.
+    chains: dict[bytes, Chain] = field(default_factory=dict)  # By their last node.
+    outdated: bool = False  # Its chains are last epoch's.
+
+
+class Tree:
+    def __init__(self) -> None:
+        self._jobs: dict[str, _Job] = {}
+        self._facts: dict[bytes, Facts] = {}
+        self._published: set[bytes] = set()
+        self.roots: list[Node] = []
+
+    def begin_epoch(self, name: str, luck: str, weight: float) -> None:
+        job = self._jobs.setdefault(name, _Job())
+        job.luck, job.weight, job.outdated = luck, weight, True
+
+    def finish_epoch(self, name: str) -> None:
+        if job := self._jobs.get(name):
+            job.luck = name  # It has no more use for this epoch's draws.
+
+    def leave(self, name: str) -> None:
+        self._jobs.pop(name, None)
+
+    def observe(self, name: str, chains: list[Chain]) -> None:
+        if (job := self._jobs.get(name)) is None:
+            return
+        if job.outdated and chains:
+            job.chains, job.outdated = {}, False
+        for chain in chains:
+            if chain[-1].node in job.chains or len(job.chains) < MOST_CHAINS:
+                job.chains[chain[-1].node] = chain
+                for step in chain:
+                    self._learn(step)
+
+    def count_reuse(self, node: bytes, count: int) -> float:
+        """Returns the CPU seconds saved. A decode that a later node spared is counted under the decode."""
+        if node not in self._facts:
+            return 0.0
+        self._facts[node].reused += count
+        for job in self._jobs.values():
+            for chain in job.chains.values():
+                nodes = [step.node for step in chain]
+                if node in nodes:
+                    spared = [n for n in nodes[: nodes.index(node) + 1] if n != DECODE or n == node]
+                    return count * sum(self._known(n).cost_us or 0 for n in spared) / 1e6
+        return 0.0
+
+    def rebuild(self, bytes_per_sample: float) -> dict[str, Plan]:
+        """Each job's plan, when the pool has this much room for each sample of the dataset."""
+        self.roots = self._merge()
+        for root in self.roots:
+            choice = _Choice(bytes_per_sample, self._published, windowed=len(self._jobs) > 1)
+            for node in choice.best(root, 0.0)[1]:
+                node.published = True
+            choice.prune(root)
+        nodes = [node for root in self.roots for _, node in root.walk()]
+        self._published = {node.step.node for node in nodes if node.published}
+        for node in nodes:
+            if node.published and node.luck not in node.facts.published_for:
+                node.facts.published_for.append(node.luck)
+        return {name: _plan([node for node in nodes if name in node.jobs]) for name in self._jobs}
+
+    def _known(self, node: bytes) -> Facts:
+        return self._facts.get(node) or Facts()
+
+    def _learn(self, step: Step) -> None:
+        facts = self._facts[step.node] = self._facts.pop(step.node, Facts())  # The newest last.
+        if step.cost_us is not None:
+            facts.cost_us = _blend(facts.cost_us, step.cost_us)
+        if step.size is not None:
+            facts.size = round(_blend(facts.size or None, step.size))
+        if len(self._facts) > _MOST_REMEMBERED:
+            del self._facts[next(iter(self._facts))]
+
+    def _merge(self) -> list[Node]:
+        top = Node(Step(b"", "", "fixed", None, None), Facts(), 0)
+        for name, job in self._jobs.items():
+            for chain in job.chains.values():
+                node = top
+                for step in chain:
+                    node = self._child(node, step, name, job)
+                    node.jobs[name] = job.weight
+                node.ending[name] = job.weight
+        return list(top.children.values())
+
+    def _child(self, parent: Node, step: Step, name: str, job: _Job) -> Node:
+        owner = {"random": job.luck, "private": name}.get(step.kind, "")
+        if (step.node, owner) not in parent.children:
+            facts = self._known(step.node)
+            inherited = parent.kind in ("random", "private") and step.kind != "private"
+            cost = _guess_cost(step, facts, parent) if facts.cost_us is None else facts.cost_us
+            kind = parent.kind if inherited else "fixed" if step.kind == "cheap" else step.kind
+            luck = job.luck if kind == "random" else ""
+            parent.children[step.node, owner] = Node(step, facts, cost, kind=kind, luck=luck)
+        return parent.children[step.node, owner]
+
+
+def _blend(old: float | None, new: float) -> float:
+    return new if old is None else old + (new - old) / 4
+
+
+def _guess_cost(step: Step, facts: Facts, parent: Node) -> float:
+    """A first run is too slow to go by, and the first plan can't wait for more."""
+    if step.node == DECODE:
+        return 100 + 0.002 * facts.size
+    return 30 + 0.0004 * parent.facts.size if "Resize" in step.name else 0
+
+
+class _Choice:
+    def __init__(self, bytes_per_sample: float, incumbents: set[bytes], windowed: bool) -> None:
+        self._windowed = windowed
+        self._room = bytes_per_sample
+        self._incumbents = incumbents
+        self._answers: dict[tuple[Node, float], tuple[float, list[Node]]] = {}
+
+    def best(self, node: Node, input_us: float) -> tuple[float, list[Node]]:
+        """The least time for this subtree, and the nodes that give it, if each input costs `input_us`."""
+        if (node, input_us) not in self._answers:
+            options = [self._below(node, input_us + node.cost_us)]
+            if node.kind != "private" and node.step.kind != "cheap":
+                options.append(self._publishing(node, input_us + node.cost_us))
+            self._answers[node, input_us] = min(options, key=lambda option: option[0])
+        return self._answers[node, input_us]
+
+    def prune(self, node: Node) -> bool:
+        """Returns whether every chain through the node meets a published one, there or later."""
+        covered = all([self.prune(child) for child in node.children.values()]) and not node.ending  # noqa: C419
+        heirs = list(_nearest_published(node))
+        # With one heir the two would only compete for space, unless this one saves work in later epochs.
+        if covered and len(heirs) == 1 and (heirs[0].kind == node.kind or self._kept_share(node) < 1):
+            node.published = False
+        elif node.kind == "marked" or (node.step.node == DECODE and not covered):
+            node.published = True
+        return covered or node.published
+
+    def _below(self, node: Node, value_us: float) -> tuple[float, list[Node]]:
+        children = [self.best(child, value_us) for child in node.children.values()]
+        time = _EPOCHS * sum(node.ending.values()) * value_us + sum(time for time, _ in children)
+        return time, [chosen for _, nodes in children for chosen in nodes]
+
+    def _publishing(self, node: Node, value_us: float) -> tuple[float, list[Node]]:
+        size, readers, kept = node.facts.size, sum(node.jobs.values()), self._kept_share(node)
+        computed = min(readers, 1) * (1 + (_EPOCHS - 1) * (1 - kept))
+        # A job on its own has no window: it writes what the pool keeps, and no more.
+        written = computed if self._windowed or not kept else min(readers, 1) * kept
+        write_us = (_WRITE_US + _WRITE_US_PER_BYTE * size) * (
+            _INCUMBENT if node.step.node in self._incumbents else 1
+        )
+        read_us = (_READ_US + _READ_US_PER_BYTE * size) * (1 - computed / (_EPOCHS * readers))
+        time, nodes = self._below(node, read_us)
+        return time + computed * value_us + written * write_us, [node, *nodes]
+
+    def _kept_share(self, node: Node) -> float:
+        return 0.0 if node.kind == "random" else min(1.0, self._room / max(node.facts.size, 1))
+
+
+def _nearest_published(node: Node) -> Iterator[Node]:
+    for child in node.children.values():
+        yield from [child] if child.published else _nearest_published(child)
+
+
+def _plan(nodes: list[Node]) -> Plan:
+    later = [node for node in nodes if node.step.node != DECODE and node.kind not in ("marked", "private")]
+    earlier = (node for node in later if node.luck in node.facts.published_for)
+    publish = frozenset(node.step.node for node in later if node.published)
+    withhold = any(node.step.node == DECODE and not node.published for node in nodes)
+    return Plan(publish, publish | {node.step.node for node in earlier}, withhold)

@@ -1,0 +1,51 @@
+"""Timing the steps of one run of a chain, in this thread's CPU time."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+
+
+@dataclass
+class Lap:
+    name: str
+    no_kernel: str | None
+    size: int
+    cost_s: float
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.laps: list[Lap] = []
+        self._fused: list[Lap] = []  # Those whose kernel has yet to run.
+        self._began = 0.0
+
+    def start(self) -> None:
+        self._began = time.thread_time()
+
+    def stop(self, name: str, no_kernel: str | None, size: int) -> None:
+        self.laps.append(Lap(name, no_kernel, size, self._lap()))
+        if no_kernel is None:
+            self._fused.append(self.laps[-1])
+
+    def stop_kernel(self) -> None:
+        """One kernel does several steps. Its time goes to the resize, which takes most of it."""
+        cost_s, fused, self._fused = self._lap(), self._fused, []
+        if fused:
+            next((lap for lap in reversed(fused) if "Resize" in lap.name), fused[-1]).cost_s += cost_s
+
+    def _lap(self) -> float:
+        began, self._began = self._began, time.thread_time()
+        return self._began - began
+
+
+def size_of(value: object) -> int:
+    if isinstance(value, Image.Image):
+        return value.width * value.height * Image.getmodebands(value.mode)
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size()
+    if type(value) is list or type(value) is tuple:
+        return sum(size_of(item) for item in value[:100] if not isinstance(item, list | tuple))
+    return value.nbytes if type(value) is np.ndarray else 0

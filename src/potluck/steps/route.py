@@ -1,0 +1,47 @@
+"""The nodes of a chain: its first steps, for as long as their results can be named by a key.
+
+A node's key is made of the file's key and the tokens of all the steps up to it. From the first random step
+on, it also holds the state of torch's generator before the chain, which decides every draw. Such a node's
+value carries the state after it. So a job that takes the value is left exactly as if it had made the draws,
+and no step needs code of its own to be shared.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import xxhash
+
+from potluck.protocol.survey import LONGEST_CHAIN
+from potluck.steps.chain import Examined
+from potluck.steps.tokens import Tokens
+
+
+class Stop(NamedTuple):
+    examined: Examined
+    node: bytes
+    digest: bytes  # Of the steps up to and including this one.
+    draws: bool  # Whether this step is random.
+    random: bool  # Whether it or an earlier one is.
+
+
+class Route(NamedTuple):
+    stops: list[Stop]
+    obstacle: str | None  # Why the next step, if there is one, is no node.
+
+
+def trace(steps: Iterable[Examined], tokens: Tokens) -> tuple[Route, Iterator[Examined]]:
+    """The route, and the steps that come after it."""
+    rest = iter(steps)
+    if (digest := tokens.surroundings) is None:
+        return Route([], "functions of torchvision or Pillow have been patched"), rest
+    stops: list[Stop] = []
+    for examined in rest:
+        token = tokens.of(examined) if len(stops) < LONGEST_CHAIN - 1 else "the chain is too long"
+        if isinstance(token, str):
+            return Route(stops, token), itertools.chain([examined], rest)
+        digest = xxhash.xxh3_128_digest(digest + token.digest)
+        stops.append(
+            Stop(examined, digest[:8], digest, token.random, token.random or any(s.draws for s in stops))
+        )
+    return Route(stops, None), rest

@@ -1,0 +1,135 @@
+"""One worker's picture of its chains in one epoch: the steps, their cost and their size."""
+
+import statistics
+from collections import deque
+from dataclasses import dataclass, field
+
+import xxhash
+
+from potluck.protocol.survey import DECODE, LONGEST_CHAIN, MOST_CHAINS, Kind, Plan, Step
+from potluck.steps.chain import name_of
+from potluck.steps.meter import Lap, Meter
+from potluck.steps.pending import Reading
+from potluck.steps.route import Route
+from potluck.steps.tally import Note
+
+_FIRST_RUNS = 8
+_THEN_EVERY = 37  # A prime, so that each of a sample's several chains has its turn.
+_NO_KEY = "its input is not a file as it was decoded"
+_AFTER_UNKNOWN = "it follows a step that is not shared"
+
+
+def _is_due(count: int) -> bool:
+    return count <= _FIRST_RUNS or count % _THEN_EVERY == 0
+
+
+@dataclass
+class _Record:
+    name: str
+    kind: Kind
+    no_kernel: str | None = None
+    not_shared: str | None = None
+    marked: bool = False
+    costs: deque[float] = field(default_factory=lambda: deque(maxlen=31))
+    timings: int = 0
+    sizes: int = 0
+    total_size: int = 0
+
+    def add(self, cost_s: float | None, size: int) -> None:
+        self.sizes, self.total_size = self.sizes + 1, self.total_size + size
+        if cost_s is not None:
+            self.timings += 1
+            if self.timings > 1:  # The first run also pays for checks, tables and buffers.
+                self.costs.append(cost_s)
+
+    @property
+    def size(self) -> int | None:
+        return self.total_size // self.sizes if self.sizes else None
+
+
+class Surveyor:
+    def __init__(self) -> None:
+        self._records: dict[bytes, _Record] = {}
+        self._chains: dict[bytes, list[bytes]] = {}  # By their last node.
+        self._runs = 0
+        self.changed = False
+
+    def meter(self) -> Meter | None:
+        """For the runs that are to be timed."""
+        self._runs += 1
+        return Meter() if _is_due(self._runs) else None
+
+    def size_of(self, node: bytes) -> int:
+        return (record.size or 0) if (record := self._records.get(node)) else 0
+
+    def note_decode(self, cost_s: float | None, size: int) -> None:
+        record = self._records.get(DECODE) or self._records.setdefault(DECODE, _Record("decode", "fixed"))
+        record.add(cost_s, size)
+        self.changed |= _is_due(record.sizes)
+
+    def note_marked(
+        self, name: str, node: bytes, cost_s: float | None, size: int, reason: str | None
+    ) -> None:
+        if node in self._chains or len(self._chains) < MOST_CHAINS - 1:
+            record = self._records.setdefault(node, _Record(name, "marked", marked=True))
+            self.changed |= _is_due(record.sizes) or reason != record.not_shared
+            record.kind, record.not_shared = "private" if reason else "marked", reason
+            record.add(cost_s, size)
+            self._chains[node] = [node]
+
+    def note_run(self, route: Route, keyed: bool, skipped: int, laps: list[Lap]) -> bool:
+        """`laps` are those of the steps after the `skipped` ones. Returns whether the chain is new."""
+        keyed = keyed and DECODE in self._records
+        if not keyed and self._has_keyed_chain():
+            return False  # The odd greyscale photo, which was converted on the way.
+        nodes = [DECODE, *(stop.node for stop in route.stops)] if keyed else []
+        stops = route.stops if keyed else []
+        for lap in laps[len(stops) - skipped :]:
+            nodes.append(xxhash.xxh3_64_digest(b"".join(nodes[-1:]) + lap.name.encode(errors="replace")))
+        nodes = nodes[:LONGEST_CHAIN]
+        new = bool(nodes) and nodes[-1] not in self._chains
+        if not nodes or (new and len(self._chains) >= MOST_CHAINS - 1):
+            return False
+        if keyed and not self._has_keyed_chain():
+            self._chains = {last: chain for last, chain in self._chains.items() if self._records[last].marked}
+        self._chains[nodes[-1]], self.changed = nodes, True
+        self._note_steps(nodes[keyed:], route if keyed else Route([], _NO_KEY), [None] * skipped + [*laps])
+        return new
+
+    def notes(self, plan: Plan | None) -> list[tuple[Note, ...]]:
+        """`plan` is None where there is no pool."""
+        alone = [[DECODE]] if DECODE in self._records and not self._has_keyed_chain() else []
+        return [tuple(self._note(node, plan) for node in chain) for chain in [*alone, *self._chains.values()]]
+
+    def _note_steps(self, nodes: list[bytes], route: Route, laps: list[Lap | None]) -> None:
+        for place, (node, lap) in enumerate(zip(nodes, laps, strict=False)):
+            if place < len(route.stops):
+                step, verdict = route.stops[place].examined
+                fallback = _Record(name_of(step), "fixed", verdict if isinstance(verdict, str) else None)
+                record = self._records.setdefault(node, fallback)
+                cheap = lap and not lap.no_kernel and isinstance(verdict, Reading) and verdict.move is None
+                record.kind = "random" if route.stops[place].draws else "cheap" if cheap else "fixed"
+            else:
+                reason = route.obstacle if place == len(route.stops) or not route.stops else _AFTER_UNKNOWN
+                record = self._records.setdefault(
+                    node, _Record(lap.name if lap else "", "private", None, reason)
+                )
+            if lap:
+                record.no_kernel = lap.no_kernel
+                record.add(lap.cost_s, lap.size)
+
+    def _note(self, node: bytes, plan: Plan | None) -> Note:
+        record = self._records[node]
+        average = (
+            statistics.fmean if node == DECODE else statistics.median
+        )  # Photos differ, and steps hiccup.
+        cost_us = average(record.costs) * 1e6 if record.costs else None
+        name = record.name[:100].encode(errors="replace").decode()
+        published = plan is not None and (
+            not plan.withhold_decodes if node == DECODE else record.kind == "marked" or node in plan.publish
+        )
+        step = Step(node, name, record.kind, cost_us, record.size)
+        return Note(step, record.no_kernel, record.not_shared, published, record.marked)
+
+    def _has_keyed_chain(self) -> bool:
+        return any(chain[0] == DECODE for chain in self._chains.values())

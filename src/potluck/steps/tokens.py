@@ -1,0 +1,192 @@
+"""Naming a torchvision step by all that its result depends on, so that the result can be shared.
+
+`repr` and pickle both give false matches, so a token is built from the step's attributes, and only from plain
+data. Anything else makes the step unknown.
+"""
+
+import enum
+import sys
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL
+import torch
+import xxhash
+
+from potluck.steps.chain import Examined
+from potluck.steps.known import V1, libraries_intact
+from potluck.steps.levels import keeps_subclasses
+from potluck.steps.originals import is_hooked, is_original
+
+DETERMINISTIC = frozenset(
+    """CenterCrop ClampBoundingBoxes ClampKeyPoints Compose ConvertBoundingBoxFormat ConvertImageDtype
+    FiveCrop Grayscale Identity LinearTransformation Normalize PILToTensor Pad RGB Resize SetClampingMode
+    TenCrop ToDtype ToImage ToPILImage ToPureTensor ToTensor UniformTemporalSubsample""".split()  # noqa: SIM905
+)
+# These draw from torch's generator alone. v1's RandomChoice and RandomOrder use Python's, and are left out.
+RANDOM = frozenset(
+    """AugMix AutoAugment ColorJitter ElasticTransform GaussianBlur GaussianNoise JPEG RandAugment
+    RandomAdjustSharpness RandomAffine RandomApply RandomAutocontrast RandomChannelPermutation RandomCrop
+    RandomEqualize RandomErasing RandomGrayscale RandomHorizontalFlip RandomInvert RandomPerspective
+    RandomPhotometricDistort RandomPosterize RandomResize RandomResizedCrop RandomRotation RandomShortestSize
+    RandomSolarize RandomVerticalFlip RandomZoomOut ScaleJitter TrivialAugmentWide""".split()  # noqa: SIM905
+)
+_RANDOM_IN_V2 = frozenset({"RandomChoice", "RandomOrder"})
+
+_ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype})
+_MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}
+_LARGEST_ARRAY = 4 << 20
+_DEEPEST = 12
+_IMAGE_CODE = (V1, "PIL.Image", "PIL.ImageOps", "PIL.ImageEnhance", "PIL.ImageFilter")
+
+
+class Token(NamedTuple):
+    digest: bytes
+    random: bool
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class Tokens:
+    """For one batch, during which the libraries' classes and modules are taken to stay as they are."""
+
+    def __init__(self) -> None:
+        self._classes: dict[type, str] = {}
+        self._random = False
+        self._original = _image_code_is_original()
+
+    @property
+    def surroundings(self) -> bytes | None:
+        """What every step's result may depend on. None if the libraries' code has been patched."""
+        intact = self._original and libraries_intact() and not torch._C._len_torch_function_stack()
+        return _settings() if intact else None
+
+    def of(self, examined: Examined) -> Token | str:
+        """Or the reason why the step's results can't be shared."""
+        step, verdict = examined
+        self._random = False
+        # Sums and convolutions round differently with more threads. Steps that have kernels make neither.
+        threads = torch.get_num_threads() if isinstance(verdict, str) else ""
+        try:
+            return Token(xxhash.xxh3_128_digest(f"{self._step(step, 0)}{threads}".encode()), self._random)
+        except _NotPlain as reason:
+            return str(reason)
+
+    def _step(self, step: object, depth: int) -> str:
+        cls = type(step)
+        name, ours = cls.__name__, cls.__module__.startswith(V1)
+        random = name in RANDOM or (name in _RANDOM_IN_V2 and ".v2." in cls.__module__)
+        if not ours or not (random or name in DETERMINISTIC):
+            raise _NotPlain("it may depend on anything; if it is pure, mark it with potluck.shared")
+        if is_hooked(step):
+            raise _NotPlain("it has hooks")
+        self._random |= random
+        if cls not in self._classes:
+            self._classes[cls] = self._class(cls)
+        fields = (f"{k}={self._data(v, depth + 1)}" for k, v in vars(step).items() if k not in _MODULE_STATE)
+        return f"{self._classes[cls]}({','.join(fields)})"
+
+    def _class(self, cls: type) -> str:
+        """Class attributes count too: scripts edit `RandAugment`'s table of operations."""
+        owners = [owner for owner in cls.__mro__ if owner.__module__.startswith(V1)]
+        members = [
+            (k, v) for owner in owners for k, v in vars(owner).items() if k == "__call__" or k[:2] != "__"
+        ]
+        return xxhash.xxh3_128_hexdigest(f"{cls.__module__}.{cls.__name__}{self._data(members, 0)}".encode())
+
+    def _data(self, value: Any, depth: int) -> str:
+        cls = type(value)
+        if cls in _ATOMS:
+            return repr(value)
+        if depth > _DEEPEST:
+            raise _NotPlain("its parameters are nested too deeply")
+        if cls is list or cls is tuple or cls is torch.nn.ModuleList:
+            return f"{cls.__name__}[{','.join([self._data(item, depth + 1) for item in value])}]"
+        if cls is dict:
+            return "dict" + self._data(list(value.items()), depth)
+        if cls.__module__.startswith(V1):
+            return repr(value) if isinstance(value, enum.Enum) else self._step(value, depth)
+        return self._other(getattr(value, "__func__", value) if cls in (staticmethod, classmethod) else value)
+
+    def _other(self, value: Any) -> str:
+        if type(value) is FunctionType and is_original(value):
+            return f"{value.__module__}.{value.__qualname__}:{value.__code__.co_firstlineno}"
+        if isinstance(value, type) and value.__module__.partition(".")[0] in (
+            "torch",
+            "torchvision",
+            "PIL",
+            "numpy",
+        ):
+            return repr(value)
+        if isinstance(value, enum.IntEnum) or (isinstance(value, np.generic) and value.dtype.kind in "biuf"):
+            return f"{type(value).__name__}:{value!r}"
+        array = value
+        if (
+            type(value) is torch.Tensor
+            and value.is_cpu
+            and not value.requires_grad
+            and value.dtype != torch.bfloat16
+        ):
+            array = value.numpy(force=True) if value.layout == torch.strided else None
+        if type(array) is np.ndarray and array.dtype.kind in "biuf" and array.nbytes <= _LARGEST_ARRAY:
+            content = xxhash.xxh3_128_hexdigest(array.tobytes())
+            return f"{type(value).__name__}:{array.dtype}{array.shape}{array.strides}{content}"
+        raise _NotPlain("it has been patched, or its parameters are not plain data")
+
+
+def _settings() -> bytes:
+    settings = (
+        sys.modules["torchvision"].__version__,
+        torch.__version__,
+        PIL.__version__,
+        np.__version__,
+        torch._C._get_cpu_capability(),
+        torch._C._get_mkldnn_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch._C._get_fp32_precision_getter("mkldnn", "matmul"),
+        torch.get_default_dtype(),
+        keeps_subclasses(),
+    )
+    return xxhash.xxh3_128_digest(repr(settings).encode())
+
+
+class _Audit:
+    module_count = 0
+    namespaces: list[Any] = []  # noqa: RUF012
+    seen: list[int] = []  # noqa: RUF012
+    kept_alive: list[object] = []  # noqa: RUF012
+    original = False
+
+
+def _image_code_is_original() -> bool:
+    if len(sys.modules) != _Audit.module_count:
+        _Audit.module_count, _Audit.namespaces = len(sys.modules), list(_namespaces())
+    members = [member for namespace in _Audit.namespaces for member in list(namespace.values())]
+    if (identities := list(map(id, members))) != _Audit.seen:
+        _Audit.original = not any(map(_is_foreign, members))
+        _Audit.seen, _Audit.kept_alive = identities, members
+    return _Audit.original
+
+
+def _namespaces() -> Iterator[Any]:
+    for name, module in list(sys.modules.items()):
+        if name in _IMAGE_CODE or (name.startswith(V1) and "functional" in name):
+            yield vars(module)
+    yield vars(sys.modules["PIL.Image"].Image)
+
+
+def _is_foreign(member: Any) -> bool:
+    """A function that comes neither from these libraries nor from Python's own."""
+    if not callable(member) or isinstance(member, type) or is_original(member):
+        return False
+    home = (
+        member.__globals__.get("__name__", "")
+        if isinstance(member, FunctionType)
+        else type(member).__module__
+    )
+    package = home.partition(".")[0]
+    return package in ("unittest", "functools") or package not in (*sys.stdlib_module_names, "torch", "numpy")
