@@ -13,7 +13,7 @@ from potluck.loader.seeding import Seeds, seed_all, seed_torch
 from potluck.loader.stacking import Stacker
 from potluck.protocol.messages import Report
 from potluck.seams import collate, patches
-from potluck.seams.datasets import sealed_chains
+from potluck.seams.datasets import opens_plainly, sealed_chains
 from potluck.seams.fetch import Fetch
 from potluck.steps.surveyor import Surveyor
 from potluck.steps.tally import Tally
@@ -96,9 +96,11 @@ class Fetcher:
             )
 
     def _prepare(self, fetch: Fetch, size: int) -> None:
-        if not (chains := sealed_chains(self._dataset)) or not collate.is_default(self._recipe.collate_fn):
+        if not (chains := sealed_chains(self._dataset, fetch)) or not collate.is_default(
+            self._recipe.collate_fn
+        ):
             return
-        fetch.sealed_chains = chains
+        fetch.sealed_chains, fetch.skips_headers = chains, self._store is not None and opens_plainly()
         if self._stacker:
             self._stacker.expect(size)
             fetch.outlet = self._stacker.next_row

@@ -3,16 +3,21 @@
 import sys
 from typing import Any
 
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import ConcatDataset, Subset
 
+from potluck.seams.fetch import Fetch
 from potluck.steps.chain import Examined, examine, steps_of
 from potluck.steps.known import identify
-from potluck.steps.originals import is_original
+from potluck.steps.originals import Watch, is_original
+from potluck.steps.tokens import Token
 
 _GETTERS = ("__getitem__", "__getitems__")
+_JPEG = Watch(JpegImageFile, ("_open", "load", "load_prepare", "load_read", "load_end"))
 
 
-def sealed_chains(dataset: Any) -> dict[int, list[Examined]]:
+def sealed_chains(dataset: Any, fetch: Fetch) -> dict[int, list[Examined]]:
     """The dataset's chains by `id`, if fetching from it runs no code but the libraries' own.
 
     Then nothing can change a step during a batch, so each is read once. And nothing can keep a sample, so
@@ -23,8 +28,18 @@ def sealed_chains(dataset: Any) -> dict[int, list[Examined]]:
         return {}
     composes = {id(folder.transform): folder.transform for folder in folders}
     chains = {name: list(examine(compose.transforms)) for name, compose in composes.items()}
-    refused = any(isinstance(verdict, str) for steps in chains.values() for _, verdict in steps)
-    return {} if refused else chains
+    unfused = [step for steps in chains.values() for step in steps if isinstance(step[1], str)]
+    if unfused and not (
+        fetch.tokens.surroundings and all(type(fetch.tokens.of(s)) is Token for s in unfused)
+    ):
+        return {}
+    return chains
+
+
+def opens_plainly() -> bool:
+    """Whether Pillow would open and convert a JPEG with its own code."""
+    functions = (Image.open, Image.Image.convert, Image.Image.copy, *Image.OPEN.get("JPEG", [None]))
+    return all(map(is_original, functions)) and _JPEG.intact() and "jpeg" not in Image.DECODERS
 
 
 def _collect_folders(dataset: Any, folders: list[Any]) -> bool:

@@ -5,15 +5,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from potluck.protocol.survey import DECODE
 from potluck.seams import formats
 from potluck.seams.deferred import Decoded
-from potluck.seams.entry import NOTE_ROOM, Entry, clean_note, read_note
-from potluck.seams.fetch import Fetch, current
+from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, clean_note, plain_header, read_note, recipe_digest
+from potluck.seams.fetch import Fetch
 from potluck.seams.formats import Format
-from potluck.seams.later import LaterDecode
+from potluck.seams.reuse import LaterDecode, reused
 from potluck.steps.files import SettledFile
-from potluck.steps.store import KEY_SIZE, Held, Store, content_key
+from potluck.steps.store import Held, Store, content_key
 from potluck.steps.view import CHANNELS
 
 _METADATA_ALLOWANCE = 4 << 20  # A file that is far longer than its pixels is not read whole to be hashed.
@@ -44,37 +43,35 @@ class _Loading:
 
     def through(self, store: Store) -> str | None:
         recipe, file = formats.recipe(self._image, self._form), _settled(self._image.fp, self._longest)
-        name = file.name(recipe) if file else None
-        note = read_note(store, name) if name else None
-        if file and note and self._recall(store, file, note):
-            return None
+        name = file.name(formats.note_purpose(self._form)) if file else None
+        if name and (note := FileNote.find(store, name)):
+            name = None  # There is one note for a file, even if this job decodes it in another way.
+            if file and note.recipe == recipe_digest(recipe) and self._recall(store, file, note):
+                return None
         if (content := file.read() if file else None) is None:
             name, content = None, _read(self._image.fp, self._longest)
         if content is None:
             return _UNREADABLE
-        entry = Entry(store, content_key(content, recipe))
-        entry.vouched = note is not None
-        poolable = self._form.may_pool(content)
-        if name and not note and poolable and len(summary := self._form.summarise(content)) < NOTE_ROOM // 2:
-            entry.file_note = (name, entry.key + summary)
-        self._fetch.sight(entry.key)
+        entry, poolable = Entry(store, content_key(content, recipe)), self._form.may_pool(content)
+        if name and poolable and len(summary := self._form.summarise(content)) < NOTE_ROOM // 2:
+            header = plain_header(self._image) if self._fetch.skips_headers else None
+            entry.file_note = (name, FileNote(entry.key, recipe_digest(recipe), summary, header))
         try:
             if not self._reuse(store, entry, content):
+                self._fetch.sight(entry.key)
                 self._decode(content, entry if poolable else None)
         finally:
             if not entry.withheld:
                 entry.unclaim()
         return None
 
-    def _recall(self, store: Store, file: SettledFile, note: bytes) -> bool:
+    def _recall(self, store: Store, file: SettledFile, note: FileNote) -> bool:
         """Do without reading the file."""
-        entry = Entry(store, note[:KEY_SIZE])
-        entry.vouched = True
-        held = store.find(entry.key)
+        held = store.find(note.key)
         if held is None and not self._may_put_off(store):
             return False
-        self._fetch.sight(entry.key)
-        self._adopt(entry, held or file.kept_open().read, self._form.expand(note[KEY_SIZE:]))
+        entry = Entry(store, note.key, vouched=True)
+        self._adopt(entry, held or self._later(file.kept_open().read), self._form.expand(note.summary))
         return True
 
     def _reuse(self, store: Store, entry: Entry, content: bytes) -> bool:
@@ -86,14 +83,14 @@ class _Loading:
             # Whoever held the claim may have published a later node instead.
             if held is None and not self._is_clean(store, entry):
                 return False
-        self._adopt(entry, held or (lambda: content), content)
+        self._adopt(entry, held or self._later(lambda: content), content)
         entry.publish_file_note()
         return True
 
     def _is_clean(self, store: Store, entry: Entry) -> bool:
         if not self._may_put_off(store):
             return False
-        if entry.file_note and read_note(store, entry.file_note[0]):
+        if entry.file_note and (note := FileNote.find(store, entry.file_note[0])) and note.key == entry.key:
             entry.file_note, entry.vouched = None, True
         entry.vouched = entry.vouched or bool(read_note(store, clean_note(entry.key)))
         return entry.vouched
@@ -101,27 +98,21 @@ class _Loading:
     def _may_put_off(self, store: Store) -> bool:
         return bool(store.plan.look_up) and self._image.mode in CHANNELS
 
-    def _adopt(self, entry: Entry, source: Held | Callable[[], bytes | None], content: bytes) -> None:
-        image, fetch = self._image, self._fetch
-        if callable(source):
-            decode = _counted(LaterDecode(image, self._form, source), entry, fetch)
-            decoded = Decoded(image.mode, image.size, decode, entry=entry)
-        else:
-            decoded = Decoded(image.mode, image.size, source.data, source, entry)
-        fetch.tally.reused += 1
-        fetch.tally.hits[DECODE] += 1
-        fetch.surveyor.note_decode(None, self._size)
-        self._give(decoded, content)
+    def _later(self, read: Callable[[], bytes | None]) -> LaterDecode:
+        return LaterDecode(read, self._image.filename or getattr(self._image.fp, "name", None), self._image)
+
+    def _adopt(self, entry: Entry, source: Held | LaterDecode, content: bytes) -> None:
+        self._give(reused(self._fetch, entry, self._image.mode, self._image.size, source), content)
 
     def _give(self, decoded: Decoded, content: bytes) -> None:
-        self._fetch.keep(decoded)
         decoded.give_to(self._image)
         formats.finish_loading(self._image, self._form, content)
 
     def _decode(self, content: bytes, entry: Entry | None) -> None:
         image, decoded, began = self._image, None, time.thread_time()
         if (pixels := self._form.decode(image, content)) is not None:
-            self._give(decoded := Decoded(image.mode, image.size, pixels, entry=entry), content)
+            self._fetch.keep(decoded := Decoded(image.mode, image.size, pixels, entry=entry))
+            self._give(decoded, content)
         else:
             with formats.reading(image, content):
                 self._pillow_load(image)
@@ -140,23 +131,6 @@ class _Loading:
             entry.withheld = True
         else:
             entry.publish(self._size, lambda: decoded.data if decoded else memoryview(image.tobytes()))
-
-
-def _counted(later: LaterDecode, entry: Entry, fetch: Fetch) -> Callable[[], memoryview]:
-    """The file was counted as reused, which it turns out not to be."""
-
-    def decode() -> memoryview:
-        pixels = later.run()
-        if current.fetch is fetch and fetch.store is not None:
-            fetch.tally.decoded += 1
-            fetch.tally.reused -= 1
-            fetch.tally.hits[DECODE] -= 1
-            entry.withheld = fetch.store.plan.withhold_decodes
-            if not entry.withheld:
-                entry.publish(pixels.nbytes, lambda: pixels)
-        return pixels
-
-    return decode
 
 
 def _settled(file: Any, longest: int) -> SettledFile | None:

@@ -7,7 +7,9 @@ needed, which they aren't if a later node is in the pool.
 
 import threading
 from collections.abc import Callable
+from typing import Any, Literal
 
+import msgspec
 import xxhash
 
 from potluck.steps.store import Store
@@ -28,15 +30,48 @@ def read_note(store: Store, name: bytes) -> bytes | None:
         held.release()
 
 
+class Header(msgspec.Struct, array_like=True):
+    """Of a JPEG that Pillow opens without a warning."""
+
+    mode: Literal["L", "RGB"]
+    size: tuple[int, int]
+    info_names: list[str]
+
+
+def plain_header(image: Any) -> Header | None:
+    """For an image that no user code has seen. Parsing EXIF or an index of frames is what can warn."""
+    quiet = image.format == "JPEG" and image._exif is None and "mp" not in image.info
+    return Header(image.mode, image.size, list(image.info)) if quiet and image.mode in ("L", "RGB") else None
+
+
+def recipe_digest(recipe: str) -> bytes:
+    return xxhash.xxh3_128_digest(recipe.encode())
+
+
+class FileNote(msgspec.Struct, array_like=True):
+    key: bytes
+    recipe: bytes
+    summary: bytes  # What its format needs of the file besides the pixels.
+    header: Header | None
+
+    @staticmethod
+    def find(store: Store, name: bytes) -> "FileNote | None":
+        content = read_note(store, name)
+        return _FILE_NOTES.decode(content) if content else None
+
+
+_FILE_NOTES = msgspec.msgpack.Decoder(FileNote)
+
+
 class Entry:
     """Only for the thread that loaded the file, but for `needed`."""
 
-    def __init__(self, store: Store, key: bytes) -> None:
+    def __init__(self, store: Store, key: bytes, vouched: bool = False) -> None:
         self._store = store
         self._thread = threading.get_ident()
         self.key = key
-        self.file_note: tuple[bytes, bytes] | None = None  # Its name and content, until it is published.
-        self.vouched = False  # Whether the pool has a note of either kind.
+        self.file_note: tuple[bytes, FileNote] | None = None  # With its name, until it is published.
+        self.vouched = vouched  # Whether the pool has a note of either kind.
         self.withheld = False  # Decoded and not published, in the expectation that a later node will be.
         self.covered = False  # A chain that publishes such a node is running.
 
@@ -54,7 +89,7 @@ class Entry:
 
     def publish_file_note(self) -> None:
         if self.file_note is not None:
-            self._store.publish(*self.file_note)
+            self._store.publish(self.file_note[0], msgspec.msgpack.encode(self.file_note[1]))
             self.file_note, self.vouched = None, True
 
     def vouch(self) -> None:

@@ -32,6 +32,7 @@ class Fetch:
         self.store = store
         self.tally = tally
         self.surveyor = surveyor or Surveyor()
+        self.skips_headers = False  # Whether a file that the pool knows need not be parsed.
         self.shares_draws = False  # Whether the results of random steps may be shared.
         self.sample: int | None = None  # The number of the sample in hand, if its file is to be reported.
         self.routes: dict[int, tuple[Route, list[Examined]]] = {}  # Of the sealed chains, with their tails.

@@ -93,6 +93,11 @@ def recipe(image: Any, form: Format) -> str:
     return repr((form.library, image.mode, image.size, tuple(image.tile[0]), settings, interlaced))
 
 
+def note_purpose(form: Format) -> str:
+    """All besides the file itself that decides how Pillow would open and decode it, if left to."""
+    return f"{form.library} {bool(ImageFile.LOAD_TRUNCATED_IMAGES)} {ImageFile.MAXBLOCK}"
+
+
 def finish_loading(image: Any, form: Format, content: bytes) -> None:
     """For an image that has been given its pixels."""
     image.map = None

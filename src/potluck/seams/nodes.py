@@ -1,6 +1,7 @@
 """Running a chain from the latest node that the pool holds, and publishing those that the plan names."""
 
 import itertools
+import math
 import struct
 from collections.abc import Iterable
 from typing import Any
@@ -23,8 +24,8 @@ from potluck.steps.store import Held, Store
 from potluck.steps.view import CHANNELS, Loader
 
 # A value starts with: its channels if it is packed pixels, or else 0; whether such an image has its input's
-# `info`; its size; the length of the generator's state, which follows; and, for any other value, a hash of
-# the input's `info`, since images inside it have copies of that.
+# `info`; its size; the length of the generator's state, which follows; and, if it may hold other images, a
+# hash of the input's `info`, since those have copies of it.
 _HEAD = struct.Struct("<B?III8s")
 _MODES = {channels: mode for mode, channels in CHANNELS.items()}
 _STATE_ROOM = 6 << 10
@@ -71,7 +72,9 @@ def _source_of(value: Any, fetch: Fetch, load_now: bool) -> tuple[Decoded | None
     except Exception as error:
         _postpone(error, value)
         return None, _load_plainly
-    return (source if source and source.entry and value.mode in CHANNELS else None), packed_pixels
+    # Steps warn about an image that is over Pillow's limit, so they must run.
+    ordinary = value.mode in CHANNELS and value.width * value.height <= (Image.MAX_IMAGE_PIXELS or math.inf)
+    return (source if source and source.entry and ordinary else None), packed_pixels
 
 
 def _load_plainly(image: Image.Image) -> None:
@@ -111,7 +114,7 @@ class _Passage:
             done, self._entry.covered = skipped, True
             for place, key in reversed(self._claims):
                 steps = [stop.examined for stop in self._stops[done : place + 1]]
-                value = run_chain(steps, value, packed_pixels, self._fetch.tally, None, meter)
+                value = run_chain(steps, value, packed_pixels, self._fetch.tally, None, meter, self._wrap)
                 value, done = self._publish(key, value, self._stops[place]), place + 1
                 self._store.unclaim(key)
             return value, skipped, done
@@ -154,7 +157,7 @@ class _Passage:
         """Also leaves the generator as the skipped steps would have. None if the value is of no use."""
         channels, inherits, width, height, state_size, info = _HEAD.unpack_from(held.data)
         state, body = held.data[_HEAD.size :][:state_size], held.data[_HEAD.size + state_size :]
-        if not channels and info != self._info_digest():
+        if any(info) and info != self._info_digest():
             return held.release()
         if state_size:
             torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
@@ -172,21 +175,25 @@ class _Passage:
         state = torch.get_rng_state().numpy().data if stop.random else b""
         plain = type(value) is Image.Image and value.mode in CHANNELS and not value.palette
         if plain and ((inherits := value.info == self._image.info) or not value.info):
-            pixels = memoryview(value.tobytes())
+            source = self._fetch.source_of(value)
+            pixels = source.data if source else memoryview(value.tobytes())
             head = _HEAD.pack(CHANNELS[value.mode], inherits, *value.size, len(state), b"")
             self._store.publish(key, head, state, pixels)
-            value = self._defer(Decoded(value.mode, value.size, pixels), inherits)
+            value = value if source else self._wrap(value, value.size, pixels)
         else:
             try:
                 parts = values.encode(value)
             except values.Unshareable as reason:
                 self._fetch.tally.leave("publishing a step's result", str(reason))
                 return value
-            self._store.publish(
-                key, _HEAD.pack(0, False, 0, 0, len(state), self._info_digest()), state, *parts
-            )
+            info = b"" if isinstance(value, torch.Tensor) else self._info_digest()
+            self._store.publish(key, _HEAD.pack(0, False, 0, 0, len(state), info), state, *parts)
         self._note_pooled()
         return value
+
+    def _wrap(self, like: Image.Image, size: tuple[int, int], pixels: memoryview) -> Image.Image:
+        self._fetch.keep(decoded := Decoded(like.mode, size, pixels))
+        return decoded.copy_of(like)
 
     def _defer(self, decoded: Decoded, inherits: bool) -> Image.Image:
         self._fetch.keep(decoded)

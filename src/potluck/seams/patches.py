@@ -5,8 +5,10 @@ import threading
 from collections.abc import Callable
 
 from potluck.machine import forks
-from potluck.seams import compose, pillow
+from potluck.seams import compose, folders, pillow
 from potluck.steps.known import V1, V2
+
+_FOLDERS = "torchvision.datasets.folder"
 
 
 class _Patches:
@@ -14,6 +16,7 @@ class _Patches:
         self.disown()
         self.waiting: dict[str, Callable[[], bool]] = {
             "PIL.ImageFile": pillow.install,
+            _FOLDERS: lambda: folders.install(sys.modules[_FOLDERS]),
             V1: lambda: compose.install(sys.modules[V1].Compose, "__call__"),
             V2: lambda: compose.install(sys.modules[V2].Compose, "forward"),
         }

@@ -146,9 +146,10 @@ class Budget:
         readers.setdefault(dataset, [])
         for name, other in list(self._datasets.items()):
             yield from [s for s in other.segments if s.sealed and (s.stale or name not in readers)]
-        yield from self._excess(dataset, size, self.capacity // len(readers))
+        if len(readers) > 1:
+            yield from self._excess(dataset, size, self.capacity // len(readers))
         if len(readers[dataset]) > 1:
-            yield from self._oldest_of_window(dataset)
+            yield from self.oldest_of_window(dataset)
 
     def _excess(self, dataset: str, size: int, fair_share: int) -> Iterator[Segment]:
         if sum(segment.size for segment in self.segments(dataset)) + size > fair_share:
@@ -160,7 +161,7 @@ class Budget:
                     break
                 yield segment
 
-    def _oldest_of_window(self, dataset: str) -> list[Segment]:
+    def oldest_of_window(self, dataset: str) -> list[Segment]:
         sealed = [segment for segment in self.segments(dataset) if segment.sealed]
         if not sealed:
             return []

@@ -40,7 +40,7 @@ class Lender:
         if self.holes.largest()[1] >= size:
             # The last of the free space goes out in small pieces, or it would lie idle in others' segments.
             usual = min(usual, max(self.holes.total // (2 * writers), usual // 4))
-        elif not self._make_room(dataset, size, now):
+        elif not self._make_room(dataset, size, usual, now):
             return None
         start, end = self._cut(size, usual)
         segment = Segment(start, end, self.pool.open(start, end), dataset)
@@ -75,19 +75,35 @@ class Lender:
         self.holes.add(end, hole_end)
         return start, end
 
-    def _make_room(self, dataset: str, size: int, now: float) -> bool:
+    def _make_room(self, dataset: str, size: int, usual: int, now: float) -> bool:
         for victim in self.budget.victims(dataset, size, now):
             was_stale = victim.stale
             self._note_reads(victim, now)
             if was_stale and not victim.stale:
                 continue
-            self.budget.recycle(victim, dataset, now)
-            self.pool.invalidate(victim.start, victim.end)
-            if not self._free(victim.start, victim.end):
-                self._retired.append((victim.start, victim.end))
+            self._recycle(victim, dataset, now)
             if self.holes.largest()[1] >= size:
+                if victim.dataset == dataset and not victim.stale:
+                    self._widen_hole(dataset, usual // 2, now)
                 return True
         return False
+
+    def _widen_hole(self, dataset: str, size: int, now: float) -> None:
+        """Take old neighbours too, or the window would crumble into segments of one value each."""
+        old = self.budget.oldest_of_window(dataset)
+        while (hole := self.holes.largest())[1] < size:
+            neighbour = next((s for s in old if s.end == hole[0] or s.start == sum(hole)), None)
+            if neighbour is None:
+                return
+            old.remove(neighbour)
+            self._note_reads(neighbour, now)
+            self._recycle(neighbour, dataset, now)
+
+    def _recycle(self, victim: Segment, dataset: str, now: float) -> None:
+        self.budget.recycle(victim, dataset, now)
+        self.pool.invalidate(victim.start, victim.end)
+        if not self._free(victim.start, victim.end):
+            self._retired.append((victim.start, victim.end))
 
     def _seal(self, segment: Segment, now: float) -> bool:
         filled = self.pool.seal(segment.start, segment.end, segment.generation)

@@ -13,7 +13,7 @@ from potluck.steps.levels import Outlet
 from potluck.steps.meter import Meter, size_of
 from potluck.steps.pending import ON_A_TENSOR, Pending, Reading, read
 from potluck.steps.tally import Tally
-from potluck.steps.view import CHANNELS, Loader
+from potluck.steps.view import CHANNELS, Loader, Wrapper
 
 _IMAGE_TYPES = (Image.Image, JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
 _OTHER_CLASS = "its input is an open file that is neither JPEG nor PNG, or of a subclass"
@@ -66,8 +66,9 @@ def run_chain(
     tally: Tally,
     outlet: Outlet | None,
     meter: Meter | None = None,
+    wrap: Wrapper | None = None,
 ) -> Any:
-    """What calling each step in turn gives. If the last steps are fused, they write to `outlet`."""
+    """What calling each step in turn gives. Last steps that are fused write to `outlet` or use `wrap`."""
     pending: Pending | None = None
     for step, verdict in steps:
         if meter:
@@ -79,20 +80,20 @@ def run_chain(
             refusal = pending.add(step, verdict)
         if refusal is not None:
             if pending is not None:
-                value, pending = _finish(pending, None, meter), None
+                value, pending = _finish(pending, None, None, meter), None
             tally.leave(name_of(step), refusal)
             value = step(value)
         if meter:
             meter.stop(name_of(step), refusal, pending.size if pending else size_of(value))
-    return value if pending is None else _finish(pending, outlet, meter)
+    return value if pending is None else _finish(pending, outlet, wrap, meter)
 
 
 def name_of(step: Any) -> str:
     return step.__name__ if type(step) is FunctionType else type(step).__name__
 
 
-def _finish(pending: Pending, outlet: Outlet | None, meter: Meter | None) -> Any:
-    value = pending.finish(outlet)
+def _finish(pending: Pending, outlet: Outlet | None, wrap: Wrapper | None, meter: Meter | None) -> Any:
+    value = pending.finish(outlet, wrap)
     if meter:
         meter.stop_kernel()
     return value

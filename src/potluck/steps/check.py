@@ -12,7 +12,7 @@ from potluck.steps.known import Row
 from potluck.steps.pending import Pending, Reading, read
 from potluck.steps.tally import Tally
 
-_DRAWS = {"rand", "randint", "uniform_", "random_"}
+_DRAWS = {"rand", "randint", "randperm", "uniform_", "random_"}
 
 
 class _PrivateDraws(TorchFunctionMode):
@@ -40,6 +40,7 @@ def matches_library(step: Any, row: Row) -> bool:
 
 
 def _agree(step: Any, row: Row, image: Image.Image) -> bool:
+    image.info["note"] = "Some steps keep this."
     pending, start = Pending(image, lambda source: memoryview(source.tobytes()), Tally()), image
     if not (row.move or row.makes_tensor):
         pending.add(functional.to_tensor, Reading(None, "to_tensor", makes_tensor=True))
@@ -55,5 +56,5 @@ def _agree(step: Any, row: Row, image: Image.Image) -> bool:
 
 def _describe(value: Any) -> tuple[object, ...]:
     if isinstance(value, Image.Image):
-        return (type(value), value.mode, value.size, value.tobytes())
+        return (type(value), value.mode, value.size, value.info, value.tobytes())
     return (type(value), value.dtype, value.shape, value.stride(), value.numpy().tobytes())

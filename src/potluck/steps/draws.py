@@ -44,6 +44,12 @@ def happens(probability: float) -> bool:
     return bool(cells.reals[0] < _as_float32(probability))
 
 
+def between(low: float, high: float) -> float:
+    cells = _cells
+    cells.real.uniform_(low, high)
+    return cells.reals[0]
+
+
 def up_to(most: int) -> int:
     cells = _cells
     cells.whole.random_(0, most + 1)

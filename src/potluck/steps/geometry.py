@@ -41,7 +41,7 @@ def _is_size(size: Any) -> bool:
     return type(size) in (list, tuple) and len(size) == 2 and _is_length(size[0]) and _is_length(size[1])
 
 
-def _is_range(bounds: Any) -> bool:
+def is_range(bounds: Any) -> bool:
     if type(bounds) not in (list, tuple) or len(bounds) != 2:
         return False
     low, high = bounds
@@ -78,7 +78,7 @@ def random_resized_crop(step: Any) -> Move | str:
         return _OTHER_FILTER
     if not _is_size(step.size):
         return _OTHER_SIZE
-    if not (_is_range(step.scale) and _is_range(step.ratio) and step.ratio[0] > 1e-6):
+    if not (is_range(step.scale) and is_range(step.ratio) and step.ratio[0] > 1e-6):
         return "its scale or ratio is not a plain range"
     (height, width), scale, ratio = step.size, tuple(step.scale), tuple(step.ratio)
     log_ratio = step._log_ratio.tolist() if _is_v2(step) else draws.logarithms(*ratio)

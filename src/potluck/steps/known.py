@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from potluck.steps import geometry, levels
+from potluck.steps import colour, geometry, levels
 from potluck.steps.originals import Watch, is_hooked
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
@@ -58,6 +58,16 @@ ROWS = [
     ),
     Row("RandomHorizontalFlip", examples=_FLIPS, move=geometry.horizontal_flip),
     Row("RandomVerticalFlip", examples=_FLIPS, move=geometry.vertical_flip),
+    Row(
+        "ColorJitter",
+        examples=[
+            {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4},
+            {"brightness": (1.1, 1.9), "contrast": (0.1, 0.9)},
+            {"contrast": (1.1, 1.9), "saturation": (1.5, 3)},
+            {"saturation": (0.1, 0.9)},
+        ],
+        move=colour.color_jitter,
+    ),
     Row("ToTensor", makes_tensor=True),
     Row("PILToTensor", makes_tensor=True),
     Row("ToImage", (V2,), makes_tensor=True),
@@ -69,17 +79,19 @@ ROWS = [
 
 _METHODS = frozenset(
     {"__call__", "_call_impl", "forward", "get_params", "make_params", "transform", "check_inputs"}
-    | {"_call_kernel", "_needs_transform_list"}
+    | {"_call_kernel", "_needs_transform_list", "_generate_value"}
 )
 _OVERRIDES = _METHODS | {"_transformed_types"}
 
 _GEOMETRY = ("resize", "crop", "center_crop", "resized_crop", "pad", "hflip", "vflip")
+_COLOUR = ("adjust_brightness", "adjust_contrast", "adjust_saturation")
 _LEVELS = ("to_tensor", "pil_to_tensor", "to_image", "to_dtype", "convert_image_dtype", "normalize")
 _BYPASSED = {  # The functions that known steps would call, by module and class.
-    (f"{V1}.functional", None): (*_GEOMETRY, *_LEVELS),
-    (f"{V1}._functional_pil", None): _GEOMETRY,
-    (f"{V2}.functional", None): (*_GEOMETRY, *_LEVELS, "horizontal_flip", "vertical_flip"),
+    (f"{V1}.functional", None): (*_GEOMETRY, *_COLOUR, *_LEVELS),
+    (f"{V1}._functional_pil", None): (*_GEOMETRY, *_COLOUR),
+    (f"{V2}.functional", None): (*_GEOMETRY, *_COLOUR, *_LEVELS, "horizontal_flip", "vertical_flip"),
     ("torch", None): ("rand", "randint"),
+    ("PIL.Image", None): ("blend",),
     ("PIL.Image", "Image"): ("crop", "resize", "transpose"),
 }
 

@@ -9,7 +9,7 @@ from potluck.steps import levels
 from potluck.steps.geometry import Move
 from potluck.steps.known import Row
 from potluck.steps.tally import Tally
-from potluck.steps.view import Loader, View
+from potluck.steps.view import Loader, View, Wrapper
 
 ON_A_TENSOR = "its input is not a Pillow image"
 
@@ -55,8 +55,8 @@ class Pending:
         """Of the result so far, taking a tensor for one of floats."""
         return self._view.height * self._view.width * self._view.channels * (4 if self._levels else 1)
 
-    def finish(self, outlet: levels.Outlet | None = None) -> Any:
-        result = self._to_tensor(outlet) if self._levels else self._view.to_image()
+    def finish(self, outlet: levels.Outlet | None = None, wrap: Wrapper | None = None) -> Any:
+        result = self._to_tensor(outlet) if self._levels else self._view.to_image(wrap)
         self._tally.fused += self._view.kernel_ran
         return result
 

@@ -6,8 +6,6 @@ import xxhash
 
 from potluck.protocol.survey import Chain, Plan
 
-KEY_SIZE = 16
-
 
 class Held(Protocol):
     """A value whose `data` stays right until `release`."""

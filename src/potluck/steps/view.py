@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from potluck.steps import kernels
@@ -13,6 +14,8 @@ Border = tuple[int, int, int, int]  # left, top, right, bottom
 
 # Loads an image as the library would. If its pixels are not in a Pillow object yet, returns them, packed.
 Loader = Callable[[Image.Image], memoryview | None]
+# Makes an image of this size, in the mode and with the `info` of another, without copying the packed pixels.
+Wrapper = Callable[[Image.Image, tuple[int, int], memoryview], Image.Image]
 
 
 class View:
@@ -31,13 +34,20 @@ class View:
     def _start_from(self, image: Image.Image) -> None:
         self._image = image
         self._pixels: memoryview | None = None
-        self._touched = False
-        self.width, self.height = image.size
-        self._box: Box = (0, 0, self.height, self.width)
-        self._size = (self.height, self.width)
+        self._touched = self._owns_pixels = False
+        self._keeps_info = True
+        self._reset(image.height, image.width)
+
+    def _reset(self, height: int, width: int) -> None:
+        self.height, self.width = self._shape = self._size = (height, width)
+        self._box: Box = (0, 0, height, width)
         self._resample = kernels.BILINEAR
         self._top = self._left = 0
         self._flip_x = self._flip_y = False
+
+    @property
+    def has_transparency(self) -> bool:
+        return "transparency" in self._image.info
 
     def touch(self) -> None:
         """Decode now, where the library would, so that a bad file raises before any later random draw."""
@@ -62,7 +72,7 @@ class View:
             self._start_from(self.to_image().resize((width, height), resample))
             return
         if self._is_resized() or self._flip_x or self._flip_y:
-            self._start_from(self.to_image())
+            self._carry_out()
         self.touch()
         self._box = self._window()
         self._size, self._resample = (height, width), resample
@@ -79,11 +89,16 @@ class View:
         self._flip_x ^= horizontally
         self._flip_y ^= not horizontally
 
+    def blend(self, towards: int, factor: float) -> None:
+        kernels.blend(self._carry_out(), self.channels, towards, factor)
+        # Pillow's result takes the `info` of the duller image, which only this kind makes from the original.
+        self._keeps_info &= towards == kernels.TOWARDS_OWN_GREY
+
     def render(self, out: memoryview, planar: bool, table: memoryview | None = None) -> None:
         self.touch()
         box, window = self._box, self._window()
         if self._pixels is not None:
-            pixels, shape = self._pixels, (self._image.height, self._image.width)
+            pixels, shape = self._pixels, self._shape
         else:
             pixels, shape = memoryview(self._cut(box).tobytes()), box[2:]
             box = (0, 0, *shape)
@@ -102,17 +117,32 @@ class View:
         )
         self.kernel_ran = True
 
-    def to_image(self) -> Image.Image:
+    def to_image(self, wrap: Wrapper | None = None) -> Image.Image:
         """The original object if nothing was done to it, as the library's steps would return it."""
         if not self._touched:
             return self._image
         if self._pixels is None and not self._is_resized():
             return self._cut_and_flip()
-        out = bytearray(self.height * self.width * self.channels)
-        self.render(memoryview(out), planar=False)
-        image = self._image._new(Image.new(self.mode, (self.width, self.height), None).im)
-        image.frombytes(out)
+        pixels, size = self._carry_out(), (self.width, self.height)
+        if wrap is not None:
+            image = wrap(self._image, size, pixels)
+        else:
+            image = self._image._new(Image.new(self.mode, size, None).im)
+            image.frombytes(pixels)
+        if not self._keeps_info:
+            image.info = {}
         return image
+
+    def _carry_out(self) -> memoryview:
+        """Do what is pending, and go on from the result, which is this view's own."""
+        whole = self._box == self._window() == (0, 0, *self._shape)
+        moved = self._flip_x or self._flip_y or self._is_resized() or not whole
+        if self._pixels is None or moved or not self._owns_pixels:
+            out = np.empty(self.height * self.width * self.channels, np.uint8).data
+            self.render(out, planar=False)
+            self._pixels, self._owns_pixels = out, True
+            self._reset(self.height, self.width)
+        return self._pixels
 
     def _is_resized(self) -> bool:
         return self._size != self._box[2:]

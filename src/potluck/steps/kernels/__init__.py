@@ -24,6 +24,8 @@ Buffer: TypeAlias = "typing_extensions.Buffer | np.ndarray[Any, Any]"
 Box = tuple[int, int, int, int]  # top, left, height, width
 BILINEAR = 2
 BICUBIC = 3
+TOWARDS_BLACK, TOWARDS_MEAN_GREY, TOWARDS_OWN_GREY = range(3)  # Brightness, contrast and saturation.
+MAX_BLEND_FACTOR = 1000
 
 try:
     import potluck.steps.kernels._native as _native
@@ -128,6 +130,11 @@ def render(
     _native.render(
         source, shape, box, size, resample, window, flip_x, flip_y, out, planar, table, vertical_first, _path
     )
+
+
+def blend(pixels: Buffer, channels: int, towards: int, factor: float) -> None:
+    """What Pillow's `ImageEnhance` gives, in place, on packed pixels. A factor of 1 changes nothing."""
+    _native.blend(pixels, channels, towards, factor, _path)
 
 
 def paths() -> list[str]:

@@ -3,6 +3,7 @@ from . import Box, Buffer
 MAX_SIDE: int
 
 def paths() -> list[str]: ...
+def blend(pixels: Buffer, channels: int, towards: int, factor: float, path: str, /) -> None: ...
 def render(
     source: Buffer,
     shape: tuple[int, int, int],

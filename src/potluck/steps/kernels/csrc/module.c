@@ -2,6 +2,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "blend.h"
 #include "kernel.h"
 
 /* Fastest first. */
@@ -135,6 +136,28 @@ static PyObject *py_render(PyObject *Py_UNUSED(module), PyObject *args)
     Py_RETURN_NONE;
 }
 
+static PyObject *py_blend(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer pixels;
+    int channels, towards;
+    float factor;
+    const char *path_name;
+    if (!PyArg_ParseTuple(args, "w*iifs:blend", &pixels, &channels, &towards, &factor, &path_name))
+        return NULL;
+    const Path *path = find_path(path_name);
+    bool valid = (channels == 1 || channels == 3) && pixels.len % channels == 0 && towards >= TOWARDS_BLACK &&
+                 towards <= TOWARDS_OWN_GREY && factor >= 0 && factor <= MAX_BLEND_FACTOR;
+    if (path && valid) {
+        Py_BEGIN_ALLOW_THREADS
+        blend(pixels.buf, (size_t)(pixels.len / channels), channels, towards, factor, !strcmp(path->name, "avx2"));
+        Py_END_ALLOW_THREADS
+    } else if (path) {
+        PyErr_SetString(PyExc_ValueError, "A blend takes whole pixels of 1 or 3 channels, and a factor in range.");
+    }
+    PyBuffer_Release(&pixels);
+    return path && valid ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     PyObject *names = PyList_New(0);
@@ -151,6 +174,7 @@ static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)
 
 static PyMethodDef methods[] = {
     {"render", py_render, METH_VARARGS, "kernels.render, followed by the pass order and the name of a path."},
+    {"blend", py_blend, METH_VARARGS, "kernels.blend, followed by the name of a path."},
     {"paths", py_paths, METH_NOARGS, "The paths that this CPU can run, fastest first."},
     {NULL, NULL, 0, NULL},
 };

@@ -1,0 +1,78 @@
+"""Files that the pool knows: their pixels are there, or their decode can be put off.
+
+Only bytes that have decoded cleanly before are put off, so no error is moved.
+"""
+
+import copy
+import functools
+import io
+from collections.abc import Callable
+from typing import Any
+
+from PIL import ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+
+from potluck.protocol.survey import DECODE
+from potluck.seams.deferred import Decoded
+from potluck.seams.entry import Entry
+from potluck.seams.fetch import Fetch, current
+from potluck.seams.formats import FORMATS
+from potluck.steps.store import Held
+
+_SETTINGS = ("_mode", "_size", "decoderconfig", "decodermaxblock", "tile")
+
+
+class LaterDecode:
+    """Remembers how an image was about to be loaded."""
+
+    def __init__(self, read: Callable[[], bytes | None], name: object, image: Any = None) -> None:
+        """With no `image`, a JPEG as Pillow opens it."""
+        self._read, self._name = read, name or "An image file"
+        self._class = JpegImageFile if image is None else type(image)
+        self._settings = (
+            {} if image is None else {name: copy.copy(getattr(image, name)) for name in _SETTINGS}
+        )
+        self._truncated = ImageFile.LOAD_TRUNCATED_IMAGES
+
+    def run(self) -> memoryview:
+        if (content := self._read()) is None:
+            raise OSError(f"{self._name} was overwritten between being loaded and being used.")
+        fetch, current.fetch = current.fetch, None
+        truncated, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, self._truncated
+        try:
+            image = self._class(io.BytesIO(content))
+            vars(image).update(self._settings)
+            return FORMATS[self._class].decode(image, content) or memoryview(image.tobytes())
+        finally:
+            current.fetch = fetch
+            if truncated != self._truncated:
+                ImageFile.LOAD_TRUNCATED_IMAGES = truncated
+
+
+def reused(
+    fetch: Fetch, entry: Entry, mode: str, size: tuple[int, int], source: Held | LaterDecode
+) -> Decoded:
+    """The pixels of a file that the pool knows."""
+    fetch.tally.reused += 1
+    fetch.tally.hits[DECODE] += 1
+    fetch.sight(entry.key)
+    if isinstance(source, LaterDecode):
+        decoded = Decoded(mode, size, functools.partial(_decode_after_all, source, entry, fetch), entry=entry)
+        fetch.surveyor.note_decode(None, size[0] * size[1] * len(mode))
+    else:
+        decoded = Decoded(mode, size, source.data, source, entry)
+        fetch.surveyor.note_decode(None, source.data.nbytes)
+    fetch.keep(decoded)
+    return decoded
+
+
+def _decode_after_all(later: LaterDecode, entry: Entry, fetch: Fetch) -> memoryview:
+    pixels = later.run()
+    if current.fetch is fetch and fetch.store is not None:
+        fetch.tally.decoded += 1
+        fetch.tally.reused -= 1
+        fetch.tally.hits[DECODE] -= 1
+        entry.withheld = fetch.store.plan.withhold_decodes
+        if not entry.withheld:
+            entry.publish(pixels.nbytes, lambda: pixels)
+    return pixels
