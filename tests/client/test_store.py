@@ -6,6 +6,7 @@ import pytest
 from potluck.client import control, job, store
 from potluck.client.store import PoolStore
 from potluck.machine.sizes import Size
+from potluck.protocol.messages import Report
 from tests.support.pools import MB, key_of, pause, pool_memory_in_use, start_server, value_of
 from tests.support.processes import is_gone, wait_until
 
@@ -86,7 +87,7 @@ def test_a_pinned_value_outlives_the_server(server, mine):
     found = pool.find_or_claim(key_of(1), 50_000, 0)
     server.kill()
     wait_until(lambda: is_gone(server.pid), "the server is dead")
-    pool.report(1, 1)
+    pool.report(Report(decoded=1, reused=1))
     assert not fetch(pool, 1)
     assert found.data == value_of(1, 50_000)
 

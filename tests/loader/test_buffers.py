@@ -52,7 +52,8 @@ def test_buffers_are_reused(options):
 
 
 def test_abandoned_epochs_give_their_buffers_back():
-    loader = numbered(persistent_workers=True)
+    # With so deep a prefetch no spare buffer is ever dropped, so timing can't add to those that are made.
+    loader = numbered(3, persistent_workers=True, prefetch_factor=200)
     assert_rest_reuses_buffers(next(iter(loader)) for _ in range(40))
 
 

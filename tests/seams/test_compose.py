@@ -15,6 +15,8 @@ from torchvision.transforms import v2
 from tests.support.image_datasets import left_alone
 from tests.support.parity import assert_same
 
+pytestmark = pytest.mark.usefixtures("only_decodes_pooled")
+
 SAMPLES = 48  # In two epochs.
 both_versions = pytest.mark.parametrize("t", [v1, v2], ids=["v1", "v2"])
 any_workers = pytest.mark.parametrize("workers", [0, 2])
@@ -48,6 +50,13 @@ def test_the_training_recipe_is_fused_whole(same, t, workers):
 @any_workers
 def test_padded_crops_to_bytes_are_fused(same, t, workers):
     stats = same(lambda: t.Compose([t.RandomCrop(92, padding=4), t.CenterCrop(95), t.PILToTensor()]), workers)
+    assert (stats.fused, stats.left_alone) == (SAMPLES, {})
+
+
+@both_versions
+@any_workers
+def test_colour_jitter_without_hue_is_fused(same, t, workers):
+    stats = same(lambda: t.Compose([recipe(t)[0], t.ColorJitter(0.4, 0.4, 0.4), *recipe(t)[1:]]), workers)
     assert (stats.fused, stats.left_alone) == (SAMPLES, {})
 
 
@@ -106,11 +115,11 @@ def test_steps_changed_between_epochs(same, t, workers, persistent):
 @any_workers
 def test_known_steps_on_both_sides_of_an_unknown_one(same, t, workers):
     stats = same(
-        lambda: t.Compose([t.Resize(50), t.ColorJitter(0.4), *recipe(t), t.RandomErasing()]), workers
+        lambda: t.Compose([t.Resize(50), t.RandomRotation(20), *recipe(t), t.RandomErasing()]), workers
     )
     assert stats.fused == 2 * SAMPLES
     assert stats.left_alone == {
-        f"{name}: it has no kernel": SAMPLES for name in ("ColorJitter", "RandomErasing")
+        f"{name}: it has no kernel": SAMPLES for name in ("RandomRotation", "RandomErasing")
     }
 
 

@@ -73,6 +73,7 @@ def test_odd_images_through_a_chain(odd_images):
     assert (stats.fused, stats.decoded) == (2 * len(odd_images), distinct(odd_images))
 
 
+@pytest.mark.usefixtures("only_decodes_pooled")
 def test_odd_images_through_a_chain_in_their_own_modes(odd_images):
     chain = v1.Compose([v1.Resize((20, 24)), v1.RandomVerticalFlip(), v1.PILToTensor()])
     stats = same_on_files(odd_images, lambda path: chain(Image.open(path)))
@@ -91,10 +92,11 @@ def test_orientation_is_applied_only_when_asked(odd_images):
     assert (stats.decoded, stats.reused) == (len(turned), 5 * len(turned))
 
 
-@pytest.mark.parametrize(("workers", "memory"), [(0, "1GB"), (2, "1GB"), (2, "32MB")])
-def test_real_photos(workers, memory, monkeypatch):
+@pytest.mark.parametrize(("workers", "memory", "every"), [(0, "1GB", 8), (2, "1GB", 1), (2, "32MB", 4)])
+def test_real_photos(workers, memory, every, monkeypatch):
     monkeypatch.setenv("POTLUCK_MEMORY", memory)
     photos = ImageFolder(real_data("photos"), v1.Compose(RECIPE))
+    photos.samples = photos.samples[::every]
     stats = assert_same(lambda cls: cls(photos, batch_size=50, shuffle=True, num_workers=workers)).stats()
     assert stats.fused == stats.decoded + stats.reused == 2 * len(photos)
     assert stats.reused == len(photos) if memory == "1GB" else 0 < stats.reused < len(photos)

@@ -18,15 +18,14 @@ import potluck
 from tests.support.files import picture
 from tests.support.image_datasets import (
     Files,
-    HarshStore,
     encode,
-    fetching,
     outcome,
     rgb,
     same_on_files,
     write_files,
 )
 from tests.support.parity import assert_same, describe
+from tests.support.stores import HarshStore, fetching
 
 CHAIN = v1.Compose([v1.Resize(20), v1.ToTensor()])
 
@@ -133,6 +132,7 @@ def test_a_fetch_that_fails_releases_its_pins(paths, warm_store):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("only_decodes_pooled")
 def test_a_dataset_that_caches_its_images(image_folder, workers):
     paths = sorted(image_folder.glob("*/*"))
     same_on_files(paths, rgb, epochs=1)
@@ -219,6 +219,7 @@ def test_a_fork_while_another_thread_is_fetching(paths, warm_store):
     assert seen == rgb(paths[0]).tobytes()[-1] != 0x55
 
 
+@pytest.mark.usefixtures("only_decodes_pooled")
 def test_a_loader_inside_getitem(paths):
     def nested(path):
         outer = rgb(path)

@@ -9,9 +9,7 @@ from torchvision import transforms as v1
 from tests.support.files import picture
 from tests.support.image_datasets import (
     Files,
-    HarshStore,
     encode,
-    fetching,
     left_alone,
     outcome,
     png_chunk,
@@ -21,6 +19,7 @@ from tests.support.image_datasets import (
     write_files,
 )
 from tests.support.parity import assert_same
+from tests.support.stores import HarshStore, fetching
 
 JPEG, PNG = encode(picture(0), "JPEG"), encode(picture(0), "PNG")
 PROGRESSIVE = encode(picture(0), "JPEG", progressive=True)
@@ -126,6 +125,7 @@ def test_each_draft_has_a_key_of_its_own(tmp_path):
     assert (stats.decoded, stats.reused) == (len(drafts), len(drafts))
 
 
+@pytest.mark.usefixtures("only_decodes_pooled")
 def test_two_jobs_that_differ_in_one_parameter_share_only_the_decode(image_folder):
     paths = sorted(image_folder.glob("class0/*"))
     chains = [v1.Compose([v1.Resize(30), v1.ToTensor(), v1.Normalize([mean], [0.2])]) for mean in (0.4, 0.5)]
@@ -133,6 +133,7 @@ def test_two_jobs_that_differ_in_one_parameter_share_only_the_decode(image_folde
     assert (first.decoded, second.decoded, second.fused) == (len(paths), 0, 2 * len(paths))
 
 
+@pytest.mark.usefixtures("only_decodes_pooled")
 def test_the_limit_on_pixels_holds_for_a_pooled_file(tmp_path, monkeypatch):
     paths = write_files(tmp_path, {"photo.jpg": JPEG, "photo.png": PNG})
     chain = v1.Compose([v1.CenterCrop((88, 118)), v1.ToTensor()])

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 
+import pytest
 from PIL import Image
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
@@ -15,6 +16,7 @@ from tests.support.image_datasets import rgb, same_on_files
 from tests.support.processes import run_script
 
 
+@pytest.mark.usefixtures("only_decodes_pooled")
 def test_nothing_of_potluck_runs_between_two_batches(image_folder, monkeypatch):
     chains = [t.Compose([t.Resize((20, 20)), t.PILToTensor()]) for t in (v1, v2)]
     loader = potluck.DataLoader(ImageFolder(image_folder, chains[0]), batch_size=4)
@@ -50,7 +52,7 @@ def test_a_patch_made_before_the_first_fetch_holds_until_it_is_undone(image_fold
         from tests.support.parity import assert_same
 
         def run():
-            chain = v1.Compose([v1.Resize((20, 20)), v1.ToTensor()])
+            chain = v1.Compose([v1.RandomResizedCrop(20), v1.ToTensor()])
             stats = assert_same(lambda cls: cls(ImageFolder(sys.argv[1], chain), batch_size=8)).stats()
             print(stats.reused, stats.fused)
 

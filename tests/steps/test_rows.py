@@ -11,8 +11,9 @@ from torchvision.transforms import InterpolationMode, v2
 
 from potluck.steps.known import ROWS, V1, V2
 from tests.support.files import picture
-from tests.support.image_datasets import HarshStore, encode, fetching, left_alone, outcome
+from tests.support.image_datasets import encode, left_alone, outcome
 from tests.support.parity import describe
+from tests.support.stores import HarshStore, fetching
 
 MODULES = {V1: v1, V2: v2}
 pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor", "ignore:Scale and ratio")
@@ -55,6 +56,13 @@ def flip(r):
     return {"p": r.choice([0, 1, 0.5, r.random()])}
 
 
+def color_jitter(r):
+    def amount():
+        return r.choice([0, r.random(), r.uniform(1, 3), sorted(r.uniform(0, 4) for _ in "ab"), (0, 0)])
+
+    return {name: amount() for name in ("brightness", "contrast", "saturation")}
+
+
 def normalize(r):
     count = r.choice([1, 1, 3])
     mean, std = ([r.uniform(0.01, 2) for _ in range(count)] for _ in "ab")
@@ -69,6 +77,7 @@ OPTIONS = {
     "RandomCrop": random_crop,
     "RandomHorizontalFlip": flip,
     "RandomVerticalFlip": flip,
+    "ColorJitter": color_jitter,
     "ConvertImageDtype": lambda r: {"dtype": r.choice([torch.float32] * 4 + [torch.uint8, torch.float16])},
     "ToDtype": lambda r: {"dtype": r.choice([torch.float32] * 4 + [torch.int32]), "scale": r.random() < 0.7},
     "Normalize": normalize,
@@ -187,6 +196,8 @@ def test_a_bad_file_raises_between_the_same_two_draws(t):
         ("RandomCrop", {"size": 20, "padding": -2}),
         ("RandomCrop", {"size": 20, "padding": 2, "padding_mode": "reflect"}),
         ("RandomCrop", {"size": 20, "padding": 2, "fill": (1, 2)}),
+        ("ColorJitter", {"brightness": 0.4, "hue": 0.1}),
+        ("ColorJitter", {"contrast": (2000, 3000)}),
         ("Normalize", {"mean": [0.5], "std": [0.5]}),
     ],
     ids=str,

@@ -1,6 +1,5 @@
 """Datasets that open images as users' datasets do, and files of every kind for them to open."""
 
-import contextlib
 import io
 import struct
 import warnings
@@ -12,9 +11,6 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
-from potluck.seams import patches
-from potluck.seams.fetch import Fetch
-from potluck.steps.tally import Tally
 from tests.support.files import picture
 from tests.support.parity import assert_same, describe
 
@@ -167,40 +163,3 @@ class Annotated(torch.utils.data.Dataset):
         boxes = tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=image.size[::-1])
         target = {"boxes": boxes, "labels": torch.arange(len(boxes)), "mask": tv_tensors.Mask(mask)}
         return self.transforms(image, target)
-
-
-class HarshStore:
-    """A pool in this process that overwrites a value the moment that its pin is released."""
-
-    class Held:
-        def __init__(self, store, value):
-            self.store, self.data = store, memoryview(bytearray(value))
-            store.pins += 1
-
-        def release(self):
-            self.data[:] = b"\x55" * len(self.data)
-            self.store.pins -= 1
-
-    def __init__(self):
-        self.values, self.pins = {}, 0
-
-    def find_or_claim(self, key, size, cost_s):
-        return self.Held(self, self.values[key]) if key in self.values else None
-
-    def would_take(self, key, size):
-        return True
-
-    def publish(self, key, value):
-        self.values[key] = bytes(value)
-
-    def unclaim(self, key):
-        pass
-
-
-@contextlib.contextmanager
-def fetching(store=None):
-    """Switches the seams on without a loader, and gives the tally."""
-    patches.install()
-    tally = Tally()
-    with Fetch(store, tally):
-        yield tally

@@ -14,7 +14,7 @@ import potluck
 def describe(value):
     """Plain data that is equal only for values that are equal bit for bit, types and strides included."""
     if isinstance(value, torch.Tensor):
-        dense = value.detach().as_subclass(torch.Tensor)
+        dense = value.detach() if type(value) is torch.Tensor else value.detach().as_subclass(torch.Tensor)
         strides = dense.stride() if dense.layout == torch.strided else dense.layout
         flat = torch.empty(dense.shape, dtype=dense.dtype).copy_(dense.to_dense()).reshape(-1)
         digest = xxhash.xxh3_128_hexdigest(flat.view(torch.uint8).numpy())

@@ -1,0 +1,84 @@
+"""A pool in this process, with the test in the server's place, and ways to fetch through it."""
+
+import contextlib
+
+from potluck.protocol.survey import DECODE, Plan
+from potluck.seams import patches
+from potluck.seams.fetch import Fetch
+from potluck.steps.tally import Tally
+
+
+def no_node(steps):
+    return []
+
+
+def last_node(steps):
+    return steps[-1:]
+
+
+def every_node(steps):
+    return steps
+
+
+class HarshStore:
+    """Overwrites a value the moment that its pin is released.
+
+    `choose` is given the steps of a chain that can be nodes, and returns those to publish.
+    """
+
+    class Held:
+        def __init__(self, store, value):
+            self.store, self.data = store, memoryview(bytearray(value))
+            store.pins += 1
+
+        def release(self):
+            self.data[:] = b"\x55" * len(self.data)
+            self.store.pins -= 1
+
+    def __init__(self, choose=no_node, withhold_decodes=False):
+        self.values, self.pins, self.claims, self.full = {}, 0, set(), False
+        self.plan, self.choose, self._withhold_decodes = Plan(), choose, withhold_decodes
+
+    def survey(self, chains, wait):
+        chosen = set(self.plan.publish)
+        for first, *steps in chains:
+            if first.node == DECODE:
+                chosen |= {step.node for step in self.choose([s for s in steps if s.kind != "private"])}
+        self.plan = Plan(frozenset(chosen), frozenset(chosen), self._withhold_decodes and bool(chosen))
+
+    def find(self, key):
+        return self.Held(self, self.values[key]) if key in self.values else None
+
+    def find_or_claim(self, key, size, cost_s):
+        if key not in self.values:
+            self.claims.add(key)
+        return self.find(key)
+
+    def would_take(self, key, size):
+        return not self.full
+
+    def publish(self, key, *parts):
+        if not self.full:
+            self.values[key] = b"".join(parts)
+
+    def unclaim(self, key):
+        self.claims.discard(key)
+
+    def refresh(self):
+        pass
+
+    def report(self, report):
+        pass
+
+    def close(self):
+        pass
+
+
+@contextlib.contextmanager
+def fetching(store=None):
+    """Switches the seams on without a loader, and gives the tally."""
+    patches.install()
+    fetch = Fetch(store, Tally())
+    fetch.shares_draws = True
+    with fetch:
+        yield fetch.tally
