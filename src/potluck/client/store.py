@@ -98,7 +98,9 @@ class PoolStore:
     def would_take(self, key: bytes, size: int) -> bool:
         """Makes room if it can."""
         member = self._member
-        return member is not None and self._make_room(member, size) and member.has_slot(key)
+        if member is None or not (member.has_room(size) or self._make_room(member, size)):
+            return False
+        return member.has_slot(key)
 
     def publish(self, key: bytes, *parts: bytes | memoryview) -> None:
         member = self._member
@@ -139,8 +141,6 @@ class PoolStore:
         return self._member
 
     def _make_room(self, member: Member, size: int) -> bool:
-        if member.has_room(size):
-            return True
         try:
             if self._awaiting:
                 self._hear_server(0)

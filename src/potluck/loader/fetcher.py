@@ -118,6 +118,7 @@ class Fetcher:
         return self._each(dataset, indices, seeds, fetch)
 
     def _each(self, dataset: Any, indices: Iterable[Any], seeds: Seeds | None, fetch: Fetch) -> list[Any]:
+        fetch.reseeds = seeds is not None
         seed = seed_torch if fetch.sealed_chains else seed_all  # Such chains draw from nothing else.
         samples = []
         for place, index in enumerate(indices):

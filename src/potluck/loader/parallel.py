@@ -16,7 +16,7 @@ from potluck.loader.packing import dumps
 from potluck.loader.pinning import Pinner
 from potluck.loader.schedule import Schedule
 from potluck.loader.worker import GRACE_S
-from potluck.steps import kernels
+from potluck.seams.warming import warm_up
 
 
 class ParallelIterator(BaseIterator):
@@ -52,7 +52,7 @@ class ParallelIterator(BaseIterator):
         self._close()
 
     def _start_workers(self, loader: Any) -> None:
-        kernels.unavailable()  # Checked here once, and not in each worker of each epoch.
+        warm_up(self._dataset)
         brief = Brief(
             dataset=self._dataset,
             recipe=self._recipe,

@@ -18,10 +18,10 @@ BLOCK = 1 << 14
 ALIGNMENT = 64
 KEY_SIZE = 16
 
-GENERATION = struct.Struct("<Q")
-SLOT = struct.Struct("<16sQQ")
-SEGMENT_HEAD = struct.Struct("<QQ48x")
-RECORD_HEAD = struct.Struct("<16sQQ32x")
+GENERATION = struct.Struct("=Q")
+SLOT = struct.Struct("=16sQQ")
+SEGMENT_HEAD = struct.Struct("=QQ48x")
+RECORD_HEAD = struct.Struct("=16sQQ32x")
 
 BUCKET = 16 * SLOT.size
 _POOL_BYTES_PER_BUCKET = 1 << 15  # The index costs 1.6% of the pool.
@@ -34,7 +34,8 @@ def round_up(size: int, unit: int) -> int:
 
 
 def record_size(value_size: int) -> int:
-    return max(SMALLEST_RECORD, RECORD_HEAD.size + round_up(value_size, ALIGNMENT))
+    size = RECORD_HEAD.size + value_size + -value_size % ALIGNMENT
+    return size if size > SMALLEST_RECORD else SMALLEST_RECORD
 
 
 def segment_size(value_size: int) -> int:

@@ -1,15 +1,14 @@
 """A worker's side of the pool: finding, pinning, claiming and publishing, without the server's help."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import HUGE_PAGE, Mapping
 from potluck.pool.layout import (
+    BLOCK,
     BUCKET,
-    GENERATION,
     RECORD_HEAD,
     SEGMENT_HEAD,
     SLOT,
@@ -18,6 +17,8 @@ from potluck.pool.layout import (
     round_up,
 )
 from potluck.pool.locks import LEASES, PINS, Locks, claim_position
+
+_LAST_SLOT = BUCKET - SLOT.size
 
 
 class Pinned:
@@ -62,24 +63,26 @@ class Member:
         self._pool = pool
         self._layout = Layout(os.fstat(pool.fd).st_size)
         self._tables = Mapping(pool.fd, self._layout.segments, writable=True).view
+        self._generations = self._tables[: self._layout.marks].cast("Q")  # By block.
         self._values = Mapping(pool.fd, self._layout.size, writable=False)
         self._locks = Locks(pool.fd)
-        self._pins: Counter[int] = Counter()  # The kernel doesn't count a process's locks on one byte.
+        self._pins: dict[int, int] = {}  # The kernel doesn't count a process's locks on one byte.
         self._claims: set[bytes] = set()
         self._lease: _Lease | None = None
 
     def find(self, key: bytes) -> Pinned | None:
-        slots, position = self._bucket(key), -1
-        while 0 <= (position := slots.find(key, position + 1)) <= BUCKET - SLOT.size:
+        start = self._layout.bucket_of(key)
+        slots, position = self._tables[start : start + BUCKET].tobytes(), -1
+        while 0 <= (position := slots.find(key, position + 1)) <= _LAST_SLOT:
             _, offset, generation = SLOT.unpack_from(slots, position)
             if self._is_current(offset, generation) and (found := self._pin(key, offset, generation)):
                 return found
         return None
 
     def unpin(self, offset: int) -> None:
-        self._pins[offset] -= 1
-        if not self._pins[offset]:
-            del self._pins[offset]
+        if others := self._pins.pop(offset) - 1:
+            self._pins[offset] = others
+        else:
             self._locks.unlock(PINS + offset)
 
     def claim(self, key: bytes) -> bool:
@@ -123,10 +126,9 @@ class Member:
     def publish(self, key: bytes, *parts: bytes | memoryview) -> None:
         """Copy a value in, if there is room. Writing by `pwrite` turns a lack of memory into an OSError."""
         lease, fd, size = self._lease, self._pool.fd, size_of(parts)
-        if lease is None or not self.has_room(size):
+        if lease is None or (end := lease.filled + record_size(size)) > lease.end:
             return
-        offset = lease.filled
-        lease.filled += record_size(size)
+        offset, lease.filled = lease.filled, end
         self._prepare_pages(lease, offset)
         position = offset + RECORD_HEAD.size
         for part in parts:
@@ -144,26 +146,23 @@ class Member:
             if page + HUGE_PAGE <= lease.end:
                 self._values.use_huge_page(self._pool.fd, page)
 
-    def _bucket(self, key: bytes) -> bytes:
-        start = self._layout.bucket_of(key)
-        return self._tables[start : start + BUCKET].tobytes()
-
     def _free_slot(self, key: bytes) -> int | None:
-        for number, (_, offset, generation) in enumerate(SLOT.iter_unpack(self._bucket(key))):
-            if not self._is_current(offset, generation):
-                return self._layout.bucket_of(key) + number * SLOT.size
+        start = self._layout.bucket_of(key)
+        for slot in range(start, start + BUCKET, SLOT.size):
+            _, offset, generation = SLOT.unpack_from(self._tables, slot)
+            if not generation or not self._is_current(offset, generation):
+                return slot
         return None
 
     def _is_current(self, offset: int, generation: int) -> bool:
-        if not generation or not self._layout.segments <= offset < self._layout.size:
-            return False
-        return bool(GENERATION.unpack_from(self._tables, self._layout.generation_at(offset))[0] == generation)
+        inside = self._layout.segments <= offset < self._layout.size
+        return inside and self._generations[offset // BLOCK] == generation != 0
 
     def _pin(self, key: bytes, offset: int, generation: int) -> Pinned | None:
         start = offset + RECORD_HEAD.size
         if start > self._layout.size or not self._locks.share(PINS + offset):
             return None
-        self._pins[offset] += 1
+        self._pins[offset] = self._pins.get(offset, 0) + 1
         # The server invalidates and then looks for pins, so this check must follow the pin.
         if self._is_current(offset, generation):
             found_key, found_generation, size = RECORD_HEAD.unpack_from(self._values.view, offset)

@@ -71,7 +71,9 @@ class _Loading:
         if held is None and not self._may_put_off(store):
             return False
         entry = Entry(store, note.key, vouched=True)
-        self._adopt(entry, held or self._later(file.kept_open().read), self._form.expand(note.summary))
+        self._adopt(
+            entry, held or LaterDecode(file.kept_open().read, self._image), self._form.expand(note.summary)
+        )
         return True
 
     def _reuse(self, store: Store, entry: Entry, content: bytes) -> bool:
@@ -83,7 +85,7 @@ class _Loading:
             # Whoever held the claim may have published a later node instead.
             if held is None and not self._is_clean(store, entry):
                 return False
-        self._adopt(entry, held or self._later(lambda: content), content)
+        self._adopt(entry, held or LaterDecode(lambda: content, self._image), content)
         entry.publish_file_note()
         return True
 
@@ -98,9 +100,6 @@ class _Loading:
     def _may_put_off(self, store: Store) -> bool:
         return bool(store.plan.look_up) and self._image.mode in CHANNELS
 
-    def _later(self, read: Callable[[], bytes | None]) -> LaterDecode:
-        return LaterDecode(read, self._image.filename or getattr(self._image.fp, "name", None), self._image)
-
     def _adopt(self, entry: Entry, source: Held | LaterDecode, content: bytes) -> None:
         self._give(reused(self._fetch, entry, self._image.mode, self._image.size, source), content)
 
@@ -109,7 +108,8 @@ class _Loading:
         formats.finish_loading(self._image, self._form, content)
 
     def _decode(self, content: bytes, entry: Entry | None) -> None:
-        image, decoded, began = self._image, None, time.thread_time()
+        image, decoded, surveyor = self._image, None, self._fetch.surveyor
+        began = time.thread_time() if surveyor.times_decode() else None
         if (pixels := self._form.decode(image, content)) is not None:
             self._fetch.keep(decoded := Decoded(image.mode, image.size, pixels, entry=entry))
             self._give(decoded, content)
@@ -117,7 +117,7 @@ class _Loading:
             with formats.reading(image, content):
                 self._pillow_load(image)
         self._fetch.tally.decoded += 1
-        self._fetch.surveyor.note_decode(time.thread_time() - began, self._size)
+        surveyor.note_decode(None if began is None else time.thread_time() - began, self._size)
         if entry is not None and (store := self._fetch.store) is not None:
             self._offer(store, entry, decoded)
 

@@ -7,7 +7,7 @@ needed, which they aren't if a later node is in the pool.
 
 import threading
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import xxhash
@@ -31,17 +31,20 @@ def read_note(store: Store, name: bytes) -> bytes | None:
 
 
 class Header(msgspec.Struct, array_like=True):
-    """Of a JPEG that Pillow opens without a warning."""
+    """Of an RGB JPEG that Pillow opens without a warning."""
 
-    mode: Literal["L", "RGB"]
     size: tuple[int, int]
-    info_names: list[str]
+    info_names: bytes
+
+
+def info_names(image: Any) -> bytes:
+    return repr(list(image.info)).encode(errors="replace")
 
 
 def plain_header(image: Any) -> Header | None:
     """For an image that no user code has seen. Parsing EXIF or an index of frames is what can warn."""
     quiet = image.format == "JPEG" and image._exif is None and "mp" not in image.info
-    return Header(image.mode, image.size, list(image.info)) if quiet and image.mode in ("L", "RGB") else None
+    return Header(image.size, info_names(image)) if quiet and image.mode == "RGB" else None
 
 
 def recipe_digest(recipe: str) -> bytes:

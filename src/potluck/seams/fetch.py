@@ -3,10 +3,13 @@
 import functools
 import os
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import xxhash
 from PIL import Image
 
+from potluck.protocol.survey import DECODE
 from potluck.seams.deferred import Decoded, Deferred
 from potluck.steps.chain import Examined
 from potluck.steps.levels import Outlet
@@ -33,6 +36,8 @@ class Fetch:
         self.tally = tally
         self.surveyor = surveyor or Surveyor()
         self.skips_headers = False  # Whether a file that the pool knows need not be parsed.
+        self.shortcuts: dict[int, Callable[[Any], Any]] = {}  # For such files, by the `id` of their folder.
+        self.reseeds = False  # Whether the generator is seeded afresh after each sample.
         self.shares_draws = False  # Whether the results of random steps may be shared.
         self.sample: int | None = None  # The number of the sample in hand, if its file is to be reported.
         self.routes: dict[int, tuple[Route, list[Examined]]] = {}  # Of the sealed chains, with their tails.
@@ -46,6 +51,7 @@ class Fetch:
 
     def __exit__(self, *_: object) -> None:
         try:
+            self.shortcuts.clear()  # They refer back to this, which would keep the batch until a collection.
             self.settle()
         finally:
             current.fetch = self._outer
@@ -54,13 +60,18 @@ class Fetch:
     def tokens(self) -> Tokens:
         return Tokens()
 
+    def count_reuse(self, key: bytes) -> None:
+        self.tally.reused += 1
+        self.tally.hits[DECODE] += 1
+        self.sight(key)
+
     def sight(self, key: bytes) -> None:
         if self.sample is not None:
             self.tally.sightings.append((self.sample, key[:8]))
             self.sample = None
 
     def send_survey(self, wait: bool) -> None:
-        if self.store is not None:
+        if self.store is not None and self.surveyor.is_conclusive():
             chains = [tuple(note.step for note in chain) for chain in self.surveyor.notes(None)]
             self.store.survey(chains, wait)
 

@@ -33,6 +33,11 @@ def decode(image: Any, content: bytes) -> memoryview | None:
     return None
 
 
+def check_decoders() -> None:
+    if not _agrees_with_pillow(_by_potluck):
+        _agrees_with_pillow(_by_simplejpeg)
+
+
 def _is_ordinary(image: Any) -> bool:
     """Two builds of libjpeg-turbo may differ on progressive scans and on rare kinds of subsampling."""
     samplings = [tuple(layer[1:3]) for layer in image.layer]

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import struct
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,22 +11,17 @@ from PIL import Image
 
 from potluck.protocol.survey import Plan
 from potluck.seams.deferred import Decoded
-from potluck.seams.entry import NOTE_ROOM, Entry
+from potluck.seams.entry import NOTE_ROOM, Entry, info_names
 from potluck.seams.fetch import Fetch
 from potluck.seams.formats import FORMATS
 from potluck.seams.pillow import deferred_source, packed_pixels
-from potluck.steps import values
+from potluck.steps import records, values
 from potluck.steps.chain import Examined, run_chain
 from potluck.steps.meter import Meter
 from potluck.steps.route import Route, Stop, trace
 from potluck.steps.store import Held, Store
 from potluck.steps.view import CHANNELS, Loader
 
-# A value starts with: its channels if it is packed pixels, or else 0; whether such an image has its input's
-# `info`; its size; the length of the generator's state, which follows; and, if it may hold other images, a
-# hash of the input's `info`, since those have copies of it.
-_HEAD = struct.Struct("<B?III8s")
-_MODES = {channels: mode for mode, channels in CHANNELS.items()}
 _STATE_ROOM = 6 << 10
 _WAIT_S = 0.002
 _NO_PLAN = Plan()
@@ -38,7 +32,7 @@ def run(steps: Iterable[Examined], value: Any, fetch: Fetch, sealed: bool) -> An
     meter, plan = fetch.surveyor.meter(), fetch.store.plan if fetch.store else _NO_PLAN
     if meter is None and not plan.look_up:
         return run_chain(steps, value, packed_pixels, fetch.tally, outlet)
-    route, rest = _trace(steps, fetch, sealed)
+    route, rest = route_of(steps, fetch, sealed)
     source, load = _source_of(value, fetch, load_now=bool(plan.look_up))
     keyed = source is not None or (type(value) in FORMATS and value._im is None and value.mode in CHANNELS)
     done = skipped = 0
@@ -54,7 +48,7 @@ def run(steps: Iterable[Examined], value: Any, fetch: Fetch, sealed: bool) -> An
     return value
 
 
-def _trace(steps: Iterable[Examined], fetch: Fetch, sealed: bool) -> tuple[Route, Iterable[Examined]]:
+def route_of(steps: Iterable[Examined], fetch: Fetch, sealed: bool) -> tuple[Route, Iterable[Examined]]:
     if not sealed:
         return trace(steps, fetch.tokens)
     if id(steps) not in fetch.routes:
@@ -102,7 +96,7 @@ class _Passage:
             fetch,
             store,
         )
-        self._origin = entry.key + repr(list(image.info)).encode(errors="replace")
+        self._origin = entry.key + info_names(image)
         self._draws = b""
         self._claims: list[tuple[int, bytes]] = []  # The latest first.
         self.pooled = False  # Whether the pool now has a node of it, or was found to have no room for one.
@@ -144,10 +138,8 @@ class _Passage:
 
     def _key(self, stop: Stop) -> bytes:
         if stop.random and not self._draws:
-            self._draws = xxhash.xxh3_128_digest(torch.get_rng_state().numpy().data)
-        return xxhash.xxh3_128_digest(
-            stop.digest + (self._draws if stop.random else bytes(16)) + self._origin
-        )
+            self._draws = records.draws_to_come()
+        return records.key_of(stop, self._draws, self._origin)
 
     def _note_pooled(self) -> None:
         self.pooled = True
@@ -155,16 +147,14 @@ class _Passage:
 
     def _take(self, held: Held) -> Any:
         """Also leaves the generator as the skipped steps would have. None if the value is of no use."""
-        channels, inherits, width, height, state_size, info = _HEAD.unpack_from(held.data)
-        state, body = held.data[_HEAD.size :][:state_size], held.data[_HEAD.size + state_size :]
-        if any(info) and info != self._info_digest():
+        record = records.read(held.data)
+        if record.info and record.info != self._info_digest():
             return held.release()
-        if state_size:
-            torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-        if channels:
-            return self._defer(Decoded(_MODES[channels], (width, height), body, held), inherits)
+        record.restore_generator()
+        if record.mode:
+            return self._defer(Decoded(record.mode, record.size, record.body, held), record.inherits)
         try:
-            return values.decode(body)
+            return values.decode(record.body)
         finally:
             held.release()
 
@@ -172,13 +162,11 @@ class _Passage:
         """Returns the value, or an equal one whose pixels need not be packed again."""
         if value is self._image:
             return value
-        state = torch.get_rng_state().numpy().data if stop.random else b""
         plain = type(value) is Image.Image and value.mode in CHANNELS and not value.palette
         if plain and ((inherits := value.info == self._image.info) or not value.info):
             source = self._fetch.source_of(value)
             pixels = source.data if source else memoryview(value.tobytes())
-            head = _HEAD.pack(CHANNELS[value.mode], inherits, *value.size, len(state), b"")
-            self._store.publish(key, head, state, pixels)
+            self._store.publish(key, records.head_of_pixels(stop, value.mode, value.size, inherits), pixels)
             value = value if source else self._wrap(value, value.size, pixels)
         else:
             try:
@@ -187,7 +175,7 @@ class _Passage:
                 self._fetch.tally.leave("publishing a step's result", str(reason))
                 return value
             info = b"" if isinstance(value, torch.Tensor) else self._info_digest()
-            self._store.publish(key, _HEAD.pack(0, False, 0, 0, len(state), info), state, *parts)
+            self._store.publish(key, records.head_of_value(stop, info), *parts)
         self._note_pooled()
         return value
 

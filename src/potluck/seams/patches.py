@@ -16,7 +16,7 @@ class _Patches:
         self.disown()
         self.waiting: dict[str, Callable[[], bool]] = {
             "PIL.ImageFile": pillow.install,
-            _FOLDERS: lambda: folders.install(sys.modules[_FOLDERS]),
+            _FOLDERS: lambda: folders.install(sys.modules[_FOLDERS].DatasetFolder),
             V1: lambda: compose.install(sys.modules[V1].Compose, "__call__"),
             V2: lambda: compose.install(sys.modules[V2].Compose, "forward"),
         }

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 from PIL import ImageFile
-from PIL.JpegImagePlugin import JpegImageFile
 
 from potluck.protocol.survey import DECODE
 from potluck.seams.deferred import Decoded
@@ -25,13 +24,10 @@ _SETTINGS = ("_mode", "_size", "decoderconfig", "decodermaxblock", "tile")
 class LaterDecode:
     """Remembers how an image was about to be loaded."""
 
-    def __init__(self, read: Callable[[], bytes | None], name: object, image: Any = None) -> None:
-        """With no `image`, a JPEG as Pillow opens it."""
-        self._read, self._name = read, name or "An image file"
-        self._class = JpegImageFile if image is None else type(image)
-        self._settings = (
-            {} if image is None else {name: copy.copy(getattr(image, name)) for name in _SETTINGS}
-        )
+    def __init__(self, read: Callable[[], bytes | None], image: Any) -> None:
+        self._read, self._class = read, type(image)
+        self._name = image.filename or getattr(image.fp, "name", None) or "An image file"
+        self._settings = {name: copy.copy(getattr(image, name)) for name in _SETTINGS}
         self._truncated = ImageFile.LOAD_TRUNCATED_IMAGES
 
     def run(self) -> memoryview:
@@ -53,9 +49,7 @@ def reused(
     fetch: Fetch, entry: Entry, mode: str, size: tuple[int, int], source: Held | LaterDecode
 ) -> Decoded:
     """The pixels of a file that the pool knows."""
-    fetch.tally.reused += 1
-    fetch.tally.hits[DECODE] += 1
-    fetch.sight(entry.key)
+    fetch.count_reuse(entry.key)
     if isinstance(source, LaterDecode):
         decoded = Decoded(mode, size, functools.partial(_decode_after_all, source, entry, fetch), entry=entry)
         fetch.surveyor.note_decode(None, size[0] * size[1] * len(mode))

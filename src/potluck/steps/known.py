@@ -123,7 +123,7 @@ def identify(step: object) -> Known | None:
 
 def _look_up(cls: type) -> Known | None:
     # A script can put a class of its own in torchvision's namespace, but not give it this module.
-    if not cls.__module__.startswith(V1):
+    if not str(cls.__module__).startswith(V1):
         return None
     modules = [name for name in (V1, V2) if getattr(sys.modules.get(name), cls.__name__, None) is cls]
     if modules and cls.__name__ == "Compose":

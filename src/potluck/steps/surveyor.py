@@ -59,6 +59,20 @@ class Surveyor:
         self._runs += 1
         return Meter() if _is_due(self._runs) else None
 
+    def lets_pass(self) -> bool:
+        """Whether the next run may go by unseen. If it does, `meter` must still count it."""
+        return not _is_due(self._runs + 1)
+
+    def times_decode(self) -> bool:
+        """Reading a thread's clock is a system call, and one at which the thread tends to lose its core."""
+        return (
+            DECODE not in self._records or _is_due(self._records[DECODE].timings + 1) or not self.lets_pass()
+        )
+
+    def is_conclusive(self) -> bool:
+        """A first photo that was grey, and so was converted, says nothing of the others' chain."""
+        return not 0 < self._runs < _FIRST_RUNS or self._has_keyed_chain()
+
     def size_of(self, node: bytes) -> int:
         return (record.size or 0) if (record := self._records.get(node)) else 0
 

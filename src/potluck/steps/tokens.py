@@ -7,7 +7,7 @@ data. Anything else makes the step unknown.
 import enum
 import sys
 from collections.abc import Iterator
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ import torch
 import xxhash
 
 from potluck.steps.chain import Examined
-from potluck.steps.known import V1, libraries_intact
+from potluck.steps.known import V1, V2, libraries_intact
 from potluck.steps.levels import keeps_subclasses
 from potluck.steps.originals import is_hooked, is_original
 
@@ -39,7 +39,10 @@ _ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype})
 _MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}
 _LARGEST_ARRAY = 4 << 20
 _DEEPEST = 12
-_IMAGE_CODE = (V1, "PIL.Image", "PIL.ImageOps", "PIL.ImageEnhance", "PIL.ImageFilter")
+_IMAGE_CODE = (
+    *(V1 + part for part in ("", ".functional", "._functional_pil", "._functional_tensor")),
+    *(f"PIL.{part}" for part in ("Image", "ImageOps", "ImageEnhance", "ImageFilter")),
+)
 
 
 class Token(NamedTuple):
@@ -173,10 +176,12 @@ def _image_code_is_original() -> bool:
 
 
 def _namespaces() -> Iterator[Any]:
-    for name, module in list(sys.modules.items()):
-        if name in _IMAGE_CODE or (name.startswith(V1) and "functional" in name):
-            yield vars(module)
-    yield vars(sys.modules["PIL.Image"].Image)
+    """Not by going through `sys.modules`: a forked worker would copy every page that holds a module."""
+    modules = [sys.modules[name] for name in _IMAGE_CODE if name in sys.modules]
+    if package := sys.modules.get(f"{V2}.functional"):
+        parts = [part for part in vars(package).values() if isinstance(part, ModuleType)]
+        modules += [package, *(part for part in parts if part.__name__.startswith(V2))]
+    yield from map(vars, [*modules, sys.modules["PIL.Image"].Image])
 
 
 def _is_foreign(member: Any) -> bool:

@@ -31,12 +31,22 @@ class View:
         self.kernel_ran = False
         self._start_from(image)
 
+    @staticmethod
+    def over(mode: str, size: tuple[int, int], pixels: memoryview, load: Loader) -> "View":
+        """Of packed pixels, as if they were an image with no `info`."""
+        stand_in = Image.Image()
+        stand_in._mode, stand_in._size = mode, size
+        view = View(stand_in, load)
+        view._pixels, view._touched = pixels, True
+        return view
+
     def _start_from(self, image: Image.Image) -> None:
         self._image = image
         self._pixels: memoryview | None = None
         self._touched = self._owns_pixels = False
         self._keeps_info = True
-        self._reset(image.height, image.width)
+        width, height = image.size
+        self._reset(height, width)
 
     def _reset(self, height: int, width: int) -> None:
         self.height, self.width = self._shape = self._size = (height, width)

@@ -1,0 +1,40 @@
+"""The last steps of a chain, prepared once for many images that arrive as packed pixels."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from potluck.steps import levels
+from potluck.steps.chain import Examined, run_chain
+from potluck.steps.pending import Reading
+from potluck.steps.tally import Tally
+from potluck.steps.view import Loader, View
+
+
+class Tail:
+    """Gives what `run_chain` gives. Nothing may change the steps while it is in use."""
+
+    def __init__(self, steps: Sequence[Examined], mode: str, load: Loader, tally: Tally) -> None:
+        self._steps, self._mode, self._load, self._tally = steps, mode, load, tally
+        moves = (verdict.move if isinstance(verdict, Reading) else None for _, verdict in steps)
+        self._moves = [move for move in itertools.takewhile(bool, moves) if move]
+        self._table = _table_for(steps[len(self._moves) :], mode)
+
+    def run(self, size: tuple[int, int], pixels: memoryview, outlet: levels.Outlet | None) -> Any:
+        view, done = View.over(self._mode, size, pixels, self._load), 0
+        for move in self._moves:
+            if move(view) is not None:
+                break
+            done += 1
+        self._tally.fused += 1
+        if self._table and done == len(self._moves) and view.height > 1 and view.width > 1:
+            return self._table.apply(view, outlet)
+        return run_chain(self._steps[done:], view.to_image(), self._load, self._tally, outlet)
+
+
+def _table_for(steps: Sequence[Examined], mode: str) -> levels.Table | None:
+    """If the steps make a tensor and then only change its levels."""
+    readings = [verdict for _, verdict in steps if isinstance(verdict, Reading) and verdict.move is None]
+    if [reading.makes_tensor for reading in readings] != [True] + [False] * (len(steps) - 1):
+        return None
+    return levels.table_for(mode, [step for step, _ in steps], tuple(r.parameters for r in readings))
