@@ -42,6 +42,10 @@ def rgb(path):
         return Image.open(file).convert("RGB")
 
 
+def through(chain, paths):
+    return Files(paths, lambda path: chain(rgb(path)))
+
+
 def outcome(action, *arguments):
     """The result or the exception, and the warnings on the way."""
     with warnings.catch_warnings(record=True) as caught:
@@ -81,6 +85,15 @@ def encode(image, kind, **options):
 def with_trailer(png, *chunks):
     """The chunks go between the pixels and the end."""
     return png[:-12] + b"".join(chunks) + png[-12:]
+
+
+def padded(content):
+    """The same image in a file that is long enough to be worth a note in the pool."""
+    if len(content) > io.DEFAULT_BUFFER_SIZE:
+        return content
+    filler = bytes(io.DEFAULT_BUFFER_SIZE)
+    is_png = content.startswith(b"\x89PNG")
+    return content[:33] + png_chunk(b"pADd", filler) + content[33:] if is_png else content + filler
 
 
 def orientation(number):

@@ -64,6 +64,9 @@ class HarshStore:
     def unclaim(self, key):
         self.claims.discard(key)
 
+    def drop_values_over(self, size):
+        self.values = {key: value for key, value in self.values.items() if len(value) <= size}
+
     def refresh(self):
         pass
 
