@@ -27,7 +27,9 @@ def merge(known: Chains, reported: list[tuple[Note, ...]], replacing: bool) -> C
             merged[chain[-1].step.node] = tuple(
                 note
                 if note.step.cost_us
-                else timed.get(note.step.node, note)._replace(published=note.published)
+                else timed.get(note.step.node, note)._replace(
+                    published=note.published, not_shared=note.not_shared
+                )
                 for note in chain
             )
     return merged
@@ -40,10 +42,15 @@ def explain(
     for chain in chains:
         rows += [_row(chain, place, hits, pooled) for place in range(len(chain))] + [("", "", "", "")]
     if len(rows) == 1:
-        return Explanation("\n".join([*heading, "", "No step that Potluck can see has run yet."]))
+        return _text([*heading, "", "No step that Potluck can see has run yet."])
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
     table = [f"{a:{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}".rstrip() for a, b, c, d in rows[:-1]]
-    return Explanation("\n".join([*heading, "", *table]))
+    return _text([*heading, "", *table])
+
+
+def _text(lines: list[str]) -> Explanation:
+    """Names, and reasons that quote them, are the user's text, and must not steer the terminal."""
+    return Explanation("\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines))
 
 
 def _row(
@@ -51,10 +58,9 @@ def _row(
 ) -> tuple[str, str, str, str]:
     note = chain[place]
     step = note.step
-    name = "".join(c if c.isprintable() else "?" for c in step.name)
     cost = "-" if step.cost_us is None else f"{step.cost_us:,.0f} µs"
     parts = [_kernel(note), _sharing(chain, place, hits.get(step.node, 0)) if pooled else None]
-    return name, cost, format_size(step.size) if step.size else "-", "; ".join(filter(None, parts))
+    return step.name, cost, format_size(step.size) if step.size else "-", "; ".join(filter(None, parts))
 
 
 def _kernel(note: Note) -> str | None:

@@ -13,9 +13,11 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Su
 from potluck.client.job import Job
 from potluck.loader.samples import Numbers, Samples
 from potluck.protocol import messages as m
+from potluck.server.order import is_dense_enough
 from potluck.steps.tally import Tally
 
 _FEWEST_A_REQUEST = 8
+_STRIDE = 2048  # Of the search for samples that are still to come.
 _MOST_SENDINGS = 8  # Of an epoch's order, which is sent again whenever the server has lost track.
 
 
@@ -72,25 +74,31 @@ class SharedEpoch:
         size = self._batch_size or 1
         size *= -(-_FEWEST_A_REQUEST // size)
         ledger = self._ledger_of(items) if size <= m.MOST_CHOSEN else None
-        for done in range(0, len(items), size):
-            if ledger is None:
-                yield items[done : done + size]
-                continue
-            places = self._next_places(ledger, min(size, len(items) - done))
+        if ledger is None:
+            yield from (items[done : done + size] for done in range(0, len(items), size))
+            return
+        # The dataset gets the sampler's own objects, but a list of plain integers is ten times the size.
+        plain = set(map(type, items)) == {int}
+        indices = np.fromiter(items, np.int64 if plain else object, len(items))
+        del items
+        for done in range(0, len(indices), size):
+            places = self._next_places(ledger, min(size, len(indices) - done))
             moved = int(np.count_nonzero((places < done) | (places >= done + size)))
             self._tally.reordered += moved
             # Workers that go through the same samples in the same order would only wait for each other.
-            yield [items[place] for place in (ledger.shuffled(places) if moved else np.sort(places)).tolist()]
+            yield indices[ledger.shuffled(places) if moved else np.sort(places)].tolist()
 
     def _ledger_of(self, items: list[Any]) -> "_Ledger | None":
         """None unless the indices are integers, and each stands for a different sample."""
+        if self._samples.size > m.MOST_SAMPLES or not is_dense_enough(len(items), self._samples.size):
+            return None
         try:
             indices = np.array(items)
         except (TypeError, ValueError):
             return None
-        if indices.ndim != 1 or indices.dtype.kind not in "iu" or self._samples.size > m.MOST_SAMPLES:
+        if indices.ndim != 1 or indices.dtype.kind not in "iu":
             return None
-        if (numbers := self._samples.numbers(indices.astype(np.int64))) is None:
+        if (numbers := self._samples.numbers(indices.astype(np.int64, copy=False))) is None:
             return None
         ledger = _Ledger(numbers, self._samples.size)
         return ledger if ledger.is_distinct() else None
@@ -143,10 +151,12 @@ class _Ledger:
     def take_own(self, count: int) -> Numbers:
         places: list[int] = []
         while len(places) < count:
-            numbers = self._order[self._cursor : self._cursor + count - len(places)]
-            self._cursor += len(numbers)
-            places += [place for place in self._place_of[numbers].tolist() if place >= 0]
-            self._place_of[numbers] = -1
+            wanted = count - len(places)
+            found = self._place_of[self._order[self._cursor : self._cursor + wanted + _STRIDE]]
+            found = found[found >= 0][:wanted]
+            self._place_of[self._order[found]] = -1
+            self._cursor = int(found[-1]) + 1 if len(found) else self._cursor + wanted + _STRIDE
+            places += found.tolist()
         return np.array(places)
 
     def shuffled(self, places: Numbers) -> Numbers:

@@ -4,6 +4,7 @@
 sorted paths, and any other by its own indices. This is only a hint: it can't change any data.
 """
 
+import bisect
 import os
 from pathlib import PurePath
 from typing import Any
@@ -11,9 +12,12 @@ from typing import Any
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 Numbers = NDArray[np.int64]
+
+_LONGEST = 1 << 60  # An endless dataset may claim any length, and messages can't carry more.
 
 
 class _Base:
@@ -21,11 +25,14 @@ class _Base:
         self.dataset = dataset
         self.size = _length(dataset)
         lists = [items for items in getattr(dataset, "__dict__", {}).values() if type(items) in (list, tuple)]
-        files: Any = max((items for items in lists if items and _is_file(items[0])), key=len, default=[])
+        files: Any = max(
+            (items for items in lists if items and _is_file(items[0])),
+            key=lambda items: (len(items) == self.size, len(items)),
+            default=[],
+        )
         self._files = files if len(files) == self.size else []
         paths = _paths(files)
-        ends = [os.path.realpath(end) for end in (min(paths), max(paths))] if paths else None
-        self.paths = _digest(ends) if ends else ""
+        self.paths = _digest([_real(min(paths)), _real(max(paths))]) if paths else ""
         self._ranks: Numbers | None = None
 
     def numbers(self, indices: Numbers) -> Numbers:
@@ -57,7 +64,7 @@ class Samples:
         """None if the indices, or the dataset's parts, are not what they seemed."""
         try:
             numbers = self._unwrap(self._dataset, indices)
-        except (IndexError, KeyError, TypeError, ValueError, RuntimeError):
+        except Exception:  # A subset's indices may be any object. The fetch meets the fault, and raises it.
             return None
         return numbers if not len(numbers) or 0 <= numbers.min() <= numbers.max() < self.size else None
 
@@ -65,16 +72,23 @@ class Samples:
         if not len(indices):
             return indices
         if _is_subset(dataset):
-            return self._unwrap(
-                dataset.dataset, np.array([dataset.indices[i] for i in indices.tolist()], np.int64)
-            )
+            return self._unwrap(dataset.dataset, _picked(dataset.indices, indices).reshape(len(indices)))
         if not _is_concatenation(dataset):
             return self._starts[id(dataset)] + self._bases[id(dataset)].numbers(indices)
-        numbers, start = np.full(len(indices), -1), 0
-        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
-            inside = (start <= indices) & (indices < end)
-            numbers[inside], start = self._unwrap(part, indices[inside] - start), end
+        # Only the parts that occur, since there may be thousands and this runs for every batch.
+        by_index, numbers, done = np.argsort(indices), np.empty(len(indices), np.int64), 0
+        ascending, ends = indices[by_index], dataset.cumulative_sizes
+        while done < len(indices):
+            part = bisect.bisect_right(ends, int(ascending[done]))
+            until = int(np.searchsorted(ascending, ends[part]))
+            inside = ascending[done:until] - (ends[part - 1] if part else 0)
+            numbers[by_index[done:until]], done = self._unwrap(dataset.datasets[part], inside), until
         return numbers
+
+
+def _picked(items: Any, places: Numbers) -> Numbers:
+    picked = items[places] if isinstance(items, np.ndarray | Tensor) else [items[p] for p in places.tolist()]
+    return np.asarray(picked, np.int64)
 
 
 def _is_subset(dataset: Any) -> bool:
@@ -86,24 +100,34 @@ def _is_concatenation(dataset: Any) -> bool:
 
 
 def _bases(dataset: Any) -> list[Any]:
-    if _is_subset(dataset):
-        return _bases(dataset.dataset)
-    return (
-        [base for part in dataset.datasets for base in _bases(part)]
-        if _is_concatenation(dataset)
-        else [dataset]
-    )
+    """Without recursion, because adding datasets up in a loop nests them as deeply as there are many."""
+    bases, pending = [], [dataset]
+    while pending:
+        if _is_subset(part := pending.pop()):
+            pending.append(part.dataset)
+        elif _is_concatenation(part):
+            pending += reversed(part.datasets)
+        else:
+            bases.append(part)
+    return bases
 
 
 def _length(dataset: Any) -> int:
     try:
-        return 0 if isinstance(dataset, IterableDataset) else len(dataset)
+        return 0 if isinstance(dataset, IterableDataset) else min(len(dataset), _LONGEST)
     except Exception:  # With a sampler of its own, a dataset needs no working length.
         return 0
 
 
 def _digest(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(ascii(value).encode())
+
+
+def _real(path: str) -> str:
+    try:
+        return os.path.realpath(path)
+    except (OSError, ValueError):  # Only the list's first item is known to be a path.
+        return path
 
 
 def _path(item: Any) -> Any:

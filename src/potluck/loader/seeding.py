@@ -14,7 +14,7 @@ import xxhash
 
 _PAIR = struct.Struct("<QQ")
 _BATCH = (1 << 64) - 1  # In place of an occurrence.
-_LONGEST_TABLE = 1 << 31
+_LONGEST_TABLE = 1 << 27
 
 
 class Seeds(NamedTuple):
@@ -30,8 +30,8 @@ class Seeder:
     def __init__(self, salt: tuple[int, ...], size: int) -> None:
         self._salt = xxhash.xxh3_64_intdigest(repr(salt).encode())
         self._batches = 0
-        # How often each sample has occurred. Untouched pages cost nothing, and a dict of millions would.
-        self._table = np.zeros(min(size, _LONGEST_TABLE), np.uint32).data
+        # How often each sample has occurred. A dict of millions is large, and so is a table of billions.
+        self._table = np.zeros(size if size <= _LONGEST_TABLE else 0, np.uint32).data
         self._others: Counter[int] = Counter()
 
     def seeds(self, names: list[int]) -> Seeds:

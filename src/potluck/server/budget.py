@@ -79,8 +79,9 @@ class Budget:
 
     def leave(self, job: str) -> None:
         self._jobs.pop(job, None)
-        read = {other.dataset for other in self._jobs.values()}
-        self._paces = {name: pace for name, pace in self._paces.items() if name in read}
+        # Segments are dated by their dataset's clock, so it lasts as long as they do.
+        known = {other.dataset for other in self._jobs.values()} | self._datasets.keys()
+        self._paces = {name: pace for name, pace in self._paces.items() if name in known}
 
     def pace(self, dataset: str) -> Pace:
         return self._paces.setdefault(dataset, Pace())
@@ -128,13 +129,13 @@ class Budget:
         if segment.dataset == requester and not segment.stale:
             dataset, pace = self._datasets[requester], self.pace(requester)
             step = segment.size / dataset.held
-            if pace.clock - segment.clock < pace.lifetime:
+            if 0 < pace.clock - segment.clock < pace.lifetime:  # The clock stops when shared order does.
                 dataset.window = min(dataset.window + 4 * step, 1)
             elif segment.read_share >= 0.5:
                 dataset.window = max(dataset.window, min(dataset.window + step, WIDEST_WINDOW))
             else:
                 dataset.window = max(dataset.window - step / 2, NARROWEST_WINDOW)
-            pace.short_at, pace.gone_until = now, max(pace.gone_until, min(segment.clock, pace.clock))
+            pace.short_at, pace.gone_until = now, max(pace.gone_until, segment.clock)
         self.remove(segment)
 
     def victims(self, dataset: str, size: int, now: float) -> Iterator[Segment]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from potluck.protocol import messages as m
 from potluck.protocol.survey import Plan
-from potluck.server.matching import Witnesses
+from potluck.server.matching import Witnesses, size_of
 from potluck.server.tree import Tree
 
 if TYPE_CHECKING:
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 _FEWEST_FILES = 100  # For each job, before their decodes say anything.
 _WASTEFUL = 1.5  # Decodes of each file, at which shared order is worth suggesting.
+_LONGEST_TRIAL = 5000  # Files. Jobs that make the same draws have met by then, unless they are too far apart.
+_FEWEST_MATCHES = 0.01
 
 
 @dataclass(eq=False)
@@ -27,7 +29,10 @@ class Job:
     order_parts: bytearray = field(default_factory=bytearray)
     plan: Plan = field(default_factory=Plan)
     advised: bool = False
-    counted_from: tuple[int, int] = (0, 0)  # Its decodes and reuses when the last job joined.
+    counted_from: tuple[int, int] = (0, 0)  # Its decodes and reuses when the jobs last changed.
+    tried: int = 0  # Files that it has loaded this epoch while it published random results.
+    matched: int = 0  # And the random results that it found.
+    unlucky: bool = False  # It seemed to make the same draws as others, and didn't.
 
 
 class Dataset:
@@ -41,8 +46,7 @@ class Dataset:
 
     def add(self, job: Job) -> None:
         self.jobs[job.name] = job
-        for member in self.jobs.values():
-            member.counted_from = (member.status.decoded, member.status.reused)
+        self._count_afresh()
 
     def remove(self, job: Job) -> None:
         del self.jobs[job.name]
@@ -56,8 +60,9 @@ class Dataset:
         """A job under `share="all"` takes the group's round, or starts the next if it has had that one."""
         if job.epoch.share == "exact" or not job.epoch.shuffles:
             self.leave_order(job)
+        job.tried = job.matched = 0
         if job.epoch.share != "all":
-            self.tree.begin_epoch(job.name, job.epoch.luck, job.epoch.weight)
+            self.tree.begin_epoch(job.name, job.name if job.unlucky else job.epoch.luck, job.epoch.weight)
             return None
         seed, unused = job.epoch.seed, job.epoch.round
         if self._round is None or (self._round.seed == seed and self._round.number < unused):
@@ -65,20 +70,42 @@ class Dataset:
         self.tree.begin_epoch(job.name, f"{self._round.seed} {self._round.number}", job.epoch.weight)
         return self._round
 
+    def refutes_luck(self, job: Job, report: m.Report) -> bool:
+        """Whether the report shows that jobs with one seed draw differently, and must share earlier nodes.
+
+        Without a seed for each sample, one more random step or another subset puts them out of step for good.
+        """
+        shared_draws = self.tree.shared_draws
+        if job.epoch.share != "exact" or job.name not in shared_draws:
+            return False
+        job.tried += report.decoded + report.reused
+        job.matched += sum(report.hits.get(node, 0) for node in shared_draws[job.name])
+        if job.tried <= min(job.epoch.length * job.epoch.weight / 4, _LONGEST_TRIAL):
+            return False
+        group = [member for member in self.jobs.values() if member.epoch.luck == job.epoch.luck]
+        if sum(member.matched for member in group) >= _FEWEST_MATCHES * job.tried:
+            return False
+        for member in group:
+            member.unlucky = True
+            self.tree.stop_sharing_draws(member.name)
+        self._count_afresh()
+        return True
+
     def begin_order(self, job: Job, size: int, samples: bytearray) -> None:
         """An order that can't be used is dropped, and the job then keeps its own."""
-        import numpy as np  # Slow to import, and only shared order needs it.
-
-        from potluck.server.order import SharedOrder
-
-        if self.order is None:
-            self.order = SharedOrder(size)
         try:
-            if size != self.order.size:
-                raise ValueError("the dataset has another size")
+            import numpy as np  # Slow to import, and only shared order needs it.
+
+            from potluck.server.order import SharedOrder, is_dense_enough
+
+            if not is_dense_enough(len(samples) // 4, size) or (self.order and size != self.order.size):
+                raise ValueError("the dataset has another size, or one out of proportion to the epoch")
+            self.order = self.order or SharedOrder(size)
             self.order.begin(job.name, np.frombuffer(samples, np.int32))
         except ValueError:
             self.leave_order(job)
+        except (ImportError, MemoryError):  # Its tables may be half written. The jobs send theirs again.
+            self.order = None
 
     def leave_order(self, job: Job) -> None:
         if self.order is not None:
@@ -93,14 +120,28 @@ class Dataset:
 
     def advice_for(self, job: Job) -> m.Advice | None:
         """Once, if the shuffling jobs that keep their own order decode the same files again and again."""
-        decodes, files = [], []
+        if job.advised or job.epoch.share != "exact" or not job.epoch.shuffles:
+            return None
+        decodes, epochs, lengths = 0, [], []
         for member in self.jobs.values():
             decoded = member.status.decoded - member.counted_from[0]
             loaded = decoded + member.status.reused - member.counted_from[1]
             if member.epoch.share == "exact" and member.epoch.shuffles and loaded >= _FEWEST_FILES:
-                decodes.append(decoded)
-                files.append(loaded / member.epoch.weight)  # Ranks of one job read different samples.
-        if job.advised or job.epoch.share != "exact" or not job.epoch.shuffles or not files:
+                decodes += decoded
+                lengths.append(max(1, member.epoch.length))
+                epochs.append(loaded / member.epoch.weight / lengths[-1])  # A rank reads only its share.
+        if not epochs or job.name in self.tree.shared_draws:  # It may have the others' order already.
             return None
-        job.advised = (repeats := sum(decodes) / max(files)) >= _WASTEFUL
-        return m.Advice(len(files), repeats) if job.advised else None
+        repeats = decodes / max(epochs) / _distinct_samples(lengths, size_of(job.hint))
+        job.advised = repeats >= _WASTEFUL
+        return m.Advice(len(epochs), repeats) if job.advised else None
+
+    def _count_afresh(self) -> None:
+        for member in self.jobs.values():
+            member.counted_from = (member.status.decoded, member.status.reused)
+
+
+def _distinct_samples(lengths: list[int], size: int) -> int:
+    """A guess, for jobs on parts of a dataset. Parts of one length are the same, unless they divide it up."""
+    divided = abs(sum(lengths) - size) <= len(lengths)
+    return max(*lengths, size if divided else min(size, sum(set(lengths))))

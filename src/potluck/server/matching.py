@@ -27,6 +27,11 @@ def choose_dataset(
     return name
 
 
+def size_of(hint: str) -> int:
+    size = hint.partition(":")[0]
+    return int(size) if size.isdecimal() else 0
+
+
 def _may_match(hint: str, other: str) -> bool:
     (size, _, paths), (other_size, _, other_paths) = hint.partition(":"), other.partition(":")
     return size == other_size and (paths == other_paths or not paths or not other_paths)

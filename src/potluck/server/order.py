@@ -8,10 +8,11 @@ labels can't pull those labels to the front. For each place, the first of these 
 2. a sample that is also needed by a job with little left for it in the window;
 3. the next sample of the job's own permutation.
 
-Nobody waits, and the time for a batch does not grow with the number of samples.
+Nobody waits, and the time for a batch does not grow with the number of samples. Many jobs on unrelated
+subsets make nearly as many classes as samples; then only some are shared, and the rest keep their places.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -22,10 +23,17 @@ MOST_JOBS = 64
 LONGEST_WINDOW = 1 << 16  # Samples. A job that is further behind finds enough among the newer ones.
 
 _CHUNK = 2048
-_CHUNKS_A_BATCH = 24  # Bounds the search on others' behalf.
+_CHUNKS_A_BATCH = 24  # Bounds the search on others' behalf. A job's own gets another chunk for each sample.
+_MOST_CLASSES = 2048  # That are shared, for each job. It has as many searches on others' behalf.
+_STALLED_BATCHES = 16  # The others have gone on by this many of a job's batches, and a window, without it.
 _ANY_CLASS = -1
 _NOTHING_YET = -1
 _SAMPLE_BITS = 32
+
+
+def is_dense_enough(count: int, size: int) -> bool:
+    """The tables cover the whole dataset, which is too much for a short epoch from an enormous one."""
+    return size <= max(1 << 24, 64 * count)
 
 
 @dataclass(eq=False)
@@ -37,12 +45,18 @@ class _Job:
     batch_size: int = 1
     seen_until: int = 0  # The clock at its last batch.
     # By class, oldest first: the clock when each sample entered the window, and the sample, in one integer.
-    offers: defaultdict[int, deque[int]] = field(default_factory=lambda: defaultdict(deque))
+    offers: dict[int, deque[int]] = field(default_factory=dict)
     scans: dict[tuple[int, int], Iterator[int]] = field(default_factory=dict)  # By partner and class.
 
     @property
     def left(self) -> int:
         return len(self.order) - self.place
+
+    def offers_of(self, class_: int) -> deque[int] | None:
+        """None if the class is not shared."""
+        if (offers := self.offers.get(class_)) is None and len(self.offers) < _MOST_CLASSES:
+            offers = self.offers[class_] = deque()
+        return offers
 
 
 class SharedOrder:
@@ -56,7 +70,7 @@ class SharedOrder:
         self._needs: NDArray[np.unsignedinteger] = np.zeros(size, np.uint8)
         self.clock = 0  # Counts the samples that have entered the window.
         self._window: deque[int] = deque(maxlen=LONGEST_WINDOW)
-        self._chunks_left = 0
+        self._chunks_left = self._own_chunks_left = 0
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -74,50 +88,60 @@ class SharedOrder:
             raise ValueError("a sample occurs twice")
         last = self._jobs.get(name)
         job = self._jobs[name] = _Job(last.bit if last else self._free_bit(), order)
+        if last:
+            last.scans.clear()  # They refer to it, and its order is too large to wait for the collector.
+            job.seen_until = last.seen_until
         self._assign(job.bit, chosen)
         # Not what it has just had at the end of its last epoch, or it would see that twice in a row.
-        unseen = (last.seen_until if last else 0) << _SAMPLE_BITS
+        unseen = job.seen_until << _SAMPLE_BITS
         self._offer_again(job, [entry for entry in self._window if entry >= unseen])
 
     def leave(self, name: str) -> None:
         if job := self._jobs.pop(name, None):
+            job.scans.clear()
             self._assign(job.bit, np.zeros(self.size, bool))
 
     def take(self, name: str, count: int, window: int | None) -> list[int]:
         """The job's next samples. `window` is how many the pool holds on to; None, that it holds them all."""
         job = self._jobs[name]
         job.batch_size = max(job.batch_size, count)
-        self._chunks_left = _CHUNKS_A_BATCH
+        self._chunks_left, self._own_chunks_left = _CHUNKS_A_BATCH, _CHUNKS_A_BATCH + count
         oldest = max(0, self.clock - min(window or 0, LONGEST_WINDOW)) << _SAMPLE_BITS
         needs, others = self._needs.data, [other for other in self._jobs.values() if other is not job]
         own = job.order[job.place : job.place + count]
         partners: dict[int, list[_Job]] = {}
         batch = []
         for sample, class_ in zip(own.tolist(), self._members[own].tolist(), strict=True):
-            offers, chosen = job.offers[class_], _NOTHING_YET
+            offers, chosen = job.offers_of(class_), _NOTHING_YET
             # The newest first, because it is the surest to be in the pool still when a worker gets to it.
             while window and offers and offers[-1] >= oldest and chosen < 0:
                 offer = offers.pop() & 0xFFFFFFFF
                 chosen = offer if needs[offer] & job.bit else _NOTHING_YET
             if chosen < 0:
                 if class_ not in partners:
-                    partners[class_] = _hungry(others, class_, oldest) if window else []
+                    partners[class_] = (
+                        _hungry(others, class_, oldest) if window and offers is not None else []
+                    )
                 chosen = self._fresh(job, sample, class_, partners[class_])
                 self._enter_window(chosen, others)
             needs[chosen] ^= job.bit
             batch.append(chosen)
+        if job.floor >= job.place and batch == own.tolist():
+            job.floor = max(job.floor, job.place + len(batch))
         job.place += len(batch)
         job.seen_until = self.clock
         return batch
 
     def _fresh(self, job: _Job, own: int, class_: int, partners: list[_Job]) -> int:
         for partner in partners:
+            if len(job.scans) >= _MOST_CLASSES and (partner.bit, class_) not in job.scans:
+                continue
             if (sample := next(self._scan(job, partner, class_), _NOTHING_YET)) >= 0:
                 return sample
         if self._needs.data[own] & job.bit:
             return own
-        # A class can run out early only if jobs have come or gone during the epoch.
-        sample = next(self._scan(job, job, class_), _NOTHING_YET)
+        # A class may be too rare to find in time, or have run out because jobs came or went mid-epoch.
+        sample = next(self._scan(job, job, class_), _NOTHING_YET) if class_ in job.offers else _NOTHING_YET
         return sample if sample >= 0 else next(self._scan(job, job, _ANY_CLASS))
 
     def _enter_window(self, sample: int, others: list[_Job]) -> None:
@@ -130,8 +154,7 @@ class SharedOrder:
         self._window.append(entry)
         expired = self._window[0]
         for other in others:
-            if needs & other.bit:
-                offers = other.offers[class_]
+            if needs & other.bit and (offers := other.offers_of(class_)) is not None:
                 offers.append(entry)
                 if offers[0] < expired:
                     offers.popleft()
@@ -140,8 +163,9 @@ class SharedOrder:
         job.offers.clear()
         needs, members = self._needs.data, self._members.data
         for entry in entries:
-            if needs[sample := entry & 0xFFFFFFFF] & job.bit:
-                job.offers[members[sample]].append(entry)
+            sample = entry & 0xFFFFFFFF
+            if needs[sample] & job.bit and (offers := job.offers_of(members[sample])) is not None:
+                offers.append(entry)
 
     def _scan(self, job: _Job, partner: _Job, class_: int) -> Iterator[int]:
         if (scan := job.scans.get((partner.bit, class_))) is None:
@@ -151,18 +175,31 @@ class SharedOrder:
     def _search(self, job: _Job, partner: _Job, class_: int) -> Iterator[int]:
         """The samples of a class that both jobs need, in the partner's order. Needs only ever shrink."""
         both, needs = job.bit | partner.bit, self._needs.data
-        for start in range(partner.floor, len(partner.order), _CHUNK):
-            while partner is not job and self._chunks_left <= 0:
+        start = 0
+        while (start := max(start, partner.floor)) < len(partner.order):
+            if class_ != _ANY_CLASS and not self._may_search(partner is job):
                 yield _NOTHING_YET
-            self._chunks_left -= 1
-            samples = partner.order[start : start + _CHUNK]
-            needed_by = self._needs[samples]
-            if start == partner.floor and not (needed_by & partner.bit).any():
-                partner.floor += _CHUNK
-            samples = samples[needed_by & both == both]
-            if class_ != _ANY_CLASS:
-                samples = samples[self._members[samples] == class_]
-            yield from (sample for sample in samples.tolist() if needs[sample] & both == both)
+                continue
+            for sample in self._search_chunk(partner, start, both, class_):
+                if needs[sample] & both == both:
+                    yield sample
+            start += _CHUNK
+
+    def _may_search(self, own: bool) -> bool:
+        self._own_chunks_left -= own
+        self._chunks_left -= not own
+        return (self._own_chunks_left if own else self._chunks_left) >= 0
+
+    def _search_chunk(self, partner: _Job, start: int, both: int, class_: int) -> list[int]:
+        samples = partner.order[start : start + _CHUNK]
+        needed_by = self._needs[samples]
+        if start == partner.floor and not (needed_by & partner.bit).any():
+            partner.floor += _CHUNK
+        samples = samples[needed_by & both == both]
+        if class_ != _ANY_CLASS:
+            samples = samples[self._members[samples] == class_]
+        found: list[int] = samples.tolist()
+        return found
 
     def _free_bit(self) -> int:
         used = sum(job.bit for job in self._jobs.values())
@@ -184,18 +221,21 @@ class SharedOrder:
         for table in (self._members, self._needs):
             table &= ~mask
             table |= bits
+        expired = self._window[0] if self._window else 0
         for job in self._jobs.values():
             job.scans = {} if reclassed else {name: s for name, s in job.scans.items() if name[0] != bit}
             if reclassed:
-                self._offer_again(job, sorted(entry for offers in job.offers.values() for entry in offers))
+                entries = (entry for offers in job.offers.values() for entry in offers if entry >= expired)
+                self._offer_again(job, sorted(entries))
 
 
 def _hungry(jobs: list[_Job], class_: int, oldest: int) -> list[_Job]:
     """Those with less than a batch of this class in the window. The nearest to its epoch's end is first."""
     hungry = []
     for job in jobs:
-        if job.bit & class_ and job.left:
-            offers = job.offers[class_]
-            if len(offers) < job.batch_size or offers[-job.batch_size] < oldest:
-                hungry.append(job)
+        # Following one that has stalled would give every epoch the same order.
+        moving = job.seen_until + _STALLED_BATCHES * job.batch_size >= oldest >> _SAMPLE_BITS
+        offers = job.offers_of(class_) if job.bit & class_ and job.left and moving else None
+        if offers is not None and (len(offers) < job.batch_size or offers[-job.batch_size] < oldest):
+            hungry.append(job)
     return sorted(hungry, key=lambda job: job.left / len(job.order))

@@ -56,12 +56,11 @@ class Registry:
         job, dataset = self.jobs[name], self._dataset_of[name]
         job.fitted = self._budget.pace(dataset.name).short_at < job.began_at
         self._budget.finish_epoch(name, now)
-        dataset.tree.finish_epoch(name)
+        dataset.tree.stop_sharing_draws(name)
         self._replan(dataset)
 
     def observe(self, name: str, chains: list[Chain]) -> None:
-        if dataset := self._dataset_of.get(name):
-            dataset.tree.observe(name, chains)
+        if (dataset := self._dataset_of.get(name)) and dataset.tree.observe(name, chains):
             self._replan(dataset)
 
     def count(self, name: str, report: m.Report, now: float) -> float:
@@ -73,6 +72,8 @@ class Registry:
         status.samples += report.samples
         status.decoded += report.decoded
         status.reused += report.reused
+        if dataset.refutes_luck(self.jobs[name], report):
+            self._replan(dataset)
         if witness := dataset.witnesses.contradicted(name, report.sightings):
             self._expel(dataset, max(name, witness, key=list(dataset.jobs).index), now)
         return sum(dataset.tree.count_reuse(node, count) for node, count in report.hits.items())
@@ -125,6 +126,7 @@ class Registry:
         self.join(job, now)
         self._budget.begin_epoch(name, now)
         self._dataset_of[name].begin_epoch(job)
+        self._replan(self._dataset_of[name])
 
     def _replan(self, dataset: Dataset) -> None:
         share = self._budget.capacity / max(1, sum(bool(other.jobs) for other in self._datasets.values()))

@@ -17,6 +17,7 @@ _WRITE_US, _WRITE_US_PER_BYTE = 50.0, 0.001  # A quarter of that is the copy, an
 _READ_US, _READ_US_PER_BYTE = 20.0, 0.0001
 _INCUMBENT = 0.7  # Discounts a published node's price, so that noise in the costs doesn't change the plan.
 _MOST_REMEMBERED = 4096
+_DRIFT, _DRIFT_US = 0.2, 20.0  # A cost or size that has moved by less is no reason to plan again.
 
 
 @dataclass
@@ -26,7 +27,16 @@ class Facts:
     cost_us: float | None = None
     size: int = 0
     reused: int = 0
+    planned_with: tuple[float | None, int] = (None, 0)  # The cost and size at the last rebuild.
     published_for: deque[str] = field(default_factory=lambda: deque(maxlen=8))  # Whose draws, if any.
+
+    def has_drifted(self) -> bool:
+        cost_us, size = self.planned_with
+        if self.cost_us is not None and (
+            cost_us is None or abs(self.cost_us - cost_us) > _DRIFT * cost_us + _DRIFT_US
+        ):
+            return True
+        return abs(self.size - size) > _DRIFT * size
 
 
 @dataclass(eq=False)
@@ -54,6 +64,9 @@ class _Job:
     chains: dict[bytes, Chain] = field(default_factory=dict)  # By their last node.
     outdated: bool = False  # Its chains are last epoch's.
 
+    def shape(self) -> set[tuple[tuple[bytes, Kind], ...]]:
+        return {tuple((step.node, step.kind) for step in chain) for chain in self.chains.values()}
+
 
 class Tree:
     def __init__(self) -> None:
@@ -61,21 +74,24 @@ class Tree:
         self._facts: dict[bytes, Facts] = {}
         self._published: set[bytes] = set()
         self.roots: list[Node] = []
+        self.shared_draws: dict[str, set[bytes]] = {}  # The random nodes that each job publishes, if any.
 
     def begin_epoch(self, name: str, luck: str, weight: float) -> None:
         job = self._jobs.setdefault(name, _Job())
         job.luck, job.weight, job.outdated = luck, weight, True
 
-    def finish_epoch(self, name: str) -> None:
+    def stop_sharing_draws(self, name: str) -> None:
         if job := self._jobs.get(name):
-            job.luck = name  # It has no more use for this epoch's draws.
+            job.luck = name
 
     def leave(self, name: str) -> None:
         self._jobs.pop(name, None)
 
-    def observe(self, name: str, chains: list[Chain]) -> None:
+    def observe(self, name: str, chains: list[Chain]) -> bool:
+        """Returns whether to rebuild. Every worker reports twice a second, and mostly nothing new."""
         if (job := self._jobs.get(name)) is None:
-            return
+            return False
+        shape = job.shape()
         if job.outdated and chains:
             job.chains, job.outdated = {}, False
         for chain in chains:
@@ -83,6 +99,8 @@ class Tree:
                 job.chains[chain[-1].node] = chain
                 for step in chain:
                     self._learn(step)
+        steps = (step for chain in chains for step in chain if chain[-1].node in job.chains)
+        return job.shape() != shape or any(self._known(step.node).has_drifted() for step in steps)
 
     def count_reuse(self, node: bytes, count: int) -> float:
         """Returns the CPU seconds saved. A decode that a later node spared is counted under the decode."""
@@ -107,7 +125,11 @@ class Tree:
             choice.prune(root)
         nodes = [node for root in self.roots for _, node in root.walk()]
         self._published = {node.step.node for node in nodes if node.published}
+        self.shared_draws = {}
         for node in nodes:
+            node.facts.planned_with = (node.facts.cost_us, node.facts.size)
+            for name in node.jobs if node.published and node.kind == "random" else ():
+                self.shared_draws.setdefault(name, set()).add(node.step.node)
             if node.published and node.luck not in node.facts.published_for:
                 node.facts.published_for.append(node.luck)
         return {name: _plan([node for node in nodes if name in node.jobs]) for name in self._jobs}
