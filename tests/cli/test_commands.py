@@ -1,14 +1,17 @@
 import json
 import sys
 
+import msgspec
 import pytest
 
 from potluck.client import control
 from potluck.client.link import Link
 from potluck.protocol import messages as m
+from potluck.protocol.survey import DECODE
+from tests.support.chains import TRAINING, VALIDATION, chain_of
 from tests.support.commands import in_process, potluck
 from tests.support.pools import MB, pause, start_server
-from tests.support.processes import is_gone, run_script
+from tests.support.processes import is_gone, run_script, wait_until
 
 
 @pytest.fixture
@@ -55,6 +58,35 @@ def test_status_as_json(busy_server):
 def test_status_shows_a_jobs_command_as_plain_text(busy_server):
     shown = potluck("status").stdout
     assert all(words in shown for words in ("of 512 MB", "1,200 decoded", "4321", r"train.py [red] \x1b[2J"))
+
+
+def test_status_draws_the_tree_with_its_jobs_and_the_time_saved(home, capsys):
+    start_server(home)
+    odd = msgspec.structs.replace(chain_of("Lambda")[1], name="[b]:dog:\x1b[2J\n")
+    chains = [chain_of(VALIDATION), chain_of("Resize Flip"), chain_of(TRAINING), (*chain_of(""), odd)]
+    links = [(Link(home), Link(home)) for _ in chains]
+    for name, (loader, worker), chain in zip("abcd", links, chains, strict=True):
+        loader.send(m.Join(name, "9:", 1, "train.py", 512 * MB, f"{512 * MB} bytes"))
+        loader.send(m.EpochBegan(length=9, luck=name))
+        assert all(loader.receive(30) for _ in range(2))
+        for request in (m.Attach(name, "9:"), m.Survey([chain], False), m.Report(hits={DECODE: 500})):
+            worker.send(request)
+    wait_until(lambda: control.status(home).saved_s == 3, "the server has every report")
+    assert in_process("status") == 0
+    shown = capsys.readouterr().out
+    assert "Saved   3.0 s of CPU time" in shown
+    assert [line.rstrip() for line in shown.splitlines()[-10:]] == [
+        "step                  jobs         cost  result  reused",
+        "decode                1,2,3,4  1,500 µs  600 kB   2,000  shared",
+        "├─ Resize             1,2        900 µs  260 kB          shared",
+        "│  ├─ CenterCrop      1           10 µs  150 kB",
+        "│  │  ToTensor        1           60 µs  600 kB",
+        "│  └─ Flip            2           10 µs  150 kB",
+        "├─ RandomResizedCrop  3          500 µs  150 kB",
+        "│  Flip               3           10 µs  150 kB",
+        "│  ToTensor           3           60 µs  600 kB",
+        r"└─ [b]:dog:\x1b[2J\n  4        5,000 µs    1 kB",
+    ]
 
 
 def test_stop_ends_a_server_that_has_jobs(home, busy_server):

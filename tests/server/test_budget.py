@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from potluck.server.budget import NARROWEST_WINDOW, QUIET_S, WIDEST_WINDOW, Budget, Segment
@@ -19,7 +21,7 @@ def ask(budget, dataset, now=2, read_share=0.0):
     """Put one new segment in the place of the best victim, which is returned."""
     if victim := next(budget.victims(dataset, 1, now), None):
         victim.read_share = read_share
-        budget.recycle(victim, dataset)
+        budget.recycle(victim, dataset, now)
         budget.add(Segment(0, 1, 1, dataset, sealed=True, read_at=now))
     return victim
 
@@ -98,6 +100,83 @@ def test_nothing_is_stale_until_every_job_has_been_through_an_epoch():
         budget.finish_epoch(job, 12)
         stale.append(sum(segment.stale for segment in budget.segments("a")))
     assert stale == [0, 64]
+
+
+@pytest.mark.parametrize(("ticks", "kept"), [(1, 0), (0, 32)], ids=["shared order", "which has stopped"])
+def test_the_kept_set_yields_to_the_window_only_while_shared_order_needs_it(ticks, kept):
+    budget = full_budget("aa", a=64)
+    first, pace = list(budget.segments("a")), budget.pace("a")
+    pace.lifetime = 100
+    for _ in range(200):
+        pace.clock += ticks
+        ask(budget, "a", read_share=1)
+    assert sum(segment in first for segment in budget.segments("a")) == kept
+
+
+def test_new_jobs_get_a_window_in_a_pool_that_earlier_ones_filled():
+    budget = full_budget("a")
+    budget.pace("a").clock = 10_000
+    for _ in range(64):
+        budget.add(Segment(0, 1, 1, "a", sealed=True))
+    budget.leave(0)
+    for job in (1, 2):
+        budget.join(job, "a", 1)
+    pace = budget.pace("a")
+    pace.clock += 10
+    assert ask(budget, "a")
+    assert pace.clock - pace.gone_until == 10
+
+
+def check(budget):
+    assert sum(dataset.held for dataset in budget._datasets.values()) <= budget.capacity
+    assert all(d.segments and NARROWEST_WINDOW <= d.window <= 1 for d in budget._datasets.values())
+    for name, pace in budget._paces.items():
+        assert all(
+            clock <= pace.clock for clock in (pace.gone_until, *(s.clock for s in budget.segments(name)))
+        )
+
+
+def check_victim(budget, victim, dataset, readers):
+    held = len(budget.segments(victim.dataset))
+    assert victim.sealed
+    if not victim.stale and victim.dataset in readers:
+        own = victim.dataset == dataset
+        assert readers.count(dataset) > 1 if own else held > budget.capacity // len(set(readers))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_in_any_history_only_what_should_yield_does(seed):
+    chance, budget, jobs, active_at, now, victims = random.Random(seed), Budget(64), {}, {}, 0.0, 0
+    for _ in range(3000):
+        job, event = chance.randrange(5), chance.random()
+        now += QUIET_S if chance.random() < 0.02 else 1
+        active_at[job] = now
+        budget.note_activity(job, now)
+        if job not in jobs:
+            jobs[job] = chance.choice("aabc")
+            budget.join(job, jobs[job], now)
+        elif event < 0.03:
+            budget.leave(job)
+            del jobs[job]
+        elif event < 0.1:
+            chance.choice([budget.begin_epoch, budget.finish_epoch])(job, now)
+        elif event < 0.3:
+            for segment in budget.segments(jobs[job]):
+                segment.sealed = True
+                budget.note_reads(segment, chance.choice([0, 0.2, 1]), now)
+        else:
+            dataset, pace = jobs[job], budget.pace(jobs[job])
+            pace.clock, pace.lifetime = pace.clock + chance.randrange(3), chance.choice([0, 20])
+            if sum(len(budget.segments(name)) for name in "abc") == 64:
+                if (victim := next(budget.victims(dataset, 1, now), None)) is None:
+                    budget.note_refusal(dataset, now)
+                    continue
+                check_victim(budget, victim, dataset, [jobs[j] for j in jobs if now - active_at[j] < QUIET_S])
+                budget.recycle(victim, dataset, now)
+                victims += 1
+            budget.add(Segment(0, 1, 1, dataset, sealed=chance.random() < 0.8, read_at=now))
+        check(budget)
+    assert victims > 500
 
 
 def test_holes_join_their_neighbours():

@@ -1,15 +1,51 @@
+import array
 import random
 
 import pytest
 
 from potluck.pool.layout import segment_size
 from potluck.protocol import messages as m
+from potluck.protocol.survey import DECODE, Plan, Step
 from potluck.protocol.wire import ProtocolError
 from potluck.server.state import Peer, State
+from tests.support.chains import VALIDATION, any_chain, chain_of
 from tests.support.pools import MB, check_blocks, key_of, member_of, value_of
 
 
-def any_request(choose):
+def any_sharing_request(chance):
+    choose, most = chance.choice, (1 << 32) - 1
+    samples = array.array("i", choose([chance.sample(range(9), 9), [], [3, 3], [-1], [1 << 30]])).tobytes()
+    cost_us, size = choose([None, 0, 1e12, float("nan")]), choose([None, 0, 1 << 50])
+    odd = Step(
+        choose([DECODE, b""]), "", choose(["fixed", "cheap", "random", "private", "marked"]), cost_us, size
+    )
+    return choose(
+        [
+            m.EpochBegan(
+                choose(["exact", "exact", "order", "all"]),
+                choose([True, True, False]),
+                choose([0, 9, 1 << 60]),
+                choose([1e-6, 1, 1, float("nan")]),
+                *(choose([0, most]), choose("xy"), choose([0, (1 << 63) - 1]), choose([0, most])),
+            ),
+            m.OrderPart(
+                choose([0, 9, 9, 9, m.MOST_SAMPLES]),
+                samples + choose([b"", b"", b"x"]),
+                choose([0, 1, 1]) > 0,
+            ),
+            m.Next(choose([1, 4, m.MOST_CHOSEN])),
+            m.Survey(
+                [any_chain(chance), (odd,) * choose([1, 3])][: choose([0, 1, 2])], choose([True, False])
+            ),
+            m.Report(0, 500, 0, {DECODE: most}, [(n, choose([b"", b"x"])) for n in (0, 1, 2, 1 << 60)]),
+        ]
+    )
+
+
+def any_request(chance):
+    choose = chance.choice
+    if chance.random() < 0.5:
+        return any_sharing_request(chance)
     job, dataset, memory = choose("uvw"), choose("ab"), choose([0, 20_000, MB, MB, MB])
     return choose(
         [
@@ -29,7 +65,7 @@ def test_any_sequence_of_requests_is_answered_or_refused(seed):
     for _ in range(4000):
         number, now = chance.randrange(5), now + chance.choice([0, 1, 100])
         try:
-            reply = state.handle(peers[number], any_request(chance.choice), now)
+            reply = state.handle(peers[number], m.decode_request(m.encode(any_request(chance))), now)
         except ProtocolError:
             if chance.random() < 0.2:
                 state.part(peers[number])
@@ -40,12 +76,27 @@ def test_any_sequence_of_requests_is_answered_or_refused(seed):
             member.accept(reply.start, reply.end, reply.generation)
             member.publish(key_of(now), value_of(now, (reply.end - reply.start) // 2))
             member.leave()
-        replies.add(reply and type(m.decode_reply(m.encode(reply))))
-        check_blocks(state.lender, "ab")
+        for _, message in [*state.take_news(), (None, reply)]:
+            replies.add(message and type(m.decode_reply(m.encode(message))))
+        check_blocks(state.lender, list(state.lender.budget._datasets))
     for peer in peers:
         state.part(peer)
     assert not state.in_use
-    assert replies == {None, m.Welcome, m.Noted, m.Lent, m.Refused, m.Status}
+    answers = {None, m.Welcome, m.Noted, m.Round, m.Chosen, m.Lent, m.Refused, m.Status}
+    assert replies - {m.Advice} == answers | {Plan, m.Trouble}
+
+
+def test_a_plan_reaches_the_workers_that_are_there_and_those_that_come_later():
+    state, loader, early, late = State(MB, ""), Peer(), Peer(), Peer()
+    state.handle(loader, m.Join("job", "9:", 1, "", MB, ""), 0)
+    state.handle(loader, m.EpochBegan(length=9), 0)
+    state.handle(early, m.Attach("job", "9:"), 0)
+    state.handle(early, m.Survey([chain_of(VALIDATION)], True), 0)
+    [(told, plan)] = state.take_news()
+    state.handle(late, m.Attach("job", "9:"), 0)
+    assert told is early
+    assert plan.publish
+    assert state.take_news() == [(late, plan)]
 
 
 def test_a_value_of_more_than_a_quarter_of_the_pool_is_refused():

@@ -1,0 +1,31 @@
+import contextlib
+import socket
+from unittest import mock
+
+import pytest
+
+from potluck.client.link import Link
+from potluck.protocol import messages as m
+from potluck.server.shell import Shell
+from potluck.server.state import State
+from tests.support.pools import MB
+
+
+@pytest.mark.xfail(strict=True, raises=KeyError, reason="the shell survives only OSError")
+def test_a_fault_in_answering_one_client_costs_only_that_client(home, capsys):
+    home.create()
+    with home.socket_address() as address, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen()
+        state = State(MB, "")
+        with contextlib.closing(Link(home)) as faulty, contextlib.closing(Link(home)) as other:
+            faulty.send(m.Join("job", "9:", 1, "train.py", MB, ""))
+            faulty.send(m.Next(1))
+            other.send(m.Stop())
+            with mock.patch.object(state._registry, "choose", side_effect=KeyError("a fault")):
+                try:
+                    assert Shell(listener, mock.Mock(), state, idle_s=30).run() == "asked to stop"
+                finally:
+                    home.path("sock").unlink()
+            assert other.receive(30)[0].jobs == []
+    assert "a fault" in capsys.readouterr().err
