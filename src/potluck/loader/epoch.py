@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset, SubsetRandomSampler
 
 from potluck.client.job import Job
 from potluck.loader import reorder
@@ -43,6 +43,8 @@ class Epoch:
         self._ranks, self._rank = (
             (sampler.num_replicas, sampler.rank) if type(sampler) is DistributedSampler else (1, rank)
         )
+        part = len(sampler) / max(samples.length, 1) if type(sampler) is SubsetRandomSampler else 1
+        self._weight = min(max(part / self._ranks, 1e-6), 1.0)
         self._ahead = max(1, loader.num_workers * (loader.prefetch_factor or 0))
         self._torch_luck = (
             base_seed,
@@ -60,7 +62,7 @@ class Epoch:
             share=self.share,  # type: ignore[arg-type]
             shuffles=self.keeps_order is None,
             length=self._samples.length,
-            weight=1 / min(self._ranks, 100_000),
+            weight=self._weight,
             in_flight=min(self._ahead * max(batch_size, 1), m.MOST_SAMPLES),
             luck=xxhash.xxh3_64_hexdigest(repr(luck).encode()),
             seed=last.seed if last else seed.job,

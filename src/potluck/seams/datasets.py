@@ -14,6 +14,7 @@ from potluck.steps.originals import Watch, is_original
 from potluck.steps.tokens import Token
 
 _GETTERS = ("__getitem__", "__getitems__")
+_MOST_PARTS = 64  # Each is looked at for every batch.
 _JPEG = Watch(JpegImageFile, ("_open", "load", "load_prepare", "load_read", "load_end"))
 
 
@@ -23,9 +24,7 @@ def sealed_chains(dataset: Any, fetch: Fetch) -> dict[int, list[Examined]]:
     Then nothing can change a step during a batch, so each is read once. And nothing can keep a sample, so
     kernels may write straight into the batch.
     """
-    folders: list[Any] = []
-    if not _collect_folders(dataset, folders):
-        return {}
+    folders = _folders_of(dataset)
     composes = {id(folder.transform): folder.transform for folder in folders}
     chains = {name: list(examine(compose.transforms)) for name, compose in composes.items()}
     unfused = [step for steps in chains.values() for step in steps if isinstance(step[1], str)]
@@ -42,7 +41,24 @@ def opens_plainly() -> bool:
     return all(map(is_original, functions)) and _JPEG.intact() and "jpeg" not in Image.DECODERS
 
 
-def _collect_folders(dataset: Any, folders: list[Any]) -> bool:
+def _folders_of(dataset: Any) -> list[Any]:
+    """Empty unless all of its parts are plain."""
+    folders, parts = [], [dataset]
+    for _ in range(_MOST_PARTS):
+        if not _is_plain(part := parts.pop()):
+            break
+        if type(part) is Subset:
+            parts.append(part.dataset)
+        elif type(part) is ConcatDataset:
+            parts += part.datasets[:_MOST_PARTS]
+        else:
+            folders.append(part)
+        if not parts:
+            return folders
+    return []
+
+
+def _is_plain(dataset: Any) -> bool:
     cls = type(dataset)
     module = sys.modules.get("torchvision.datasets.folder")
     if module is None or cls not in (Subset, ConcatDataset, module.ImageFolder, module.DatasetFolder):
@@ -50,11 +66,8 @@ def _collect_folders(dataset: Any, folders: list[Any]) -> bool:
     getters = [getattr(cls, name) for name in _GETTERS if hasattr(cls, name)]
     if not all(map(is_original, getters)) or not vars(dataset).keys().isdisjoint(_GETTERS):
         return False
-    if cls is Subset:
-        return _collect_folders(dataset.dataset, folders)
-    if cls is ConcatDataset:
-        return all(_collect_folders(part, folders) for part in dataset.datasets)
-    folders.append(dataset)
+    if cls in (Subset, ConcatDataset):
+        return True
     chain, known = dataset.transform, identify(dataset.transform)
     return bool(
         dataset.target_transform is None

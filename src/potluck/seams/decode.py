@@ -46,7 +46,7 @@ class _Loading:
         name = file.name(formats.note_purpose(self._form)) if file else None
         if name and (note := FileNote.find(store, name)):
             name = None  # There is one note for a file, even if this job decodes it in another way.
-            if file and note.recipe == recipe_digest(recipe) and self._recall(store, file, note):
+            if file and note.recipe == recipe_digest(recipe) and self._recall(store, file, note, recipe):
                 return None
         if (content := file.read() if file else None) is None:
             name, content = None, _read(self._image.fp, self._longest)
@@ -65,16 +65,20 @@ class _Loading:
                 entry.unclaim()
         return None
 
-    def _recall(self, store: Store, file: SettledFile, note: FileNote) -> bool:
+    def _recall(self, store: Store, file: SettledFile, note: FileNote, recipe: str) -> bool:
         """Do without reading the file."""
-        held = store.find(note.key)
-        if held is None and not self._may_put_off(store):
-            return False
-        entry = Entry(store, note.key, vouched=True)
-        self._adopt(
-            entry, held or LaterDecode(file.kept_open().read, self._image), self._form.expand(note.summary)
-        )
-        return True
+        if source := store.find(note.key) or self._put_off(store, file, note.key, recipe):
+            self._adopt(Entry(store, note.key, vouched=True), source, self._form.expand(note.summary))
+        return source is not None
+
+    def _put_off(self, store: Store, file: SettledFile, key: bytes, recipe: str) -> LaterDecode | None:
+        if not self._may_put_off(store):
+            return None
+        try:
+            read = file.reader()
+        except OSError:
+            return None
+        return LaterDecode(lambda: now if content_key(now := read(), recipe) == key else None, self._image)
 
     def _reuse(self, store: Store, entry: Entry, content: bytes) -> bool:
         """If not, the caller holds the claim, provided that there is room for what it will publish."""

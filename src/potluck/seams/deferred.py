@@ -4,6 +4,7 @@ A `Deferred` sits where the image keeps its pixels. Pillow reaches those only th
 patch swaps the real thing in. Most images go to a kernel and are dropped, so the copy is never made.
 """
 
+import contextlib
 import os
 import threading
 import weakref
@@ -18,6 +19,10 @@ from potluck.steps.store import Held
 # The dataset may hand an image to a thread of its own, and any thread may fork.
 _lock = threading.RLock()
 _pinned: set["Decoded"] = set()  # Those of every thread whose pixels lie in the pool, or in a file.
+
+
+class Overwritten(OSError):
+    """The file of a decode that was put off no longer has the bytes that were loaded."""
 
 
 class Deferred:
@@ -71,17 +76,19 @@ class Decoded:
                 self._data = self._data if isinstance(self._data, memoryview) else self._data()
         return self._data
 
-    def make_core(self) -> Any:
+    def publish_if_withheld(self) -> None:
         if self.entry is not None and self.entry.withheld:
             self.entry.needed(self.data)
+
+    def make_core(self) -> Any:
+        self.publish_if_withheld()
         # Pillow's own pixels can go to one image only, and only while nothing else may need them unchanged.
         if self._loaded is not None and (self._count_users() == 1 or isinstance(self._data, memoryview)):
             loaded, self._loaded = self._loaded, None
             return loaded.im
         image = Image.new(self.mode, self.size, None)
         image.frombytes(self.data)
-        if self.entry is not None:
-            self.entry.needed(self.data)  # A decode that was put off is only now withheld.
+        self.publish_if_withheld()  # A decode that was put off is only now withheld.
         return image.im
 
     def give_to(self, image: Image.Image) -> None:
@@ -105,12 +112,13 @@ class Decoded:
         return sum([bool((deferred := user()) and deferred.source) for user, _ in self._users])
 
     def copy_out(self) -> None:
-        """Give each image that is still alive its own pixels."""
-        for user, owner in self._users:
-            if deferred := user():
-                core, image = deferred.core(), owner()
-                if image is not None and vars(image).get("_im") is deferred:
-                    image._im = core
+        """Give each image that is still alive its own pixels. One whose file is lost raises when used."""
+        with contextlib.suppress(Overwritten):
+            for user, owner in self._users:
+                if deferred := user():
+                    core, image = deferred.core(), owner()
+                    if image is not None and vars(image).get("_im") is deferred:
+                        image._im = core
 
     def settle(self) -> None:
         """Let go of the pool's pixels. Only the thread that found them knows that no kernel reads them."""

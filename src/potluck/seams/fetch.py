@@ -100,9 +100,9 @@ class Fetch:
         while self._decoded:
             self._decoded.pop().settle()
 
-    def source_of(self, image: Image.Image) -> Decoded | None:
+    def source_of(self, image: Any) -> Decoded | None:
         """The image's deferred pixels. Only this fetch's own, since another's may be released at any time."""
-        deferred = getattr(image, "_im", None)
+        deferred = getattr(image, "_im", None) if isinstance(image, Image.Image) else None
         if type(deferred) is not Deferred or (source := deferred.source) not in self._decoded:
             return None
         unchanged = (deferred.mode, deferred.size, None) == (image.mode, image.size, image.palette)

@@ -33,16 +33,19 @@ def run(steps: Iterable[Examined], value: Any, fetch: Fetch, sealed: bool) -> An
     if meter is None and not plan.look_up:
         return run_chain(steps, value, packed_pixels, fetch.tally, outlet)
     route, rest = route_of(steps, fetch, sealed)
-    source, load = _source_of(value, fetch, load_now=bool(plan.look_up))
-    keyed = source is not None or (type(value) in FORMATS and value._im is None and value.mode in CHANNELS)
+    loadable = _is_unread(value) and route.surely_reads(value)
+    source, load = _source_of(value, fetch, load_now=loadable and bool(plan.look_up))
+    keyed, image = source is not None or loadable, value
     done = skipped = 0
     if source is not None and source.entry is not None and fetch.store is not None:
         passage = _Passage(route, value, source.entry, fetch, fetch.store)
         value, skipped, done = passage.run(plan, meter)
-        if not passage.pooled and source.entry.withheld:
-            source.entry.needed(source.data)
+        if not passage.pooled:
+            source.publish_if_withheld()
     remaining = itertools.chain([stop.examined for stop in route.stops[done:]], rest)
     value = run_chain(remaining, value, load, fetch.tally, outlet, meter)
+    if not keyed and plan.withhold_decodes and (late := fetch.source_of(image)):
+        late.publish_if_withheld()
     if meter and fetch.surveyor.note_run(route, keyed, skipped, meter.laps):
         fetch.send_survey(wait=True)
     return value
@@ -55,6 +58,10 @@ def route_of(steps: Iterable[Examined], fetch: Fetch, sealed: bool) -> tuple[Rou
         route, rest = trace(steps, fetch.tokens)
         fetch.routes[id(steps)] = (route, list(rest))
     return fetch.routes[id(steps)]
+
+
+def _is_unread(value: Any) -> bool:
+    return type(value) in FORMATS and value._im is None and value.mode in CHANNELS
 
 
 def _source_of(value: Any, fetch: Fetch, load_now: bool) -> tuple[Decoded | None, Loader]:
@@ -133,6 +140,7 @@ class _Passage:
                 if self._store.would_take(key, room):
                     self._claims.append((place, key))
                 else:
+                    self._store.unclaim(key)
                     self.pooled = True  # The decode, which is larger, shouldn't take its place.
         return self._image, 0
 

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from PIL import ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
 
 from potluck.protocol.survey import DECODE
-from potluck.seams.deferred import Decoded
+from potluck.seams.deferred import Decoded, Overwritten
 from potluck.seams.entry import Entry
 from potluck.seams.fetch import Fetch, current
 from potluck.seams.formats import FORMATS
@@ -22,27 +23,34 @@ _SETTINGS = ("_mode", "_size", "decoderconfig", "decodermaxblock", "tile")
 
 
 class LaterDecode:
-    """Remembers how an image was about to be loaded."""
+    """Remembers how an image was about to be loaded. `read` gives None if the bytes are lost."""
 
     def __init__(self, read: Callable[[], bytes | None], image: Any) -> None:
         self._read, self._class = read, type(image)
         self._name = image.filename or getattr(image.fp, "name", None) or "An image file"
-        self._settings = {name: copy.copy(getattr(image, name)) for name in _SETTINGS}
+        # A JPEG's header is not parsed again, since that may warn. A PNG's reader is bound to its file.
+        self._parses = self._class is not JpegImageFile
+        self._state = {} if self._parses else vars(image) | {"info": dict(image.info), "fp": None}
+        self._state |= {name: copy.copy(getattr(image, name)) for name in _SETTINGS}
         self._truncated = ImageFile.LOAD_TRUNCATED_IMAGES
 
     def run(self) -> memoryview:
         if (content := self._read()) is None:
-            raise OSError(f"{self._name} was overwritten between being loaded and being used.")
+            raise Overwritten(f"{self._name} was overwritten between being loaded and being used.")
         fetch, current.fetch = current.fetch, None
         truncated, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, self._truncated
         try:
-            image = self._class(io.BytesIO(content))
-            vars(image).update(self._settings)
+            image = self._open(io.BytesIO(content))
             return FORMATS[self._class].decode(image, content) or memoryview(image.tobytes())
         finally:
             current.fetch = fetch
             if truncated != self._truncated:
                 ImageFile.LOAD_TRUNCATED_IMAGES = truncated
+
+    def _open(self, file: io.BytesIO) -> Any:
+        image = self._class(file) if self._parses else object.__new__(self._class)
+        vars(image).update(self._state, fp=file, filename="")
+        return image
 
 
 def reused(

@@ -12,8 +12,6 @@ from potluck.steps.chain import examine
 from potluck.steps.known import identify
 from potluck.steps.tokens import Tokens
 
-_MOST_PARTS = 8
-
 
 def warm_up(dataset: Any) -> None:
     """Runs none of the user's code. A chain that is not found here is checked by each worker."""
@@ -26,10 +24,9 @@ def warm_up(dataset: Any) -> None:
 
 
 def _attributes(dataset: Any) -> list[Any]:
-    if type(dataset) is Subset:
-        return _attributes(dataset.dataset)
-    if type(dataset) is ConcatDataset:
-        return [value for part in dataset.datasets[:_MOST_PARTS] for value in _attributes(part)]
+    """Of its last part, if it has several."""
+    while type(dataset) in (Subset, ConcatDataset):
+        dataset = dataset.dataset if type(dataset) is Subset else dataset.datasets[-1]
     try:
         return list(object.__getattribute__(dataset, "__dict__").values())
     except AttributeError:

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import time
+import traceback
 
 from potluck.protocol import messages as m
 from potluck.protocol.wire import Wire, peer_uid, wait
@@ -66,8 +67,10 @@ class Shell:
                     self._answer(wire, m.decode_request(frame.payload))
                 if wire.unsent > _MOST_UNSENT:
                     raise OSError("it does not read its replies")
-        except OSError as error:
-            if not isinstance(error, ConnectionResetError | BrokenPipeError):
+        except Exception as error:  # A fault in one client's request must not cost the others their pool.
+            if not isinstance(error, OSError):
+                log(f"dropped a client: {traceback.format_exc()}")
+            elif not isinstance(error, ConnectionResetError | BrokenPipeError):
                 log(f"dropped a client: {error}")
             self._state.part(self._peers.pop(wire))
             wire.close()

@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+from PIL import ImageEnhance
 
 from potluck.steps import draws, kernels
 from potluck.steps.geometry import Move, is_range
+from potluck.steps.originals import Watch
 from potluck.steps.view import View
 
 _ADJUSTMENTS = {
@@ -15,9 +17,19 @@ _ADJUSTMENTS = {
 }
 
 
+def _classes() -> list[type]:
+    return [ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color]
+
+
+_CLASSES = [cls for cls in _classes() if cls.__module__ == ImageEnhance.__name__]
+_ENHANCERS = [Watch(cls, ("__init__", "enhance")) for cls in _CLASSES]
+
+
 def color_jitter(step: Any) -> Move | str:
     if step.hue is not None:
         return "a change of hue has no kernel"
+    if not all(watch.intact() for watch in _ENHANCERS) or _classes() != _CLASSES:
+        return "Pillow's ImageEnhance has been patched"
     ranges = {number: getattr(step, name) for number, name in enumerate(_ADJUSTMENTS)}
     ranges = {number: bounds for number, bounds in ranges.items() if bounds is not None}
     if not all(is_range(bounds) and bounds[1] <= kernels.MAX_BLEND_FACTOR for bounds in ranges.values()):

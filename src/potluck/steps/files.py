@@ -1,9 +1,9 @@
 """Recognising a file without reading all of it."""
 
-import copy
 import os
 import stat
 import time
+from collections.abc import Callable
 
 from potluck.machine.forks import Descriptor
 from potluck.steps.store import content_key
@@ -23,7 +23,6 @@ class SettledFile:
 
     def __init__(self, fd: int, status: os.stat_result) -> None:
         self._fd = fd
-        self._owner: Descriptor | None = None
         self._identity = _identity(status)
         self.size = status.st_size
 
@@ -39,12 +38,13 @@ class SettledFile:
         """A key for a note about this file. Its first bytes count too, as mounts reuse device numbers."""
         return content_key(os.pread(self._fd, _HEAD, 0), f"file {self._identity} {purpose}")
 
-    def kept_open(self) -> "SettledFile":
-        """The same file, readable even after its owner has closed it."""
-        kept = copy.copy(self)
-        kept._owner = Descriptor(os.dup(self._fd))
-        kept._fd = kept._owner.fd
-        return kept
+    def reader(self) -> Callable[[], bytes]:
+        """Gives the content as it then is, even after the file's owner has closed or deleted it.
+
+        The file is opened anew, because a duplicate would keep the owner's `flock`. Raises OSError.
+        """
+        kept, size = Descriptor(os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY | os.O_CLOEXEC)), self.size
+        return lambda: os.pread(kept.fd, size, 0) if kept.fd >= 0 else b""
 
     def read(self) -> bytes | None:
         """All of the content, or None if the file has changed."""

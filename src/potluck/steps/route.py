@@ -11,10 +11,18 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import xxhash
+from PIL import Image
 
 from potluck.protocol.survey import LONGEST_CHAIN
 from potluck.steps.chain import Examined
+from potluck.steps.pending import Reading
 from potluck.steps.tokens import Tokens
+from potluck.steps.view import View
+
+_ALWAYS_READ = frozenset(
+    {"CenterCrop", "FiveCrop", "Grayscale", "Pad", "RandomResizedCrop", "TenCrop"}
+    | {"PILToTensor", "ToImage", "ToTensor"}
+)
 
 
 class Stop(NamedTuple):
@@ -28,6 +36,16 @@ class Stop(NamedTuple):
 class Route(NamedTuple):
     stops: list[Stop]
     obstacle: str | None  # Why the next step, if there is one, is no node.
+
+    def surely_reads(self, image: Image.Image) -> bool:
+        """Whether the first step loads the image. If not, a later one could still `draft` it."""
+        if not self.stops:
+            return False
+        step, verdict = self.stops[0].examined
+        if type(step).__name__ == "Resize" and isinstance(verdict, Reading) and verdict.move:
+            verdict.move(view := View(image, lambda _: None))
+            return (view.width, view.height) != image.size
+        return type(step).__name__ in _ALWAYS_READ
 
 
 def trace(steps: Iterable[Examined], tokens: Tokens) -> tuple[Route, Iterator[Examined]]:

@@ -16,7 +16,7 @@ import torch
 import xxhash
 
 from potluck.steps.chain import Examined
-from potluck.steps.known import V1, V2, libraries_intact
+from potluck.steps.known import V1, libraries_intact
 from potluck.steps.levels import keeps_subclasses
 from potluck.steps.originals import is_hooked, is_original
 
@@ -39,10 +39,7 @@ _ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype})
 _MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}
 _LARGEST_ARRAY = 4 << 20
 _DEEPEST = 12
-_IMAGE_CODE = (
-    *(V1 + part for part in ("", ".functional", "._functional_pil", "._functional_tensor")),
-    *(f"PIL.{part}" for part in ("Image", "ImageOps", "ImageEnhance", "ImageFilter")),
-)
+_PILLOW_CODE = ("PIL.Image", "PIL.ImageOps", "PIL.ImageEnhance", "PIL.ImageFilter")
 
 
 class Token(NamedTuple):
@@ -72,8 +69,9 @@ class Tokens:
         """Or the reason why the step's results can't be shared."""
         step, verdict = examined
         self._random = False
-        # Sums and convolutions round differently with more threads. Steps that have kernels make neither.
-        threads = torch.get_num_threads() if isinstance(verdict, str) else ""
+        # Sums and convolutions round differently with more threads. Of steps with kernels, one makes a sum.
+        sums = isinstance(verdict, str) or type(step).__name__ == "ColorJitter"
+        threads = torch.get_num_threads() if sums else ""
         try:
             return Token(xxhash.xxh3_128_digest(f"{self._step(step, 0)}{threads}".encode()), self._random)
         except _NotPlain as reason:
@@ -87,6 +85,8 @@ class Tokens:
             raise _NotPlain("it may depend on anything; if it is pure, mark it with potluck.shared")
         if is_hooked(step):
             raise _NotPlain("it has hooks")
+        if vars(step).get("antialias") is False:
+            raise _NotPlain("it warns each time that it runs")
         self._random |= random
         if cls not in self._classes:
             self._classes[cls] = self._class(cls)
@@ -149,7 +149,8 @@ def _settings() -> bytes:
         np.__version__,
         torch._C._get_cpu_capability(),
         torch._C._get_mkldnn_enabled(),
-        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_inference_mode_enabled(),
         torch._C._get_fp32_precision_getter("mkldnn", "matmul"),
         torch.get_default_dtype(),
         keeps_subclasses(),
@@ -177,11 +178,19 @@ def _image_code_is_original() -> bool:
 
 def _namespaces() -> Iterator[Any]:
     """Not by going through `sys.modules`: a forked worker would copy every page that holds a module."""
-    modules = [sys.modules[name] for name in _IMAGE_CODE if name in sys.modules]
-    if package := sys.modules.get(f"{V2}.functional"):
-        parts = [part for part in vars(package).values() if isinstance(part, ModuleType)]
-        modules += [package, *(part for part in parts if part.__name__.startswith(V2))]
-    yield from map(vars, [*modules, sys.modules["PIL.Image"].Image])
+    for module in filter(None, map(sys.modules.get, _PILLOW_CODE)):
+        yield vars(module)
+        classes = (cls for cls in list(vars(module).values()) if isinstance(cls, type))
+        yield from (vars(cls) for cls in classes if cls.__module__ == module.__name__)
+    yield from map(vars, _modules_under(sys.modules.get(V1)))
+
+
+def _modules_under(package: ModuleType | None) -> Iterator[ModuleType]:
+    if package is not None:
+        yield package
+        for name, part in list(vars(package).items()):
+            if isinstance(part, ModuleType) and part.__name__ == f"{package.__name__}.{name}":
+                yield from _modules_under(part)
 
 
 def _is_foreign(member: Any) -> bool:
