@@ -2,11 +2,14 @@ import threading
 import time
 
 import pytest
+from torchvision.datasets import folder
 
 from potluck.client.job import Job
 from potluck.client.store import PoolStore, Ticket
 from potluck.loader import fetcher
+from potluck.seams.fetch import current
 from potluck.steps import files
+from potluck.steps.surveyor import Surveyor
 from tests.support.files import write_image_folder
 from tests.support.parity import assert_same
 from tests.support.processes import wait_until
@@ -69,3 +72,23 @@ def settle(monkeypatch):
         return paths
 
     return wait
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """The names of the files that torchvision's own loader has opened for Potluck."""
+    names = []
+
+    def spy(path, mode):
+        if current.fetch:
+            names.append(path.rpartition("/")[2])
+        return open(path, mode)
+
+    monkeypatch.setattr(folder, "open", spy, raising=False)
+    return names
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """A worker times its first samples, and parses their files for that even if the pool knows them."""
+    monkeypatch.setattr(Surveyor, "lets_pass", lambda self: True)

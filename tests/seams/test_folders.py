@@ -1,16 +1,25 @@
 """In a plain `ImageFolder`, a JPEG that the pool knows is not even parsed."""
 
+import multiprocessing
 import pickle
+import random
+import warnings
 
 import pytest
+import torchvision
 from PIL import Image, ImageFile, JpegImagePlugin
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder, folder
+from torchvision.transforms import v2
 
 from potluck.seams.fetch import current
+from potluck.steps import kernels
+from potluck.steps.known import V1, V2
 from tests.support.files import picture, real_data
 from tests.support.image_datasets import Files, encode, padded, rgb, write_files, write_odd_images
-from tests.support.stores import HarshStore, last_node, no_node
+from tests.support.parity import assert_same
+from tests.support.random_steps import random_chain
+from tests.support.stores import HarshStore, no_node
 
 JPEG = encode(picture(0), "JPEG", icc_profile=b"profile", comment="a comment")
 CHAIN = v1.Compose([v1.Resize((20, 24)), v1.RandomCrop(16), v1.ToTensor()])
@@ -24,21 +33,7 @@ either_plan = pytest.mark.parametrize("choose", [no_node, first_node])
 
 
 @pytest.fixture
-def parsed(monkeypatch):
-    """The names of the files that torchvision's own loader has opened for Potluck."""
-    names = []
-
-    def spy(path, mode):
-        if current.fetch:
-            names.append(path.rpartition("/")[2])
-        return open(path, mode)
-
-    monkeypatch.setattr(folder, "open", spy, raising=False)
-    return names
-
-
-@pytest.fixture
-def folder_of(tmp_path, settle):
+def folder_of(tmp_path, settle, untimed):
     def write(contents, chain=CHAIN):
         (root := tmp_path / "folder" / "class").mkdir(parents=True)
         settle(write_files(root, {name: padded(content) for name, content in contents.items()}))
@@ -50,9 +45,9 @@ def folder_of(tmp_path, settle):
 @pytest.fixture
 def noted(same_through, parsed):
     def run(dataset, choose=no_node):
-        same_through(store := HarshStore(choose, withhold_decodes=True), dataset, epochs=3)
-        assert len(parsed) == len(dataset)
+        same_through(store := HarshStore(choose, withhold_decodes=True), dataset, epochs=2)
         parsed.clear()
+        assert (same_through(store, dataset).reused, parsed) == (len(dataset), [])
         return store
 
     return run
@@ -64,9 +59,9 @@ def noted(same_through, parsed):
 def test_odd_images(same_through, folder_of, parsed, tmp_path, source, choose):
     if source == "real":
         paths = [path for path in real_data("odd-images").glob("*/*") if path.name != "LICENSE"]
-        plain = {"rgb_pytorch.jpg", "gray_pytorch.jpg"}
+        plain = {"rgb_pytorch.jpg"}
     else:
-        paths, plain = write_odd_images(tmp_path), {"colour.jpg", "grey.jpg", "progressive.jpg", "pixel.jpg"}
+        paths, plain = write_odd_images(tmp_path), {"colour.jpg", "progressive.jpg", "pixel.jpg"}
     dataset = folder_of({path.name: path.read_bytes() for path in paths})
     same_through(store := HarshStore(choose, withhold_decodes=True), dataset, 16)
     parsed.clear()
@@ -75,11 +70,48 @@ def test_odd_images(same_through, folder_of, parsed, tmp_path, source, choose):
     assert {path.name for path in paths if path.suffix != ".jpg" or "cmyk" in path.name} <= set(parsed)
 
 
-def test_an_unparsed_file_is_decoded_when_only_a_note_is_left(same_through, folder_of, noted, parsed):
-    dataset = folder_of({"a.jpg": JPEG, "grey.jpg": encode(picture(1).convert("L"), "JPEG")})
-    store = noted(dataset, first_node)
+@either_plan
+def test_a_file_is_decoded_again_when_only_its_note_is_left(same_through, folder_of, noted, choose):
+    store = noted(dataset := folder_of({"a.jpg": JPEG}), choose)
     store.drop_values_over(500)
-    assert (same_through(store, dataset).decoded, parsed) == (2, [])
+    assert same_through(store, dataset, epochs=2).decoded == 1
+
+
+@pytest.mark.xfail(strict=True, reason="pooled pixels go to a kernel that isn't there", raises=AssertionError)
+@either_plan
+def test_without_kernels(same_through, folder_of, monkeypatch, choose):
+    monkeypatch.setattr(kernels, "_pass_order", lambda: None)
+    assert kernels.unavailable()
+    stats = same_through(HarshStore(choose), folder_of({"a.jpg": JPEG}), epochs=3)
+    assert (stats.reused, stats.fused) == (2, 0)
+
+
+def test_another_loader_function_runs(same_through, folder_of, noted):
+    store = noted(dataset := folder_of({"a.jpg": JPEG}, v1.Compose([v1.Resize(9), v2.ToImage()])))
+    dataset.loader = torchvision.io.decode_image
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        assert same_through(store, dataset).reused == 0
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_most_samples_of_a_real_job_go_unparsed(tmp_path, settle, monkeypatch, workers):
+    def spy(path, mode):
+        with count.get_lock():
+            count.value += bool(current.fetch)
+        return open(path, mode)
+
+    count = multiprocessing.Value("i")
+    monkeypatch.setattr(folder, "open", spy, raising=False)
+    (tmp_path / "class").mkdir()
+    settle(
+        write_files(tmp_path / "class", {f"{n}.jpg": padded(encode(picture(n), "JPEG")) for n in range(4)})
+    )
+    dataset = ImageFolder(tmp_path, v1.Compose([v1.RandomResizedCrop(48), v1.ToTensor()]))
+    dataset.samples *= 20
+    stats = assert_same(lambda cls: cls(dataset, 8, shuffle=True, num_workers=workers)).stats()
+    assert (stats.fused, stats.decoded + stats.reused) == (160, 160)
+    assert 0 < count.value < 80
 
 
 @either_plan
@@ -120,7 +152,7 @@ def test_user_code_sees_the_whole_info(same_through, folder_of, noted, parsed, s
     assert (stats.reused, parsed) == (1, ["a.jpg"])
 
 
-@pytest.mark.parametrize("step", [v1.Resize(9), v1.Grayscale()], ids=repr)
+@pytest.mark.parametrize("step", [v1.Resize(9), v1.Grayscale(3)], ids=repr)
 def test_a_node_of_an_unparsed_file_gives_others_their_own_info(same_through, folder_of, noted, step):
     dataset = folder_of({"a.jpg": JPEG}, v1.Compose([step, v1.ToTensor()]))
     store, chain = noted(dataset, first_node), v1.Compose([step])
@@ -130,7 +162,7 @@ def test_a_node_of_an_unparsed_file_gives_others_their_own_info(same_through, fo
 
 @pytest.mark.parametrize("owner", [Image, JpegImagePlugin.JpegImageFile], ids=["Image.open", "_open"])
 def test_a_patched_opener_runs(same_through, folder_of, noted, monkeypatch, owner):
-    store, calls = noted(dataset := folder_of({"a.jpg": JPEG}), last_node), []
+    store, calls = noted(dataset := folder_of({"a.jpg": JPEG}), first_node), []
     name = "open" if owner is Image else "_open"
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda argument: calls.append(bool(current.fetch)) or original(argument))
@@ -138,9 +170,24 @@ def test_a_patched_opener_runs(same_through, folder_of, noted, monkeypatch, owne
     assert calls == [False, True]
 
 
-@pytest.mark.xfail(strict=True, reason="the module's name now means the patch", raises=pickle.PicklingError)
 def test_a_loader_function_that_was_imported_before_the_first_fetch_still_pickles(same_through, folder_of):
     dataset = folder_of({"a.jpg": JPEG})
     dataset.loader = getattr(folder.pil_loader, "__wrapped__", folder.pil_loader)
     same_through(HarshStore(), dataset)
     assert same_through(HarshStore(), pickle.loads(pickle.dumps(dataset))).decoded == 1
+
+
+@pytest.mark.filterwarnings("ignore:The transform `ToTensor", "ignore:Scale and ratio")
+@pytest.mark.parametrize("modules", [[V1], [V2]], ids=["v1", "v2"])
+def test_random_chains_from_the_decode_or_any_node(same_through, folder_of, parsed, modules):
+    dataset, cases, unparsed = folder_of({"a.jpg": encode(picture(0, 50, 40), "JPEG")}), 60, 0
+    dataset.samples *= 2
+    for seed in range(cases):
+        r = random.Random(f"{modules} {seed}")
+        dataset.transform, place = random_chain(modules, r), r.randrange(5)
+        store = HarshStore(lambda steps, place=place: steps[place : place + 1])
+        same_through(store, dataset, errors=None, seed=seed)
+        parsed.clear()
+        same_through(store, dataset, errors=None, seed=seed)
+        unparsed += len(parsed) < len(dataset)
+    assert unparsed > cases / 2

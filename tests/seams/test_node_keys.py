@@ -15,10 +15,6 @@ from tests.support.image_datasets import Files, encode, outcome, through
 from tests.support.stores import HarshStore, fetching, last_node
 
 
-def fault(reason):
-    return pytest.mark.xfail(strict=True, reason=reason, raises=AssertionError)
-
-
 def rotated(image, *_, **__):
     return image.rotate(9)
 
@@ -31,14 +27,8 @@ def rotated(image, *_, **__):
         (v1.RandomSolarize(9, 1), v1.functional.F_pil.ImageOps, "solarize", rotated),
         (v1.Grayscale(), Image.Image, "convert", rotated),
         (v2.RandAugment(), v2.RandAugment, "_AUGMENTATION_SPACE", {"Invert": (lambda *_: None, False)}),
-        pytest.param(
-            *(v1.RandAugment(), v1.autoaugment, "_apply_op", rotated),
-            marks=fault("the modules that define the steps are not audited"),
-        ),
-        pytest.param(
-            *(v1.RandomAdjustSharpness(2, 1), ImageEnhance.Sharpness, "enhance", lambda s, _: s.degenerate),
-            marks=fault("the methods of Pillow's enhancers are not audited"),
-        ),
+        (v1.RandAugment(), v1.autoaugment, "_apply_op", rotated),
+        (v1.RandomAdjustSharpness(2, 1), ImageEnhance.Sharpness, "enhance", lambda s, _: s.degenerate),
     ],
     ids=["method", "functional", "ImageOps", "Image", "table", "helper", "enhancer"],
 )
@@ -46,7 +36,7 @@ def test_patched_code_runs_although_the_result_is_pooled(
     same_through, warmed, few_paths, monkeypatch, step, owner, name, replacement
 ):
     chain = v1.Compose([step])
-    store = warmed(dataset := Files(few_paths, lambda path: chain(Image.open(path))))
+    store = warmed(dataset := Files(few_paths, lambda path: chain(Image.open(path).copy())))
     monkeypatch.setattr(owner, name, replacement)
     assert same_through(store, dataset).steps_reused == 0
 
@@ -88,20 +78,17 @@ SURROUNDINGS = {
         [v1.Resize((2, 2)), v1.ToTensor(), MIXING],
         lambda n: torch.autocast("cpu", enabled=bool(n)),
     ),
-    "autocast type": pytest.param(
+    "autocast type": (
         [v1.Resize((2, 2)), v1.ToTensor(), MIXING],
         lambda n: torch.autocast("cpu", [torch.bfloat16, torch.float16][n]),
-        marks=fault("the type that autocast uses is not in the key"),
     ),
-    "inference mode": pytest.param(
+    "inference mode": (
         [v1.ToTensor(), lambda tensor: tensor.mul_(2)],
         lambda n: torch.inference_mode(not n),
-        marks=fault("an inference tensor is given to a job outside inference mode"),
     ),
-    "threads": pytest.param(
+    "threads": (
         [v1.Resize(300), v1.ToTensor(), v1.ColorJitter(contrast=(0.1, 0.2))],
         lambda n: threads(n + 1),
-        marks=fault("ColorJitter takes the mean of a tensor, and the thread count is not in its key"),
     ),
 }
 
@@ -115,7 +102,6 @@ def test_a_result_is_not_taken_in_other_surroundings(same_through, warmed, few_p
         assert same_through(store, dataset).steps_reused == 0
 
 
-@fault("a skipped step doesn't warn")
 def test_a_step_that_warns_does_so_each_time():
     chain, store = v1.Compose([v1.Resize(20, antialias=False)]), HarshStore(last_node)
     content = encode(picture(0), "JPEG")

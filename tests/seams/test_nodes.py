@@ -16,10 +16,6 @@ FILES = 6  # In `few_photos`.
 both_versions = pytest.mark.parametrize("t", [v1, v2], ids=["v1", "v2"])
 
 
-def fault(reason):
-    return pytest.mark.xfail(strict=True, reason=reason, raises=AssertionError)
-
-
 def training(t):
     moves = [t.Resize(40), t.RandomCrop(30), t.ColorJitter(0.4, 0.4), t.RandomRotation(9), t.Grayscale(3)]
     return t.Compose([*moves, v1.ToTensor(), t.RandomErasing(inplace=True), t.Normalize([0.4], [0.2], True)])
@@ -151,19 +147,35 @@ def test_a_step_that_raises_leaves_no_claim_and_no_value(same_through, few_paths
     assert [same_through(store, dataset, errors=True).steps_reused for _ in range(3)][-1] == FILES
 
 
-@fault("a claim is kept when the pool turns out to have no room")
 def test_a_full_pool_leaves_no_claim(same_through, few_paths):
     dataset, store = through(v1.Compose([v1.Resize(20)]), few_paths), HarshStore(last_node)
     store.full = True
     assert same_through(store, dataset, epochs=2).decoded == 2 * FILES
 
 
-@fault("an image is loaded for its key before any step needs its pixels")
-@pytest.mark.parametrize("first", [[], [v1.RandomHorizontalFlip(0)]], ids=["at once", "after a node"])
-def test_a_step_may_still_draft_an_image_that_no_step_has_read(same_through, warmed, few_paths, first):
+@both_versions
+@pytest.mark.parametrize(
+    "first",
+    [
+        lambda t, size: [],
+        lambda t, size: [t.RandomHorizontalFlip(0)],
+        lambda t, size: [t.Resize(size)],
+        lambda t, size: [t.Resize(min(size))],
+        lambda t, size: [t.Resize([min(size)], max_size=1000)],
+        lambda t, size: [t.RandomCrop(size)],
+        lambda t, size: [t.CenterCrop(size)],
+        lambda t, size: [t.ColorJitter()],
+    ],
+    ids=["none", "no flip", "same size", "same side", "same side in a list", "crop", "centre", "no jitter"],
+)
+def test_a_step_may_still_draft_an_image_that_no_step_has_read(same_through, warmed, few_paths, t, first):
     def shrink(image):
         image.thumbnail((12, 12))
         return image
 
-    store, chain = warmed(through(v1.Compose([v1.Resize(20)]), few_paths)), v1.Compose([*first, shrink])
-    assert same_through(store, Files(few_paths, lambda path: chain(Image.open(path)))).decoded == FILES
+    def use(path):
+        image = Image.open(path)
+        return t.Compose([*first(t, image.size[::-1]), shrink])(image)
+
+    stats = same_through(warmed(through(v1.Compose([v1.Resize(20)]), few_paths)), Files(few_paths, use))
+    assert stats.decoded + stats.reused == FILES

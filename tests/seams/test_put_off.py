@@ -21,10 +21,6 @@ from tests.support.stores import HarshStore, fetching, last_node
 CHAIN = v1.Compose([v1.Resize(9)])
 
 
-def fault(reason, raises=AssertionError):
-    return pytest.mark.xfail(strict=True, reason=reason, raises=raises)
-
-
 @pytest.fixture
 def paths(tmp_path, settle):
     colour, grey = picture(0), picture(1).convert("L")
@@ -164,7 +160,6 @@ def replace(path):
     path.with_name("new").replace(path)
 
 
-@fault("a change of status is taken for a change of content", OSError)
 @pytest.mark.parametrize(
     "change",
     [os.unlink, replace, os.utime, lambda path: path.chmod(0o600), lambda path: path.rename(f"{path}.done")],
@@ -188,7 +183,6 @@ def test_a_file_that_is_overwritten_meanwhile_never_gives_its_new_pixels(paths):
     assert result == expected or "colour.jpg was overwritten" in result[0][2]
 
 
-@fault("settling stops at the first image that fails")
 def test_an_overwritten_file_costs_no_other_image_its_pixels_or_its_pin(paths):
     store = holding_only_nodes(paths)
     with contextlib.suppress(OSError), fetching(store):
@@ -199,7 +193,6 @@ def test_an_overwritten_file_costs_no_other_image_its_pixels_or_its_pin(paths):
     assert (pins, open_files(paths)) == (0, [])
 
 
-@fault("the duplicate descriptor keeps the dataset's lock", BlockingIOError)
 def test_closing_a_file_releases_its_lock(paths):
     def locked(path):
         with open(path, "rb") as file:
@@ -211,7 +204,6 @@ def test_closing_a_file_releases_its_lock(paths):
         assert [CHAIN(locked(paths[0])) for _ in range(2)] == expected
 
 
-@fault("the header is parsed a second time")
 def test_a_header_warns_only_when_the_file_is_opened(tmp_path, settle):
     content = encode(picture(0), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\x09\0")
     paths = settle(write_files(tmp_path, {"odd.jpg": padded(content)}))

@@ -91,11 +91,12 @@ def assert_same(build, *, errors=False, **how):
     """`build(loader_class)` makes a new dataset and its loader. Returns Potluck's loader.
 
     `errors` says whether the case is meant to raise, so that a broken case can't pass by failing alike twice.
+    It is None for generated cases, whose test must then count those that did their work.
     """
     _, expected = record(torch.utils.data.DataLoader, build, **how)
     loader, actual = record(potluck.DataLoader, build, **how)
     raised = [event for event, _ in expected if event[0] == "raised"]
-    assert bool(raised) == errors, raised[:1]
+    assert errors is None or bool(raised) == errors, raised[:1]
     for number, (ours, theirs) in enumerate(zip(actual, expected, strict=False)):
         assert ours == theirs, f"event {number} differs"
     assert len(actual) == len(expected)
