@@ -85,6 +85,27 @@ def test_with_nothing_to_gain_jobs_keep_their_own_orders(names, window):
         assert all(order.take(name, 10, window) == own[name][start : start + 10].tolist() for name in names)
 
 
+@pytest.mark.parametrize(
+    ("samples", "is_shard", "kept"),
+    [
+        (range(60, SIZE), False, False),
+        (range(SIZE), False, False),
+        (range(2, 62), False, True),
+        (range(0, SIZE, 2), True, True),
+    ],
+    ids=["other labels", "more labels", "another last batch", "another shard"],
+)
+def test_what_a_neighbour_left_in_the_window_does_not_come_all_in_a_row(samples, is_shard, kept):
+    order = SharedOrder(SIZE)
+    order.begin("a", shuffled(SIZE, 0))
+    order.begin("b", shuffled(60, 1))
+    order.take("b", 60, SIZE)
+    order.begin("b", shuffled(samples, 2), is_shard)
+    clock = order.clock
+    order.take("a", 30, SIZE)
+    assert (order.clock - clock < 30) == kept
+
+
 def test_a_stalled_neighbour_does_not_give_every_epoch_its_order():
     order, epochs = SharedOrder(2000), []
     order.begin("stalled", shuffled(2000, 99))

@@ -2,8 +2,6 @@ import contextlib
 import socket
 from unittest import mock
 
-import pytest
-
 from potluck.client.link import Link
 from potluck.protocol import messages as m
 from potluck.server.shell import Shell
@@ -11,7 +9,6 @@ from potluck.server.state import State
 from tests.support.pools import MB
 
 
-@pytest.mark.xfail(strict=True, raises=KeyError, reason="the shell survives only OSError")
 def test_a_fault_in_answering_one_client_costs_only_that_client(home, capsys):
     home.create()
     with home.socket_address() as address, socket.socket(socket.AF_UNIX) as listener:

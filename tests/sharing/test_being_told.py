@@ -93,7 +93,6 @@ def test_exact_jobs_with_little_to_gain_are_told_nothing(root, home, monkeypatch
     assert advice(caplog) == []
 
 
-@pytest.mark.xfail(strict=True, reason="an epoch's weight leaves out how little its sampler reads")
 def test_exact_jobs_whose_samplers_take_separate_halves_are_told_nothing(root, server, caplog):
     samplers = [SubsetRandomSampler(range(n, FILES, 2)) for n in range(2)]
     loaders = [loader_of(numbered_folder(root), n, share="exact", sampler=s) for n, s in enumerate(samplers)]

@@ -81,7 +81,6 @@ def test_datasets_added_up_in_a_loop_are_numbered():
     assert numbers_of(added_up_in_a_loop()) == list(range(601))
 
 
-@pytest.mark.xfail(strict=True, raises=RecursionError, reason="sealed_chains recurses")
 def test_datasets_added_up_in_a_loop_are_loaded():
     assert next(iter(potluck.DataLoader(added_up_in_a_loop(), 2, share="none"))) == ["0", "0"]
 

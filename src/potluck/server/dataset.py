@@ -101,7 +101,7 @@ class Dataset:
             if not is_dense_enough(len(samples) // 4, size) or (self.order and size != self.order.size):
                 raise ValueError("the dataset has another size, or one out of proportion to the epoch")
             self.order = self.order or SharedOrder(size)
-            self.order.begin(job.name, np.frombuffer(samples, np.int32))
+            self.order.begin(job.name, np.frombuffer(samples, np.int32), is_shard=job.epoch.weight < 1)
         except ValueError:
             self.leave_order(job)
         except (ImportError, MemoryError):  # Its tables may be half written. The jobs send theirs again.

@@ -26,6 +26,7 @@ _CHUNK = 2048
 _CHUNKS_A_BATCH = 24  # Bounds the search on others' behalf. A job's own gets another chunk for each sample.
 _MOST_CLASSES = 2048  # That are shared, for each job. It has as many searches on others' behalf.
 _STALLED_BATCHES = 16  # The others have gone on by this many of a job's batches, and a window, without it.
+_SAME_SAMPLES = 0.9  # Epochs that overlap this much differ only by what `drop_last` leaves out.
 _ANY_CLASS = -1
 _NOTHING_YET = -1
 _SAMPLE_BITS = 32
@@ -78,8 +79,11 @@ class SharedOrder:
     def __contains__(self, name: str) -> bool:
         return name in self._jobs
 
-    def begin(self, name: str, order: NDArray[np.int32]) -> None:
-        """Start a job's epoch. Raises ValueError if the samples repeat or are out of range."""
+    def begin(self, name: str, order: NDArray[np.int32], is_shard: bool = False) -> None:
+        """Start a job's epoch. Raises ValueError if the samples repeat or are out of range.
+
+        A shard is a part that is drawn at random for each epoch, and so favours no labels.
+        """
         if len(order) and not 0 <= order.min() <= order.max() < self.size:
             raise ValueError(f"samples must be numbered from 0 to {self.size - 1:,}")
         chosen = np.zeros(self.size, bool)
@@ -91,6 +95,8 @@ class SharedOrder:
         if last:
             last.scans.clear()  # They refer to it, and its order is too large to wait for the collector.
             job.seen_until = last.seen_until
+            if not is_shard:
+                self._drop_window_if_biased(last, chosen)
         self._assign(job.bit, chosen)
         # Not what it has just had at the end of its last epoch, or it would see that twice in a row.
         unseen = job.seen_until << _SAMPLE_BITS
@@ -99,7 +105,9 @@ class SharedOrder:
     def leave(self, name: str) -> None:
         if job := self._jobs.pop(name, None):
             job.scans.clear()
-            self._assign(job.bit, np.zeros(self.size, bool))
+            chosen = np.zeros(self.size, bool)
+            self._drop_window_if_biased(job, chosen)
+            self._assign(job.bit, chosen)
 
     def take(self, name: str, count: int, window: int | None) -> list[int]:
         """The job's next samples. `window` is how many the pool holds on to; None, that it holds them all."""
@@ -200,6 +208,16 @@ class SharedOrder:
             samples = samples[self._members[samples] == class_]
         found: list[int] = samples.tolist()
         return found
+
+    def _drop_window_if_biased(self, job: _Job, chosen: NDArray[np.bool_]) -> None:
+        """A job's labels fill the window. Once they are no class of their own, they'd come all in a row."""
+        if np.count_nonzero(self._members) == len(job.order):
+            return
+        stay = np.count_nonzero(chosen[job.order])
+        if stay < _SAME_SAMPLES * max(len(job.order), np.count_nonzero(chosen)):
+            self._window.clear()
+            for other in self._jobs.values():
+                other.offers.clear()
 
     def _free_bit(self) -> int:
         used = sum(job.bit for job in self._jobs.values())
