@@ -26,7 +26,7 @@ EPOCHS = 6
 
 
 def cost(size: int, samples: int) -> float:
-    """In a process of its own, whose peak also holds the pool and the simulated jobs' tables."""
+    """In a process of its own, whose peak also counts each simulated job and its view of the pool."""
     outcome = Simulation(size, POOLED, BATCH, keeps_epochs=False).run(EIGHT_JOBS, samples / size)
     mean, (usual, rare) = statistics.fmean(outcome.batch_s), np.percentile(outcome.batch_s, [50, 99])
     peak = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

@@ -214,7 +214,7 @@ class SharedOrder:
         if np.count_nonzero(self._members) == len(job.order):
             return
         stay = np.count_nonzero(chosen[job.order])
-        if stay < _SAME_SAMPLES * max(len(job.order), np.count_nonzero(chosen)):
+        if stay < _SAME_SAMPLES * max(len(job.order), int(np.count_nonzero(chosen))):
             self._window.clear()
             for other in self._jobs.values():
                 other.offers.clear()
