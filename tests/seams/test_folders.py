@@ -77,7 +77,6 @@ def test_a_file_is_decoded_again_when_only_its_note_is_left(same_through, folder
     assert same_through(store, dataset, epochs=2).decoded == 1
 
 
-@pytest.mark.xfail(strict=True, reason="pooled pixels go to a kernel that isn't there", raises=AssertionError)
 @either_plan
 def test_without_kernels(same_through, folder_of, monkeypatch, choose):
     monkeypatch.setattr(kernels, "_pass_order", lambda: None)

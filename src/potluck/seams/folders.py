@@ -20,7 +20,7 @@ from potluck.seams.fetch import Fetch, current
 from potluck.seams.formats import FORMATS, note_purpose
 from potluck.seams.nodes import route_of
 from potluck.seams.pillow import packed_pixels
-from potluck.steps import records
+from potluck.steps import kernels, records
 from potluck.steps.chain import Examined
 from potluck.steps.files import SettledFile
 from potluck.steps.originals import is_original
@@ -55,9 +55,9 @@ def _shortcut_for(folder: Any, fetch: Fetch) -> Callable[[Any], Any]:
         folder.loader is module.default_loader and sys.modules["torchvision"].get_image_backend() == "PIL"
     )
     steps = fetch.sealed_chains.get(id(folder.transform))
-    return (
-        _Shortcut(steps, fetch, fetch.store).make if by_pillow and steps and fetch.store else lambda _: None
-    )
+    if not (by_pillow and steps and fetch.store) or kernels.unavailable():
+        return lambda _: None
+    return _Shortcut(steps, fetch, fetch.store).make
 
 
 class _Node(NamedTuple):
