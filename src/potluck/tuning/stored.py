@@ -1,0 +1,199 @@
+"""Settings that were best before, by machine and by what the dataset costs.
+
+They are only hints, so nothing here raises for a bad file or folder. A reader needs no lock, because the file
+is replaced whole.
+"""
+
+import contextlib
+import fcntl
+import math
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from potluck.machine.forks import Descriptor
+from potluck.machine.notices import say_once
+
+VERSION = 1
+MOST_ENTRIES = 256
+
+_LONGEST_FILE = 1 << 20
+_MOST_WORKERS = 4096
+_LOCK_S = 5.0
+_NEGLIGIBLE_S = 5e-6
+_NEGLIGIBLE_BYTES = 1 << 16
+# The factors by which two datasets may differ and still be similar.
+_ALIKE_COST, _ALIKE_WAITING, _ALIKE_BYTES = 2.0, 1.4, 2.0
+_SAME = 0.5  # A distance under which a new entry replaces an old one.
+_SAME_MEMORY = 0.05  # What a machine reports moves a little with its kernel.
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpus: float
+    memory: int
+    devices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Traits:
+    cpu_s: float  # For each sample.
+    wait_s: float  # For each sample, off the CPU.
+    batch_bytes: int
+
+
+@dataclass(frozen=True)
+class Setting:
+    workers: int
+    prefetch_factor: int | None  # None without workers.
+
+
+class _Entry(msgspec.Struct):
+    machine: Machine
+    traits: Traits
+    setting: Setting
+
+    def is_sound(self) -> bool:
+        traits, workers, prefetch = self.traits, self.setting.workers, self.setting.prefetch_factor
+        amounts = (self.machine.cpus, self.machine.memory, traits.cpu_s, traits.wait_s, traits.batch_bytes)
+        return (
+            all(0 <= amount < 1 << 63 for amount in amounts)
+            and 0 <= workers <= _MOST_WORKERS
+            and (workers == 0 if prefetch is None else 1 <= prefetch <= _MOST_WORKERS)
+        )
+
+    def distance(self, machine: Machine, traits: Traits) -> float:
+        """Up to 1 is similar."""
+        if not _is_same_machine(self.machine, machine):
+            return math.inf
+        tolerances = (_ALIKE_COST, _ALIKE_WAITING, _ALIKE_BYTES)
+        features = zip(_features(self.traits), _features(traits), tolerances, strict=True)
+        return max(abs(math.log(ours / theirs, tolerance)) for ours, theirs, tolerance in features)
+
+
+class _Header(msgspec.Struct):
+    version: int
+
+
+class _File(_Header):
+    entries: list[_Entry]  # The newest last.
+
+
+class _NewerError(Exception):
+    pass
+
+
+class StoredResults:
+    """Holds settings for full speed. One that merely keeps a given training step fed does not belong here."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "tunings.json"
+
+    def recall(self, machine: Machine, traits: Traits) -> Setting | None:
+        """The setting of the most similar dataset on such a machine, if any is similar."""
+        entries: list[_Entry] = []
+        with self._minding_trouble():
+            try:
+                entries = self._read()
+            except ValueError:
+                with self._locked():  # A writer may have replaced it since.
+                    entries = self._read_or_set_aside()
+        nearest = min(reversed(entries), key=lambda entry: entry.distance(machine, traits), default=None)
+        return nearest.setting if nearest and nearest.distance(machine, traits) <= 1 else None
+
+    def remember(self, machine: Machine, traits: Traits, setting: Setting) -> None:
+        # Plain numbers: `num_workers` may be a subclass of int.
+        prefetch = int(setting.prefetch_factor) if setting.workers and setting.prefetch_factor else None
+        new = _Entry(machine, traits, Setting(int(setting.workers), prefetch))
+        if not new.is_sound():
+            return
+        with self._minding_trouble(), self._locked():
+            kept = [entry for entry in self._read_or_set_aside() if entry.distance(machine, traits) > _SAME]
+            self._write([*kept, new][-MOST_ENTRIES:])
+
+    def _read(self) -> list[_Entry]:
+        """Raises ValueError if the file is damaged."""
+        try:
+            with self.path.open("rb") as file:
+                content = file.read(_LONGEST_FILE)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return _parse(content)
+
+    def _read_or_set_aside(self) -> list[_Entry]:
+        try:
+            return self._read()
+        except ValueError as error:
+            aside = self.path.with_suffix(".damaged")
+            self.path.replace(aside)
+            say_once(
+                str(aside), f"{self.path} is damaged ({error}). It is now {aside}; tuning starts afresh."
+            )
+            return []
+
+    def _write(self, entries: list[_Entry]) -> None:
+        draft = self.path.with_suffix(".new")
+        with draft.open("wb") as file:
+            file.write(msgspec.json.format(msgspec.json.encode(_File(VERSION, entries))) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        flags = os.O_RDWR | os.O_CREAT | os.O_CLOEXEC
+        with contextlib.closing(Descriptor(os.open(self.path.with_suffix(".lock"), flags, 0o600))) as lock:
+            deadline = time.monotonic() + _LOCK_S
+            while not _try_to_lock(lock.fd):
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"another process has held their lock for {_LOCK_S:g} seconds")
+                time.sleep(0.005)
+            yield
+
+    @contextlib.contextmanager
+    def _minding_trouble(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, _NewerError) as error:
+            say_once(str(self.path), f"carrying on without the stored tunings in {self.path}: {error}.")
+
+
+def _try_to_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _parse(content: bytes) -> list[_Entry]:
+    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    try:
+        if (version := msgspec.json.decode(text, type=_Header).version) > VERSION:
+            raise _NewerError(f"a newer Potluck wrote them, in format {version}")
+        entries = msgspec.json.decode(text, type=_File, strict=False).entries
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+    if version < VERSION or not all(entry.is_sound() for entry in entries):
+        raise ValueError("a number in it is out of range")
+    return entries
+
+
+def _is_same_machine(one: Machine, other: Machine) -> bool:
+    return (
+        math.isclose(one.cpus, other.cpus, abs_tol=0.05)
+        and math.isclose(one.memory, other.memory, rel_tol=_SAME_MEMORY)
+        and sorted(one.devices) == sorted(other.devices)
+    )
+
+
+def _features(traits: Traits) -> tuple[float, float, float]:
+    """A sample's cost, how many workers it takes to keep one CPU busy, and a batch's size."""
+    cpu_s = max(0.0, traits.cpu_s) + _NEGLIGIBLE_S
+    cost_s = cpu_s + max(0.0, traits.wait_s)
+    return cost_s, cost_s / cpu_s, max(0, traits.batch_bytes) + _NEGLIGIBLE_BYTES
