@@ -1,50 +1,77 @@
-"""How much memory this process could take: the machine's, within its cgroups."""
+"""How much memory this process could take, within its cgroups, and how much a process has taken."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-# The files with a cgroup's limit and its use, and the statistic that counts its reclaimable page cache.
-_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
-_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
+from potluck.machine.cgroups import MEMBERSHIP, ROOT, Cgroup, cgroups
+
+MACHINE = "machine"
+
+# The files with a cgroup's limit and its use, and the statistics that count its reclaimable page cache.
+_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
+    2: ("memory.max", "memory.current", ("inactive_file", "active_file")),
+}
+
+
+class Room(NamedTuple):
+    name: str  # `MACHINE`, or a cgroup's.
+    limit: int
+    free: int
 
 
 def available_memory() -> int:
-    return min([psutil.virtual_memory().available, *cgroup_headrooms()])
+    return min(room.free for room in rooms())
 
 
-def cgroup_headrooms(
-    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
-) -> Iterator[int]:
+def memory_limit() -> int:
+    """All the memory, used or not: the machine's, or the least that a cgroup allows."""
+    return min(room.limit for room in rooms())
+
+
+def rooms() -> list[Room]:
+    """The machine's memory, and every smaller limit that applies to this process."""
+    machine = psutil.virtual_memory()
+    return [Room(MACHINE, machine.total, machine.available), *cgroup_rooms(below=machine.total)]
+
+
+def cgroup_headrooms(membership: Path = MEMBERSHIP, root: Path = ROOT) -> Iterator[int]:
     """The bytes left under each memory limit that applies to this process."""
+    return (room.free for room in cgroup_rooms(membership, root))
+
+
+def cgroup_rooms(membership: Path = MEMBERSHIP, root: Path = ROOT, below: int = 1 << 64) -> Iterator[Room]:
+    for group in cgroups("memory", membership, root):
+        limit_file, use_file, cache_names = _FILES[group.version]
+        limit = group.number(limit_file)
+        if limit is not None and limit < below and (used := group.number(use_file)) is not None:
+            yield Room(group.name, limit, max(0, limit - used + _page_cache(group, cache_names)))
+
+
+def private_memory(pid: int) -> int:
+    """What the process's end would free, apart from shared memory. 0 if it has gone.
+
+    This counts the pages that a forked process has copied, which its resident size doesn't show. The kernel
+    walks the page tables for it, which takes some milliseconds for each gigabyte mapped.
+    """
     try:
-        lines = os.fsdecode(membership.read_bytes()).splitlines()
-    except OSError:
-        return
-    for _, controllers, path in (line.split(":", 2) for line in lines if line.count(":") >= 2):
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        base, files = (root / "memory", _V1) if controllers else (root, _V2)
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            if (room := _headroom(base / level, *files)) is not None:
-                yield room
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
+        sizes = {name: int(size) << 10 for name, size, *_ in map(str.split, lines)}
+        # The first includes shared memory that no other process has touched, the second inherited pages.
+        return min(sizes["Private_Dirty:"], sizes.get("Pss_Anon:", sizes["Anonymous:"]))
+    except (OSError, ValueError, KeyError):
+        try:
+            return int(psutil.Process(pid).memory_full_info().uss)
+        except psutil.Error:
+            return 0
 
 
-def _headroom(folder: Path, limit_file: str, use_file: str, cache_names: tuple[str, ...]) -> int | None:
+def _page_cache(group: Cgroup, names: tuple[str, ...]) -> int:
     try:
-        limit = int((folder / limit_file).read_text())
-        used = int((folder / use_file).read_text())
-    except (OSError, ValueError):  # No such level in this container, or a limit of "max".
-        return None
-    return max(0, limit - used + _page_cache(folder, cache_names))
-
-
-def _page_cache(folder: Path, names: tuple[str, ...]) -> int:
-    try:
-        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        statistics = dict(line.split() for line in (group.folder / "memory.stat").read_text().splitlines())
         return sum(int(statistics.get(name, 0)) for name in names)
     except (OSError, ValueError):  # Some sandboxes give a limit but no statistics.
         return 0
