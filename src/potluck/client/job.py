@@ -21,6 +21,7 @@ DEFAULT_MEMORY = Size(25, percent=True)
 _ANSWER_S = 2.0
 _RETRY_S = 30.0  # After a failure to join, so that short epochs don't each pay for another.
 _REPORT_S = 0.25
+_MOST_UNGRANTED = 8  # Demands in a row, after which the server is taken to be paused.
 _MOST_LAUNCHES = 2
 _PLAIN_EPOCH = m.EpochBegan()
 _ORDER_PART = m.MAX_FRAME // 2
@@ -38,6 +39,8 @@ class Job:
         self._retry_at = 0.0
         self._unreported = 0
         self._report_at = 0.0
+        self._grant: m.Grant | None = None
+        self._ungranted = 0
         self.epochs = 0
         self.round: m.Round | None = None  # The group's for this epoch, under `share="all"`.
 
@@ -82,6 +85,17 @@ class Job:
             if isinstance(reply := self._ask(m.Next(count)), m.Chosen):
                 return reply.samples
         return b""
+
+    def demand(self, demand: m.Demand) -> m.Grant | None:
+        """The job's share as the server last gave it, or None if the job is on its own. Never waits."""
+        with self._minding_loss():
+            if link := self._link:
+                link.report(demand)
+                self._ungranted += 1
+                self._listen(0)
+        if self._link is None or self._ungranted > _MOST_UNGRANTED:
+            self._grant = None
+        return self._grant
 
     def count(self, samples: int) -> None:
         self._unreported += samples
@@ -153,6 +167,9 @@ class Job:
                     continue
                 case m.Advice(jobs, decodes_per_file):
                     notices.say_order_would_pay(jobs, decodes_per_file)
+                    continue
+                case m.Grant() as grant:
+                    self._grant, self._ungranted = grant, 0
                     continue
                 case m.Welcome(memory, setting) if self._memory and str(self._memory) != setting:
                     notices.say_pool_differs(memory)

@@ -39,7 +39,7 @@ class Link:
         self._wire.drain(patience_s)
         return not self._wire.unsent
 
-    def report(self, report: m.Report | m.Survey) -> None:
+    def report(self, report: m.Report | m.Survey | m.Demand) -> None:
         """Reports that a stopped server would leave piling up are dropped."""
         if self._wire.unsent < _MOST_UNSENT:
             self.send(report)

@@ -8,8 +8,9 @@ from potluck.client.job import Job
 from potluck.client.store import Ticket
 from potluck.loader.epoch import Epoch, Seed
 from potluck.loader.explain import Explanation, explain, merge
-from potluck.loader.options import checked_share
+from potluck.loader.options import checked_share, is_tuned
 from potluck.loader.samples import Samples
+from potluck.loader.steering import Steering
 from potluck.machine import forks
 from potluck.machine.notices import say_once
 from potluck.machine.sizes import Size
@@ -24,6 +25,7 @@ class Account:
         self._job: Job | None = None
         self._samples: Samples | None = None
         self._seed: Seed | None = None
+        self._steering: Steering | None = None
         self._chains: dict[bytes, tuple[Note, ...]] = {}
         self._outdated = self._pooled = False
         self._keeps_order: str | None = None
@@ -37,6 +39,21 @@ class Account:
     def disown(self) -> None:
         self._job = None
 
+    @property
+    def job(self) -> Job | None:
+        return self._job
+
+    def steering(self, loader: Any) -> Steering:
+        if self._steering is None:
+            self._steering = Steering(self._home.folder, max(1, loader.prefetch_factor))
+        return self._steering
+
+    def setting(self, loader: Any) -> tuple[int, int | None]:
+        """The workers and the prefetch factor, as they are now."""
+        if self._steering is None or not is_tuned(loader):
+            return int(loader.num_workers), loader.prefetch_factor
+        return self._steering.workers, self._steering.controller.prefetch
+
     def begin_epoch(self, loader: Any, base_seed: int, rank: int) -> tuple[Epoch, Ticket | None]:
         share = checked_share(loader.share)
         pooled = share != "none" and not (self._memory and not self._memory.amount)
@@ -46,6 +63,8 @@ class Account:
         seed.epoch += 1
         samples = self._samples or Samples(())
         epoch = Epoch(loader, share, samples, seed, base_seed, rank)
+        if self._steering is not None and is_tuned(loader):
+            epoch.ahead = self._steering.controller.depth
         self._keeps_order, self._outdated = epoch.keeps_order, True
         if not pooled:
             self._job = None

@@ -61,6 +61,7 @@ class Buffer:
     mapping: Mapping
     unsent: forks.Descriptor | None
     used_at: int = 0
+    touched: int = 0  # Bytes.
     in_worker: bool = False
     in_loader: bool = False
 
@@ -87,8 +88,11 @@ class Stock:
         buffer = next((b for b in free if len(b.mapping.view) == capacity), None) or self._make(
             capacity, size
         )
-        buffer.in_worker, buffer.used_at = True, self._batch
+        buffer.in_worker, buffer.used_at, buffer.touched = True, self._batch, max(buffer.touched, size)
         return Loan(buffer.mapping, buffer.leave_worker).storage(0, size), buffer
+
+    def memory(self) -> int:
+        return sum(buffer.touched for buffer in self._buffers.values())
 
     def addresses(self) -> set[int]:
         return {buffer.mapping.address for buffer in self._buffers.values()}

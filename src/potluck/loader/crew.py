@@ -9,29 +9,48 @@ import threading
 import time
 import warnings
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, Protocol
 
 from torch._utils import ExceptionWrapper
 
 from potluck.loader import worker
 from potluck.loader.buffers import Shelf
-from potluck.loader.orders import Answer, Brief, Freed, NewEpoch, Outcome, Task
+from potluck.loader.orders import Answer, Brief, Freed, NewEpoch, Outcome, Retire, Task
 from potluck.loader.packing import unpack
 from potluck.machine.forks import Descriptor
 from potluck.protocol.wire import Wire, wait
 
 _CHECK_S = 0.5  # A dead worker's socket stays open if a process that it started has inherited it.
 _SEND_S = 0.05
-_QUICK_EXIT_S = 0.3
+QUICK_EXIT_S = 0.3
+
+
+class Process(Protocol):
+    """As much of `multiprocessing`'s as a process that is not our own child can offer."""
+
+    @property
+    def pid(self) -> int | None: ...
+    @property
+    def exitcode(self) -> int | None: ...
+    def is_alive(self) -> bool: ...
+    def join(self, timeout: float | None = None) -> None: ...
 
 
 @dataclass
-class _Member:
-    process: BaseProcess
+class Member:
+    key: int
+    process: Process
     wire: Wire
     shelf: Shelf = field(default_factory=Shelf)
+    left: bool = False  # Set by the thread that receives, which then doesn't touch it again.
+
+    def close(self) -> None:
+        self.wire.hang_up()
+        self.wire.close()
+        self.shelf.close()
 
 
 class Crew:
@@ -44,7 +63,8 @@ class Crew:
     def __init__(self, context: Any) -> None:
         self._context = context
         self._owner_pid = os.getpid()
-        self._members: dict[int, _Member] = {}
+        self._members: dict[int, Member] = {}
+        self._children: list[BaseProcess] = []
         self._outcomes: deque[Outcome] = deque()
         self._check_at = 0.0
 
@@ -53,14 +73,23 @@ class Crew:
         return list(self._members)
 
     @property
-    def processes(self) -> list[BaseProcess]:
+    def processes(self) -> list[Process]:
         return [member.process for member in self._members.values()]
 
+    @property
+    def is_owned(self) -> bool:
+        """False for the copy in a forked child."""
+        return os.getpid() == self._owner_pid
+
     def start(self, number: int, brief: Brief) -> None:
+        self._members[number] = Member(number, *self._launch(worker.main, number, [brief]))
+
+    def _launch(self, main: Callable[..., None], *arguments: object) -> tuple[BaseProcess, Wire]:
+        """The process gets its end of the wire as a last argument."""
         ours, theirs = socket.socketpair()
         wire = Wire(ours).disowned_in_children()
         with theirs:
-            process = self._context.Process(target=worker.main, args=(number, [brief], theirs), daemon=True)
+            process = self._context.Process(target=main, args=(*arguments, theirs), daemon=True)
             try:
                 process.start()
             except BaseException as error:
@@ -72,7 +101,8 @@ class Crew:
                         stacklevel=2,
                     )
                 raise
-        self._members[number] = _Member(process, wire)
+        self._children.append(process)
+        return process, wire
 
     def assign(self, number: int, task: int, indices: bytes) -> None:
         self._send(self._members[number], Task(task, indices))
@@ -90,40 +120,43 @@ class Crew:
         """The next answer of any worker, or None if none comes in time. Raises if a worker has died."""
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         while not self._outcomes:
-            members = list(self._members.values())
+            members = [member for member in list(self._members.values()) if not member.left]
             ready = wait([member.wire for member in members], min(_CHECK_S, deadline - time.monotonic()))
             ended = [m for m in members if m.wire.socket.fileno() in ready and not self._read(m)]
-            if not ready or time.monotonic() >= self._check_at:
+            if (not ready and timeout_s != 0) or time.monotonic() >= self._check_at:
                 ended += [
                     m for m in members if m.wire.socket.fileno() not in ready and not m.process.is_alive()
                 ]
                 self._check_at = time.monotonic() + _CHECK_S
             if ended and not self._outcomes:
-                raise _death_of(ended[0].process)
+                self._lose(ended[0])
             if time.monotonic() >= deadline:
                 break
         return self._outcomes.popleft() if self._outcomes else None
 
-    def close(self, patience_s: float = _QUICK_EXIT_S) -> None:
+    def close(self, patience_s: float = QUICK_EXIT_S) -> None:
         """Workers that are still busy with a sample after `patience_s` are seen off in the background."""
         members, self._members = list(self._members.values()), {}
-        if os.getpid() != self._owner_pid:
+        if not self.is_owned:
             return
         for member in members:
-            member.wire.hang_up()
-            member.wire.close()
-            member.shelf.close()
+            member.close()
         self._outcomes.clear()
-        if busy := _join([member.process for member in members], patience_s):
+        children, self._children = self._children, []
+        if busy := _join(children, patience_s):
             with contextlib.suppress(RuntimeError):  # Python is exiting, and will end them itself.
                 threading.Thread(target=_reap, args=(busy,), name="potluck-reaper", daemon=True).start()
 
-    def _send(self, member: _Member, order: Task | NewEpoch | Freed) -> None:
+    def _lose(self, member: Member) -> None:
+        """Its process has ended unasked, and all that it sent has been received."""
+        raise _death_of(member.process)
+
+    def _send(self, member: Member, order: Task | NewEpoch | Freed | Retire) -> None:
         with contextlib.suppress(ConnectionError):  # The worker has died, which `receive` reports.
             member.wire.send(pickle.dumps(order))
             member.wire.drain(_SEND_S)
 
-    def _read(self, member: _Member) -> bool:
+    def _read(self, member: Member) -> bool:
         """False at the end of the stream."""
         with contextlib.suppress(ConnectionError):
             member.wire.flush()
@@ -132,11 +165,14 @@ class Crew:
         except ConnectionError:
             return False
         for payload, files in [(payload, [Descriptor(fd) for fd in fds]) for payload, fds in frames]:
-            self._outcomes.append(_open(pickle.loads(payload), files, member.shelf))
+            self._outcomes.append(self._open(member, pickle.loads(payload), files))
         return True
 
+    def _open(self, member: Member, message: Any, files: list[Descriptor]) -> Outcome:
+        return _unpacked(message, files, member.shelf)
 
-def _open(answer: Answer, files: list[Descriptor], shelf: Shelf) -> Outcome:
+
+def _unpacked(answer: Answer, files: list[Descriptor], shelf: Shelf) -> Outcome:
     if answer.parcel is None:
         return Outcome(answer.number, answer.tally, ran_dry=True)
     try:
@@ -148,7 +184,7 @@ def _open(answer: Answer, files: list[Descriptor], shelf: Shelf) -> Outcome:
     return Outcome(answer.number, answer.tally, batch=value, samples=answer.samples)
 
 
-def _death_of(process: BaseProcess) -> RuntimeError:
+def _death_of(process: Process) -> RuntimeError:
     """Scripts and search engines know these errors by torch's wording, so they start with it."""
     process.join(1)
     code = process.exitcode

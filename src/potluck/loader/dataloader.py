@@ -1,7 +1,7 @@
 """The public class. Its arguments, attributes and errors are torch's; only the iterators are new."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils.data import Dataset, Sampler
@@ -9,6 +9,7 @@ from torch.utils.data import Dataset, Sampler
 from potluck.client.home import Home
 from potluck.loader import options
 from potluck.loader.account import Account
+from potluck.loader.auto import AutoIterator
 from potluck.loader.explain import Explanation
 from potluck.loader.local import LocalIterator
 from potluck.loader.parallel import ParallelIterator
@@ -25,6 +26,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """`torch.utils.data.DataLoader`, with the same arguments and the same batches, bit for bit.
 
     Args:
+        num_workers: With `"auto"`, the workers and the prefetch depth follow the load during training. Each
+            sample is then seeded by itself, so the batches don't depend on them, but random augmentation is
+            not torch's. An `IterableDataset` gets one worker.
         share: What is shared with this account's other jobs on the machine. The default is `POTLUCK_SHARE`,
             or else `"exact"`.
 
@@ -41,7 +45,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         shuffle: bool | None = None,
         sampler: Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -62,7 +66,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=num_workers,
+            num_workers=options.checked_workers(num_workers, dataset),
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
@@ -79,6 +83,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.share = "none" if self._disabled and share is None else options.checked_share(share)
         self._account = Account(Home.from_environment(), None if self._disabled else pool_memory())
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "num_workers":
+            value = options.checked_workers(value, getattr(self, "dataset", None))
+            if isinstance(value, options.Auto) and getattr(self, "prefetch_factor", 2) is None:
+                self.prefetch_factor = 2  # It was made with no workers.
+        super().__setattr__(name, value)
+
     def explain(self) -> Explanation:
         """Each step that has run, with its cost, and whether it is shared, fused or left alone, and why."""
         return self._account.explain(self.share)
@@ -86,6 +97,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def stats(self) -> Stats:
         """Totals since the loader was made."""
         account, tally = self._account, self._account.tally
+        workers, prefetch_factor = account.setting(self)
         return Stats(
             samples=account.samples,
             decoded=tally.decoded,
@@ -95,8 +107,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             reordered=tally.reordered,
             computed=tally.computed,
             rechecked=tally.rechecked,
-            workers=self.num_workers,
-            prefetch_factor=self.prefetch_factor,
+            workers=workers,
+            prefetch_factor=prefetch_factor,
             waited_s=account.waited_s,
             left_alone=dict(tally.left_alone),
         )
@@ -109,5 +121,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             return super()._get_iterator()
         if self.num_workers == 0:
             return LocalIterator(self, self._account)
+        if options.is_tuned(self):
+            return AutoIterator(self, self._account)
+        if isinstance(self.num_workers, options.Auto):
+            say_once(
+                "stream",
+                'num_workers="auto" gives an IterableDataset one worker, because what it yields depends on '
+                "their number. If it divides its data among workers, give a number.",
+            )
         self.check_worker_number_rationality()
         return ParallelIterator(self, self._account)

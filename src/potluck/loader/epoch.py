@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from potluck.client.job import Job
 from potluck.loader import reorder
+from potluck.loader.options import is_tuned
 from potluck.loader.samples import Samples
 from potluck.loader.seeding import Seeder, Seeds, name_of
 from potluck.protocol import messages as m
@@ -32,6 +33,7 @@ class Epoch:
         self, loader: Any, share: str, samples: Samples, seed: Seed, base_seed: int, rank: int
     ) -> None:
         self._samples, self._seed = samples, seed
+        self.number = seed.epoch
         self._batched: bool = loader._auto_collation
         self._batch_size: int | None = getattr(loader.batch_sampler, "batch_size", None)
         is_stream = isinstance(loader.dataset, IterableDataset)
@@ -43,7 +45,10 @@ class Epoch:
         self._ranks, self._rank = (
             (sampler.num_replicas, sampler.rank) if type(sampler) is DistributedSampler else (1, rank)
         )
-        self._ahead = max(1, loader.num_workers * (loader.prefetch_factor or 0))
+        self.ahead = max(1, loader.num_workers * (loader.prefetch_factor or 0))  # In batches.
+        self._shares_order = self.share in ("order", "all")
+        self._seeds_samples = self._shares_order or is_tuned(loader)
+        self._size = max(samples.size, samples.length) or (_length(loader) if self._seeds_samples else 0)
         self._torch_luck = (
             base_seed,
             loader.num_workers,
@@ -54,14 +59,14 @@ class Epoch:
 
     def announcement(self) -> m.EpochBegan:
         seed, last = self._seed, self._seed.round
-        luck = self._torch_luck if self.share == "exact" else (seed.job, self._rank, seed.epoch)
+        luck = (seed.job, self._rank, seed.epoch) if self._seeds_samples else self._torch_luck
         batch_size = self._batch_size if type(self._batch_size) is int else 1
         return m.EpochBegan(
             share=self.share,  # type: ignore[arg-type]
             shuffles=self.keeps_order is None,
             length=self._samples.length,
             weight=1 / min(self._ranks, 100_000),
-            in_flight=min(self._ahead * max(batch_size, 1), m.MOST_SAMPLES),
+            in_flight=min(self.ahead * max(batch_size, 1), m.MOST_SAMPLES),
             luck=xxhash.xxh3_64_hexdigest(repr(luck).encode()),
             seed=last.seed if last else seed.job,
             round=last.number + 1 if last else 0,
@@ -70,15 +75,15 @@ class Epoch:
     def start(self, indices: Iterator[Any], job: Job | None, tally: Tally) -> None:
         """`job` has announced the epoch."""
         self._indices = indices
-        if self.share not in ("order", "all"):
+        if not self._seeds_samples:
             return
         salt: tuple[int, ...] = (self._seed.job, self._rank, self._seed.epoch)
         if self.share == "all":
             own = self.announcement()
             group = self._seed.round = (job and job.round) or m.Round(own.seed, own.round)
             salt = (group.seed, group.number)
-        self._seeder = Seeder(salt, max(self._samples.size, self._samples.length))
-        if self.keeps_order is None and job is not None:
+        self._seeder = Seeder(salt, self._size)
+        if self._shares_order and self.keeps_order is None and job is not None:
             self._indices = iter(reorder.SharedEpoch(indices, self._batch_size, self._samples, job, tally))
 
     def next_task(self) -> tuple[Any, Seeds | None]:
@@ -88,7 +93,7 @@ class Epoch:
         if self._batched and not hasattr(indices, "__len__"):
             indices = list(indices)
         names = [name_of(index) for index in indices] if self._batched else [name_of(indices)]
-        numbers = self._numbers(names)
+        numbers = self._numbers(names) if self._shares_order else None
         # The jobs of a group may reach one sample by different indices.
         seeds = self._seeder.seeds(numbers if numbers and self.share == "all" else names)
         witnesses = {place: n for place, n in enumerate(numbers or []) if not n % _WITNESS_EVERY}
@@ -99,3 +104,10 @@ class Epoch:
             return None
         numbers = self._samples.numbers(np.array(names, np.int64))
         return None if numbers is None else numbers.tolist()
+
+
+def _length(loader: Any) -> int:
+    try:
+        return len(loader.dataset)
+    except Exception:  # With a sampler of its own, a dataset needs no working length.
+        return 0

@@ -1,10 +1,41 @@
 """Potluck's own options, from arguments and the environment."""
 
+import math
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from potluck.machine.cpus import usable_cpus
 from potluck.machine.environment import typed
 
 SHARES = ("exact", "order", "all", "none")
 
+_MOST_FIXED = 8  # Workers for "auto" where nothing tunes it. Each rank of a job starts as many.
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+
+class Auto(int):
+    """`num_workers="auto"`, as the `int` that frameworks expect to find there.
+
+    Potluck's loader knows it by its type. To any other it is a fair fixed number.
+    """
+
+    __slots__ = ()
+
+
+def checked_workers(workers: Any, dataset: object) -> Any:
+    """Anything but "auto" and other strings is left for torch to judge."""
+    if isinstance(workers, str) and workers != "auto":
+        raise ValueError(f'num_workers must be an int or "auto", but got {workers!r}.')
+    if not isinstance(workers, str | Auto):
+        return workers
+    if isinstance(dataset, IterableDataset):  # With more, one that doesn't shard itself repeats its data.
+        return Auto(1)
+    return Auto(min(math.ceil(usable_cpus()), _MOST_FIXED))
+
+
+def is_tuned(loader: Any) -> bool:
+    return isinstance(loader.num_workers, Auto) and not isinstance(loader.dataset, IterableDataset)
 
 
 def checked_share(share: object) -> str:

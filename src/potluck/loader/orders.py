@@ -10,6 +10,7 @@ from potluck.client.store import Ticket
 from potluck.loader.fetcher import Recipe
 from potluck.loader.packing import Parcel
 from potluck.steps.tally import Tally
+from potluck.tuning.controller_load import Effort
 
 
 @dataclass
@@ -41,6 +42,42 @@ class NewEpoch(NamedTuple):
     ticket: Ticket | None
 
 
+class Post(NamedTuple):
+    """A task for whichever worker is free. It brings its epoch along, as it may overtake any other order."""
+
+    task: Task
+    epoch: int
+    ticket: Ticket | None
+
+
+class Hire(NamedTuple):
+    """Who a worker of a tuned loader is."""
+
+    serial: int  # Never given twice.
+    number: int  # For `worker_init_fn`. No other worker has it at the same time.
+    seed_offset: int
+    epoch: int
+    ticket: Ticket | None
+
+
+class Retire(NamedTuple):
+    """Finish the task in hand, take no other, and answer with `Left`."""
+
+
+class Ready(NamedTuple):
+    cpu_s: float  # That its start took.
+
+
+class Left(NamedTuple):
+    """The worker holds no task, and will send nothing more."""
+
+
+class Reading(NamedTuple):
+    effort: Effort
+    private: int  # The worker's memory
+    buffers: int  # and that of its batch buffers.
+
+
 class Answer(NamedTuple):
     """Its parcel holds the batch or, if it `failed`, an `ExceptionWrapper`. No parcel ends a stream."""
 
@@ -49,6 +86,7 @@ class Answer(NamedTuple):
     failed: bool
     samples: int
     tally: Tally
+    reading: Reading | None = None
 
 
 @dataclass
@@ -61,3 +99,4 @@ class Outcome:
     batch: Any = None
     samples: int = 0
     error: ExceptionWrapper | None = None
+    news: tuple[int, Reading | Ready | Left] | None = None  # With the serial of a tuned loader's worker.

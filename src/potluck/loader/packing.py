@@ -38,6 +38,11 @@ class Parcel(NamedTuple):
     places: list[Place]
     news: News
 
+    @property
+    def size(self) -> int:
+        pickled = self.pickled.size if isinstance(self.pickled, Place) else len(self.pickled)
+        return pickled + sum(place.size for place in self.places)
+
 
 @dataclass(eq=False)
 class _Span:

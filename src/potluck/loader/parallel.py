@@ -3,13 +3,12 @@
 import itertools
 import os
 import weakref
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 
 from potluck.loader.account import Account
-from potluck.loader.crew import Crew
+from potluck.loader.crew import Crew, Process
 from potluck.loader.iterator import BaseIterator
 from potluck.loader.orders import Brief, NewEpoch, Outcome
 from potluck.loader.packing import dumps
@@ -39,7 +38,7 @@ class ParallelIterator(BaseIterator):
             raise
 
     @property
-    def _workers(self) -> list[BaseProcess]:
+    def _workers(self) -> list[Process]:
         return self._crew.processes
 
     def _reset(self, loader: Any) -> None:
@@ -64,17 +63,23 @@ class ParallelIterator(BaseIterator):
             ticket=self._begin_epoch(loader),
             parent_pid=os.getpid(),
         )
-        self._crew = Crew(loader.multiprocessing_context or torch.multiprocessing)
+        self._crew = self._new_crew(loader.multiprocessing_context or torch.multiprocessing)
         self._pinners: list[Pinner] = []
         self._close = weakref.finalize(self, _close, self._crew, self._pinners)
         try:
-            for number in range(loader.num_workers):
-                self._crew.start(number, brief)
+            self._fill_crew(brief)
             if self._pin_device is not None:
                 self._pinners.append(Pinner(self._crew, self._pin_device))
         except BaseException:
             self._close()
             raise
+
+    def _new_crew(self, context: Any) -> Crew:
+        return Crew(context)
+
+    def _fill_crew(self, brief: Brief) -> None:
+        for number in range(brief.worker_count):
+            self._crew.start(number, brief)
 
     def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
         self._start_sampler(loader)  # For the second time in a first epoch, as torch does. It may draw.

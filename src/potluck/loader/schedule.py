@@ -25,6 +25,10 @@ class Schedule(Generic[Result]):
     def idle(self) -> bool:
         return not self._worker_of
 
+    @property
+    def in_flight(self) -> int:
+        return len(self._worker_of)
+
     def assign(self, task: int) -> int | None:
         """The task's worker, or None if all of them have run dry."""
         if not self._turns:

@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
 
 from potluck.loader.buffers import Stock
 from potluck.loader.fetcher import Cancelled, Fetcher
-from potluck.loader.orders import Answer, Brief, Freed, NewEpoch, Task
+from potluck.loader.orders import Answer, Brief, Freed, NewEpoch, Retire, Task
 from potluck.loader.packing import Parcel, pack
 from potluck.loader.stacking import Stacker
 from potluck.machine.forks import Descriptor
@@ -32,6 +32,8 @@ from potluck.protocol.wire import Wire, wait
 from potluck.seams import collate
 from potluck.steps.tally import Tally
 
+Order = Task | NewEpoch | Retire
+
 GRACE_S = 5.0  # To finish the sample in hand, which may be writing a file. torch allows the same.
 _WATCH_S = 0.5
 _RETRY_S = 0.01
@@ -39,9 +41,15 @@ _RETRY_S = 0.01
 
 def main(number: int, briefs: list[Brief], sock: socket.socket) -> None:
     """The brief comes in a list so that the process object doesn't keep the dataset alive to the very end."""
+    with working():
+        Worker(number, briefs.pop(), Wire(sock).disowned_in_children()).run()
+
+
+@contextlib.contextmanager
+def working() -> Iterator[None]:
     gc.freeze()  # Collecting would visit, and so copy, every page of objects inherited from the trainer.
     try:
-        _Worker(number, briefs.pop(), Wire(sock).disowned_in_children()).run()
+        yield
     except (KeyboardInterrupt, Cancelled):
         pass
     finally:
@@ -61,7 +69,7 @@ def _sending() -> Iterator[None]:
         time.sleep(_RETRY_S)
 
 
-class _Worker:
+class Worker:
     def __init__(self, number: int, brief: Brief, wire: Wire) -> None:
         self._number = number
         self._brief = brief
@@ -69,21 +77,24 @@ class _Worker:
         self._stock = Stock(brief.prefetch_factor)
         self._stacker = Stacker(self._stock)
         self._fetcher = Fetcher(brief.dataset, brief.recipe, self._stacker)
-        self._inbox: queue.SimpleQueue[Task | NewEpoch | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._where = f"in DataLoader worker process {number}"
         self._start_error: ExceptionWrapper | None = None
         self._ran_dry = False
 
     def run(self) -> None:
         threading.Thread(target=self._listen, name="potluck-listener", daemon=True).start()
-        self._set_up()
+        self._serve()
+
+    def _serve(self) -> None:
+        self._set_up(self._number)
         while (order := self._inbox.get()) is not None and not self._fetcher.cancelled:
             if isinstance(order, NewEpoch):
                 self._start_epoch(order)
-            elif not self._ran_dry:
+            elif isinstance(order, Task) and not self._ran_dry:
                 self._answer(order)
 
-    def _set_up(self) -> None:
+    def _set_up(self, seed_offset: int) -> None:
         brief = self._brief
         torch._C._set_worker_signal_handlers()
         torch.multiprocessing._set_thread_name("pt_data_worker")
@@ -92,10 +103,10 @@ class _Worker:
             set_opencv_threads(0)
         keep_freed_memory()
         collate.install(self._stacker.stack)
-        seed = brief.base_seed + self._number
+        seed = brief.base_seed + seed_offset
         random.seed(seed)
         torch.manual_seed(seed)
-        np.random.seed(torch_worker._generate_state(brief.base_seed, self._number))
+        np.random.seed(torch_worker._generate_state(brief.base_seed, seed_offset))
         self._seed_pipe(brief.pipe_seed)
         torch_worker._worker_info = torch_worker.WorkerInfo(
             id=self._number, num_workers=brief.worker_count, seed=seed, dataset=brief.dataset
@@ -140,12 +151,20 @@ class _Worker:
             error = None if self._ran_dry else ExceptionWrapper(where=self._where)
         if error is not None:
             parcel, files = self._pack_error(error)
-        answer = Answer(task.number, parcel, error is not None, samples, tally)
+        self._hand_in(Answer(task.number, parcel, error is not None, samples, tally), files)
+
+    def _hand_in(self, answer: Answer, files: list[Descriptor]) -> None:
+        self._send(answer, files)
+
+    def _send(self, message: object, files: Sequence[Descriptor] = ()) -> bool:
+        """Returns whether it had to wait for the loader to read."""
         with _sending():
-            self._wire.send(pickle.dumps(answer), [file.fd for file in files])
+            self._wire.send(pickle.dumps(message), [file.fd for file in files])
+        waits = bool(self._wire.unsent)
         while self._wire.unsent and not self._fetcher.cancelled:
             with _sending():
                 self._wire.drain(None)
+        return waits
 
     def _pack_error(self, error: Any) -> tuple[Parcel, list[Descriptor]]:
         try:
@@ -153,6 +172,9 @@ class _Worker:
         except (pickle.PicklingError, AttributeError):  # Its class is local to a function.
             error.exc_type = next(cls for cls in error.exc_type.__mro__ if cls.__module__ == "builtins")
             return pack(error, self._stock)
+
+    def _deliver(self, order: Order | None) -> None:
+        self._inbox.put(order)
 
     def _listen(self) -> None:
         """Takes tasks off the socket while a batch is being made, and ends the process if the loader goes."""
@@ -164,11 +186,11 @@ class _Worker:
                     if isinstance(order := pickle.loads(frame.payload), Freed):
                         self._stock.free(order.buffers)  # Ahead of the queued tasks, which can use them.
                     else:
-                        self._inbox.put(order)
+                        self._deliver(order)
                 if os.getppid() != forked_by:
                     break
         self._fetcher.cancelled = True
-        self._inbox.put(None)
+        self._deliver(None)
         deadline = time.monotonic() + GRACE_S
         while time.monotonic() < deadline and os.getppid() == forked_by and not wait([], _WATCH_S, watched):
             pass

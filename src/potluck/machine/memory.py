@@ -1,5 +1,6 @@
 """How much memory this process could take, within its cgroups, and how much a process has taken."""
 
+import mmap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -67,6 +68,16 @@ def private_memory(pid: int) -> int:
             return int(psutil.Process(pid).memory_full_info().uss)
         except psutil.Error:
             return 0
+
+
+def anonymous_memory() -> int:
+    """This process's resident memory that no file backs, inherited or not. Quick. 0 if unknown."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            _, resident, shared = map(int, file.read(256).split()[:3])
+    except (OSError, ValueError):
+        return 0
+    return (resident - shared) * mmap.PAGESIZE
 
 
 def _page_cache(group: Cgroup, names: tuple[str, ...]) -> int:

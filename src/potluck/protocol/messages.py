@@ -9,15 +9,17 @@ from potluck.protocol.wire import ProtocolError
 
 # Part of the socket's name, so that two releases never meet. Raise it when a message or the pool's layout
 # changes.
-VERSION = 1
+VERSION = 2
 MAX_FRAME = 1 << 20
 MOST_SAMPLES = 1 << 28  # In a dataset whose order is shared.
 MOST_CHOSEN = 1 << 16
+MOST_CPUS = 1 << 14
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 Increment = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]  # Small, so that totals stay within 64 bits.
 Name = Annotated[str, msgspec.Meta(max_length=64)]
 Seed = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+Cpus = Annotated[float, msgspec.Meta(ge=0, le=MOST_CPUS)]
 Share = Literal["exact", "order", "all"]
 
 
@@ -91,6 +93,17 @@ class Survey(Message, frozen=True):
     wants_answer: bool  # `Noted`, after those plans.
 
 
+class Demand(Message, frozen=True):
+    """What a job with `num_workers="auto"` could use, and the limits that it is under. Brings a `Grant`."""
+
+    cpus: Cpus
+    memory: Count
+    held: Count  # By its workers and their batches.
+    mask: Annotated[list[Increment], msgspec.Meta(min_length=1, max_length=MOST_CPUS)]
+    quotas: Annotated[dict[Name, Cpus], msgspec.Meta(max_length=64)]  # By cgroup.
+    free: Annotated[dict[Name, Count], msgspec.Meta(max_length=64)]  # By cgroup, and for the machine.
+
+
 class Borrow(Message, frozen=True):
     """A worker has given up its segment and asks for another. Answered with `Lent` or `Refused`."""
 
@@ -134,6 +147,13 @@ class Advice(Message, frozen=True):
 
     jobs: Count
     decodes_per_file: float
+
+
+class Grant(Message, frozen=True):
+    """The most that the job's workers may use. It is not owed, so no job waits for it."""
+
+    cpus: float
+    memory: int
 
 
 class Lent(Message, frozen=True):
@@ -189,12 +209,13 @@ Request = (
     | Next
     | Report
     | Survey
+    | Demand
     | Borrow
     | Trouble
     | AskStatus
     | Stop
 )
-Reply = Welcome | Noted | Round | Chosen | Advice | Plan | Lent | Refused | Trouble | Status
+Reply = Welcome | Noted | Round | Chosen | Advice | Grant | Plan | Lent | Refused | Trouble | Status
 
 encode = msgspec.msgpack.encode
 _requests: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)

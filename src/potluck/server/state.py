@@ -9,6 +9,7 @@ from potluck.protocol import messages as m
 from potluck.protocol.survey import Plan
 from potluck.protocol.wire import ProtocolError
 from potluck.server.budget import Segment
+from potluck.server.claims import Claims
 from potluck.server.dataset import Job
 from potluck.server.lender import Lender
 from potluck.server.registry import Registry
@@ -29,6 +30,7 @@ class State:
         self._open_pool(memory, memory_setting)
         self._loaders: dict[str, Peer] = {}
         self._workers: defaultdict[str, list[Peer]] = defaultdict(list)
+        self._claims = Claims()
         self._writers = 0
         self._job_numbers = itertools.count(1)
         self._decoded = self._reused = 0
@@ -71,6 +73,7 @@ class State:
         elif isinstance(peer.role, m.Join):
             del self._loaders[peer.role.job]
             self._registry.leave(peer.role.job)
+            self._claims.drop(peer.role.job)
 
     def _handle_loader(self, peer: Peer, role: m.Join, request: m.Request, now: float) -> m.Reply | None:
         registry, job = self._registry, role.job
@@ -81,6 +84,8 @@ class State:
                 self._count(job, request, now)
                 if advice := registry.advice_for(job):
                     self._news.append((peer, advice))
+            case m.Demand():
+                self._news.append((peer, self._claims.grant(job, request, now)))
             case m.OrderPart():
                 registry.add_to_order(job, request)
             case m.EpochBegan():

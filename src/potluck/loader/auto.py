@@ -1,0 +1,184 @@
+"""Iterating with `num_workers="auto"`.
+
+Everything is decided in the caller's thread, inside `next`. Between two calls the workers serve themselves
+from the board.
+"""
+
+import dataclasses
+import math
+import time
+import weakref
+from typing import Any
+
+from potluck.loader.account import Account
+from potluck.loader.auto_crew import AutoCrew
+from potluck.loader.lookahead import Lookahead
+from potluck.loader.orders import Brief, Left, Outcome, Post, Reading, Ready, Task
+from potluck.loader.packing import dumps
+from potluck.loader.parallel import ParallelIterator
+from potluck.loader.schedule import Schedule
+from potluck.machine.cpus import usable_cpus
+
+_TICK_S = 0.1
+_BOARD = 0  # The schedule's one worker.
+_BATCHES_A_BUFFER_WAITS = 8
+# An epoch that is over sooner than this, or than so many starts of a worker, is not worth a template.
+_SHORT_EPOCH_S, _SHORT_EPOCH_STARTS = 1.0, 20
+
+
+class AutoIterator(ParallelIterator):
+    _crew: AutoCrew
+
+    def __init__(self, loader: Any, account: Account) -> None:
+        self._steering = account.steering(loader)
+        self._controller = self._steering.controller
+        self._controller.restarts = not loader.persistent_workers
+        self._epochs = 0
+        self._tick_at = 0.0
+        super().__init__(loader, account)
+
+    def _new_crew(self, context: Any) -> AutoCrew:
+        return AutoCrew(context)
+
+    def _fill_crew(self, brief: Brief) -> None:
+        steering, controller, crew = self._steering, self._controller, self._crew
+        self._forget = weakref.finalize(self, steering.departed.extend, crew.serials)
+        brief = dataclasses.replace(
+            brief, worker_count=steering.most_workers, prefetch_factor=_BATCHES_A_BUFFER_WAITS
+        )
+        self._cpus, self._began = usable_cpus(), time.monotonic()
+        crew.epoch = self._epochs, brief.ticket
+        for _ in range(controller.workers):
+            crew.start_first(brief)
+        self._launch_s = (time.monotonic() - self._began) / controller.workers
+        short_s = max(_SHORT_EPOCH_S, _SHORT_EPOCH_STARTS * controller.start_s)
+        if self._persistent or steering.last_epoch_s > short_s:
+            crew.start_template(brief)
+        steering.workers, steering.last_epoch_s = controller.workers, math.inf
+
+    def _shutdown_workers(self) -> None:
+        super()._shutdown_workers()
+        self._forget()
+
+    def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
+        self._start_sampler(loader)
+        if resuming:
+            self._epochs += 1
+            self._crew.board.clear()
+            self._crew.epoch = self._epochs, self._begin_epoch(loader)
+        self._lookahead = Lookahead(self._sampler_iter, self._index_sampler, self._epoch.number)
+        self._account.start(self._epoch, self._lookahead)
+        self._schedule = Schedule([_BOARD], 1, self._in_order)
+        self._posted = 0
+        self._sampler_end: BaseException | None = None
+        self._delivered_at: float | None = None
+        self._post()
+        if not self._posted:
+            self._raise_samplers_error()
+
+    def _next_batch(self) -> tuple[Any, int]:
+        if not self._close.alive:
+            raise StopIteration
+        delivered_at, self._waited_s = self._delivered_at, 0.0
+        self._crew.return_buffers()
+        outcome = self._next_outcome()
+        self._lookahead.note_delivery()
+        self._post()
+        self._delivered_at = time.monotonic()
+        if delivered_at is not None:  # The loader's own work counts as step: no worker could take it over.
+            self._controller.note_step(self._delivered_at - delivered_at - self._waited_s)
+        self._controller.note_wait(self._waited_s, first=delivered_at is None)
+        if outcome.error is not None:
+            outcome.error.reraise()
+        return outcome.batch, outcome.samples
+
+    def _next_outcome(self) -> Outcome:
+        while self._hear(0):
+            pass
+        self._tend()
+        self._post()
+        answered_at = time.monotonic()
+        while (outcome := self._schedule.take()) is None:
+            if self._schedule.idle:
+                self._raise_samplers_error()
+                self._end_epoch()
+                raise StopIteration
+            began = time.monotonic()
+            left_s = answered_at + self._timeout - began if self._timeout else math.inf
+            if left_s <= 0:
+                raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+            heard = self._hear(min(_TICK_S, left_s))
+            self._waited_s += time.monotonic() - began
+            self._tend()
+            if heard and heard.number >= 0:
+                answered_at = time.monotonic()
+        return outcome
+
+    def _hear(self, patience_s: float) -> Outcome | None:
+        outcome = (self._pinners[0] if self._pinners else self._crew).receive(patience_s)
+        if outcome is not None and outcome.news is not None:
+            self._account.add(outcome.tally)
+            self._schedule.complete(outcome.number, outcome)
+            self._note(*outcome.news)
+        return outcome
+
+    def _note(self, serial: int, news: Reading | Ready | Left) -> None:
+        controller = self._controller
+        if isinstance(news, Reading):
+            effort = news.effort
+            controller.note_batch(effort)
+            at = effort.began + effort.wall_s
+            controller.footprints.note(serial, at, news.private, news.buffers, controller.start_s)
+        elif isinstance(news, Ready):  # Launches follow one another; what comes after runs on every CPU.
+            controller.start_s = self._launch_s + news.cpu_s / self._cpus
+        else:
+            self._crew.dismiss(serial)
+
+    def _tend(self) -> None:
+        self._crew.board.flush()
+        if (now := time.monotonic()) >= self._tick_at:
+            self._tick_at = now + _TICK_S
+            self._steer(now)
+            self._post()
+
+    def _steer(self, now: float) -> None:
+        crew, controller, steering = self._crew, self._controller, self._steering
+        steering.departed.extend(crew.sweep())
+        stuck = self._persistent and not crew.can_hire
+        most = max(1, len(crew.staying)) if stuck else steering.most_workers
+        limits = steering.steer(now, self._account.job, most, crew.is_staffed(controller.workers))
+        if crew.can_hire:
+            ahead = controller.depth + controller.workers
+            for serial in controller.footprints.to_recycle(crew.staying, limits.memory, ahead):
+                crew.retire(serial)
+        crew.resize(controller.workers)
+        steering.workers = controller.workers if crew.can_hire else len(crew.staying)
+
+    def _post(self) -> None:
+        """An error of the sampler's waits for its turn, so the same batches come before it at any depth."""
+        while self._sampler_end is None and self._schedule.in_flight < self._controller.depth:
+            try:
+                task = Task(next(self._task_numbers), dumps(self._epoch.next_task()))
+            except StopIteration:
+                self._sampler_end, self._controller.epoch_batches = StopIteration(), max(1, self._posted)
+            except Exception as error:
+                self._sampler_end = error
+            else:
+                self._posted += 1
+                self._schedule.assign(task.number)
+                self._crew.board.post(Post(task, *self._crew.epoch))
+        if self._posted > (self._controller.epoch_batches or math.inf):
+            self._controller.epoch_batches = None
+
+    def _raise_samplers_error(self) -> None:
+        if self._sampler_end is not None and not isinstance(self._sampler_end, StopIteration):
+            try:
+                raise self._sampler_end
+            finally:
+                self._sampler_end = None  # A sampler that is not a generator may have more to give.
+
+    def _end_epoch(self) -> None:
+        self._steering.last_epoch_s = time.monotonic() - self._began
+        super()._end_epoch()
+        if not self._persistent:
+            self._forget()

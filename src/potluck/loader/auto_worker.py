@@ -1,0 +1,68 @@
+"""A worker of a tuned loader: it takes its tasks from the board, measures them, and can be retired."""
+
+import contextlib
+import dataclasses
+import socket
+import time
+
+from potluck.loader import board
+from potluck.loader.gauges import Scales, Stopwatch
+from potluck.loader.orders import Answer, Brief, Hire, Left, NewEpoch, Post, Reading, Ready
+from potluck.loader.worker import Order, Worker, working
+from potluck.machine.forks import Descriptor
+from potluck.protocol.wire import Wire, wait
+
+
+def main(hire: Hire, briefs: list[Brief], tasks: socket.socket, sock: socket.socket) -> None:
+    with working(), tasks, contextlib.suppress(EOFError):
+        wire = Wire(sock).disowned_in_children()
+        _AutoWorker(hire, dataclasses.replace(briefs.pop(), ticket=hire.ticket), wire, tasks).run()
+
+
+class _AutoWorker(Worker):
+    def __init__(self, hire: Hire, brief: Brief, wire: Wire, tasks: socket.socket) -> None:
+        super().__init__(hire.number, brief, wire)
+        tasks.setblocking(False)
+        self._tasks = tasks
+        self._seed_offset, self._epoch = hire.seed_offset, hire.epoch
+        self._bell, self._bell_pull = socket.socketpair()  # Wakes it when there is something in the inbox.
+        self._stopwatch, self._scales = Stopwatch(), Scales()
+        self._cold = True
+
+    def _serve(self) -> None:
+        self._set_up(self._seed_offset)
+        self._send(Ready(time.process_time()))
+        self._stopwatch.restart()
+        while post := self._next_post():
+            if post.epoch != self._epoch:
+                self._epoch, self._cold = post.epoch, True
+                self._start_epoch(NewEpoch(None, post.ticket))
+            self._answer(post.task)
+        if not self._fetcher.cancelled:
+            self._send(Left())
+        while self._inbox.get() is not None:
+            pass
+
+    def _next_post(self) -> Post | None:
+        """None once it is retired or the loader has gone, which is all that the inbox ever says."""
+        idled = False
+        while self._inbox.empty():
+            if post := board.take(self._tasks):
+                if idled:
+                    self._stopwatch.restart()
+                return post
+            wait([], None, [self._tasks.fileno(), self._bell.fileno()])
+            idled = True
+        return None
+
+    def _hand_in(self, answer: Answer, files: list[Descriptor]) -> None:
+        private = self._scales.private()
+        effort = self._stopwatch.lap(answer.samples, answer.parcel.size if answer.parcel else 0, self._cold)
+        self._cold = False
+        if self._send(answer._replace(reading=Reading(effort, private, self._stock.memory())), files):
+            self._stopwatch.restart()
+
+    def _deliver(self, order: Order | None) -> None:
+        super()._deliver(order)
+        with contextlib.suppress(OSError):  # The process is already on its way out.
+            self._bell_pull.send(b"\0")

@@ -1,0 +1,42 @@
+"""A worker's measurements of itself."""
+
+import os
+import time
+
+from potluck.machine.cpus import queued_s
+from potluck.machine.memory import anonymous_memory, private_memory
+from potluck.tuning.controller_load import Effort
+
+_WORK_PER_WEIGHING = 100  # So that weighing takes a hundredth of the worker's CPU time.
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        # Where the kernel doesn't count the queue it looks like waiting, and the controller's brake acts.
+        self._marks = time.monotonic(), time.process_time(), queued_s() or 0.0
+
+    def lap(self, samples: int, batch_bytes: int, cold: bool) -> Effort:
+        before = self._marks
+        self.restart()
+        wall_s, cpu_s, queue_s = (
+            max(0.0, end - start) for start, end in zip(before, self._marks, strict=True)
+        )
+        return Effort(before[0], wall_s, cpu_s, queue_s, samples, batch_bytes, cold)
+
+
+class Scales:
+    """The exact private memory is slow to get. In between, new memory shows at once and copied pages late."""
+
+    def __init__(self) -> None:
+        self._inherited = 0
+        self._due = 0.0
+
+    def private(self) -> int:
+        anonymous = anonymous_memory()
+        if (began := time.process_time()) >= self._due:
+            self._inherited = anonymous - private_memory(os.getpid())
+            self._due = began + _WORK_PER_WEIGHING * (time.process_time() - began)
+        return max(1, anonymous - self._inherited)

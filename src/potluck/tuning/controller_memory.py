@@ -1,0 +1,75 @@
+"""The memory of a loader's workers: how many fit, and which have grown so much that they must go. Pure.
+
+A worker grows by copying the pages that it inherited, by caching or by leaking. A new one starts small, so a
+worker is budgeted at the size that it reaches within a life long enough to repay its start.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+_SHORTEST_LIFE_S = 2.0
+_LIFE_IN_STARTS = 20
+_HALF_LIFE_S = 60.0  # Of the memory of a size that no worker has any more.
+_SMOOTHING = 0.1
+_WORTH_RECYCLING = 16 << 20
+
+
+@dataclass
+class _Worker:
+    born: float
+    fresh: int  # After its first batch.
+    young: int
+    private: int
+    buffers: int
+
+
+class Footprints:
+    def __init__(self) -> None:
+        self._workers: dict[int, _Worker] = {}
+        self._past_size, self._past_at = 0.0, 0.0
+        self.growth = 0.0  # Bytes that a worker adds with each batch.
+
+    @property
+    def held(self) -> int:
+        return sum(worker.private + worker.buffers for worker in self._workers.values())
+
+    def note(self, number: int, now: float, private: int, buffers: int, start_s: float) -> None:
+        """After each batch. `start_s` is what it costs to start a worker."""
+        if (worker := self._workers.get(number)) is None:
+            self._workers[number] = _Worker(now, private, private, private, buffers)
+            return
+        added = private - worker.private
+        self.growth = max(0.0, self.growth + _SMOOTHING * (added - self.growth))
+        worker.private, worker.buffers = private, buffers
+        if now - worker.born <= max(_SHORTEST_LIFE_S, _LIFE_IN_STARTS * start_s):
+            worker.young = max(worker.young, private)
+
+    def forget(self, number: int, now: float) -> None:
+        if worker := self._workers.pop(number, None):
+            self._past_size, self._past_at = max(worker.young, self._remembered(now)), now
+
+    def size(self, now: float) -> float:
+        """What to budget for a worker. 0 until one has reported."""
+        return max([self._remembered(now), *(worker.young for worker in self._workers.values())])
+
+    def size_to_come(self, now: float, batch_s: float) -> float:
+        """The same, allowing for growth that the workers have been too young to show."""
+        fresh = max((worker.fresh for worker in self._workers.values()), default=0)
+        return max(self.size(now), fresh + self.growth * _SHORTEST_LIFE_S / batch_s)
+
+    def to_recycle(self, staying: Collection[int], allowance: float, batches_ahead: int) -> list[int]:
+        """The largest workers, as many as it takes for the rest to fit once they've made those batches."""
+        workers = {number: self._workers[number] for number in staying if number in self._workers}
+        excess = (
+            sum(w.private + w.buffers for w in workers.values()) + self.growth * batches_ahead - allowance
+        )
+        chosen = []
+        for number, worker in sorted(workers.items(), key=lambda item: item[1].fresh - item[1].private):
+            grown = worker.private - worker.fresh
+            if excess > 0 and grown > max(_WORTH_RECYCLING, worker.private / 8):
+                chosen.append(number)
+                excess -= grown
+        return chosen
+
+    def _remembered(self, now: float) -> float:
+        return float(self._past_size * 0.5 ** (max(0.0, now - self._past_at) / _HALF_LIFE_S))
