@@ -7,8 +7,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from potluck.loader import DataLoader
     from potluck.seams.marked import shared
+    from potluck.trials import tune
 
-__all__ = ["DataLoader", "shared"]
+__all__ = ["DataLoader", "shared", "tune"]
 __version__ = "0.1.0"
 
 
@@ -27,4 +28,8 @@ if not TYPE_CHECKING:
             from potluck.seams.marked import shared
 
             return shared
+        if name == "tune":
+            from potluck.trials import tune
+
+            return tune
         raise AttributeError(f"module 'potluck' has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """The commands, their options, and how their failures are shown."""
 
+import enum
 import json
 import signal
 import sys
@@ -12,6 +13,8 @@ from rich.console import Console
 from potluck.cli import views
 from potluck.client import control
 from potluck.client.home import Home
+from potluck.tuning.rounds import TRIAL_S
+from potluck.tuning.space import MOST_PREFETCH
 
 app = typer.Typer(
     help="A drop-in PyTorch DataLoader whose jobs share their preprocessing.",
@@ -26,6 +29,12 @@ def _console(stderr: bool = False) -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
 
 
+def _unwind_on_signals() -> None:
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # Unwind as Ctrl-C does, so that nothing is left behind.
+        if signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+
+
 @app.command(epilog="Example: potluck demo ~/data/imagenet/val")
 def demo(
     folder: Annotated[
@@ -38,11 +47,75 @@ def demo(
     """Run three jobs through torch's loader and then through Potluck, and compare batches and speed."""
     from potluck.cli.demo import run_demo
 
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # Unwind as Ctrl-C does, so that nothing is left behind.
-        if signal.getsignal(ending) == signal.SIG_DFL:
-            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    _unwind_on_signals()
     if not run_demo(folder and folder.expanduser(), seconds, _console()):
         raise typer.Exit(1)
+
+
+class Search(enum.Enum):
+    fast = "fast"
+    grid = "grid"
+
+
+@app.command(
+    epilog="Example: potluck tune --search grid --plot grid.png train.py --batch-size 256",
+    context_settings={"allow_interspersed_args": False},
+)
+def tune(
+    target: Annotated[
+        str, typer.Argument(help="A script, or module:function for a function that returns a loader.")
+    ],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
+    loader: Annotated[
+        int | None,
+        typer.Option(min=1, help="Which loader, in the order built. Default: the first that shuffles."),
+    ] = None,
+    search: Annotated[Search, typer.Option(help="A few trials, or every setting.")] = Search.fast,
+    step: Annotated[
+        float | None,
+        typer.Option(help="Seconds a training step takes. Finds the fewest workers that feed it."),
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="Include the transfer to it, as in cuda:0.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="A cap on the workers and their batches: 8GiB, 25%.")
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(help="The time budget. Default: 25, or none for a grid.")
+    ] = None,
+    trial_seconds: Annotated[float, typer.Option(help="How long each trial is timed.")] = TRIAL_S,
+    max_workers: Annotated[
+        int | None, typer.Option(min=0, help="Default: the cores for a grid, otherwise 16 times that.")
+    ] = None,
+    max_prefetch: Annotated[int, typer.Option(min=1, help="The largest prefetch factor.")] = MOST_PREFETCH,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, not the table.")] = False,
+    plot: Annotated[
+        Path | None, typer.Option(help="Write a heat map to this .png, .svg or .pdf file.")
+    ] = None,
+) -> None:
+    """Find the best num_workers and prefetch_factor for a script's loader, without training.
+
+    The script runs until it first reads from a loader. These options go before its name.
+    """
+    from potluck.cli.tune import run_tune
+
+    _unwind_on_signals()
+    tuning = run_tune(
+        target,
+        arguments or [],
+        loader,
+        as_json,
+        plot,
+        search=search.value,
+        step=step,
+        device=device,
+        memory=memory,
+        seconds=seconds,
+        trial_seconds=trial_seconds,
+        max_workers=max_workers,
+        max_prefetch=max_prefetch,
+    )
+    if tuning.interrupted:
+        raise typer.Exit(128 + signal.SIGINT)
 
 
 @app.command(epilog="Example: potluck status --json")

@@ -21,7 +21,7 @@ from potluck.machine.notices import say_once
 VERSION = 1
 MOST_ENTRIES = 256
 
-_LONGEST_FILE = 1 << 20
+_LONGEST_FILE = 64 << 20
 _MOST_WORKERS = 4096
 _LOCK_S = 5.0
 _NEGLIGIBLE_S = 5e-6
@@ -68,7 +68,7 @@ class _Entry(msgspec.Struct):
 
     def distance(self, machine: Machine, traits: Traits) -> float:
         """Up to 1 is similar."""
-        if not _is_same_machine(self.machine, machine):
+        if not _is_same_machine(self.machine, machine) or not math.isfinite(traits.cpu_s + traits.wait_s):
             return math.inf
         tolerances = (_ALIKE_COST, _ALIKE_WAITING, _ALIKE_BYTES)
         features = zip(_features(self.traits), _features(traits), tolerances, strict=True)

@@ -1,0 +1,177 @@
+import json
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from potluck.cli import heatmap
+from potluck.trials.result import Tuning
+from potluck.tuning.record import Trial
+from potluck.tuning.stored import Machine, Traits
+from tests.support.commands import in_process, potluck
+
+QUICK = ["--trial-seconds", "0.01", "--max-workers", "0"]
+HEAD = """
+import sys, pathlib
+from torch.utils.data import DataLoader
+"""
+TRAIN = """
+    print("hello from the script")
+    valid = DataLoader(range(int(sys.argv[2])))
+    train = DataLoader(range(30), 3, shuffle=True)
+    if __name__ == "__main__":
+        for batch in train:
+            pathlib.Path("trained").touch()
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = dict(vars(torch.utils.data.DataLoader)), sys.modules["__main__"], sys.path[:]
+    yield
+    sys.modules.pop("data", None)
+    assert (dict(vars(torch.utils.data.DataLoader)), sys.modules["__main__"], sys.path) == before
+    assert not (tmp_path / "trained").exists()
+
+
+def write(source, name="train.py"):
+    with open(name, "w") as file:
+        file.write(HEAD + textwrap.dedent(source))
+    return name
+
+
+def test_a_script_is_tuned_without_training(tmp_path):
+    source = """
+        import pickle, torch
+
+        class Mine(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                pickle.loads(pickle.dumps(self))  # As a spawned worker needs.
+                return iter(range(10**9))
+
+        if __name__ == "__main__":
+            print("hello from the script")
+            for batch in DataLoader(Mine(), num_workers=1):
+                pathlib.Path("trained").touch()
+    """
+    write(source)
+    options = ["--trial-seconds", "0.01", "--max-prefetch", "1", "--json", "--plot", "map.svg"]
+    done = potluck("tune", *options, "train.py", program=[sys.executable, "-m", "potluck"])
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["num_workers"] == 1
+    assert "hello from the script" in done.stderr
+    assert "<svg" in (tmp_path / "map.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("choice", "chosen"),
+    [
+        ([], "2 (train.py, line 7): range of 30, shuffled"),
+        (["--loader", 1], "1 (train.py, line 6): range of 7"),
+    ],
+)
+def test_the_loader_that_shuffles_is_tuned_unless_another_is_chosen(capfd, choice, chosen):
+    assert in_process("tune", *QUICK, *choice, write(TRAIN), "--loader", "7") == 0
+    output, errors = capfd.readouterr()
+    assert f"* Loader {chosen}" in errors
+    assert "--loader goes to train.py" in errors
+    assert output.endswith("    num_workers=0\n")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "loader = DataLoader(range(4))\nsys.exit()",
+        """
+        for attempt in range(2):
+            try:
+                for batch in DataLoader(range(4)):
+                    pathlib.Path("trained").touch()
+            except BaseException:
+                pass
+        """,
+        """
+        class Endless(DataLoader):
+            def __init__(self):
+                super().__init__(range(4))
+                self.iterator = super().__iter__()
+            def __iter__(self):
+                yield next(self.iterator)
+        for batch in Endless():
+            pathlib.Path("trained").touch()
+        """,
+        """
+        class Lines:
+            def __init__(self, file): self.file = file
+            def __len__(self): return 4
+            def __getitem__(self, index): return self.file.tell()
+        with open(__file__) as file:
+            next(iter(DataLoader(Lines(file))))
+        """,
+    ],
+    ids=["never read", "catches everything", "own iterator", "open file"],
+)
+def test_scripts_of_other_shapes(capfd, source):
+    assert in_process("tune", *QUICK, write(source)) == 0
+    assert capfd.readouterr().out.count("Best:") == 1
+
+
+@pytest.mark.parametrize("target", ["data:make", "data.py:make", "data:both", "data:ready"])
+def test_a_function_may_give_the_loader(capfd, target):
+    source = """
+        make = lambda: DataLoader(range(4))
+        both = lambda: {"classes": 3, "train": make()}
+        ready = make()
+    """
+    write(source, "data.py")
+    assert in_process("tune", *QUICK, target) == 0
+    assert f"* Loader 1 ({target}" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "message"),
+    [
+        ("", ["data.py"], "data.py ended without building a DataLoader"),
+        ("", ["missing.py"], "missing.py does not exist"),
+        ("", ["."], ". is not a file"),
+        ("", ["data:make"], "has no attribute 'make'"),
+        ("", ["no_such_module:make"], "No module named 'no_such_module'"),
+        ("make = dict", ["data:make"], "gave dict, not a DataLoader"),
+        ("def (", ["data.py"], "SyntaxError"),
+        ("sys.exit(2)", ["data.py"], "exited before it read from a loader, with status 2"),
+        ("raise OSError('[red]\\x1b[2J')", ["data.py"], "OSError: [red]\\x1b[2J ("),
+        ("DataLoader([])", ["data.py"], "the dataset is empty"),
+        ("DataLoader([], shuffle=True)", ["data.py"], "The dataset is empty"),
+        ("DataLoader([1], collate_fn=lambda _: 1 / 0)", ["data.py"], "ZeroDivisionError: division by zero"),
+        ("import torch; torch.multiprocessing.spawn(print)", ["data.py"], "loaders in other processes"),
+        ("DataLoader([1])", ["--loader", 2, "data.py"], "There is no loader 2"),
+        ("DataLoader([1])", ["--memory", "lots", "data.py"], "is not a size"),
+        ("", ["--plot", "map.txt", "data.py"], "--plot needs a file ending in .png"),
+        ("", ["--plot", "nowhere/map.png", "data.py"], "nowhere is not a folder"),
+    ],
+)
+def test_a_failure_names_its_cause_in_one_line(capfd, source, arguments, message):
+    write(source, "data.py")
+    assert in_process("tune", *QUICK, *arguments) == 1
+    output, errors = capfd.readouterr()
+    assert message in errors.splitlines()[-1]
+    assert "Traceback" not in errors
+    assert not output
+
+
+def test_the_help_has_an_example(capfd):
+    assert in_process("tune", "--help") == 0
+    assert "Example: potluck tune" in capfd.readouterr().out
+
+
+def test_the_heat_map_marks_the_best_the_baseline_and_what_ran_out_of_memory():
+    trials = (Trial(0, None, 90), Trial(1, 2, 100), Trial(2, 1, 190), Trial(2, 2, stopped="memory"))
+    trials += (Trial(3, 1, stopped="memory"),)
+    rest = ("grid", 1.0, True, False, False, Machine(2, 1, ()), Traits(1, 1, 1), (), None)
+    axes = heatmap.draw(Tuning(trials[2], trials[1], trials, *rest)).axes[0]
+    frames = {patch.get_label(): patch.get_center().tolist() for patch in axes.patches if not patch.fill}
+    assert frames == {"best": [0, 2], "baseline": [1, 1]}
+    texts = {text.get_position(): text.get_text() for text in axes.texts}
+    assert (texts[0, 0], texts[1, 2], texts[1, 3]) == ("90", "out of\nmemory", "too large")
