@@ -54,7 +54,9 @@ class Account:
             return int(loader.num_workers), loader.prefetch_factor
         return self._steering.workers, self._steering.controller.prefetch
 
-    def begin_epoch(self, loader: Any, base_seed: int, rank: int) -> tuple[Epoch, Ticket | None]:
+    def begin_epoch(
+        self, loader: Any, base_seed: int, rank: int, tuned: bool = False
+    ) -> tuple[Epoch, Ticket | None]:
         share = checked_share(loader.share)
         pooled = share != "none" and not (self._memory and not self._memory.amount)
         if self._samples is None and share != "none":
@@ -62,9 +64,8 @@ class Account:
         seed = self._seed = self._seed or Seed(base_seed)
         seed.epoch += 1
         samples = self._samples or Samples(())
-        epoch = Epoch(loader, share, samples, seed, base_seed, rank)
-        if self._steering is not None and is_tuned(loader):
-            epoch.ahead = self._steering.controller.depth
+        tuned_depth = self.steering(loader).controller.depth if tuned else None
+        epoch = Epoch(loader, share, samples, seed, base_seed, rank, tuned_depth)
         self._keeps_order, self._outdated = epoch.keeps_order, True
         if not pooled:
             self._job = None

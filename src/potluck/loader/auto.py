@@ -28,6 +28,7 @@ _SHORT_EPOCH_S, _SHORT_EPOCH_STARTS = 1.0, 20
 
 class AutoIterator(ParallelIterator):
     _crew: AutoCrew
+    _tuned = True
 
     def __init__(self, loader: Any, account: Account) -> None:
         self._steering = account.steering(loader)

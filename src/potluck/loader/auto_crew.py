@@ -45,7 +45,7 @@ class AutoCrew(Crew):
         return sorted(self._members.keys() - self._retiring, key=self._numbers.__getitem__)
 
     def is_staffed(self, count: int) -> bool:
-        return len(self._members) >= count and not self._starting
+        return len(self._members) == count and not self._starting
 
     def start_first(self, brief: Brief) -> None:
         hire = self._next_hire()
@@ -153,6 +153,10 @@ class AutoCrew(Crew):
 
     def _lose(self, member: Member) -> None:
         """One that never got as far as a task takes nothing with it."""
+        if member.key in self._starting:
+            member.wire.hang_up()  # It takes no task before its `Ready` is sent, which from now on fails.
+            while self._read(member):
+                pass
         if member.key not in self._starting:
             super()._lose(member)
         self._outcomes.append(self._open(member, Left(), []))

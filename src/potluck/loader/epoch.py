@@ -10,7 +10,6 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from potluck.client.job import Job
 from potluck.loader import reorder
-from potluck.loader.options import is_tuned
 from potluck.loader.samples import Samples
 from potluck.loader.seeding import Seeder, Seeds, name_of
 from potluck.protocol import messages as m
@@ -30,7 +29,14 @@ class Seed:
 
 class Epoch:
     def __init__(
-        self, loader: Any, share: str, samples: Samples, seed: Seed, base_seed: int, rank: int
+        self,
+        loader: Any,
+        share: str,
+        samples: Samples,
+        seed: Seed,
+        base_seed: int,
+        rank: int,
+        tuned_depth: int | None = None,
     ) -> None:
         self._samples, self._seed = samples, seed
         self.number = seed.epoch
@@ -45,9 +51,9 @@ class Epoch:
         self._ranks, self._rank = (
             (sampler.num_replicas, sampler.rank) if type(sampler) is DistributedSampler else (1, rank)
         )
-        self.ahead = max(1, loader.num_workers * (loader.prefetch_factor or 0))  # In batches.
+        self._ahead = tuned_depth or max(1, loader.num_workers * (loader.prefetch_factor or 0))
         self._shares_order = self.share in ("order", "all")
-        self._seeds_samples = self._shares_order or is_tuned(loader)
+        self._seeds_samples = self._shares_order or tuned_depth is not None
         self._size = max(samples.size, samples.length) or (_length(loader) if self._seeds_samples else 0)
         self._torch_luck = (
             base_seed,
@@ -66,7 +72,7 @@ class Epoch:
             shuffles=self.keeps_order is None,
             length=self._samples.length,
             weight=1 / min(self._ranks, 100_000),
-            in_flight=min(self.ahead * max(batch_size, 1), m.MOST_SAMPLES),
+            in_flight=min(self._ahead * max(batch_size, 1), m.MOST_SAMPLES),
             luck=xxhash.xxh3_64_hexdigest(repr(luck).encode()),
             seed=last.seed if last else seed.job,
             round=last.number + 1 if last else 0,

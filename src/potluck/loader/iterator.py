@@ -19,6 +19,8 @@ from potluck.loader.pinning import device_to_pin_for
 class BaseIterator:
     """Holds no reference to its loader, which may hold one to it, so both go as soon as they're dropped."""
 
+    _tuned = False
+
     def __init__(self, loader: Any, account: Account) -> None:
         self._account = account
         self._dataset = loader.dataset
@@ -73,7 +75,9 @@ class BaseIterator:
         self._finished = False
 
     def _begin_epoch(self, loader: Any) -> Ticket | None:
-        self._epoch, ticket = self._account.begin_epoch(loader, self._base_seed, self._recipe.ranks[1])
+        self._epoch, ticket = self._account.begin_epoch(
+            loader, self._base_seed, self._recipe.ranks[1], self._tuned
+        )
         return ticket
 
     def _finish_epoch(self) -> None:

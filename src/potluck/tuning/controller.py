@@ -21,11 +21,10 @@ _MOST_PREFETCH = 64
 _STARVED = 0.02
 _BUSY = 0.5  # With fewer of the workers at work, it is not for want of them that the trainer waits.
 _COST_WINDOWS, _STEP_WINDOWS, _SLOWEST_WINDOWS = 20, 3, 60
-_NEW_LOAD = 1.5  # The factor in the typical batch's time at which earlier windows no longer count.
 _PATIENCE, _MOST_PATIENCE = 4, 24  # Windows before shrinking.
 _SETTLED_WINDOWS = 10
 _DEPTH_MARGIN = 1.25
-_ROOM_TO_GROW = 0.9  # Of the memory. The rest keeps a new worker from being retired at once.
+_ROOM_TO_GROW = 0.96  # Of the memory. The rest keeps a new worker from being retired at once.
 _MOST_IN_FLIGHT = 0.25  # Of the memory, for batches beyond two a worker.
 
 
@@ -70,7 +69,7 @@ class Controller:
         self._load: Load | None = None
         self._slowest: deque[float] = deque(maxlen=_SLOWEST_WINDOWS)
         self._batch_bytes = 0
-        self._since: float | None = -math.inf  # None while workers are starting.
+        self._since: float | None = -math.inf  # None while workers are starting or leaving.
         self._surplus: list[int] = []  # What would have done, in each of the last windows.
         self._patience, self._has_shrunk = _PATIENCE, False
         self._steady = 0  # Windows at full speed with no change.
@@ -101,10 +100,10 @@ class Controller:
         self._window.waited_s += 0 if first else waited_s
 
     def decide(self, now: float, limits: Limits, staffed: bool) -> None:
-        """Call it often. `staffed` is whether the workers that it last chose have all started."""
+        """Call it often. `staffed` is whether just the workers that it last chose are at work."""
         if self._since is None and staffed:
             self._since = now
-        if self._since is not None and (load := self._window.load(self._since)):
+        if self._since is not None and (load := self._window.load(self._since, self._load)):
             self._choose(now, self._learn(now, load), limits)
         elif len(self._window.efforts) > 8 * MOST_DEPTH and self._since is None:
             self._window = Window()  # A worker's start is taking very long.
@@ -119,7 +118,7 @@ class Controller:
         workers = min(1.1 * load.workers_to_feed, most_workers, self._worthwhile(load))
         each = self.footprints.size(now) + (self._wanted_prefetch + 1) * self._batch_bytes
         memory = math.ceil(min(workers, 2 * self.workers)) * each
-        cpus = min(1.1 / load.step_s, workers / (load.cpu_s + load.wait_s)) * load.cpu_s
+        cpus = min(1.1 / load.step_s, workers / load.service_s) * load.cpu_s
         return Wants(cpus, int(max(memory, self.footprints.held)))
 
     def finding(self) -> tuple[Traits, Setting] | None:
@@ -131,7 +130,7 @@ class Controller:
     def _learn(self, now: float, load: Load) -> Load:
         window, self._window = self._window, Window()
         self._slowest.append(max((effort.wall_s for effort in window.efforts if not effort.cold), default=0))
-        if self._loads and not 1 / _NEW_LOAD < load.typical_s / self._loads[-1].typical_s < _NEW_LOAD:
+        if self._loads and load.is_unlike(self._loads[-1]):
             self._loads.clear()
         self._loads = [*self._loads, load][-_COST_WINDOWS:]
         self._brake.note_window(now, self.workers, load.typical_s)
@@ -173,13 +172,13 @@ class Controller:
             return math.inf
         if not (self.restarts and self.start_s):
             return batches
-        return min(batches, math.sqrt(batches * (load.cpu_s + load.wait_s) / self.start_s))
+        return min(batches, math.sqrt(batches * load.service_s / self.start_s))
 
     def _is_epoch_short(self, load: Load) -> bool:
         return self._most_for_epoch(load) <= self.workers
 
     def _grow(self, workers: int, cpus: float) -> None:
-        """In strides, each of which must pay. They are longer onto idle CPUs, or after one that was free."""
+        """In strides, each of which must pay. They are longer onto idle CPUs, or until one has cost something."""
         self._surplus.clear()
         if self._brake.in_doubt:
             return
@@ -199,7 +198,7 @@ class Controller:
         if self._brake.most_workers < self.workers:
             self._resize(plenty)
         elif len(self._surplus) >= patience:
-            self._resize(max(self._surplus[-patience:]))
+            self._resize(max(self._surplus[-_PATIENCE:]))
             self._has_shrunk = True
 
     def _resize(self, workers: int) -> None:

@@ -41,8 +41,10 @@ class Brake:
 
     @property
     def is_free(self) -> bool:
-        """Whether the last growth slowed nothing down."""
-        return bool(self._rungs) and self._here.typical_s < _NO_SLOWDOWN * self._rungs[-1].typical_s
+        """Whether growth has slowed nothing down so far."""
+        if not self._rungs:
+            return self._hold_s == _FIRST_HOLD_S
+        return self._here.typical_s < _NO_SLOWDOWN * self._rungs[-1].typical_s
 
     @property
     def most_workers(self) -> float:
@@ -50,7 +52,7 @@ class Brake:
 
     @property
     def _here(self) -> _Rung:
-        return _Rung(self._workers, statistics.median(self._typicals[-3:]))
+        return _Rung(self._workers, statistics.median(self._typicals))
 
     def note_growth(self) -> None:
         """From the worker count of the last window."""
@@ -74,7 +76,7 @@ class Brake:
 
     def _consider_releasing(self, now: float, held: _Rung) -> None:
         """A batch time unlike the one before shows that the load has changed, perhaps during the trial."""
-        comparable = self._workers == held.workers and len(self._typicals) >= _STRIKES
+        comparable = self._workers == held.workers and len(self._typicals) > _STRIKES
         if comparable and not 1 / _CHANGED < self._here.typical_s / held.typical_s < _CHANGED:
             self._held, self._hold_s = None, _FIRST_HOLD_S
         elif now >= self._held_until:

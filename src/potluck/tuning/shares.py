@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # The rest is for growth between two looks, for the trainer and for the page cache.
-_USABLE_MEMORY = 0.85
+_USABLE_MEMORY = 0.92
 _LEAST_RESERVE = 32 << 20
 
 
