@@ -119,10 +119,10 @@ class Job:
         demand = m.Demand(cpus, memory, held, range(machine.cpus), {}, free)
         grant = machine.claims.grant(str(id(self)), demand, machine.now)
         staffed = len(self.workers) == before and all(worker.ready for worker in self.workers)
-        controller.decide(machine.now, Limits(grant.cpus, grant.memory, self.most_workers), staffed)
+        limits = Limits(grant.cpus, grant.memory, self.most_workers)
+        controller.decide(machine.now, limits, staffed)
         staying = {worker.serial: worker for worker in self.workers if not worker.retiring}
-        ahead = controller.depth + controller.workers
-        for serial in controller.footprints.to_recycle(staying, grant.memory, ahead):
+        for serial in controller.to_recycle(staying, limits):
             staying[serial].retiring = True
         self.changes += controller.workers != before
         self._resize()

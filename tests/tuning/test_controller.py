@@ -159,7 +159,9 @@ def test_workers_that_leak_are_recycled_at_full_speed(seed):
 
 @pytest.mark.parametrize("leak", [MB, 10 * MB, 50 * MB])
 def test_workers_that_copy_what_they_inherited_stay_within_memory(leak):
-    machine, job = started(2, replace(STORAGE, leak=leak, most_leaked=400 * MB), memory=3 * GB)
+    machine, job = started(
+        2, replace(STORAGE, leak=leak, most_leaked=400 * MB, pause=(500, 5)), memory=3 * GB
+    )
     machine.run(120)
     assert machine.peak < 0.95 * 3 * GB
     assert job.controller.workers >= 4

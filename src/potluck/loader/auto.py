@@ -149,8 +149,7 @@ class AutoIterator(ParallelIterator):
         most = max(1, len(crew.staying)) if stuck else steering.most_workers
         limits = steering.steer(now, self._account.job, most, crew.is_staffed(controller.workers))
         if crew.can_hire:
-            ahead = controller.depth + controller.workers
-            for serial in controller.footprints.to_recycle(crew.staying, limits.memory, ahead):
+            for serial in controller.to_recycle(crew.staying, limits):
                 crew.retire(serial)
         crew.resize(controller.workers)
         steering.workers = controller.workers if crew.can_hire else len(crew.staying)

@@ -7,7 +7,7 @@ trainer waits, and shrinks only when several windows in a row agree.
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from potluck.tuning.controller_brake import Brake
@@ -18,6 +18,7 @@ from potluck.tuning.stored import Setting, Traits
 MOST_DEPTH = 1024  # Batches in flight.
 
 _MOST_PREFETCH = 64
+_IN_USE = 2  # Batches that the trainer holds.
 _STARVED = 0.02
 _BUSY = 0.5  # With fewer of the workers at work, it is not for want of them that the trainer waits.
 _COST_WINDOWS, _STEP_WINDOWS, _SLOWEST_WINDOWS = 20, 3, 60
@@ -111,6 +112,10 @@ class Controller:
         self._resize(max(1, min(self.workers, limits.workers, fitting)))
         self.prefetch = min(self._wanted_prefetch, self._fitting_prefetch(now, limits.memory))
 
+    def to_recycle(self, staying: Collection[int], limits: Limits) -> list[int]:
+        """The workers to replace. It allows for a full queue, which is what a pause of the trainer brings."""
+        return self.footprints.to_recycle(staying, limits.memory, self.depth + _IN_USE, self._batch_bytes)
+
     def wants(self, now: float, most_workers: int) -> Wants | None:
         """What it would use if nobody else needed it. None until it has measured."""
         if (load := self._load) is None:
@@ -178,7 +183,7 @@ class Controller:
         return self._most_for_epoch(load) <= self.workers
 
     def _grow(self, workers: int, cpus: float) -> None:
-        """In strides, each of which must pay. They are longer onto idle CPUs, or until one has cost something."""
+        """In strides, each of which must pay. They are longer onto idle CPUs, or while they cost nothing."""
         self._surplus.clear()
         if self._brake.in_doubt:
             return
@@ -214,12 +219,16 @@ class Controller:
             self._wanted_prefetch = max(self._least_prefetch, min(max(math.ceil(needed), stored), most))
 
     def _fitting(self, memory: float, size: float) -> int:
-        """Workers, each with two batches in flight and one in the making. The trainer holds two more."""
+        """Workers, each with two batches in flight and one in the making."""
         each = size + 3 * (self._batch_bytes + self.footprints.growth)
-        return int(min((memory - 2 * self._batch_bytes) / max(each, 1), MOST_DEPTH)) if size else self.workers
+        return (
+            int(min((memory - _IN_USE * self._batch_bytes) / max(each, 1), MOST_DEPTH))
+            if size
+            else self.workers
+        )
 
     def _fitting_prefetch(self, now: float, memory: float) -> int:
         if not (each := self.workers * (self._batch_bytes + self.footprints.growth)):
             return self._wanted_prefetch
-        left = memory - self.workers * self.footprints.size(now) - 2 * self._batch_bytes - each
+        left = memory - self.workers * self.footprints.size(now) - _IN_USE * self._batch_bytes - each
         return int(max(1, min(left / each, 2 + _MOST_IN_FLIGHT * memory / each, MOST_DEPTH)))

@@ -57,11 +57,14 @@ class Footprints:
         fresh = max((worker.fresh for worker in self._workers.values()), default=0)
         return max(self.size(now), fresh + self.growth * _SHORTEST_LIFE_S / batch_s)
 
-    def to_recycle(self, staying: Collection[int], allowance: float, batches_ahead: int) -> list[int]:
-        """The largest workers, as many as it takes for the rest to fit once they've made those batches."""
+    def to_recycle(
+        self, staying: Collection[int], allowance: float, batches: int, batch_bytes: int
+    ) -> list[int]:
+        """The largest workers, as many as it takes for the rest to fit once so many batches are in flight."""
         workers = {number: self._workers[number] for number in staying if number in self._workers}
+        buffers = max(sum(worker.buffers for worker in workers.values()), batches * batch_bytes)
         excess = (
-            sum(w.private + w.buffers for w in workers.values()) + self.growth * batches_ahead - allowance
+            sum(worker.private for worker in workers.values()) + buffers + self.growth * batches - allowance
         )
         chosen = []
         for number, worker in sorted(workers.items(), key=lambda item: item[1].fresh - item[1].private):
