@@ -77,8 +77,9 @@ def curve(race: Race, files: Files, counts: Sequence[int]) -> None:
             if share is None:
                 baseline = result.rate()
             megabytes = (peak.bytes - bool(share) * files.decoded_bytes * POOL) / 1e6
-            figures = f"{result.rate():,.0f}, {result.rate() / baseline:.1f}x, {result.total('decoded') / files.count:.2f}"
-            print(f"{count}, {share or 'torch'}, {figures}, {megabytes:,.0f}", flush=True)
+            rates = f"{result.rate():,.0f}, {result.rate() / baseline:.1f}x"
+            decodes = result.total("decoded") / files.count
+            print(f"{count}, {share or 'torch'}, {rates}, {decodes:.2f}, {megabytes:,.0f}", flush=True)
 
 
 def main() -> None:

@@ -52,9 +52,8 @@ def main() -> None:
                     [uncached_epoch(race, files, h) for h in (theirs, ours)] for _ in range(options.repeats)
                 ]
             print_ratio(f"{recipe}, data fits the pool", [(a[0], b[0]) for a, b in runs], None)
-            print(
-                f"  read from storage for each image: torch {runs[-1][0][1]:.0f} kB, Potluck {runs[-1][1][1]:.0f} kB"
-            )
+            (_, theirs_kb), (_, ours_kb) = runs[-1]
+            print(f"  read from storage for each image: torch {theirs_kb:.0f} kB, Potluck {ours_kb:.0f} kB")
 
 
 if __name__ == "__main__":
