@@ -26,6 +26,7 @@ _PATIENCE, _MOST_PATIENCE = 4, 24  # Windows before shrinking.
 _SETTLED_WINDOWS = 10
 _DEPTH_MARGIN = 1.25
 _ROOM_TO_GROW = 0.96  # Of the memory. The rest keeps a new worker from being retired at once.
+_CROWDED_S = 1.0
 _MOST_IN_FLIGHT = 0.25  # Of the memory, for batches beyond two a worker.
 
 
@@ -73,6 +74,7 @@ class Controller:
         self._since: float | None = -math.inf  # None while workers are starting or leaving.
         self._surplus: list[int] = []  # What would have done, in each of the last windows.
         self._patience, self._has_shrunk = _PATIENCE, False
+        self._crowded_at = math.inf  # Since when fewer workers seem to fit.
         self._steady = 0  # Windows at full speed with no change.
 
     @property
@@ -108,8 +110,7 @@ class Controller:
             self._choose(now, self._learn(now, load), limits)
         elif len(self._window.efforts) > 8 * MOST_DEPTH and self._since is None:
             self._window = Window()  # A worker's start is taking very long.
-        fitting = self._fitting(limits.memory, self.footprints.size(now))
-        self._resize(max(1, min(self.workers, limits.workers, fitting)))
+        self._resize(max(1, min(self.workers, limits.workers, self._affordable(now, limits.memory))))
         self.prefetch = min(self._wanted_prefetch, self._fitting_prefetch(now, limits.memory))
 
     def to_recycle(self, staying: Collection[int], limits: Limits) -> list[int]:
@@ -217,6 +218,14 @@ class Controller:
         if not self._wanted_prefetch / 2 < needed <= self._wanted_prefetch or stored > self._wanted_prefetch:
             most = min(_MOST_PREFETCH, max(1, MOST_DEPTH // self.workers))
             self._wanted_prefetch = max(self._least_prefetch, min(max(math.ceil(needed), stored), most))
+
+    def _affordable(self, now: float, memory: float) -> int:
+        """Memory that a worker has taken but not yet reported looks lost. Only a real lack can't wait."""
+        fitting = self._fitting(memory, self.footprints.size(now))
+        self._crowded_at = min(self._crowded_at, now) if fitting < self.workers else math.inf
+        lasting = now - self._crowded_at > _CROWDED_S + (self._load.typical_s if self._load else 0)
+        lacking = self.footprints.held + self.footprints.growth * self.depth > memory
+        return fitting if lasting or lacking else self.workers
 
     def _fitting(self, memory: float, size: float) -> int:
         """Workers, each with two batches in flight and one in the making."""
