@@ -14,7 +14,7 @@ from torchvision import datasets, transforms
 import potluck
 from potluck.client import control
 from potluck.machine.memory import private_memory
-from potluck.trials import family, guard, tuner
+from potluck.trials import family, guard, notes, tuner
 from potluck.trials.bench import Bench
 from potluck.trials.trainer import Trainer
 from potluck.tuning.record import Trial
@@ -58,6 +58,12 @@ def test_a_trial_is_stopped_while_the_machine_still_has_room(monkeypatch, home):
     result = tune(Torch(Calling(grow, 10**8)), max_workers=3)
     assert outcomes(result) == {(0, None), (1, "memory")}
     assert not StoredResults(home.folder).path.exists()
+
+
+def test_memory_that_is_still_growing_is_pointed_out():
+    result = tune(Torch(Sleepy()), max_workers=0)
+    bench = SimpleNamespace(conditions=str, needs_workers=None, growth={result.best.setting: 90 * MB})
+    assert "growing by 90 MB a second" in " ".join(notes.about(result.best, result.loader(), bench, False))
 
 
 def test_batches_that_would_not_fit_shared_memory_are_not_tried(monkeypatch):

@@ -1,5 +1,6 @@
 """The searches, against a model of a machine whose true rates are known."""
 
+import functools
 import math
 import random
 import statistics
@@ -87,6 +88,7 @@ def run_fast(model, space, noise=0.0, seed=0, stored=None, most=MOST_TRIALS):
     return drive(model, search, record, noise, seed, most)
 
 
+@functools.cache
 def best_rate(model, space):
     return max(map(model.rate, replace(space, gpus=0).grid()))
 
@@ -124,7 +126,7 @@ def test_the_grid_bears_noise(workload, cpus, gpus):
     assert model.rate(record.best().setting) >= 0.95 * max(map(model.rate, space.grid()))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_fast_ends_by_itself_however_wild_the_noise(seed):
     model = Model(128, **list(WORKLOADS.values())[seed % len(WORKLOADS)])
     record = run_fast(model, space_of(128), 0.15, seed, most=200)

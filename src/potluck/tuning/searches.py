@@ -161,8 +161,9 @@ class _Fast:
                 if workers < space.most_workers
                 else None
             )
-        if wall > max(workers + 1, workers * _RESOLUTION):
-            return space.nearest(min(_more(workers), (workers + wall) // 2), leader.prefetch_factor)
+        if wall > max(workers + 1, workers * (1 + TIE)):
+            further = max(_more(workers), math.isqrt(workers * wall))
+            return space.nearest(min(further, (workers + wall) // 2), leader.prefetch_factor)
         shallower = space.nearest(wall, 1)
         return None if self._record.is_too_large(shallower) else shallower
 

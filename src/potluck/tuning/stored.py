@@ -174,7 +174,7 @@ def _try_to_lock(fd: int) -> bool:
 def _parse(content: bytes) -> list[_Entry]:
     text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     try:
-        if (version := msgspec.json.decode(text, type=_Header).version) > VERSION:
+        if (version := msgspec.json.decode(text, type=_Header, strict=False).version) > VERSION:
             raise _NewerError(f"a newer Potluck wrote them, in format {version}")
         entries = msgspec.json.decode(text, type=_File, strict=False).entries
     except (msgspec.DecodeError, RecursionError) as error:
@@ -188,7 +188,7 @@ def _is_same_machine(one: Machine, other: Machine) -> bool:
     return (
         math.isclose(one.cpus, other.cpus, abs_tol=0.05)
         and math.isclose(one.memory, other.memory, rel_tol=_SAME_MEMORY)
-        and sorted(one.devices) == sorted(other.devices)
+        and sorted(map(str.split, one.devices)) == sorted(map(str.split, other.devices))
     )
 
 
