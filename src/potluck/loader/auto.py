@@ -20,6 +20,7 @@ from potluck.loader.schedule import Schedule
 from potluck.machine.cpus import usable_cpus
 
 _TICK_S = 0.1
+_ALARM_SHARE, _LEAST_ALARM = 0.1, 1 << 20  # Growth by so much of the room left brings the next tick forward.
 _BOARD = 0  # The schedule's one worker.
 _BATCHES_A_BUFFER_WAITS = 8
 # An epoch that is over sooner than this, or than so many starts of a worker, is not worth a template.
@@ -35,7 +36,7 @@ class AutoIterator(ParallelIterator):
         self._controller = self._steering.controller
         self._controller.restarts = not loader.persistent_workers
         self._epochs = 0
-        self._tick_at = 0.0
+        self._tick_at = self._alarm = 0.0
         super().__init__(loader, account)
 
     def _new_crew(self, context: Any) -> AutoCrew:
@@ -130,6 +131,8 @@ class AutoIterator(ParallelIterator):
             controller.note_batch(effort)
             at = effort.began + effort.wall_s
             controller.footprints.note(serial, at, news.private, news.buffers, controller.start_s)
+            if controller.footprints.held > self._alarm:
+                self._tick_at = 0.0
         elif isinstance(news, Ready):  # Launches follow one another; what comes after runs on every CPU.
             controller.start_s = self._launch_s + news.cpu_s / self._cpus
         else:
@@ -148,6 +151,8 @@ class AutoIterator(ParallelIterator):
         stuck = self._persistent and not crew.can_hire
         most = max(1, len(crew.staying)) if stuck else steering.most_workers
         limits = steering.steer(now, self._account.job, most, crew.is_staffed(controller.workers))
+        held = controller.footprints.held
+        self._alarm = held + max(_ALARM_SHARE * (limits.memory - held), _LEAST_ALARM)
         if crew.can_hire:
             for serial in controller.to_recycle(crew.staying, limits):
                 crew.retire(serial)
