@@ -35,6 +35,11 @@ def test_batches_that_piled_up_behind_a_slow_start_are_not_timed():
     assert watch.rate()[0] == pytest.approx(200, rel=0.01)
 
 
+def test_workers_that_are_slow_at_first_are_timed_once_they_are_warm():
+    watch, _ = timed(4, 2, arrivals(4, 2, lambda number: 0.2 if number < 16 else 0.05))
+    assert watch.rate()[0] == pytest.approx(800, rel=0.01)
+
+
 def test_long_rounds_are_timed_once():
     _, ended = timed(4, 2, arrivals(4, 2, lambda _: 5.0))
     assert ended < 10.1

@@ -17,6 +17,7 @@ NEAR = 0.9  # Of the limit or the cap.
 _FASTEST_GROWTH = 2e9  # Bytes a second for each CPU, about what page faults allow.
 _SHORTEST_S, _LONGEST_S = 0.004, 0.1
 _CENSUS_SHARE = 0.02  # Of a CPU.
+_COPIED = 10_000_000  # About what a forked worker copies just by starting.
 _MOST_SAMPLED = 6  # Workers, for a census that is only reported.
 
 
@@ -111,7 +112,7 @@ class Guard:
     def _glance(self) -> _Glance:
         """Workers count by what they have beyond the first process, since inherited pages cost nothing."""
         first, *workers = map(family.resident_memory, (self._pid, *family.descendants(self._pid)))
-        resident = first + sum(max(0, size - first) for size in workers)
+        resident = first + sum(max(0, size - first) + _COPIED for size in workers)
         return _Glance(time.monotonic(), available_memory(), resident)
 
     def _signal(self, number: int) -> None:

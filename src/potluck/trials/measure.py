@@ -127,7 +127,8 @@ class _Measurement:
             if watch.tick(now - began, self._count(batch), now - asked) and first:
                 self._conclude(watch, first, _Usage.now())
                 return
-            first = first or (_Usage.now() if watch.is_timing else None)
+            if watch.started_at == now - began:
+                first = _Usage.now()
             self._train()
             asked = time.perf_counter()
         if self._reading.batches:

@@ -34,11 +34,13 @@ class Stopwatch:
         self._waited_s = 0.0
         self._warm_at = math.inf
         self._marks: list[Mark] = []
+        self._extended = False
         self.startup_s = 0.0
 
     @property
-    def is_timing(self) -> bool:
-        return bool(self._marks)
+    def started_at(self) -> float | None:
+        """When the timed part began. It begins once more if the loader turns out to have been warming up."""
+        return self._marks[0].time if self._marks else None
 
     def tick(self, now: float, samples: int, waited_s: float) -> bool:
         """Note a batch. True once enough has been timed."""
@@ -57,13 +59,7 @@ class Stopwatch:
 
     def rate(self) -> tuple[float, float]:
         """Samples a second, and their standard error."""
-        marks = self._timed()
-        parts = min(_PARTS, len(marks) - 1)
-        edges = [marks[part * (len(marks) - 1) // parts] for part in range(parts + 1)]
-        paces = [(b.time - a.time) / max(1, b.samples - a.samples) for a, b in itertools.pairwise(edges)]
-        error = statistics.stdev(paces) / statistics.fmean(paces) / math.sqrt(parts) if parts > 1 else 0.0
-        rate = (marks[-1].samples - marks[0].samples) / (marks[-1].time - marks[0].time)
-        return rate, rate * error
+        return _rate(self._timed())
 
     def waited(self) -> float:
         first, *_, last = self._timed()
@@ -80,10 +76,14 @@ class Stopwatch:
             self._overtime += 1
             return False
         rate, error = self.rate()
-        if error > _STEADY * rate and marks[-1].time - marks[0].time < 2 * self._seconds:
-            self._goal_s, self._overtime = 2 * self._seconds, 0
+        if error <= _STEADY * rate or self._extended:
+            return True
+        self._extended, self._overtime = True, 0
+        if _was_warming_up(marks):
+            del marks[:-1]
             return False
-        return True
+        self._goal_s = 2 * self._seconds
+        return marks[-1].time - marks[0].time >= self._goal_s
 
     def _timed(self) -> list[Mark]:
         """Without the rounds that were ready before the clock started."""
@@ -95,3 +95,20 @@ class Stopwatch:
         marks = self._marks
         mean = (marks[-1].time - marks[0].time) / (len(marks) - 1)
         return (marks[number].time - marks[number - 1].time) / mean
+
+
+def _rate(marks: list[Mark]) -> tuple[float, float]:
+    parts = min(_PARTS, len(marks) - 1)
+    edges = [marks[part * (len(marks) - 1) // parts] for part in range(parts + 1)]
+    paces = [(b.time - a.time) / max(1, b.samples - a.samples) for a, b in itertools.pairwise(edges)]
+    error = statistics.stdev(paces) / statistics.fmean(paces) / math.sqrt(parts) if parts > 1 else 0.0
+    rate = (marks[-1].samples - marks[0].samples) / (marks[-1].time - marks[0].time)
+    return rate, rate * error
+
+
+def _was_warming_up(marks: list[Mark]) -> bool:
+    """Whether the rate was low at first, and has since been steady."""
+    if len(later := marks[len(marks) // 2 :]) < 3:
+        return False
+    rate, error = _rate(later)
+    return error <= _STEADY * rate and rate > (1 + 2 * _STEADY) * _rate(marks)[0]
