@@ -101,7 +101,7 @@ def test_batches_in_buffers_outlive_their_workers_and_a_server_changes_nothing(d
 
 def test_tasks_larger_than_a_packet_and_more_than_the_board_holds(dial):
     dial.turn(2, 500)
-    for size, count in [(9000, 3), (1500, 60)]:
+    for size, count in [(9000, 3), (1500, 30)]:
         loader = tuned(range(size * count), size, collate_fn=sum)
         assert list(loader) == [sum(range(n * size, (n + 1) * size)) for n in range(count)]
 

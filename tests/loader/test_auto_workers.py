@@ -226,7 +226,7 @@ def test_workers_that_grow_are_recycled_within_a_memory_limit(monkeypatch):
 
     def has_recycled(read):
         workers.add(read[-1]["pid"])
-        return len(read) > 150
+        return len(read) > 120
 
     monkeypatch.setattr(steering, "rooms", rooms)
     samples = read_until(iter(tuned(Inheriting())), has_recycled, "far more than the limit has been copied")

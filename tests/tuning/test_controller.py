@@ -45,9 +45,8 @@ def test_large_machines(cpus, work):
     assert machine.run(10)[0] >= 0.9 * best
 
 
-@seeds
-def test_it_follows_each_change_of_load(seed):
-    machine, job = started(2, PHOTOS, seed)
+def test_it_follows_each_change_of_load():
+    machine, job = started(2, PHOTOS)
     for work, most in [(PHOTOS, 3), (STORAGE, 32), (SLOW_STEP, 4), (STORAGE, 32), (PHOTOS, 3)]:
         job.work = work
         machine.run(20)

@@ -11,7 +11,6 @@ import os
 import pickle
 import signal
 import socket
-import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -104,13 +103,13 @@ def main(context: Any, briefs: list[Brief], tasks: socket.socket, sock: socket.s
     gc.freeze()
     multiprocessing.current_process().daemon = False  # Or it may have no children.
     server = _Server(context or multiprocessing, briefs.pop(), tasks, Wire(sock).disowned_in_children())
+    # Neither signal may raise: in the middle of a fork, Python would print the exception and carry on.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    signal.signal(signal.SIGTERM, server.abort)
     try:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         with contextlib.suppress(ConnectionError):
             server.run()
         server.see_off()
-    except KeyboardInterrupt:
-        pass
     finally:
         server.kill()
 
@@ -119,6 +118,7 @@ class _Server:
     def __init__(self, context: Any, brief: Brief, tasks: socket.socket, wire: Wire) -> None:
         self._context, self._brief, self._tasks, self._wire = context, brief, tasks, wire
         self._workers: dict[int, BaseProcess] = {}
+        self._pid = os.getpid()
         trainer = process_descriptor(brief.parent_pid)
         self._trainer = None if trainer is None else Descriptor(trainer)
 
@@ -143,6 +143,11 @@ class _Server:
     def kill(self) -> None:
         for process in self._workers.values():
             process.kill()
+
+    def abort(self, *_: object) -> None:
+        if os.getpid() == self._pid:  # A new worker has this handler for a moment.
+            self.kill()
+        os._exit(0)
 
     def _start(self, hire: Hire, file: Descriptor) -> _Fate:
         try:
@@ -169,4 +174,6 @@ class _Server:
 
 def _become_worker(hire: Hire, briefs: list[Brief], tasks: socket.socket, sock: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    auto_worker.main(hire, briefs, tasks, sock)
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        auto_worker.main(hire, briefs, tasks, sock)
