@@ -36,7 +36,7 @@ def test_ctrl_c_gives_the_best_so_far():
     assert "Ctrl-C" in str(result)
 
 
-def test_a_killed_caller_takes_the_trial_with_it():
+def test_a_killed_caller_takes_the_trial_with_it(tmp_path):
     source = """
         import os, time, potluck, torch
         from tests.support.tuning_datasets import QUICK, Calling
@@ -46,7 +46,7 @@ def test_a_killed_caller_takes_the_trial_with_it():
                 time.sleep(100)
         potluck.tune(torch.utils.data.DataLoader(Calling(hang)), **QUICK)
     """
-    with start_script(source, PYTHONPATH=os.pathsep.join(sys.path)) as script:
+    with start_script(source, PYTHONPATH=os.pathsep.join(sys.path), TMPDIR=str(tmp_path)) as script:
         pids = [int(word) for word in script.stdout.readline().split()]
         script.kill()
     assert len(pids) == 2

@@ -184,3 +184,15 @@ def test_a_lucky_run_is_repeated_and_loses():
     drive(model, searches.grid(space, record), record)
     assert record.runs(Setting(4, 1)) == 3
     assert record.best().setting == Setting(4, 2)
+
+
+@pytest.mark.parametrize("cpus", [2, 32])
+def test_fast_goes_by_the_work_done_where_stalls_make_rates_wild(cpus):
+    class Stalling(Model):
+        def trial(self, setting, noise, generator):
+            cpu = self.rate(setting) * self.cpu_s * generator.gauss(1, 0.02)
+            return replace(super().trial(setting, 0.12, generator), cpu=cpu)
+
+    model, space = Stalling(cpus, **WORKLOADS["rare slow samples"]), space_of(cpus)
+    rates = [model.rate(run_fast(model, space, seed=seed, most=12).best().setting) for seed in range(20)]
+    assert statistics.fmean(rates) >= 0.9 * best_rate(model, space)

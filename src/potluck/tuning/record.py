@@ -8,6 +8,9 @@ from potluck.tuning.stored import Setting
 
 TIE = 0.025  # Half of the 5% that a search may lose; noise gets the other half.
 
+_UNSTEADY = 0.04  # A relative spread above which the CPU used says more than the rate does.
+_CAUTION = 0.1  # In standard errors.
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -27,6 +30,10 @@ class Trial:
     def setting(self) -> Setting:
         return Setting(self.num_workers, self.prefetch_factor)
 
+    @property
+    def is_unsteady(self) -> bool:
+        return self.spread > _UNSTEADY * self.rate
+
 
 def setting_of(workers: int, prefetch_factor: int | None) -> Setting:
     return Setting(workers, prefetch_factor if workers else None)
@@ -45,6 +52,7 @@ class Record:
         self._runs: dict[Setting, list[Trial]] = {}
         self._summaries: dict[Setting, Trial] = {}
         self._stopped: list[Setting] = []
+        self._cpu_s = 0.0  # For a sample, in the typical trial.
 
     def add(self, trial: Trial) -> None:
         self.trials.append(trial)
@@ -53,6 +61,8 @@ class Record:
         self._summaries[trial.setting] = _summary(runs)
         if trial.stopped:
             self._stopped.append(trial.setting)
+        elif trial.rate:
+            self._cpu_s = statistics.median(run.cpu / run.rate for run in self.trials if run.rate)
 
     def runs(self, setting: Setting) -> int:
         return len(self._runs.get(setting, ()))
@@ -78,18 +88,34 @@ class Record:
         """The cheapest first."""
         return [summary for summary in self.summaries() if self.rate(summary.setting)]
 
+    def merit(self, trial: Trial) -> float:
+        """The rate by which settings are ranked.
+
+        Batches held up behind a slow one make a short trial's rate unsteady, but not the work that was done.
+        So such a rate is moved, within its error, to what its CPU use implies, and then counted a little low.
+        """
+        if not trial.is_unsteady:
+            return trial.rate
+        implied = trial.cpu / self._cpu_s if self._cpu_s else trial.rate
+        low, high = trial.rate - 2 * trial.spread, trial.rate + 2 * trial.spread
+        return max(low, min(high, implied)) - _CAUTION * trial.spread
+
     def fastest(self) -> Trial | None:
-        return max(self.usable(), key=lambda summary: summary.rate, default=None)
+        return max(self.usable(), key=self.merit, default=None)
 
     def bar(self) -> float:
-        """The lowest rate that ties with the fastest."""
+        """The lowest merit that ties with the fastest."""
         fastest = self.fastest()
-        return fastest.rate * (1 - TIE) if fastest else math.inf
+        return self.merit(fastest) - TIE * fastest.rate if fastest else math.inf
 
     def best(self) -> Trial | None:
-        """The cheapest of the settings that tie."""
+        """The cheapest of the settings that tie or, if that one stalls, the middle one.
+
+        A short trial flatters a setting that only just copes with slow samples: its queue starts empty.
+        """
         bar = self.bar()
-        return next((summary for summary in self.usable() if summary.rate >= bar), None)
+        ties = [summary for summary in self.usable() if self.merit(summary) >= bar]
+        return ties[len(ties) // 2 if ties[0].is_unsteady else 0] if ties else None
 
 
 def _summary(runs: list[Trial]) -> Trial:

@@ -13,6 +13,7 @@ from potluck.tuning.stored import Setting
 _STRIDE, _SHORT_STRIDE = 1.5, 1.12
 _RESOLUTION = 1.04  # Counts closer than this can't be told apart in a short trial.
 _FED = 0.02  # Of its time, what a step that is kept fed may spend waiting.
+_BUSY = 0.97  # Of the CPUs.
 _MOST_RUNS, _MOST_NOISY_RUNS = 3, 5
 _MOST_REPEATS = 16
 _LEAST_DOUBT = 0.01  # Runs differ by this much even when each is steady in itself.
@@ -106,10 +107,13 @@ class _Fast:
         yield from self._find_one_that_fits()
         if self._record.fastest() is None:
             return
+        if self._stalls(self._leader()):
+            yield from self._deepen()  # Samples differ much in cost, or the machine is busy.
         yield from self._add_workers()
         if (yield from self._deepen()):
             yield from self._add_workers()
         yield from self._trim_workers()
+        yield from self._try_without_workers()
         yield from self._trim_prefetch()
         self.choice = self._record.best()
 
@@ -125,6 +129,16 @@ class _Fast:
         fastest = self._record.fastest()
         return fastest is not None and fastest.waited <= _FED
 
+    def _is_steady(self, setting: Setting) -> bool:
+        """If not, a cheaper setting could tie with it only by luck."""
+        trial = self._record.summary(setting)
+        return trial is not None and not trial.is_unsteady
+
+    def _stalls(self, setting: Setting) -> bool:
+        """The sign is an unsteady rate with CPUs to spare."""
+        trial = self._record.summary(setting)
+        return bool(trial and trial.is_unsteady and trial.cpu < _BUSY * self._space.cpus)
+
     def _find_one_that_fits(self) -> Iterator[Setting]:
         workers = self._space.baseline.workers
         while self._record.fastest() is None:
@@ -134,16 +148,25 @@ class _Fast:
             workers //= 2
 
     def _gains(self, setting: Setting, over: Setting) -> _Verdict:
-        """A miss by less than its own spread gets a second run, since a wrong "no" ends the climb."""
+        """A wrong "no" ends the climb. So a near miss gets a second run, and a stalling one the benefit."""
         record = self._record
         yield from _once(setting, record)
         trial, needed = record.summary(setting), record.rate(over) * (1 + TIE)
+        if trial and (other := record.summary(over)) and self._stalls(over):
+            return (
+                trial.rate + _CONFIDENCE * math.hypot(trial.spread, other.spread) > needed
+                and not trial.stopped
+            )
         if trial and record.runs(setting) == 1 and trial.rate < needed < trial.rate + trial.spread:
             yield setting
         return record.rate(setting) > needed
 
     def _add_workers(self) -> Iterator[Setting]:
         leader = self._leader()
+        if self._stalls(leader) and self._record.rate(
+            deep := self._space.nearest(leader.workers, self._space.most_prefetch)
+        ):
+            leader = deep
         while not self._is_fed() and (larger := self._next_above(leader)):
             if larger.workers < leader.workers * _SHORT_STRIDE:  # Noise could hide what it gains.
                 yield from _once(larger, self._record)
@@ -155,6 +178,8 @@ class _Fast:
         """A stride further, but at most halfway to where memory ran out. A shallower prefetch may fit."""
         space, workers = self._space, leader.workers
         wall = self._wall(leader)
+        if wall is None and self._stalls(leader) and workers < space.most_workers:
+            return space.nearest(max(1, 2 * workers), leader.prefetch_factor)
         if wall is None:
             return (
                 space.nearest(_more(workers), leader.prefetch_factor)
@@ -187,7 +212,7 @@ class _Fast:
 
     def _trim_workers(self) -> Iterator[Setting]:
         """Bisects between the cheapest setting that ties and the nearest below it that doesn't."""
-        while (best := self._cheapest()).workers > self._space.fewest_workers:
+        while (best := self._cheapest()).workers > self._space.fewest_workers and self._is_steady(best):
             slower = self._most_known_slower(best)
             if best.workers <= max(slower + 1, slower * _RESOLUTION):
                 break
@@ -196,7 +221,6 @@ class _Fast:
             if self._record.runs(fewer) or self._record.is_too_large(fewer):
                 break
             yield fewer
-        yield from self._try_without_workers()
 
     def _most_known_slower(self, best: Setting) -> int:
         """A run with a shallower prefetch says nothing: that may have been what it lacked."""
@@ -212,7 +236,7 @@ class _Fast:
             yield from _once(Setting(0, None), record)
 
     def _trim_prefetch(self) -> Iterator[Setting]:
-        while ((best := self._cheapest()).prefetch_factor or 0) > 1:
+        while ((best := self._cheapest()).prefetch_factor or 0) > 1 and self._is_steady(best):
             shallower = Setting(best.workers, (best.prefetch_factor or 0) // 2)
             if self._record.runs(shallower):
                 return
