@@ -104,6 +104,14 @@ def test_it_does_not_pile_workers_onto_saturated_storage(cpus, seed):
     assert machine.run(20)[0] >= 0.9 * 40
 
 
+def test_growth_after_a_change_of_load_is_not_judged_by_the_old_load():
+    machine, job = started(2, PHOTOS)
+    machine.run(10)
+    job.work = STORAGE
+    machine.run(6)
+    assert job.controller.workers >= 24
+
+
 def test_it_tries_again_once_the_storage_has_recovered():
     work = Work(0.004, 0.1, storage_lanes=2)
     machine, job = started(2, work)

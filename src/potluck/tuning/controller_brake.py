@@ -25,11 +25,15 @@ class _Rung(NamedTuple):
         return growth >= _TELLING_GROWTH and growth / slowdown < 1 + _LEAST_GAIN * min(growth - 1, 1)
 
 
+def _are_alike(one_s: float, other_s: float) -> bool:
+    return 1 / _CHANGED < one_s / other_s < _CHANGED
+
+
 class Brake:
     def __init__(self) -> None:
         self._rungs: list[_Rung] = []  # What the current spell of growth has come through, lowest first.
         self._workers = 0
-        self._typicals: list[float] = []  # Of the last windows with that many workers.
+        self._typicals: list[float] = []  # Of the last windows with that many workers and this load.
         self._strikes = 0
         self._held: _Rung | None = None
         self._held_until, self._hold_s = 0.0, _FIRST_HOLD_S
@@ -59,7 +63,8 @@ class Brake:
         self._rungs = [*(rung for rung in self._rungs if rung.workers < self._workers), self._here]
 
     def note_window(self, now: float, workers: int, typical_s: float) -> None:
-        earlier = self._typicals[-_TRIAL_WINDOWS:] if workers == self._workers else []
+        alike = workers == self._workers and _are_alike(typical_s, self._here.typical_s)
+        earlier = self._typicals[-_TRIAL_WINDOWS:] if alike else []
         self._workers, self._typicals = workers, [*earlier, typical_s]
         if self._held:
             self._consider_releasing(now, self._held)
@@ -77,7 +82,7 @@ class Brake:
     def _consider_releasing(self, now: float, held: _Rung) -> None:
         """A batch time unlike the one before shows that the load has changed, perhaps during the trial."""
         comparable = self._workers == held.workers and len(self._typicals) > _STRIKES
-        if comparable and not 1 / _CHANGED < self._here.typical_s / held.typical_s < _CHANGED:
+        if comparable and not _are_alike(self._here.typical_s, held.typical_s):
             self._held, self._hold_s = None, _FIRST_HOLD_S
         elif now >= self._held_until:
             self._held, self._hold_s = None, min(2 * self._hold_s, _LONGEST_HOLD_S)
