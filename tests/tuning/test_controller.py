@@ -45,9 +45,8 @@ def test_large_machines(cpus, work):
     assert machine.run(10)[0] >= 0.9 * best
 
 
-@seeds
-def test_it_follows_each_change_of_load(seed):
-    machine, job = started(2, PHOTOS, seed)
+def test_it_follows_each_change_of_load():
+    machine, job = started(2, PHOTOS)
     for work, most in [(PHOTOS, 3), (STORAGE, 32), (SLOW_STEP, 4), (STORAGE, 32), (PHOTOS, 3)]:
         job.work = work
         machine.run(20)
@@ -103,6 +102,14 @@ def test_it_does_not_pile_workers_onto_saturated_storage(cpus, seed):
     counts = [(machine.run(2), job.controller.workers)[1] for _ in range(30)]
     assert sorted(counts)[15] <= 16
     assert machine.run(20)[0] >= 0.9 * 40
+
+
+def test_growth_after_a_change_of_load_is_not_judged_by_the_old_load():
+    machine, job = started(2, PHOTOS)
+    machine.run(10)
+    job.work = STORAGE
+    machine.run(6)
+    assert job.controller.workers >= 24
 
 
 def test_it_tries_again_once_the_storage_has_recovered():

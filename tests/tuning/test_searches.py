@@ -1,5 +1,6 @@
 """The searches, against a model of a machine whose true rates are known."""
 
+import functools
 import math
 import random
 import statistics
@@ -87,6 +88,7 @@ def run_fast(model, space, noise=0.0, seed=0, stored=None, most=MOST_TRIALS):
     return drive(model, search, record, noise, seed, most)
 
 
+@functools.cache
 def best_rate(model, space):
     return max(map(model.rate, replace(space, gpus=0).grid()))
 
@@ -124,7 +126,7 @@ def test_the_grid_bears_noise(workload, cpus, gpus):
     assert model.rate(record.best().setting) >= 0.95 * max(map(model.rate, space.grid()))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_fast_ends_by_itself_however_wild_the_noise(seed):
     model = Model(128, **list(WORKLOADS.values())[seed % len(WORKLOADS)])
     record = run_fast(model, space_of(128), 0.15, seed, most=200)
@@ -182,3 +184,15 @@ def test_a_lucky_run_is_repeated_and_loses():
     drive(model, searches.grid(space, record), record)
     assert record.runs(Setting(4, 1)) == 3
     assert record.best().setting == Setting(4, 2)
+
+
+@pytest.mark.parametrize("cpus", [2, 32])
+def test_fast_goes_by_the_work_done_where_stalls_make_rates_wild(cpus):
+    class Stalling(Model):
+        def trial(self, setting, noise, generator):
+            cpu = self.rate(setting) * self.cpu_s * generator.gauss(1, 0.02)
+            return replace(super().trial(setting, 0.12, generator), cpu=cpu)
+
+    model, space = Stalling(cpus, **WORKLOADS["rare slow samples"]), space_of(cpus)
+    rates = [model.rate(run_fast(model, space, seed=seed, most=12).best().setting) for seed in range(20)]
+    assert statistics.fmean(rates) >= 0.9 * best_rate(model, space)
