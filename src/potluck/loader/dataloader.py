@@ -36,6 +36,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             - `"order"`: also the order of a shuffled epoch, for data far larger than memory.
             - `"all"`: also the random augmentation, between jobs with the same steps.
             - `"none"`: nothing. There is no server and no pool, only the kernels.
+        on_error: With `"skip"`, a sample that raises is logged and replaced by another of the epoch.
+        device: Where batches arrive. For an accelerator they are copied ahead, from page-locked memory.
     """
 
     def __init__(
@@ -59,6 +61,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         pin_memory_device: str = "",
         in_order: bool = True,
         share: str | None = None,
+        on_error: str = "raise",
+        device: torch.device | str | int | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -81,6 +85,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
         self._disabled = options.disabled()
         self.share = "none" if self._disabled and share is None else options.checked_share(share)
+        self.on_error = options.checked_on_error(on_error)
+        self.device = options.checked_device(device)
         self._account = Account(Home.from_environment(), None if self._disabled else pool_memory())
 
     def __setattr__(self, name: str, value: Any) -> None:

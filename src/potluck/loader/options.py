@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from potluck.machine.cpus import usable_cpus
 from potluck.machine.environment import typed
 
 SHARES = ("exact", "order", "all", "none")
+ON_ERRORS = ("raise", "skip")
 
 _MOST_FIXED = 8  # Workers for "auto" where nothing tunes it. Each rank of a job starts as many.
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
@@ -45,6 +47,21 @@ def checked_share(share: object) -> str:
     if not isinstance(share, str) or share not in SHARES:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, SHARES))}, but got {share!r}.")
     return share
+
+
+def checked_on_error(on_error: object) -> str:
+    if not isinstance(on_error, str) or on_error not in ON_ERRORS:
+        raise ValueError(f"on_error must be 'raise' or 'skip', but got {on_error!r}.")
+    return on_error
+
+
+def checked_device(device: Any) -> torch.device | None:
+    """Only its form. Asking whether it is there would start the driver, perhaps before the script forks."""
+    try:
+        return None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"device must be one such as 'cuda:0', but got {device!r}: {reason}") from None
 
 
 def disabled() -> bool:
