@@ -5,11 +5,12 @@ Names are imported on first use, because the server and most commands must start
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from potluck.integrations import install
     from potluck.loader import DataLoader
     from potluck.seams.marked import shared
     from potluck.trials import tune
 
-__all__ = ["DataLoader", "shared", "tune"]
+__all__ = ["DataLoader", "install", "shared", "tune"]
 __version__ = "0.1.0"
 
 
@@ -21,9 +22,15 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name == "DataLoader":
+            from potluck.integrations import frameworks
             from potluck.loader import DataLoader
 
+            frameworks.watch()
             return DataLoader
+        if name == "install":
+            from potluck.integrations import install
+
+            return install
         if name == "shared":
             from potluck.seams.marked import shared
 

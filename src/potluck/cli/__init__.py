@@ -1,4 +1,4 @@
-"""The `potluck` command. It starts without torch; only `tune` and the demo's jobs import it."""
+"""The `potluck` command. It starts without torch; only `tune`, `verify` and the demo's jobs import it."""
 
 from potluck.cli.commands import main
 

@@ -52,6 +52,54 @@ def demo(
         raise typer.Exit(1)
 
 
+class Share(enum.Enum):
+    exact = "exact"
+    order = "order"
+    all = "all"
+    none = "none"
+
+
+@app.command(
+    epilog="Example: potluck run torchrun --nproc-per-node 4 train.py --lr 0.1",
+    context_settings={"allow_interspersed_args": False},
+)
+def run(
+    target: Annotated[str, typer.Argument(help="A script, a command such as torchrun, or with -m a module.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The program's own arguments.")] = None,
+    module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    share: Annotated[Share | None, typer.Option(help="For loaders that don't set it themselves.")] = None,
+    tune: Annotated[bool, typer.Option("--tune", help='Turn positive worker counts into "auto".')] = False,
+) -> None:
+    """Run a program unchanged, with Potluck's loader wherever it builds torch's.
+
+    These options go before the program's name.
+    """
+    from potluck.cli.run import launch
+
+    launch(target, arguments or [], module, share.value if share else None, tune)
+
+
+@app.command(
+    epilog="Example: potluck verify train.py --batch-size 32",
+    context_settings={"allow_interspersed_args": False},
+)
+def verify(
+    target: Annotated[
+        str, typer.Argument(help="A script, or module:function for a function that returns a loader.")
+    ],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
+    batches: Annotated[int, typer.Option(min=1, help="How many to compare of each loader.")] = 20,
+) -> None:
+    """Check that a script's loaders give the same batches through torch and through Potluck.
+
+    The script runs until it first reads from a loader. These options go before its name.
+    """
+    from potluck.cli.verify import run_verify
+
+    _unwind_on_signals()
+    raise typer.Exit(int(run_verify(target, arguments or [], batches)))
+
+
 class Search(enum.Enum):
     fast = "fast"
     grid = "grid"

@@ -1,0 +1,124 @@
+"""One pass over a loader's first batches. Each is a fork, so all start from the same dataset and sampler."""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from potluck.cli.verify.fields import Field, difference, fields_of
+from potluck.client.home import Home
+from potluck.integrations import adoption
+from potluck.loader import DataLoader
+from potluck.loader.account import Account
+from potluck.loader.seeding import seed_all
+from potluck.machine.environment import pool_memory
+from potluck.trials import copies
+from potluck.tuning.stored import Setting
+
+_SEED = 0
+
+
+@dataclass
+class Pass:
+    batches: list[list[Field]] = field(default_factory=list)
+    error: tuple[str, str] | None = None  # The type and the last line of what ended it.
+    generators: list[Field] = field(default_factory=list)
+    decoded: int = 0
+    reused: int = 0
+    fused: int = 0
+
+    def first_difference(self, other: "Pass") -> tuple[int, str] | None:
+        """How many batches show it, and what it is."""
+        for number, (ours, theirs) in enumerate(zip(self.batches, other.batches, strict=False)):
+            if what := difference(ours, theirs):
+                return number + 1, f"batch {number}: {what}"
+        if self._ending() != other._ending():
+            number = min(len(self.batches), len(other.batches))
+            return number + 1, f"batch {number}: {self._at(number)} against {other._at(number)}"
+        what = None if self.error else difference(self.generators, other.generators)
+        return (len(self.batches), f"after the last batch: {what}") if what else None
+
+    def _ending(self) -> tuple[int, str | None]:
+        return len(self.batches), self.error and self.error[0]
+
+    def _at(self, number: int) -> str:
+        if number < len(self.batches):
+            return "a batch"
+        return f"{self.error[0]} ({self.error[1]})" if self.error else "the end"
+
+
+def run_pass(loader: Any, home: Home | None, batches: int, prepare: Callable[[], None] | None = None) -> Pass:
+    """Through torch's iterators, or through Potluck's with the server of `home`."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=_main, args=(theirs, loader, home, batches, prepare))
+    with ours, theirs:
+        child.start()
+        try:
+            while not ours.poll(0.1):  # Its workers hold the pipe too, so its death doesn't close that.
+                if not child.is_alive() and not ours.poll():
+                    return Pass(error=("a crash", f"exit code {child.exitcode}"))
+            result: Pass = ours.recv()
+            return result
+        finally:
+            _end(child)
+
+
+def _end(child: Any) -> None:
+    """With its workers, which a subclass or a traceback may have kept."""
+    with contextlib.suppress(psutil.Error):
+        workers = psutil.Process(child.pid).children(recursive=True) if child.is_alive() else []
+        child.kill()
+        for worker in workers:
+            with contextlib.suppress(psutil.Error):
+                worker.kill()
+    child.join()
+
+
+def _main(link: Connection, loader: Any, home: Home | None, batches: int, prepare: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.dup2(2, 1)  # Standard output is for the verdict.
+    torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.
+    if prepare:
+        prepare()
+    result = Pass()
+    try:
+        seed_all(_SEED)
+        loader = _configured(loader, home)
+        for batch in itertools.islice(loader, batches):
+            result.batches.append(list(fields_of(batch)))
+    except Exception as error:
+        result.error = type(error).__name__, str(error).strip().rpartition("\n")[2]
+    states = {"torch": torch.get_rng_state(), "random": random.getstate(), "numpy": np.random.get_state()}
+    result.generators = [
+        Field(f"the global generator of {name}", "", (hash(tuple(fields_of(state))),))
+        for name, state in states.items()
+    ]
+    if isinstance(loader, DataLoader):
+        stats = DataLoader.stats(loader)
+        result.decoded, result.reused, result.fused = stats.decoded, stats.reused, stats.fused
+    link.send(result)
+
+
+def _configured(loader: Any, home: Home | None) -> Any:
+    """With nothing that may change the batches, and nothing that needs a GPU."""
+    if home is not None and not adoption.adopt(loader):
+        raise TypeError(f"{type(loader).__name__} can't be run through Potluck")
+    if isinstance(loader, DataLoader):
+        share = "none" if loader.share == "none" and not loader._disabled else "exact"
+        for name, value in {**adoption.OPTIONS, "share": share}.items():
+            setattr(adoption.view_of(loader), name, value)
+        account = Account(home or Home.from_environment(), pool_memory())
+        vars(loader).update(_disabled=home is None, _account=account)
+    setting = Setting(int(loader.num_workers), loader.prefetch_factor)
+    return copies.with_setting(loader, setting, pin_memory=False, in_order=True)

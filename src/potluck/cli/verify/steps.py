@@ -1,0 +1,87 @@
+"""Finding the step at which two passes part.
+
+They are repeated with a probe in each chain, one step later each time. A probe draws nothing and changes
+nothing, and the steps before it are still fused and shared.
+"""
+
+import functools
+import gc
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from torch.utils.data import get_worker_info
+
+from potluck.cli.verify.fields import fields_of
+from potluck.cli.verify.passes import run_pass
+from potluck.client.home import Home
+from potluck.steps.chain import steps_of
+from potluck.steps.known import V1, V2
+
+_Log = dict[tuple[int, int], list[int]]  # Digests, by chain and worker.
+
+
+@dataclass
+class _Probe:
+    log: Path
+    chain: int
+
+    def __call__(self, *values: Any) -> Any:
+        worker = get_worker_info()
+        digest = xxhash.xxh3_64_intdigest(ascii(list(fields_of(values))).encode())
+        with self.log.open("ab", buffering=0) as file:
+            file.write(b"%d %d %d\n" % (self.chain, worker.id if worker else 0, digest))
+        return values if len(values) > 1 else values[0]
+
+
+def find_step(loader: Any, home: Home | None, batches: int, scratch: Path) -> str:
+    """Between a pass through torch and one with `home`."""
+    chains = _chains()
+    suspects, early = set(range(len(chains))), False
+    place = 0
+    while suspects := {number for number in suspects if place <= len(chains[number].transforms)}:
+        probed = {number: chains[number] for number in suspects}
+        logs = [
+            _probed_pass(loader, side, batches, probed, place, scratch / "probes") for side in (None, home)
+        ]
+        parted = _parted(*logs)
+        if parted and place:
+            step = chains[min(parted)].transforms[place - 1]
+            return f"step {place} of its Compose, {getattr(step, '__name__', type(step).__name__)}"
+        early = early or bool(parted)
+        suspects = {number for number, _ in logs[0]} - parted
+        place += 1
+    if early:
+        return "before the Compose's first step: the sampler, the decode or the dataset's own code"
+    return "no single step of a torchvision Compose; look at the dataset's own code and collate_fn"
+
+
+def _chains() -> list[Any]:
+    """All in the process, since a dataset may reach its chain through a closure or a global."""
+    classes = tuple(sys.modules[name].Compose for name in (V1, V2) if name in sys.modules)
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), classes) and steps_of(thing)]
+
+
+def _probed_pass(
+    loader: Any, home: Home | None, batches: int, chains: dict[int, Any], place: int, file: Path
+) -> _Log:
+    file.write_bytes(b"")
+    run_pass(loader, home, batches, functools.partial(_insert, chains, place, file))
+    log: _Log = defaultdict(list)
+    for line in file.read_bytes().split(b"\n")[:-1]:
+        chain, worker, digest = map(int, line.split())
+        log[chain, worker].append(digest)
+    return log
+
+
+def _insert(chains: dict[int, Any], place: int, file: Path) -> None:
+    for number, chain in chains.items():
+        chain.transforms = [*chain.transforms[:place], _Probe(file, number), *chain.transforms[place:]]
+
+
+def _parted(one: _Log, other: _Log) -> set[int]:
+    """Workers run ahead by varying amounts, so only what both have counts."""
+    return {key[0] for key in one if any(a != b for a, b in zip(one[key], other[key], strict=False))}

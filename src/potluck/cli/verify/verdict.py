@@ -1,0 +1,120 @@
+"""Which passes to make, and what they show."""
+
+import enum
+import functools
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from potluck.cli.capture import Found, with_loaders
+from potluck.cli.tune import _describe, _output_to_standard_error
+from potluck.cli.verify.passes import Pass, run_pass
+from potluck.cli.verify.steps import find_step
+from potluck.cli.views import printable
+from potluck.client import control
+from potluck.client.home import Home
+from potluck.integrations import adoption
+from potluck.loader import DataLoader, options
+from potluck.trials import copies
+
+_REPEATS = 2  # Of torch's pass, before a difference is laid at Potluck's door.
+
+
+class Verdict(enum.IntEnum):
+    """The exit status. 2 is for mistakes on the command line."""
+
+    EQUAL = 0
+    DIFFERENT = 1
+    UNKNOWN = 3
+
+
+def run_verify(target: str, arguments: Sequence[str], batches: int) -> int:
+    with _output_to_standard_error():
+        results = with_loaders(target, arguments, functools.partial(_verify_all, batches))
+    print("\n".join(printable(line) for _, lines in results for line in lines), flush=True)
+    verdicts = {verdict for verdict, _ in results}
+    return Verdict.DIFFERENT if Verdict.DIFFERENT in verdicts else max(verdicts)
+
+
+def _verify_all(batches: int, found: list[Found]) -> list[tuple[Verdict, list[str]]]:
+    results = []
+    for number, one in enumerate({id(vars(one.loader)): one for one in found}.values(), 1):
+        with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
+            home = Home(Path(scratch))  # A server of its own, so that the pool starts empty.
+            try:
+                verdict, lines = _verify(one.loader, home, batches)
+            finally:
+                control.stop(home)
+        heading = f"Loader {number} ({one.origin}): {_describe(one.loader)}"
+        results.append((verdict, [heading, *(f"  {line}" for line in lines + _remarks(one.loader))]))
+    return results
+
+
+def _verify(loader: Any, home: Home, batches: int) -> tuple[Verdict, list[str]]:
+    try:
+        copies.check(loader)
+    except ValueError as error:
+        return Verdict.UNKNOWN, [f"Not compared. {str(error).partition('. ')[0]}."]
+    torchs, ours = run_pass(loader, None, batches), []
+    for pool in ("an empty pool", "a filled pool"):
+        ours.append(run_pass(loader, home, batches))
+        if parting := torchs.first_difference(ours[-1]):
+            return _blame(loader, home, batches, torchs, parting, pool)
+    return _agreement(torchs, ours)
+
+
+def _blame(
+    loader: Any, home: Home, batches: int, torchs: Pass, parting: tuple[int, str], pool: str
+) -> tuple[Verdict, list[str]]:
+    for _ in range(_REPEATS):
+        if own := torchs.first_difference(run_pass(loader, None, batches)):
+            return Verdict.UNKNOWN, [
+                "Not reproducible: two passes through torch's own loader differ, from one seed.",
+                f"First at {own[1]}.",
+                f"Where: {find_step(loader, None, own[0], home.folder)}.",
+                "Look for an unseeded generator, the clock or changing files. Potluck is not the cause.",
+            ]
+    return Verdict.DIFFERENT, [
+        f"Different: torch's loader repeats itself, and Potluck's, with {pool}, does not match it.",
+        f"First at {parting[1]} (torch against Potluck).",
+        f"Where: {find_step(loader, home, parting[0], home.folder)}.",
+        "This is a fault in Potluck; please report it. POTLUCK_DISABLE=1 gives torch's batches.",
+    ]
+
+
+def _agreement(torchs: Pass, ours: list[Pass]) -> tuple[Verdict, list[str]]:
+    count = len(torchs.batches)
+    if torchs.error:
+        kind, text = torchs.error
+        return Verdict.UNKNOWN, [f"Batch {count} fails under torch and Potluck alike, with {kind}: {text}"]
+    if not count:
+        return Verdict.UNKNOWN, ["Not compared. It gave no batch."]
+    decoded, reused, fused = (sum(getattr(one, n) for one in ours) for n in ("decoded", "reused", "fused"))
+    lines = [
+        f"Equal: {count} batch{'es' * (count != 1)}, bit for bit, with an empty pool and with a filled one.",
+        f"Potluck decoded {decoded:,} files, reused {reused:,} and fused {fused:,} runs of steps.",
+    ]
+    if opaque := {field.name for batch in torchs.batches for field in batch if field.digests is None}:
+        lines.append(f"Only the type was compared of {', '.join(sorted(opaque)[:5])}.")
+    return Verdict.EQUAL, lines
+
+
+def _remarks(loader: Any) -> list[str]:
+    """On options with which Potluck doesn't promise torch's batches."""
+    view, remarks = adoption.view_of(loader), []
+    if options.is_tuned(loader):
+        remarks.append(
+            f'num_workers="auto" was checked as {int(loader.num_workers)}: in training it draws otherwise.'
+        )
+    share = view.share if isinstance(loader, DataLoader) else options.checked_share(None)
+    if share in ("order", "all"):
+        remarks.append(
+            f'share="{share}" was checked as "exact": in training, its order and draws are its own.'
+        )
+    if isinstance(loader, DataLoader):
+        chosen = [
+            n for n, default in adoption.OPTIONS.items() if n != "share" and getattr(view, n) != default
+        ]
+        remarks += [f"{name} was left out of the check." for name in chosen]
+    return remarks

@@ -1,0 +1,159 @@
+"""Turning torch's loaders into Potluck's.
+
+An instance of torch's own class changes its class. A subclass stays the class that it is, and changes its
+base. It may well have a `device` or an `on_error` that means something else, so Potluck's code works on a
+*view* of it: an object with the same `__dict__`, in which those names are Potluck's options.
+"""
+
+import functools
+import gc
+import inspect
+import types
+from typing import Any
+
+from torch.utils.data import IterableDataset
+from torch.utils.data.dataloader import DataLoader as TorchLoader
+
+from potluck.integrations import ledger
+from potluck.loader import DataLoader, options
+from potluck.machine.notices import say_once
+
+# Potluck's own arguments, with their defaults.
+OPTIONS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(DataLoader.__init__).parameters.items()
+    if name not in inspect.signature(TorchLoader.__init__).parameters
+}
+_SHIELDED = OPTIONS.keys() - {"share"}
+
+
+class _View:
+    def __del__(self) -> None:
+        """A subclass's own would stop the loader's workers."""
+
+
+class Adopted(DataLoader[Any]):
+    """The base of a class that was written as a subclass of torch's loader."""
+
+    @functools.wraps(DataLoader.__init__)  # type: ignore[misc]  # Lightning reads the signature.
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        DataLoader.__init__(view_of(self), *arguments, **named)
+
+    def __iter__(self) -> Any:
+        restarts = self.persistent_workers and self._iterator is not None
+        return DataLoader.__iter__(view_of(self) if restarts else self)
+
+    def _get_iterator(self) -> Any:
+        return DataLoader._get_iterator(view_of(self))
+
+
+for _name in _SHIELDED:
+    setattr(Adopted, _name, OPTIONS[_name])
+
+
+def view_of(loader: Any) -> Any:
+    """The loader, with each of Potluck's options under its own name."""
+    if not isinstance(loader, Adopted) or isinstance(loader, _View):
+        return loader
+    view: Any = object.__new__(_view_class(type(loader)))  # type: ignore[arg-type]
+    object.__setattr__(view, "__dict__", vars(loader))
+    return view
+
+
+@functools.cache
+def _view_class(cls: type) -> type:
+    names = {name: _option(name) for name in _SHIELDED}
+    return types.new_class(cls.__name__, (_View, cls), exec_body=lambda body: body.update(names))
+
+
+def _option(name: str) -> property:
+    key = f"_potluck_{name}"
+    return property(
+        lambda view: vars(view).get(key, OPTIONS[name]), lambda view, value: vars(view).update({key: value})
+    )
+
+
+def construct(loader: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> bool:
+    """In place of torch's constructor. False if that has to run, as when Potluck's own has called it."""
+    cls = type(loader)
+    if issubclass(cls, _View) or (issubclass(cls, DataLoader) and not issubclass(cls, Adopted)):
+        return False
+    if not _change_class(loader):
+        return False
+    (DataLoader if cls is TorchLoader else Adopted).__init__(loader, *arguments, **named)
+    return True
+
+
+def finish(loader: Any, tunes: bool) -> None:
+    """After torch's constructor."""
+    if not isinstance(loader, DataLoader):
+        return
+    if tunes and loader.num_workers > 0 and not options.disabled():
+        if isinstance(loader.dataset, IterableDataset):
+            say_once("tune", "--tune leaves an IterableDataset's workers alone: its output depends on them.")
+        else:
+            loader.num_workers = "auto"  # type: ignore[assignment]
+    if ledger.is_open():
+        from potluck.integrations import tracking
+
+        tracking.start()
+
+
+def adopt(loader: Any) -> bool:
+    """Make a loader Potluck's that torch has already built. False if its class doesn't allow that."""
+    if not isinstance(loader, DataLoader):
+        if not _change_class(loader):
+            return False
+        _furnish(loader)
+    return True
+
+
+def note_torch_iterator(loader: Any) -> None:
+    cls = type(loader)
+    if issubclass(cls, TorchLoader) and cls._get_iterator not in _known_iterators():
+        leave_alone(cls, "it has iterators of its own")
+
+
+def leave_alone(cls: type, why: str) -> None:
+    say_once(f"class {cls.__qualname__}", f"{cls.__name__} runs without Potluck, because {why}.")
+    ledger.note_outsider(cls.__name__)
+
+
+def _known_iterators() -> list[Any]:
+    return [cls._get_iterator for cls in (TorchLoader, DataLoader, Adopted)]
+
+
+def _change_class(loader: Any) -> bool:
+    if type(loader) is TorchLoader:
+        object.__setattr__(loader, "__class__", DataLoader)
+        return True
+    children = [c for c in type(loader).__mro__ if TorchLoader in c.__bases__ and c is not DataLoader]
+    elders = _instances(tuple(children)) if children else []
+    try:
+        for child in children:
+            child.__bases__ = tuple(Adopted if base is TorchLoader else base for base in child.__bases__)
+    except TypeError as error:
+        leave_alone(type(loader), f"its base class can't be replaced ({' '.join(str(error).split())})")
+        return False
+    for elder in elders:
+        if elder is not loader and "_account" not in vars(elder):
+            _furnish(elder)
+            vars(elder).update(_disabled=True, share="none")
+    return True
+
+
+def _instances(classes: tuple[type, ...]) -> list[Any]:
+    """Those built before `install()` change their base too, and must go on as torch's."""
+    family = list(classes)
+    for cls in family:
+        family += type.__subclasses__(cls)
+    return [thing for thing in gc.get_referrers(*family) if issubclass(type(thing), classes)]
+
+
+def _furnish(loader: Any) -> None:
+    """Gives it what Potluck's constructor adds to torch's."""
+    spare = DataLoader(range(1))  # type: ignore[arg-type, var-annotated]
+    shielded = _SHIELDED if isinstance(loader, Adopted) else ()
+    for name, value in vars(spare).items():
+        if name not in shielded and not name.startswith("__"):
+            vars(loader).setdefault(name, value)

@@ -1,0 +1,67 @@
+"""`install()`: the patch of torch's constructor, in this process and in those that it starts."""
+
+import functools
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from potluck.integrations import frameworks, ledger
+from potluck.integrations.imports import when_imported
+
+TUNE = "POTLUCK_RUN_TUNE"
+
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+
+def install() -> None:
+    """Make every `torch.utils.data.DataLoader` that is built from now on Potluck's.
+
+    This includes subclasses, names that were imported earlier, and the Python processes that this one starts.
+    Loaders that exist already stay torch's. Calling it again does nothing.
+    """
+    os.environ.update(passed_on(os.environ))
+    _install_here()
+
+
+def passed_on(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables with which a new Python installs Potluck as it starts."""
+    paths = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
+    return {"PYTHONPATH": os.pathsep.join([_STARTUP, *(path for path in paths if path != _STARTUP)])}
+
+
+def start_up() -> None:
+    ledger.open_if_launched()
+    _install_here()
+
+
+@functools.cache
+def _install_here() -> None:
+    frameworks.watch()
+    when_imported("torch", _patch)
+
+
+def _patch(torch: ModuleType) -> None:
+    """Imports nothing yet: the rest of Potluck may be what is importing torch."""
+    from torch.utils.data import dataloader
+
+    construct, begin = dataloader.DataLoader.__init__, dataloader._BaseDataLoaderIter.__init__
+    tunes = bool(os.environ.get(TUNE))
+
+    @functools.wraps(construct)
+    def constructor(self: Any, *arguments: Any, **options: Any) -> None:
+        from potluck.integrations import adoption
+
+        if not adoption.construct(self, arguments, options):
+            construct(self, *arguments, **options)
+            adoption.finish(self, tunes)
+
+    @functools.wraps(begin)
+    def iterator(self: Any, loader: Any, *arguments: Any, **options: Any) -> None:
+        from potluck.integrations import adoption
+
+        adoption.note_torch_iterator(loader)
+        begin(self, loader, *arguments, **options)
+
+    dataloader.DataLoader.__init__ = constructor  # type: ignore[method-assign]
+    dataloader._BaseDataLoaderIter.__init__ = iterator  # type: ignore[method-assign]

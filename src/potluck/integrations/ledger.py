@@ -1,0 +1,125 @@
+"""Gathering the totals of a program's processes, for the closing lines of `potluck run`.
+
+The first Python owns a file with no name, which the others append to through `/proc`, so nothing is left
+behind however they end. A process that can't reach it prints its own lines.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from potluck.machine.forks import Descriptor
+
+LAUNCHED = "POTLUCK_RUN"  # The launcher's pid, which the program keeps.
+
+_ADDRESS = "POTLUCK_RUN_LEDGER"  # The owner's pid, its descriptor and the file's name.
+
+Entry = dict[str, Any]
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        self.is_open = False
+        self.file: Descriptor | None = None
+        self.owner = self.writer = 0  # The pids that will print, and that have something to add.
+        self.sources: list[Callable[[], list[Entry]]] = []
+
+
+_ledger = _Ledger()
+
+
+def is_open() -> bool:
+    return _ledger.is_open
+
+
+def open_if_launched() -> None:
+    if LAUNCHED not in os.environ:
+        return
+    _ledger.is_open = True
+    if _path() is not None:
+        return
+    _ledger.owner = os.getpid()
+    atexit.register(_close)  # The first to be registered, and so the last to run.
+    with contextlib.suppress(AttributeError, OSError):
+        name = f"potluck-{os.urandom(8).hex()}"
+        _ledger.file = file = Descriptor(os.memfd_create(name))
+        os.environ[_ADDRESS] = f"{os.getpid()} {file.fd} {name}"
+
+
+def add_source(source: Callable[[], list[Entry]]) -> None:
+    """It is asked when this process ends."""
+    if _ledger.writer != os.getpid():
+        from multiprocessing import util
+
+        _ledger.writer, _ledger.sources = os.getpid(), []
+        if _ledger.owner != os.getpid():
+            util.Finalize(None, _hand_in, exitpriority=0)  # Unlike `atexit`, it runs in a forked rank too.
+    _ledger.sources.append(source)
+
+
+def note_outsider(name: str) -> None:
+    """A class of loader that ran without Potluck."""
+    if is_open():
+        _note_outsider(name, os.getpid())
+
+
+@functools.cache
+def _note_outsider(name: str, pid: int) -> None:
+    add_source(lambda: [{"outsider": name}])
+
+
+def _path() -> str | None:
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        pid, fd, name = os.environ[_ADDRESS].split()
+        if name in os.readlink(path := f"/proc/{pid}/fd/{fd}"):  # Both numbers may have been given again.
+            return path
+    return None
+
+
+def _own_entries() -> list[Entry]:
+    return [entry for source in _ledger.sources for entry in source()]
+
+
+def _hand_in() -> None:
+    import json
+
+    entries = _own_entries()
+    if path := _path():
+        with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
+            file.write(json.dumps(entries).encode() + b"\n")
+            return
+    _print(entries)
+
+
+def _close() -> None:
+    if _ledger.owner != os.getpid():
+        return
+    entries = _own_entries()
+    if path := _path():
+        import json
+
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            for line in file:
+                entries += json.loads(line)
+    if entries or os.environ.get(LAUNCHED) == str(os.getpid()):
+        _print(entries)
+
+
+def _print(entries: list[Entry]) -> None:
+    from potluck.integrations.summary import closing_lines
+
+    rank = os.environ.get("RANK", "")
+    many = rank.isdecimal() and os.environ.get("WORLD_SIZE", "1") != "1" and _ledger.owner == os.getpid()
+    alone = len({entry["pid"] for entry in entries if "pid" in entry}) <= 1
+    prefix = f"potluck (rank {rank}): " if many and alone else "potluck: "
+    # The script may have closed or replaced its streams. Its exit status must not change for that.
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    if sys.__stderr__ is not None:
+        with contextlib.suppress(OSError):
+            os.write(2, "".join(f"{prefix}{line}\n" for line in closing_lines(entries)).encode())
