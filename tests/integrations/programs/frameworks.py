@@ -1,0 +1,201 @@
+"""Each framework with torch's loader and with Potluck's: as the user gives it, and after `install()`."""
+
+import sys
+
+import accelerate  # Before Potluck, and Lightning after it: either order must do.
+import torch
+from common import assert_equal, epochs, images, notices, seed
+from torch.utils.data import DataLoader as TorchLoader
+
+import potluck
+from potluck import DataLoader
+from potluck.client import control
+from potluck.client.home import Home
+from potluck.loader.options import is_tuned
+from tests.support.processes import wait_until
+from tests.support.programs import run_checks
+
+OPTIONS = {"batch_size": 5, "shuffle": True, "num_workers": 1}
+OURS = {"num_workers": "auto", "share": "order", "on_error": "skip", "device": "cpu"}
+
+
+class Open(DataLoader):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+
+
+def assert_options(loader):
+    assert isinstance(loader, DataLoader)
+    assert is_tuned(loader)
+    assert (loader.share, loader.on_error, str(loader.device)) == ("order", "skip", "cpu")
+
+
+def lightning_batches(make_loader, stage="fit"):
+    """With a sampler for one rank, so that Lightning rebuilds the loader as it does for many."""
+    import lightning
+
+    class OneRank(lightning.pytorch.strategies.SingleDeviceStrategy):
+        is_distributed = True
+
+    class Trainer(lightning.Trainer):
+        distributed_sampler_kwargs = {"num_replicas": 1, "rank": 0}  # noqa: RUF012
+
+    class Recorder(lightning.LightningModule):
+        def train_dataloader(self):
+            return make_loader()
+
+        predict_dataloader = train_dataloader
+
+        def training_step(self, batch):
+            batches.append(batch)
+
+        predict_step = training_step
+
+        def configure_optimizers(self):
+            return None
+
+    batches = []
+    lightning.seed_everything(0, workers=True)
+    trainer = Trainer(strategy=OneRank(), accelerator="cpu", max_epochs=2, barebones=True)
+    getattr(trainer, stage)(Recorder())
+    used = trainer.train_dataloader if stage == "fit" else trainer.predict_dataloaders
+    assert stage != "fit" or type(used.sampler) is torch.utils.data.DistributedSampler
+    return batches, used
+
+
+def fabric_loader(loader):
+    import lightning
+
+    fabric = lightning.Fabric(accelerator="cpu")
+    fabric._requires_distributed_sampler = lambda _: True
+    fabric.strategy.distributed_sampler_kwargs = {"num_replicas": 2, "rank": 1}
+    return fabric.setup_dataloaders(loader)
+
+
+def check_lightnings_trainer():
+    for stage in ("fit", "predict"):
+        plain, loader = TorchLoader(images(), **OPTIONS), DataLoader(images(), **OPTIONS)
+        batches, used = lightning_batches(lambda one=loader: one, stage)
+        assert_equal(batches, lightning_batches(lambda one=plain: one, stage)[0])
+        assert used is not loader
+        assert loader.stats().reused >= 24
+    outside = Open(images(), 5, **OURS)
+    for make_loader in (lambda: outside, lambda: DataLoader(images(), 5, **OURS)):
+        assert_options(lightning_batches(make_loader)[1])
+
+
+def check_fabric():
+    loader = DataLoader(images(), **OPTIONS)
+    assert_equal(epochs(fabric_loader(loader)), epochs(fabric_loader(TorchLoader(images(), **OPTIONS))))
+    assert loader.stats().samples == 24
+    assert loader.stats().reused
+    for cls in (DataLoader, Open):
+        assert_options(fabric_loader(cls(images(), **OURS))._dataloader)
+
+
+def check_accelerate():
+    accelerator, loader = accelerate.Accelerator(cpu=True), DataLoader(images(), **OPTIONS)
+    ours, theirs = accelerator.prepare(loader, TorchLoader(images(), **OPTIONS))
+    assert type(theirs.base_dataloader) is TorchLoader
+    assert_equal(epochs(ours), epochs(theirs))
+    assert_equal(*(epochs(accelerate.skip_first_batches(one, 2)) for one in (ours, theirs)))
+    assert loader.stats().reused >= 48
+    prepared = accelerator.prepare(DataLoader(images(), 5, **OURS))
+    assert_options(prepared.base_dataloader)
+    assert_options(accelerator.skip_first_batches(prepared, 1).base_dataloader)
+    assert len(list(prepared)) == 5
+
+
+def check_accelerates_shards_and_streams():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(images()[index] for index in range(24))
+
+    prepare = accelerate.data_loader.prepare_data_loader
+    for dataset, options in ((images(), {"num_processes": 2}), (Stream(), {"put_on_device": True})):
+        loaders = [cls(dataset, 5, num_workers=1) for cls in (DataLoader, TorchLoader)]
+        assert_equal(*(epochs(prepare(one, torch.device("cpu"), **options)) for one in loaders))
+        assert loaders[0].stats().reused
+
+
+def check_accelerates_stateful_loader_is_named():
+    with notices() as said:
+        accelerate.data_loader.prepare_data_loader(DataLoader(range(4)), use_stateful_dataloader=True)
+    assert "StatefulDataLoader runs without Potluck" in said[0]
+
+
+def column():
+    import datasets
+
+    folder = images()
+    table = datasets.Dataset.from_dict({"image": [path for path, _ in folder.samples]})
+    return table.cast_column("image", datasets.Image()).with_transform(
+        lambda rows: {"pixels": [folder.transform(image.convert("RGB")) for image in rows["image"]]}
+    )
+
+
+def through_datasets():
+    return epochs(TorchLoader(column(), **OPTIONS))
+
+
+def through_the_hugging_face_trainer():
+    import transformers
+
+    class Recorder(torch.nn.Linear):
+        def forward(self, pixels):
+            batches.append(pixels)
+            return {"loss": super().forward(pixels).sum()}
+
+    batches = []
+    arguments = transformers.TrainingArguments(
+        sys.argv[2],
+        per_device_train_batch_size=5,
+        num_train_epochs=2,
+        dataloader_num_workers=1,
+        remove_unused_columns=False,
+        use_cpu=True,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    transformers.Trainer(Recorder(16, 1), arguments, train_dataset=column()).train()
+    return batches
+
+
+def through_timm():
+    from timm.data import ImageDataset, create_loader
+
+    batches = []
+    for training in (True, False):
+        seed()
+        options = {"is_training": training, "use_multi_epochs_loader": training, "num_workers": 1}
+        loader = create_loader(
+            ImageDataset(sys.argv[1]), (3, 16, 16), 5, device=torch.device("cpu"), **options
+        )
+        batches += epochs(loader)
+    return batches
+
+
+def through_lightning():
+    return lightning_batches(lambda: TorchLoader(images(), **OPTIONS))[0]
+
+
+def through_accelerate():
+    return epochs(accelerate.Accelerator(cpu=True).prepare(TorchLoader(images(), **OPTIONS)))
+
+
+def check_loaders_that_frameworks_build_after_install():
+    def reused():
+        return control.status(Home.from_environment()).reused
+
+    runs = [run for name, run in globals().items() if name.startswith("through_")]
+    expected = [run() for run in runs]
+    potluck.install()
+    for run, batches in zip(runs, expected, strict=True):
+        before = reused()
+        assert_equal(run(), batches)
+        wait_until(lambda least=before + 24: reused() >= least, f"{run.__name__} has reused decodes")
+
+
+if __name__ == "__main__":
+    run_checks(globals())

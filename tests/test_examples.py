@@ -1,0 +1,17 @@
+import re
+import sys
+
+import pytest
+
+from tests.support.files import ROOT
+from tests.support.programs import POTLUCK, finished
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", ["sweep", "with_lightning", "ddp", "audio"])
+def test_an_example_runs_and_reuses(name, tmp_path):
+    launcher = [*POTLUCK, "run"] if name == "ddp" else [sys.executable]
+    output, errors = finished(*launcher, ROOT / "examples" / f"{name}.py", cwd=tmp_path)
+    assert re.search(r"reused [1-9]|[1-9][\d,]* reused", output + errors), output + errors
+    assert name != "ddp" or "potluck: 288 samples" in errors
+    assert not list(tmp_path.iterdir())
