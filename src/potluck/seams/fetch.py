@@ -40,6 +40,7 @@ class Fetch:
         self.reseeds = False  # Whether the generator is seeded afresh after each sample.
         self.shares_draws = False  # Whether the results of random steps may be shared.
         self.sample: int | None = None  # The number of the sample in hand, if its file is to be reported.
+        self.in_marked = False  # Whether a marked function is being computed for the pool.
         self.last_file: str | None = None  # The last that a decoder was asked for. The loader resets it.
         self.routes: dict[int, tuple[Route, list[Examined]]] = {}  # Of the sealed chains, with their tails.
         self.outlet: Outlet | None = None

@@ -43,6 +43,7 @@ def install(cls: Any) -> bool:
         if (shortcut := fetch.shortcuts.get(id(self))) is None:
             shortcut = fetch.shortcuts[id(self)] = _shortcut_for(self, fetch)
         path, target = self.samples[index]
+        fetch.last_file = path if type(path) is str else None
         return original(self, index) if (sample := shortcut(path)) is None else (sample, target)
 
     cls.__getitem__ = patched

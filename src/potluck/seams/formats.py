@@ -70,7 +70,7 @@ def format_of(image: Any) -> Format | str:
     """Or the reason why Pillow is left to load the image."""
     form = FORMATS.get(type(image))
     if form is None or getattr(image, "n_frames", 1) != 1 or image.custom_mimetype:
-        return "only still JPEG and PNG images are shared"
+        return "only still JPEG, PNG and WebP images are shared"
     standard = (
         len(image.tile) == 1
         and image.tile[0][0] == form.codec

@@ -1,14 +1,20 @@
 """Putting the patches in, each once, as their libraries turn up."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
 
 from potluck.machine import forks
 from potluck.seams import compose, folders, pillow
+from potluck.seams.decoders import DECODERS, Row
 from potluck.steps.known import V1, V2
 
 _FOLDERS = "torchvision.datasets.folder"
+
+
+def _install_decoder(row: Row) -> bool:
+    return row.install(sys.modules[row.module])
 
 
 class _Patches:
@@ -19,6 +25,7 @@ class _Patches:
             _FOLDERS: lambda: folders.install(sys.modules[_FOLDERS].DatasetFolder),
             V1: lambda: compose.install(sys.modules[V1].Compose, "__call__"),
             V2: lambda: compose.install(sys.modules[V2].Compose, "forward"),
+            **{row.module: functools.partial(_install_decoder, row) for row in DECODERS},
         }
 
     def disown(self) -> None:
@@ -30,10 +37,10 @@ _patches = _Patches()
 
 
 def install() -> None:
-    """Cheap enough for every fetch. torchvision is never imported for a job that doesn't use it."""
+    """Cheap enough for every fetch. No library is imported for a job that doesn't use it."""
     for name in tuple(_patches.waiting):
         module = sys.modules.get(name)
-        if module is not None and not getattr(module.__spec__, "_initializing", False):
+        if module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False):
             with _patches.lock:
                 # A patch declines while someone else's is in its place, which may be only for a while.
                 if (patch := _patches.waiting.get(name)) and patch():

@@ -1,14 +1,17 @@
 """The patches of Pillow. The classes themselves are patched, because a subclass would break `==`."""
 
 import functools
+import sys
 from typing import Any
 
 from PIL import Image, ImageFile
 
 from potluck.seams import decode
+from potluck.seams.decoders.webp import Still
 from potluck.seams.deferred import Decoded, Deferred
 from potluck.seams.fetch import Fetch, current
 from potluck.seams.formats import FORMATS
+from potluck.seams.names import name_of
 from potluck.steps.originals import is_original
 
 _pillow_load: Any = None  # Pillow's own, once the patches are in.
@@ -55,7 +58,21 @@ def install() -> bool:
 
     image_class.im = property(im, storage.fset)
     image_class.copy, image_class.convert, file_class.load = patched_copy, patched_convert, patched_load
+    _name_opened_files()
     return True
+
+
+def _name_opened_files() -> None:
+    """`Image.open` first asks `is_path`. A patch of `open` itself would break the pickling of references."""
+    if not is_original(is_path := vars(Image).get("is_path", len)):
+        return
+
+    def patched(file: Any) -> Any:
+        if (fetch := current.fetch) and sys._getframe(1).f_code.co_name == "open":
+            fetch.last_file = name_of(file)
+        return is_path(file)
+
+    vars(Image)["is_path"] = patched
 
 
 def packed_pixels(image: Image.Image) -> memoryview | None:
@@ -77,5 +94,9 @@ def deferred_source(image: Any) -> Decoded | None:
 
 def _load_through_pool(image: Any, fetch: Fetch) -> str | None:
     """Returns the reason if the image still has to be loaded by Pillow."""
-    unloaded = getattr(image, "_im", True) is None and image.tile
-    return decode.load(image, fetch, _pillow_load) if unloaded else None
+    if getattr(image, "_im", True) is not None or not image.tile:
+        return None
+    fetch.last_file = name_of(getattr(image, "filename", None) or getattr(image, "fp", None))
+    if type(vars(image).get("_decoder")) is Still:
+        return None  # Its frame has been through the pool already.
+    return decode.load(image, fetch, _pillow_load)

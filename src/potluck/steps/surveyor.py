@@ -53,6 +53,7 @@ class Surveyor:
         self._chains: dict[bytes, list[bytes]] = {}  # By their last node.
         self._runs = 0
         self.changed = False
+        self.refusals: dict[str, tuple[int, str]] = {}  # Each decoder's calls in a row left alone, and why.
 
     def meter(self) -> Meter | None:
         """For the runs that are to be timed."""
@@ -69,6 +70,11 @@ class Surveyor:
             DECODE not in self._records or _is_due(self._records[DECODE].timings + 1) or not self.lets_pass()
         )
 
+    def times(self, node: bytes) -> bool:
+        """For a node that is in no chain but its own."""
+        record = self._records.get(node)
+        return record is None or record.timings < _FIRST_RUNS or _is_due(record.sizes + 1)
+
     def is_conclusive(self) -> bool:
         """A first photo that was grey, and so was converted, says nothing of the others' chain."""
         return not 0 < self._runs < _FIRST_RUNS or self._has_keyed_chain()
@@ -84,6 +90,7 @@ class Surveyor:
     def note_marked(
         self, name: str, node: bytes, cost_s: float | None, size: int, reason: str | None
     ) -> None:
+        """Also for decoders other than Pillow's: they too stand alone, and are always published."""
         if node in self._chains or len(self._chains) < MOST_CHAINS - 1:
             record = self._records.setdefault(node, _Record(name, "marked", marked=True))
             self.changed |= _is_due(record.sizes) or reason != record.not_shared

@@ -152,8 +152,12 @@ class Call:
     def _run_watched(self, key: Key) -> tuple[Any, Parts | None]:
         """The result, and its encoding if the call may be shared."""
         watch = Watch(key.reached.files)
-        with watch:
-            value = self._run()
+        self.fetch.in_marked = True
+        try:
+            with watch:
+                value = self._run()
+        finally:
+            self.fetch.in_marked = False
         if watch.drew_from:
             self._catch(key, f"it draws from {watch.drew_from} global random generator")
             return value, None

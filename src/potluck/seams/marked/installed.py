@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from potluck.seams.marked import classes, packages, unstable
+from potluck.seams.standins import original_of
 from potluck.steps.values import Unshareable
 
 Token = tuple[object, ...]
@@ -74,6 +75,7 @@ def module_token(name: str, module: object = None) -> Token:
 
 
 def _name(thing: Any) -> Token | None:
+    thing = original_of(thing)
     kind: Any = type(thing)
     if issubclass(kind, enum.Enum):
         return (name := packages.exported_as(kind)) and (*name, repr(thing._value_))
@@ -113,7 +115,7 @@ def _name_by_search(function: Any) -> tuple[str, str, str] | None:
     """For compiled functions that don't say which module they are from."""
     name = function.__name__
     for module in ("numpy", "scipy.special", "cv2"):
-        found = getattr(sys.modules.get(module), "__dict__", {}).get(name) is function
+        found = original_of(getattr(sys.modules.get(module), "__dict__", {}).get(name)) is function
         if found and (version := packages.version_of(module)):
             return version, module, name
     return None

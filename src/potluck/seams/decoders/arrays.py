@@ -1,0 +1,65 @@
+"""Results in the pool: a plain description and the bytes, from which each caller gets a copy of its own."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Parts = tuple[bytes, memoryview]
+
+
+def join(description: object, body: memoryview) -> Parts:
+    head = msgspec.msgpack.encode(description)
+    return len(head).to_bytes(2, "little") + head, body
+
+
+def split(data: memoryview) -> tuple[Any, memoryview]:
+    start = 2 + int.from_bytes(data[:2], "little")
+    return msgspec.msgpack.decode(data[2:start]), data[start:]
+
+
+def pack_array(array: Any, extra: object = None) -> Parts | None:
+    """None for an array that a new one could be told from, such as a view."""
+    if type(array) is not np.ndarray or array.base is not None or not (array.size and array.flags.carray):
+        return None
+    return join((array.dtype.str, array.shape, array.strides, extra), array.data.cast("B"))
+
+
+def unpack_array(data: memoryview) -> tuple[NDArray[Any], Any]:
+    (dtype, shape, strides, extra), body = split(data)
+    array: NDArray[Any] = np.ndarray(shape, dtype, strides=strides)
+    array.data.cast("B")[:] = body
+    return array, extra
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Of a dense tensor, in their order in memory. `numpy()` would leave its storage unable to grow."""
+    interface = {
+        "data": (tensor.data_ptr(), False),
+        "shape": (tensor.nbytes,),
+        "typestr": "|u1",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).data
+
+
+def pack_tensor(tensor: Any) -> Parts | None:
+    """Decoders return permuted views, so the tensor that is viewed is described too."""
+    base, storage = tensor if tensor._base is None else tensor._base, tensor.untyped_storage()
+    if not 0 < storage.nbytes() == base.nbytes == tensor.nbytes or base.dtype != tensor.dtype:
+        return None
+    view = None if base is tensor else (tuple(tensor.shape), tensor.stride())
+    dtype = str(base.dtype).removeprefix("torch.")
+    return join((dtype, tuple(base.shape), base.stride(), view, storage.resizable()), bytes_of(base))
+
+
+def unpack_tensor(data: memoryview) -> torch.Tensor:
+    (dtype, shape, strides, view, resizable), body = split(data)
+    base = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu")
+    bytes_of(base)[:] = body
+    if not resizable:
+        base.numpy()
+    return base.as_strided(*view) if view else base

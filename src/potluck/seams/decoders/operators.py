@@ -1,0 +1,64 @@
+"""Decoders that are torch operators, from a tensor of bytes and some numbers to a tensor of pixels."""
+
+from typing import Any
+
+import torch
+
+from potluck.seams.decoders import arrays, media
+from potluck.seams.decoders.pooling import UNUSUAL, Call, Decoder
+from potluck.seams.fetch import Fetch
+
+_UNCHANGED, _GREYS = 0, (1, 2)  # Modes, as both libraries number them.
+_PACKED_PALETTES = (b"\1\3", b"\2\3", b"\4\3")  # A PNG's bit depth and colour type.
+
+
+def is_unobserved() -> bool:
+    """Whether no mode, tracer or default device would see an operator run."""
+    hooks = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
+    return not (hooks or torch._C._get_tracing_state())
+
+
+class Operator:
+    def __init__(self, name: str, build: str) -> None:
+        layout = (media.is_whole_image, arrays.pack_tensor, arrays.unpack_tensor)
+        self.decoder = Decoder(name, build, media.image_refusal, *layout)
+        self._by_mode = dict.fromkeys(_GREYS, Decoder(name, build, _refusal_in_grey, *layout))
+        self._by_mode[_UNCHANGED] = Decoder(name, build, _refusal_unchanged, *layout)
+
+    def __call__(self, fetch: Fetch, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.decoder.attends(fetch):
+            return operator(*args, **kwargs)
+        usual = args and not kwargs and is_unobserved() and _is_bytes(args[0])
+        if usual and (call := self.call(fetch, operator, args[1:], lambda: operator(*args))):
+            return call.of_buffer(arrays.bytes_of(args[0]))
+        self.decoder.leave(fetch, UNUSUAL)
+        return operator(*args, **kwargs)
+
+    def call(self, fetch: Fetch, operator: Any, flags: tuple[Any, ...], own: Any) -> Call | None:
+        """The first of the flags is the mode."""
+        if not flags or not all(type(flag) in (int, bool) for flag in flags):
+            return None
+
+        def decode(content: bytes) -> Any:
+            return operator(torch.frombuffer(bytearray(content), dtype=torch.uint8), *flags)
+
+        return Call(fetch, self._by_mode.get(flags[0], self.decoder), flags, own, decode)
+
+
+def _refusal_in_grey(head: bytes, size: int) -> str | None:
+    return (
+        "the library warns that WebP has no grey" if media.is_webp(head) else media.image_refusal(head, size)
+    )
+
+
+def _refusal_unchanged(head: bytes, size: int) -> str | None:
+    if head[1:4] == b"PNG" and head[24:26] in _PACKED_PALETTES:
+        return "the library leaves part of such a palette image uninitialised"
+    return media.image_refusal(head, size)
+
+
+def _is_bytes(data: Any) -> bool:
+    plain = type(data) is torch.Tensor and data.is_cpu and data.layout is torch.strided and not data.is_nested
+    return bool(
+        plain and data.dtype is torch.uint8 and data.dim() == 1 and len(data) and data.is_contiguous()
+    )

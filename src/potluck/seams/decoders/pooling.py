@@ -1,0 +1,226 @@
+"""One call of a decoder during a fetch: take its result from the pool, or decode and publish it.
+
+What is published was decoded from the very bytes that were hashed, whatever has happened to the file since.
+After any failure the caller's own call is made, so that errors and their messages are the library's.
+"""
+
+import os
+import stat
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import xxhash
+
+from potluck.machine.forks import Descriptor
+from potluck.protocol.survey import DECODE
+from potluck.seams.decoders.arrays import Parts
+from potluck.seams.decoders.media import HEAD
+from potluck.seams.entry import read_note
+from potluck.seams.fetch import Fetch
+from potluck.steps.files import SettledFile
+from potluck.steps.store import Held, Store, content_key
+
+UNUSUAL = "the call has arguments that are not shared"
+
+_UNREADABLE = "the file is unreadable, changing or very long"
+_LONGEST = 256 << 20  # Of a file that is read whole to be hashed.
+_SMALLEST_NOTED = 16 << 10  # Hashing a smaller file takes no longer than finding a note of it.
+_SECONDS_PER_BYTE = 1e-7  # Of a file, generously. Bounds the wait for another worker's decode.
+# After this many calls in a row that were left to the library, only one in `_RETRY_EVERY` is looked at.
+_PATIENCE, _RETRY_EVERY = 32, 37
+
+
+def build_of(module: ModuleType, *versions: object) -> str:
+    """Builds of one version may use different codecs, so the installation counts too."""
+    file = os.path.realpath(module.__file__ or "")
+    changed = os.path.getmtime(file) if os.path.exists(file) else None
+    return xxhash.xxh3_128_hexdigest(ascii((file, changed, versions)).encode())
+
+
+@dataclass(frozen=True)
+class Decoder:
+    name: str
+    build: str
+    refusal: Callable[[bytes, int], str | None]  # Given a file's first bytes and its size.
+    is_whole: Callable[[bytes], bool]
+    pack: Callable[[Any], Parts | None]
+    unpack: Callable[[memoryview], Any]
+
+    @cached_property
+    def node(self) -> bytes:
+        """Not `DECODE` itself, which plans withhold for the sake of Pillow's chains."""
+        return DECODE + xxhash.xxh3_64_digest(self.name.encode())[:2]
+
+    def attends(self, fetch: Fetch) -> bool:
+        """Whether to look at this call. A marked function's result is pooled in place of its decodes."""
+        if fetch.store is None or fetch.in_marked:
+            return False
+        refusals, reason = fetch.surveyor.refusals.get(self.name, (0, ""))
+        if refusals < _PATIENCE or refusals % _RETRY_EVERY == 0:
+            return True
+        self.leave(fetch, reason)
+        return False
+
+    def leave(self, fetch: Fetch, reason: str) -> None:
+        refusals = fetch.surveyor.refusals
+        refusals[self.name] = (refusals.get(self.name, (0, ""))[0] + 1, reason)
+        fetch.tally.leave(self.name, reason)
+
+
+class _Source(NamedTuple):
+    key: bytes
+    content: bytes
+    note: bytes | None  # The name under which a settled file's key is to be published.
+
+
+class Call:
+    """`flags` is all besides the bytes that decides the result, and is known by its `repr`.
+
+    `own` makes the caller's own call. `decode` makes the same of the given bytes; it may raise or give None.
+    """
+
+    def __init__(
+        self,
+        fetch: Fetch,
+        decoder: Decoder,
+        flags: object,
+        own: Callable[[], Any],
+        decode: Callable[[bytes], Any],
+    ) -> None:
+        assert fetch.store is not None
+        self._store: Store = fetch.store
+        self._fetch, self._decoder, self._own, self._decode = fetch, decoder, own, decode
+        self._recipe = f"{decoder.name} {decoder.build} {flags!r}"
+
+    def of_path(self, path: str) -> Any:
+        if (fd := _open_regular(path)) is None:
+            return self._leave(_UNREADABLE)
+        try:
+            found = self._look_at(fd)
+        finally:
+            os.close(fd)
+        return self._finish(found)
+
+    def of_descriptor(self, fd: int) -> Any:
+        """Its position is not moved."""
+        return self._finish(self._look_at(fd))
+
+    def of_buffer(self, buffer: bytes | memoryview) -> Any:
+        if reason := self._decoder.refusal(bytes(buffer[:HEAD]), len(buffer)):
+            return self._leave(reason)
+        content = bytes(buffer)  # Another thread or process may write to a buffer.
+        return self._finish(_Source(content_key(content, self._recipe), content, None))
+
+    def _look_at(self, fd: int) -> str | _Source | tuple[bytes, Held]:
+        """A reason to leave the file alone; or its content; or, without reading that, its pooled result."""
+        try:
+            status = os.fstat(fd)
+            if not stat.S_ISREG(status.st_mode) or (size := status.st_size) > _LONGEST:
+                return _UNREADABLE
+            if reason := self._decoder.refusal(os.pread(fd, HEAD, 0), size):
+                return reason
+            file = SettledFile.of(fd) if size >= _SMALLEST_NOTED else None
+            note = file.name(self._recipe) if file else None
+            if note and (key := read_note(self._store, note)):
+                if held := self._store.find(key):
+                    return key, held
+                note = None
+            content = file.read() if file else os.pread(fd, size + 1, 0)
+        except OSError:  # The library meets the same fault, and reports it in its own way.
+            return _UNREADABLE
+        if content is None or len(content) != size:
+            return _UNREADABLE
+        return _Source(content_key(content, self._recipe), content, note)
+
+    def _finish(self, found: str | _Source | tuple[bytes, Held]) -> Any:
+        if isinstance(found, str):
+            return self._leave(found)
+        if not isinstance(found, _Source):
+            return self._reuse(*found)
+        if not (held := self._store.find(found.key)):
+            if not self._decoder.is_whole(found.content):
+                return self._leave("the file is incomplete or animated")
+            self._fetch.tidy()  # Nobody should wait for this worker's images while it waits.
+            cost_s = len(found.content) * _SECONDS_PER_BYTE
+            held = self._store.find_or_claim(found.key, self._room(found), cost_s)
+        if held is None:
+            return self._compute(found)
+        value = self._reuse(found.key, held)
+        self._publish_note(found)
+        return value
+
+    def _leave(self, reason: str) -> Any:
+        self._decoder.leave(self._fetch, reason)
+        return self._own()
+
+    def _room(self, source: _Source) -> int:
+        return self._fetch.surveyor.size_of(self._decoder.node) or len(source.content)
+
+    def _reuse(self, key: bytes, held: Held) -> Any:
+        try:
+            size, value = len(held.data), self._decoder.unpack(held.data)
+        finally:
+            held.release()
+        self._fetch.tally.reused += 1
+        self._fetch.tally.hits[self._decoder.node] += 1
+        self._account(key, None, size)
+        return value
+
+    def _compute(self, source: _Source) -> Any:
+        try:
+            wanted = self._store.would_take(source.key, self._room(source))
+            began = time.thread_time() if self._fetch.surveyor.times(self._decoder.node) else None
+            value = self._attempt(source.content) if wanted else self._own()
+            cost_s = None if began is None else time.thread_time() - began
+            parts = None if value is None else self._decoder.pack(value)
+            if wanted and parts:
+                self._store.publish(source.key, *parts)
+                self._publish_note(source)
+        finally:
+            self._store.unclaim(source.key)
+        if parts:
+            self._fetch.tally.decoded += 1
+            self._account(source.key, cost_s, len(parts[1]))
+            return value
+        self._decoder.leave(self._fetch, "the library could not decode all of the file")
+        return self._own() if wanted and value is None else value
+
+    def _attempt(self, content: bytes) -> Any:
+        try:
+            return self._decode(content)
+        except Exception:  # The caller's own call follows, and raises it with the right file's name.
+            return None
+
+    def _publish_note(self, source: _Source) -> None:
+        if source.note:
+            self._store.publish(source.note, source.key)
+
+    def _account(self, key: bytes, cost_s: float | None, size: int) -> None:
+        decoder, surveyor = self._decoder, self._fetch.surveyor
+        self._fetch.sight(key)
+        surveyor.refusals.pop(decoder.name, None)
+        surveyor.note_marked(decoder.name, decoder.node, cost_s, size, None)
+
+
+def as_file(content: bytes, read: Callable[[str], Any]) -> Any:
+    """For a library that treats files and buffers differently: `read` gets the path of a private copy."""
+    copy = Descriptor(os.memfd_create("potluck-decode"))
+    try:
+        return read(f"/proc/self/fd/{copy.fd}") if os.pwrite(copy.fd, content, 0) == len(content) else None
+    finally:
+        copy.close()
+
+
+def _open_regular(path: str) -> int | None:
+    """Merely opening a pipe or a device has effects. An odd name may mean another file to a C library."""
+    if path == "-" or not path.isprintable() or not (path.isascii() or os.fsencode("é") == "é".encode()):
+        return None
+    try:
+        regular = stat.S_ISREG(os.stat(path).st_mode)
+        return os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK) if regular else None
+    except OSError:
+        return None
