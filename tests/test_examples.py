@@ -1,3 +1,5 @@
+"""The Lightning example runs with the other frameworks, which have paid for its import."""
+
 import re
 import sys
 
@@ -8,7 +10,7 @@ from tests.support.programs import POTLUCK, finished
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", ["sweep", "with_lightning", "ddp", "audio"])
+@pytest.mark.parametrize("name", ["sweep", "ddp", "audio"])
 def test_an_example_runs_and_reuses(name, tmp_path):
     launcher = [*POTLUCK, "run"] if name == "ddp" else [sys.executable]
     output, errors = finished(*launcher, ROOT / "examples" / f"{name}.py", cwd=tmp_path)

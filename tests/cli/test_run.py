@@ -101,3 +101,20 @@ def test_options_and_closing_lines_as_a_rank(write):
     assert error == "KeyError: None"
     assert time.startswith("potluck (rank 1): 19 samples; waited ")
     assert step.startswith("potluck (rank 1): next: ")
+
+
+def test_a_rank_that_outlives_the_program_prints_its_own_lines(write):
+    script = write("""
+        import subprocess, sys
+        from potluck.integrations import ledger
+        if sys.argv[1:]:
+            ledger.note_outsider("Late")
+            print(flush=True)
+            sys.stdin.read()
+        else:
+            rank = subprocess.Popen([sys.executable, __file__, "rank"], stdout=subprocess.PIPE)
+            rank.stdout.readline()
+    """)
+    with started(*POTLUCK, "run", script) as process:
+        assert process.wait(60) == 0
+        assert process.communicate(timeout=60)[1] == NO_LOADER + "potluck: Late ran without Potluck.\n"

@@ -57,12 +57,18 @@ def view_of(loader: Any) -> Any:
         return loader
     view: Any = object.__new__(_view_class(type(loader)))  # type: ignore[arg-type]
     object.__setattr__(view, "__dict__", vars(loader))
+    object.__setattr__(view, "_viewed", loader)
     return view
+
+
+def behind(loader: Any) -> Any:
+    """The loader itself, if this is a view."""
+    return loader._viewed if isinstance(loader, _View) else loader
 
 
 @functools.cache
 def _view_class(cls: type) -> type:
-    names = {name: _option(name) for name in _SHIELDED}
+    names = {"__slots__": ("_viewed",), **{name: _option(name) for name in _SHIELDED}}
     return types.new_class(cls.__name__, (_View, cls), exec_body=lambda body: body.update(names))
 
 

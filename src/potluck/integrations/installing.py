@@ -53,7 +53,7 @@ def _patch(torch: ModuleType) -> None:
         from potluck.integrations import adoption
 
         if not adoption.construct(self, arguments, options):
-            construct(self, *arguments, **options)
+            construct(adoption.behind(self), *arguments, **options)
             adoption.finish(self, tunes)
 
     @functools.wraps(begin)

@@ -99,10 +99,11 @@ def _close() -> None:
     if _ledger.owner != os.getpid():
         return
     entries = _own_entries()
-    if path := _path():
+    if (path := _path()) and _ledger.file:
         import json
 
         with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            _ledger.file.close()  # So that a rank which ends later prints its own lines.
             for line in file:
                 entries += json.loads(line)
     if entries or os.environ.get(LAUNCHED) == str(os.getpid()):
@@ -113,7 +114,7 @@ def _print(entries: list[Entry]) -> None:
     from potluck.integrations.summary import closing_lines
 
     rank = os.environ.get("RANK", "")
-    many = rank.isdecimal() and os.environ.get("WORLD_SIZE", "1") != "1" and _ledger.owner == os.getpid()
+    many = rank.isdecimal() and os.environ.get("WORLD_SIZE", "1") != "1"
     alone = len({entry["pid"] for entry in entries if "pid" in entry}) <= 1
     prefix = f"potluck (rank {rank}): " if many and alone else "potluck: "
     # The script may have closed or replaced its streams. Its exit status must not change for that.

@@ -1,6 +1,8 @@
 """Each framework with torch's loader and with Potluck's: as the user gives it, and after `install()`."""
 
+import runpy
 import sys
+from unittest import mock
 
 import accelerate  # Before Potluck, and Lightning after it: either order must do.
 import torch
@@ -12,6 +14,7 @@ from potluck import DataLoader
 from potluck.client import control
 from potluck.client.home import Home
 from potluck.loader.options import is_tuned
+from tests.support.files import ROOT
 from tests.support.processes import wait_until
 from tests.support.programs import run_checks
 
@@ -82,6 +85,12 @@ def check_lightnings_trainer():
     outside = Open(images(), 5, **OURS)
     for make_loader in (lambda: outside, lambda: DataLoader(images(), 5, **OURS)):
         assert_options(lightning_batches(make_loader)[1])
+
+
+def check_the_lightning_example():
+    script = str(ROOT / "examples" / "with_lightning.py")
+    with mock.patch.multiple(sys, argv=[script], path=[str(ROOT / "examples"), *sys.path]):
+        assert runpy.run_path(script, run_name="__main__")["loader"].stats().reused
 
 
 def check_fabric():
