@@ -67,7 +67,8 @@ def test_every_png_and_mode_survives_the_pool(same_through, monkeypatch):
 def test_uninitialised_pixels_are_never_pooled(tmp_path):
     (path,) = write_files(tmp_path, {"a.png": encode(picture(0).quantize(4), "PNG", bits=2)})
     with fetching(store := HarshStore()):
-        vision.decode_image(str(path))
+        for mode in ("UNCHANGED", "RGB_ALPHA", "GRAY_ALPHA"):
+            vision.decode_image(str(path), mode)
     assert not store.values
 
 

@@ -1,5 +1,6 @@
 """Decoders that are torch operators, from a tensor of bytes and some numbers to a tensor of pixels."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ from potluck.seams.decoders import arrays, media
 from potluck.seams.decoders.pooling import UNUSUAL, Call, Decoder
 from potluck.seams.fetch import Fetch
 
-_UNCHANGED, _GREYS = 0, (1, 2)  # Modes, as both libraries number them.
-_PACKED_PALETTES = (b"\1\3", b"\2\3", b"\4\3")  # A PNG's bit depth and colour type.
+_MODES, _UNCHANGED, _GREYS, _ALPHAS = range(5), 0, (1, 2), (2, 4)  # As both libraries number them.
+_PALETTE = b"\3"  # A PNG's colour type, which follows its bit depth.
 
 
 def is_unobserved() -> bool:
@@ -22,8 +23,7 @@ class Operator:
     def __init__(self, name: str, build: str) -> None:
         layout = (media.is_whole_image, arrays.pack_tensor, arrays.unpack_tensor)
         self.decoder = Decoder(name, build, media.image_refusal, *layout)
-        self._by_mode = dict.fromkeys(_GREYS, Decoder(name, build, _refusal_in_grey, *layout))
-        self._by_mode[_UNCHANGED] = Decoder(name, build, _refusal_unchanged, *layout)
+        self._by_mode = {mode: Decoder(name, build, partial(_refusal, mode), *layout) for mode in _MODES}
 
     def __call__(self, fetch: Fetch, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.decoder.attends(fetch):
@@ -45,15 +45,12 @@ class Operator:
         return Call(fetch, self._by_mode.get(flags[0], self.decoder), flags, own, decode)
 
 
-def _refusal_in_grey(head: bytes, size: int) -> str | None:
-    return (
-        "the library warns that WebP has no grey" if media.is_webp(head) else media.image_refusal(head, size)
-    )
-
-
-def _refusal_unchanged(head: bytes, size: int) -> str | None:
-    if head[1:4] == b"PNG" and head[24:26] in _PACKED_PALETTES:
-        return "the library leaves part of such a palette image uninitialised"
+def _refusal(mode: int, head: bytes, size: int) -> str | None:
+    if mode in _GREYS and media.is_webp(head):
+        return "the library warns that WebP has no grey"
+    palette = head[1:4] == b"PNG" and head[25:26] == _PALETTE
+    if palette and (mode in _ALPHAS or (mode == _UNCHANGED and head[24] < 8)):
+        return "in this mode, part of a palette image may be left uninitialised"
     return media.image_refusal(head, size)
 
 
