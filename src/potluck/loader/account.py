@@ -8,9 +8,13 @@ from potluck.client.job import Job
 from potluck.client.store import Ticket
 from potluck.loader.epoch import Epoch, Seed
 from potluck.loader.explain import Explanation, explain, merge
-from potluck.loader.options import checked_share, is_tuned
+from potluck.loader.failures import Losses
+from potluck.loader.options import checked_device, checked_share, is_tuned
+from potluck.loader.progress import Progress
 from potluck.loader.samples import Samples
+from potluck.loader.state import Place, State
 from potluck.loader.steering import Steering
+from potluck.loader.transfer import Transfer, resolved
 from potluck.machine import forks
 from potluck.machine.notices import say_once
 from potluck.machine.sizes import Size
@@ -24,12 +28,16 @@ class Account:
         self._home, self._memory = home, memory
         self._job: Job | None = None
         self._samples: Samples | None = None
-        self._seed: Seed | None = None
+        self._transfer: Transfer | None = None
         self._steering: Steering | None = None
         self._chains: dict[bytes, tuple[Note, ...]] = {}
         self._outdated = self._pooled = False
         self._keeps_order: str | None = None
         self.tally = Tally()
+        self.seed: Seed | None = None
+        self.progress: Progress | None = None  # Of the latest epoch.
+        self.resumption: State | None = None  # Loaded, for the next iterator.
+        self.losses = Losses()
         self.samples = 0
         self.waited_s = 0.0
 
@@ -48,6 +56,14 @@ class Account:
             self._steering = Steering(self._home.folder, max(1, loader.prefetch_factor))
         return self._steering
 
+    def transfer(self, loader: Any) -> Transfer | None:
+        if (device := checked_device(loader.device)) is None:
+            return None
+        device = resolved(device)
+        if self._transfer is None or self._transfer.device != device:
+            self._transfer = Transfer(device)
+        return self._transfer
+
     def setting(self, loader: Any) -> tuple[int, int | None]:
         """The workers and the prefetch factor, as they are now."""
         if self._steering is None or not is_tuned(loader):
@@ -61,7 +77,7 @@ class Account:
         pooled = share != "none" and not (self._memory and not self._memory.amount)
         if self._samples is None and share != "none":
             self._samples = Samples(loader.dataset)
-        seed = self._seed = self._seed or Seed(base_seed)
+        seed = self.seed = self.seed or Seed(base_seed)
         seed.epoch += 1
         samples = self._samples or Samples(())
         tuned_depth = self.steering(loader).controller.depth if tuned else None
@@ -76,12 +92,12 @@ class Account:
         self._pooled = ticket is not None
         return epoch, ticket
 
-    def start(self, epoch: Epoch, indices: Iterator[Any]) -> None:
-        epoch.start(indices, self._job, self.tally)
+    def start(self, epoch: Epoch, indices: Iterator[Any], place: Place | None) -> None:
+        epoch.start(indices, self._job, self.tally, place)
 
     def explain(self, share: str) -> Explanation:
-        heading = [f"share={share!r}" + ("" if self._pooled or self._seed is None else ", with no pool")]
-        if share in ("order", "all") and self._seed is not None:
+        heading = [f"share={share!r}" + ("" if self._pooled or self.seed is None else ", with no pool")]
+        if share in ("order", "all") and self.seed is not None:
             kept = f"The order is the sampler's, because {self._keeps_order}."
             heading.append(
                 kept if self._keeps_order else f"{self.tally.reordered:,} samples have been reordered."

@@ -68,7 +68,8 @@ class AutoIterator(ParallelIterator):
             self._crew.board.clear()
             self._crew.epoch = self._epochs, self._begin_epoch(loader)
         self._lookahead = Lookahead(self._sampler_iter, self._index_sampler, self._epoch.number)
-        self._account.start(self._epoch, self._lookahead)
+        self._start_tasks(loader, self._lookahead, self._lookahead.note_delivery)
+        self._numbers = {}
         self._schedule = Schedule([_BOARD], 1, self._in_order)
         self._posted = 0
         self._sampler_end: BaseException | None = None
@@ -89,9 +90,7 @@ class AutoIterator(ParallelIterator):
         if delivered_at is not None:  # The loader's own work counts as step: no worker could take it over.
             self._controller.note_step(self._delivered_at - delivered_at - self._waited_s)
         self._controller.note_wait(self._waited_s, first=delivered_at is None)
-        if outcome.error is not None:
-            outcome.error.reraise()
-        return outcome.batch, outcome.samples
+        return self._hand_out(outcome)
 
     def _next_outcome(self) -> Outcome:
         while self._hear(0):
@@ -115,7 +114,7 @@ class AutoIterator(ParallelIterator):
                 answered_at = time.monotonic()
         return outcome
 
-    def _hear(self, patience_s: float) -> Outcome | None:
+    def _hear(self, patience_s: float | None) -> Outcome | None:
         outcome = (self._pinners[0] if self._pinners else self._crew).receive(patience_s)
         if outcome is not None and outcome.news is not None:
             self._account.add(outcome.tally)
@@ -158,13 +157,15 @@ class AutoIterator(ParallelIterator):
         """An error of the sampler's waits for its turn, so the same batches come before it at any depth."""
         while self._sampler_end is None and self._schedule.in_flight < self._controller.depth:
             try:
-                task = Task(next(self._task_numbers), dumps(self._epoch.next_task()))
+                number, work = self._tasks.next()
+                task = Task(next(self._task_numbers), dumps(work))
             except StopIteration:
                 self._sampler_end, self._controller.epoch_batches = StopIteration(), max(1, self._posted)
             except Exception as error:
                 self._sampler_end = error
             else:
                 self._posted += 1
+                self._numbers[task.number] = number
                 self._schedule.assign(task.number)
                 self._crew.board.post(Post(task, *self._crew.epoch))
         if self._posted > (self._controller.epoch_batches or math.inf):

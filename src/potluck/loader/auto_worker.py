@@ -20,6 +20,8 @@ def main(hire: Hire, briefs: list[Brief], tasks: socket.socket, sock: socket.soc
 
 
 class _AutoWorker(Worker):
+    _leaves_marks = False
+
     def __init__(self, hire: Hire, brief: Brief, wire: Wire, tasks: socket.socket) -> None:
         super().__init__(hire.number, brief, wire)
         tasks.setblocking(False)

@@ -169,7 +169,9 @@ class Crew:
         return True
 
     def _open(self, member: Member, message: Any, files: list[Descriptor]) -> Outcome:
-        return _unpacked(message, files, member.shelf)
+        outcome = _unpacked(message, files, member.shelf)
+        outcome.worker, outcome.changes, outcome.skips = member.key, message.changes, message.skips
+        return outcome
 
 
 def _unpacked(answer: Answer, files: list[Descriptor], shelf: Shelf) -> Outcome:

@@ -7,13 +7,14 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from potluck.client.home import Home
-from potluck.loader import options
+from potluck.loader import options, resume
 from potluck.loader.account import Account
 from potluck.loader.auto import AutoIterator
 from potluck.loader.explain import Explanation
 from potluck.loader.local import LocalIterator
 from potluck.loader.parallel import ParallelIterator
 from potluck.loader.stats import Stats
+from potluck.loader.transfer import Carried
 from potluck.machine.environment import pool_memory
 from potluck.machine.linux import unsupported
 from potluck.machine.notices import say_once
@@ -106,6 +107,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         workers, prefetch_factor = account.setting(self)
         return Stats(
             samples=account.samples,
+            skipped=account.losses.skipped,
             decoded=tally.decoded,
             reused=tally.reused,
             fused=tally.fused,
@@ -119,12 +121,36 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             left_alone=dict(tally.left_alone),
         )
 
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest epoch stands, as of the last batch handed out. It changes nothing."""
+        return {} if self._lacks("resuming") else resume.save(self, self._account)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next iterator go on from there. It also sets the global generators of the CPU.
+
+        Raises:
+            ValueError: The state is damaged, too new, or from a loader with other batches.
+        """
+        if not (isinstance(state_dict, dict) and not state_dict) and not self._lacks("resuming"):
+            resume.load(self, self._account, state_dict)
+
+    def _lacks(self, feature: str) -> bool:
+        if reason := "POTLUCK_DISABLE is set" if self._disabled else unsupported():
+            say_once(feature, f"{feature} does nothing, because {reason}.")
+        return bool(reason)
+
+    def _torchs_iterator(self) -> Any:
+        if self.on_error == "skip":
+            self._lacks('on_error="skip"')
+        transfer, batches = self._account.transfer(self), super()._get_iterator()
+        return Carried(batches, transfer) if transfer else batches
+
     def _get_iterator(self) -> Any:
         if self._disabled:
-            return super()._get_iterator()
+            return self._torchs_iterator()
         if reason := unsupported():
             say_once("unsupported", f"using torch's own loader, because {reason}.")
-            return super()._get_iterator()
+            return self._torchs_iterator()
         if self.num_workers == 0:
             return LocalIterator(self, self._account)
         if options.is_tuned(self):

@@ -1,17 +1,22 @@
 """What `share` means for one epoch: where its indices come from, and how its samples are seeded."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler, IterableDataset, SubsetRandomSampler
 
 from potluck.client.job import Job
 from potluck.loader import reorder
+from potluck.loader.options import checked_on_error
 from potluck.loader.samples import Samples
 from potluck.loader.seeding import Seeder, Seeds, name_of
+from potluck.loader.spares import Reserve, Spares
+from potluck.loader.state import Place
 from potluck.protocol import messages as m
 from potluck.steps.tally import Tally
 
@@ -25,6 +30,7 @@ class Seed:
     job: int  # The base seed that torch's loader would draw for the first epoch.
     epoch: int = -1
     round: m.Round | None = None  # Its last one under `share="all"`.
+    resumes_round: bool = False  # Whether the next epoch is the rest of that round.
 
 
 class Epoch:
@@ -63,7 +69,13 @@ class Epoch:
             self._batch_size,
             seed.epoch * loader.persistent_workers,
         )
-        self._seeder: Seeder | None = None
+        self._index_sampler = loader._index_sampler
+        self._skips = checked_on_error(loader.on_error) == "skip" and not is_stream
+        self._shared: reorder.SharedEpoch | None = None
+        self._reserve: Reserve | None = None
+        self._taken: NDArray[np.bool_] | None = None
+        self.seeder: Seeder | None = None
+        self.names: list[int] = []  # What the last task's seeds were counted by.
 
     def announcement(self) -> m.EpochBegan:
         seed, last = self._seed, self._seed.round
@@ -77,35 +89,66 @@ class Epoch:
             in_flight=min(self._ahead * max(batch_size, 1), m.MOST_SAMPLES),
             luck=xxhash.xxh3_64_hexdigest(repr(luck).encode()),
             seed=last.seed if last else seed.job,
-            round=last.number + 1 if last else 0,
+            round=last.number + (not seed.resumes_round) if last else 0,
         )
 
-    def start(self, indices: Iterator[Any], job: Job | None, tally: Tally) -> None:
-        """`job` has announced the epoch."""
-        self._indices = indices
-        if not self._seeds_samples:
-            return
+    def start(self, indices: Iterator[Any], job: Job | None, tally: Tally, place: Place | None) -> None:
+        """`job` has announced the epoch. With a `place`, it is resumed."""
         salt: tuple[int, ...] = (self._seed.job, self._rank, self._seed.epoch)
         if self.share == "all":
-            own = self.announcement()
-            group = self._seed.round = (job and job.round) or m.Round(own.seed, own.round)
-            salt = (group.seed, group.number)
-        self._seeder = Seeder(salt, self._size)
-        if self._shares_order and self.keeps_order is None and job is not None:
-            self._indices = iter(reorder.SharedEpoch(indices, self._batch_size, self._samples, job, tally))
+            salt = self._join_round(job)
+        self._seed.resumes_round = False
+        if place and place.taken is not None:
+            indices = self._without(place.taken, indices)
+        if self._seeds_samples:
+            self.seeder = Seeder(salt, self._size)
+        if self.seeder and place:
+            self.seeder.resume(place.anchor if place.taken is None else place.delivered, place.occurrences)
+        counted = place is not None and place.taken is None and place.delivered > 0
+        if self._shares_order and self.keeps_order is None and job is not None and not counted:
+            self._shared = reorder.SharedEpoch(indices, self._batch_size, self._samples, job, tally)
+            indices = iter(self._shared)
+        if self._skips:
+            indices = self._reserve = Reserve(indices, self._index_sampler, self._batched, salt)
+        self._indices = indices
 
-    def next_task(self) -> tuple[Any, Seeds | None]:
+    @property
+    def is_reordered(self) -> bool:
+        return self._shared is not None and self._shared.is_rearranging
+
+    def taken(self) -> NDArray[np.bool_]:
+        """For each index, whether it was delivered before the epoch was resumed."""
+        return np.zeros(self._samples.length, np.bool_) if self._taken is None else self._taken
+
+    def next_task(self, number: int, instead: Any = None) -> tuple[Any, Seeds | None, Spares | None]:
+        """`instead` is what the sampler gave here before the epoch was resumed."""
         indices = next(self._indices)
-        if self._seeder is None:
-            return indices, None
+        if instead is not None:
+            indices = instead
+        spares = self._reserve.spares(number) if self._reserve else None
+        if self.seeder is None:
+            return indices, None, spares
         if self._batched and not hasattr(indices, "__len__"):
             indices = list(indices)
         names = [name_of(index) for index in indices] if self._batched else [name_of(indices)]
         numbers = self._numbers(names) if self._shares_order else None
         # The jobs of a group may reach one sample by different indices.
-        seeds = self._seeder.seeds(numbers if numbers and self.share == "all" else names)
+        self.names = numbers if numbers and self.share == "all" else names
+        seeds = self.seeder.seeds(self.names)
         witnesses = {place: n for place, n in enumerate(numbers or []) if not n % _WITNESS_EVERY}
-        return indices, seeds._replace(common=self.share == "all", witnesses=witnesses)
+        return indices, seeds._replace(common=self.share == "all", witnesses=witnesses), spares
+
+    def _join_round(self, job: Job | None) -> tuple[int, int]:
+        own, groups = self.announcement(), job.round if job and not self._seed.resumes_round else None
+        group = self._seed.round = groups or m.Round(own.seed, own.round)
+        return group.seed, group.number
+
+    def _without(self, bits: bytes, indices: Iterator[Any]) -> Iterator[Any]:
+        self._taken = np.unpackbits(np.frombuffer(bits, np.uint8)).astype(np.bool_)
+        taken, size = self._taken.data, self._batch_size
+        items = itertools.chain.from_iterable(indices) if size else indices
+        left = [index for index in items if not taken[index]]
+        return (left[start : start + size] for start in range(0, len(left), size)) if size else iter(left)
 
     def _numbers(self, names: list[int]) -> list[int] | None:
         if not names or max(names) >= self._samples.length:

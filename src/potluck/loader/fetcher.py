@@ -1,15 +1,23 @@
 """Turning indices into a batch by running the user's dataset, with the seams switched on."""
 
+import contextlib
+import functools
+import pickle
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import Subset
 
 from potluck.client.store import PoolStore, Ticket
+from potluck.loader.failures import Skips, shown
+from potluck.loader.generators import capture, restore
+from potluck.loader.marks import Mark, Trail, is_stateful
+from potluck.loader.rescue import Rescue, item_at
 from potluck.loader.seeding import Seeds, seed_all, seed_torch
+from potluck.loader.spares import Spares
 from potluck.loader.stacking import Stacker
 from potluck.protocol.messages import Report
 from potluck.seams import collate, patches
@@ -29,6 +37,7 @@ class Recipe:
     collate_fn: Callable[[Any], Any]
     drop_last: bool
     ranks: tuple[int, int]  # How many there are, and which one this is.
+    skips: bool = False
 
 
 class Cancelled(BaseException):
@@ -43,6 +52,17 @@ class Fetcher:
         self._ticket: Ticket | None = None
         self._store: PoolStore | None = None
         self.cancelled = False  # Set from another thread; takes effect between two samples.
+        self.trail = Trail(dataset)
+        self.rescue: Rescue | None = None  # The last batch's, if a sample raised.
+        self._may_be_spent = False
+
+    @property
+    def note(self) -> str | None:
+        return self.rescue.note if self.rescue else None
+
+    @property
+    def skips(self) -> Skips | None:
+        return self.rescue.skips if self.rescue else None
 
     def use_pool(self, ticket: Ticket | None) -> None:
         if ticket != self._ticket:
@@ -53,11 +73,46 @@ class Fetcher:
     def start_epoch(self) -> None:
         self._surveyor, self._survey_at = Surveyor(), 0.0
         if self._recipe.is_stream:
-            self._stream, self._stream_ended = iter(self._dataset), False
+            opening = (capture(),)
+            self._stream, self._position = iter(self._dataset), 0
+            self.trail.begin(self._stream, opening)
 
-    def fetch(self, indices: Any, seeds: Seeds | None, tally: Tally) -> tuple[Any, int]:
+    def resume(self, mark: Mark | None) -> None:
+        """Instead of the first `start_epoch`."""
+        mark = mark or Mark()
+        own = pickle.loads(mark.own) if mark.own else {}
+        if "dataset" in own and is_stateful(self._dataset):
+            self._dataset.load_state_dict(own["dataset"])
+        if mark.opening or mark.fetches:
+            self._resume_stream(mark, own)
+            mark.restore_generators()
+        else:
+            mark.restore_generators()
+            self.start_epoch()
+            self._may_be_spent = "dataset" in own
+
+    def _resume_stream(self, mark: Mark, own: dict[str, Any]) -> None:
+        for generators in mark.opening[:1]:
+            restore(generators)
+        self.start_epoch()
+        if own:
+            if "stream" in own and is_stateful(self._stream):
+                self._stream.load_state_dict(own["stream"])  # type: ignore[attr-defined]
+            self.trail.fetches, self.trail.ended = mark.fetches, mark.ended
+            self._position = mark.fetches * mark.width
+            return
+        for generators in mark.opening[1:]:
+            restore(generators)
+        for _ in range(mark.fetches):
+            with contextlib.suppress(Exception):  # It was raised in its time.
+                self.fetch([None] * mark.width, None, None, Tally())
+
+    def fetch(
+        self, indices: Any, seeds: Seeds | None, spares: Spares | None, tally: Tally
+    ) -> tuple[Any, int]:
         """The batch, and how many samples are in it. Raises StopIteration at the end of a stream."""
         patches.install()
+        self.rescue, self._spares = None, spares
         fetch = Fetch(self._store, tally, self._surveyor)
         # Another thread's draws could come between a generator's state and the steps that it stands for.
         alone = threading.active_count() <= (2 if self._stacker else 1)
@@ -69,7 +124,7 @@ class Fetcher:
                 if self._recipe.batched and type(indices) is list:
                     self._prepare(fetch, len(indices))
                 samples = (
-                    self._from_stream(indices)
+                    self._from_stream(indices, fetch)
                     if self._recipe.is_stream
                     else self._from_map(indices, seeds, fetch)
                 )
@@ -80,6 +135,8 @@ class Fetcher:
         finally:
             if self._stacker:
                 self._stacker.expect(0)
+            if self.rescue:
+                self.rescue.close()
             self._report(fetch)
 
     def _report(self, fetch: Fetch) -> None:
@@ -106,20 +163,28 @@ class Fetcher:
             fetch.outlet = self._stacker.next_row
 
     def _from_map(self, indices: Any, seeds: Seeds | None, fetch: Fetch) -> Any:
-        dataset = self._dataset
         if not self._recipe.batched:
-            return self._each(dataset, [indices], seeds, fetch)[0]
-        while seeds and _is_plain_subset(dataset):  # Its `__getitems__` is only a loop.
-            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+            return self._each([], self._dataset, [indices], seeds, fetch)[0]
+        dataset, subsets = self._dataset, []
+        while _is_plain_subset(dataset):  # Its `__getitems__` is only a loop.
+            subsets.append(dataset.indices)
+            dataset = dataset.dataset
         if getattr(dataset, "__getitems__", None):
-            if seeds:
-                seed_all(seeds.batch)
-            return dataset.__getitems__(indices)
-        return self._each(dataset, indices, seeds, fetch)
+            return self._together(subsets, dataset, indices, seeds, fetch)
+        return self._each(subsets, dataset, indices, seeds, fetch)
 
-    def _each(self, dataset: Any, indices: Iterable[Any], seeds: Seeds | None, fetch: Fetch) -> list[Any]:
+    def _each(
+        self, subsets: list[Any], dataset: Any, indices: Any, seeds: Seeds | None, fetch: Fetch
+    ) -> list[Any]:
         fetch.reseeds = seeds is not None
         seed = seed_torch if fetch.sealed_chains else seed_all  # Such chains draw from nothing else.
+
+        def load_instead(place: int, index: Any, attempt: int) -> Any:
+            self._begin_another(fetch)
+            if seeds:
+                seed(seeds.samples[place] ^ attempt << 1)
+            return dataset[_within(subsets, index)]
+
         samples = []
         for place, index in enumerate(indices):
             if self.cancelled:
@@ -127,25 +192,100 @@ class Fetcher:
             if seeds:
                 seed(seeds.samples[place])
                 fetch.sample = seeds.witnesses.get(place)
-            samples.append(dataset[index])
+            fetch.last_file = None
+            try:
+                samples.append(dataset[_within(subsets, index) if subsets else index])
+            except Exception as error:
+                rescue = self._blame(f"index {shown(index)}", error, fetch)
+                if self._spares is None:
+                    raise
+                load = functools.partial(load_instead, place)
+                samples.append(rescue.replace(error, place, list(indices), load)[1])
         return samples
 
-    def _from_stream(self, places: Iterable[None]) -> Any:
-        if self._stream_ended:
+    def _together(
+        self, subsets: list[Any], dataset: Any, indices: Any, seeds: Seeds | None, fetch: Fetch
+    ) -> Any:
+        """`__getitems__` may return anything, so it is asked for a whole batch again once that is mended."""
+
+        def load(some: Any) -> Any:
+            self._begin_another(fetch)
+            if seeds:
+                seed_all(seeds.batch)
+            try:
+                return dataset.__getitems__([_within(subsets, index) for index in some] if subsets else some)
+            except Exception as error:
+                self._blame(f"one of the indices {shown(some)}", error, fetch)
+                raise
+
+        try:
+            return load(indices)
+        except Exception:
+            if self._spares is None or self.rescue is None:
+                raise
+            rescue, batch, mended = self.rescue, list(indices), list(indices)
+        for place, index in enumerate(batch):
+            try:
+                load([index])
+            except Exception as error:
+                mended[place] = rescue.replace(error, place, batch, lambda other, _: load([other]))[0]
+        rescue.note = None
+        return load(mended)
+
+    def _begin_another(self, fetch: Fetch) -> None:
+        if self.cancelled:
+            raise Cancelled
+        fetch.last_file = fetch.sample = None
+
+    def _blame(self, sample: str, error: Exception, fetch: Fetch) -> Rescue:
+        self.rescue = self.rescue or Rescue(fetch, self._spares)
+        self.rescue.blame(sample, error)
+        return self.rescue
+
+    def _from_stream(self, places: Any, fetch: Fetch) -> Any:
+        trail = self.trail
+        trail.note_fetch(len(places) if self._recipe.batched else 1)
+        if trail.ended:
             raise StopIteration
         if not self._recipe.batched:
-            return next(self._stream)
+            return self._next_item(fetch)
         samples = []
         try:
             for _ in places:
                 if self.cancelled:
                     raise Cancelled
-                samples.append(next(self._stream))
+                samples.append(self._next_item(fetch))
         except StopIteration:
-            self._stream_ended = True
+            trail.ended = True
             if not samples or self._recipe.drop_last:
                 raise StopIteration from None
         return samples
+
+    def _next_item(self, fetch: Fetch) -> Any:
+        position, fetch.last_file = self._position, None
+        self._position += 1
+        try:
+            return next(self._stream)
+        except StopIteration:
+            if position or not self._may_be_spent:
+                raise
+        except Exception as error:
+            rescue = self._blame(item_at(position), error, fetch)
+            if not self._recipe.skips:
+                raise
+            item, failed = rescue.next_of(self._stream, position, error)
+            self._position += failed
+            return item
+        # The state that it was resumed with was that of the last epoch's end.
+        self._stream, self._position, self._may_be_spent = iter(self._dataset), 0, False
+        self.trail.follow(self._stream)
+        return self._next_item(fetch)
+
+
+def _within(subsets: list[Any], index: Any) -> Any:
+    for indices in subsets:
+        index = indices[index]
+    return index
 
 
 def _is_plain_subset(dataset: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +13,14 @@ from torch.utils.data.graph_settings import apply_random_seed
 from potluck.client.store import Ticket
 from potluck.loader.account import Account
 from potluck.loader.fetcher import Recipe
+from potluck.loader.generators import capture, restore
+from potluck.loader.lookahead import is_torchs
+from potluck.loader.marks import Marks
+from potluck.loader.options import checked_on_error
 from potluck.loader.pinning import device_to_pin_for
+from potluck.loader.progress import Progress, Tasks
+from potluck.loader.reader import Reader, generators_of
+from potluck.loader.reorder import sampler_of
 
 
 class BaseIterator:
@@ -29,16 +36,31 @@ class BaseIterator:
         is_pipe = isinstance(self._dataset, IterDataPipe)
         self._pipe_group: Any = dist.new_group(backend="gloo") if distributed and is_pipe else None
         self._pipe_seed: int | None = None
+        self._transfer = account.transfer(loader)
+        state = self._resumption = account.resumption
+        self._place = state.place if state else None
+        self._marks = Marks(state.marks if state else {})
+        # Catching up disturbs the generators. Afterwards they are as they were when the state was saved.
+        self._generators = (
+            (state.generators or capture(generators_of(loader))) if state and state.place else None
+        )
         self._seed_pipe(loader)
         self._pin_device = device_to_pin_for(loader)
-        self._start_sampler(loader)
-        self._base_seed = _draw_seed(loader.generator)
+        # An epoch that is resumed, or a later one of persistent workers, has made its first draws before.
+        base_seed = state.base_seed if state and (state.place or loader.persistent_workers) else None
+        self._goes_on = base_seed is not None or self._place is not None
+        if not loader.num_workers:
+            self._start_sampler(loader)
+        elif not self._goes_on:
+            iter(self._index_sampler)  # torch drops its first iterator, which may have drawn.
+        self._base_seed = _draw_seed(loader.generator) if base_seed is None else base_seed
         self._recipe = Recipe(
             is_stream=isinstance(self._dataset, IterableDataset),
             batched=loader._auto_collation,
             collate_fn=loader.collate_fn,
             drop_last=loader.drop_last,
             ranks=(dist.get_world_size(), dist.get_rank()) if distributed else (1, 0),
+            skips=checked_on_error(loader.on_error) == "skip",
         )
 
     def __iter__(self) -> Iterator[Any]:
@@ -59,6 +81,7 @@ class BaseIterator:
         finally:
             self._account.waited_s += time.perf_counter() - began
         self._account.count(samples)
+        self._account.losses.loaded += samples
         self._num_yielded += 1
         if self._recipe.is_stream and self._stated_length is not None:
             self._warn_if_too_long(self._stated_length)
@@ -69,7 +92,7 @@ class BaseIterator:
         raise NotImplementedError
 
     def _start_sampler(self, loader: Any) -> None:
-        self._sampler_iter = iter(self._index_sampler)
+        self._sampler_iter = Reader(loader, self._resumption)
         self._stated_length: int | None = loader._IterableDataset_len_called
         self._num_yielded = 0
         self._finished = False
@@ -80,9 +103,27 @@ class BaseIterator:
         )
         return ticket
 
+    def _start_tasks(
+        self, loader: Any, indices: Iterator[Any], on_skip: Callable[[], None] = lambda: None
+    ) -> None:
+        account, place = self._account, self._place
+        account.start(self._epoch, indices, place)
+        self._progress = Progress(self._sampler_iter.notes, self._base_seed, self._pipe_seed, self._marks)
+        self._progress.keeps_waiting = not is_torchs(sampler_of(self._index_sampler))
+        self._tasks = Tasks(self._epoch, self._progress, self._recipe.is_stream)
+        account.losses.begin_epoch()
+        if place:
+            self._tasks.catch_up(place, on_skip)
+            self._num_yielded = place.delivered
+            account.losses.loaded = place.delivered * (loader.batch_size or 1)
+        if self._generators:
+            restore(self._generators, generators_of(loader))
+        account.progress, account.resumption = self._progress, None
+        self._resumption = self._place = self._generators = None
+
     def _finish_epoch(self) -> None:
         if not self._finished:
-            self._finished = True
+            self._finished = self._progress.finished = True
             self._account.finish_epoch()
 
     def _seed_pipe(self, loader: Any) -> None:
@@ -91,7 +132,8 @@ class BaseIterator:
             seed = torch.tensor(_draw_seed(loader.generator))
             if self._pipe_group is not None:
                 dist.broadcast(seed, src=0, group=self._pipe_group)
-            self._pipe_seed = int(seed)
+            saved = self._place.pipe_seed if self._place else None
+            self._pipe_seed = int(seed) if saved is None else saved
             apply_random_seed(self._dataset, torch.Generator().manual_seed(self._pipe_seed))
 
     def _warn_if_too_long(self, length: int) -> None:

@@ -7,6 +7,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data.graph_settings import apply_sharding
 
 from potluck.loader.account import Account
+from potluck.loader.failures import add_note
 from potluck.loader.fetcher import Fetcher
 from potluck.loader.iterator import BaseIterator
 from potluck.loader.pinning import pin
@@ -23,19 +24,41 @@ class LocalIterator(BaseIterator):
             apply_sharding(self._dataset, *self._recipe.ranks)
         self._fetcher = Fetcher(self._dataset, self._recipe)
         self._fetcher.use_pool(self._begin_epoch(loader))
-        self._fetcher.start_epoch()
-        account.start(self._epoch, self._sampler_iter)
+        self._fetcher.resume(self._marks.consumed.get(0))
+        self._start_tasks(loader, self._sampler_iter)
+        if self._recipe.is_stream:
+            self._progress.trail = self._fetcher.trail
 
     def _next_batch(self) -> tuple[Any, int]:
         tally = Tally()
         try:
-            indices, seeds = self._epoch.next_task()
-            with generators_restored() if seeds else contextlib.nullcontext():
-                batch, samples = self._fetcher.fetch(indices, seeds, tally)
+            batch, samples = self._fetch(tally)
         except StopIteration:
             self._fetcher.use_pool(None)
             self._finish_epoch()
             raise
         finally:
             self._account.add(tally)
-        return (batch if self._pin_device is None else pin(batch)), samples
+        if self._transfer and self._transfer.runs_ahead:
+            return self._transfer.carry(batch), samples
+        batch = batch if self._pin_device is None else pin(batch)
+        return (self._transfer.carry(batch) if self._transfer else batch), samples
+
+    def _fetch(self, tally: Tally) -> tuple[Any, int]:
+        """A fetch that is interrupted, as by Ctrl-C, does not count as delivered."""
+        number, (indices, seeds, spares) = self._tasks.next()
+        try:
+            with generators_restored() if seeds else contextlib.nullcontext():
+                batch, samples = self._fetcher.fetch(indices, seeds, spares, tally)
+        except Exception as error:
+            self._account_for(number, 0)
+            if not isinstance(error, StopIteration):
+                add_note(error, self._fetcher.note)
+            raise
+        self._account_for(number, samples)
+        return batch, samples
+
+    def _account_for(self, number: int | None, samples: int) -> None:
+        self._progress.deliver(number)
+        if skips := self._fetcher.skips:
+            self._account.losses.add(skips, samples)

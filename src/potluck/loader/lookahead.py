@@ -31,6 +31,10 @@ _DRAW_AT_ONCE = (
 )
 
 
+def is_torchs(sampler: object) -> bool:
+    return type(sampler) in _DRAW_AT_ONCE
+
+
 class Lookahead:
     """Yields what `indices` does, for one epoch."""
 

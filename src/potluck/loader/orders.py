@@ -1,14 +1,17 @@
 """What a loader and its workers send each other. They are one program, so this is pickled."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch._utils import ExceptionWrapper
 
 from potluck.client.store import Ticket
+from potluck.loader.failures import Skips
 from potluck.loader.fetcher import Recipe
+from potluck.loader.marks import Changes, Mark
 from potluck.loader.packing import Parcel
+from potluck.loader.transfer import Sent
 from potluck.steps.tally import Tally
 from potluck.tuning.controller_load import Effort
 
@@ -26,6 +29,7 @@ class Brief:
     prefetch_factor: int
     ticket: Ticket | None
     parent_pid: int
+    marks: dict[int, Mark] = field(default_factory=dict)  # Where resumed workers go on from.
 
 
 class Task(NamedTuple):
@@ -87,6 +91,8 @@ class Answer(NamedTuple):
     samples: int
     tally: Tally
     reading: Reading | None = None
+    changes: Changes | None = None
+    skips: Skips | None = None
 
 
 @dataclass
@@ -99,4 +105,9 @@ class Outcome:
     batch: Any = None
     samples: int = 0
     error: ExceptionWrapper | None = None
+    worker: int = 0
+    changes: Changes | None = None
+    mark: Mark | None = None  # The worker's, with those changes.
+    skips: Skips | None = None
+    sent: Sent | None = None  # Once the batch is on its way to the device.
     news: tuple[int, Reading | Ready | Left] | None = None  # With the serial of a tuned loader's worker.

@@ -1,5 +1,6 @@
 """Iterating with workers. The sampler is read exactly when torch reads it."""
 
+import contextlib
 import itertools
 import os
 import weakref
@@ -12,8 +13,9 @@ from potluck.loader.crew import Crew, Process
 from potluck.loader.iterator import BaseIterator
 from potluck.loader.orders import Brief, NewEpoch, Outcome
 from potluck.loader.packing import dumps
-from potluck.loader.pinning import Pinner
+from potluck.loader.pinning import Pinner, pin
 from potluck.loader.schedule import Schedule
+from potluck.loader.transfer import Transfer
 from potluck.loader.worker import GRACE_S
 from potluck.seams.warming import warm_up
 
@@ -30,6 +32,7 @@ class ParallelIterator(BaseIterator):
         self._timeout: float = loader.timeout
         self._persistent: bool = loader.persistent_workers
         self._task_numbers = itertools.count()  # Through all epochs, so that leftovers are recognised.
+        self._unanswered: set[int] = set()
         self._start_workers(loader)
         try:
             self._start_epoch(loader)
@@ -50,6 +53,11 @@ class ParallelIterator(BaseIterator):
     def _shutdown_workers(self) -> None:
         self._close()
 
+    def settle(self, wholly: bool) -> None:
+        """Wait for persistent workers to finish the tasks of abandoned epochs, or all, and so their draws."""
+        while self._close.alive and any(wholly or task < self._first_task for task in self._unanswered):
+            self._receive()
+
     def _start_workers(self, loader: Any) -> None:
         warm_up(self._dataset)
         brief = Brief(
@@ -62,14 +70,17 @@ class ParallelIterator(BaseIterator):
             prefetch_factor=loader.prefetch_factor,
             ticket=self._begin_epoch(loader),
             parent_pid=os.getpid(),
+            marks=dict(self._marks.consumed),
         )
         self._crew = self._new_crew(loader.multiprocessing_context or torch.multiprocessing)
         self._pinners: list[Pinner] = []
         self._close = weakref.finalize(self, _close, self._crew, self._pinners)
         try:
             self._fill_crew(brief)
-            if self._pin_device is not None:
-                self._pinners.append(Pinner(self._crew, self._pin_device))
+            if (transfer := self._transfer) and transfer.runs_ahead:
+                self._pinners.append(Pinner(self._crew, transfer.device.index, transfer.stage))
+            elif self._pin_device is not None:
+                self._pinners.append(Pinner(self._crew, self._pin_device, pin))
         except BaseException:
             self._close()
             raise
@@ -83,21 +94,32 @@ class ParallelIterator(BaseIterator):
 
     def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
         self._start_sampler(loader)  # For the second time in a first epoch, as torch does. It may draw.
-        self._seed_pipe(loader)
+        workers_seed = self._pipe_seed
+        if resuming or not self._goes_on:
+            self._seed_pipe(loader)
         if resuming:
             self._crew.broadcast(NewEpoch(self._pipe_seed, self._begin_epoch(loader)))
-        self._account.start(self._epoch, self._sampler_iter)
-        self._schedule: Schedule[Outcome] = Schedule(self._crew.numbers, self._depth, self._in_order)
+            self._marks.consumed = self._marks.between_epochs()
+        else:
+            self._pipe_seed = workers_seed
+        self._start_tasks(loader, self._sampler_iter)
+        self._numbers: dict[int, int | None] = {}  # Of the tasks in flight, within the epoch.
+        self._first_task = next(self._task_numbers)
+        workers, turn = self._crew.numbers, self._progress.turn
+        self._schedule: Schedule[Outcome] = Schedule(workers, self._depth, self._in_order, turn)
         for _ in range(self._depth):
             self._assign_next()
 
     def _assign_next(self) -> None:
         try:
-            indices = dumps(self._epoch.next_task())
+            number, work = self._tasks.next()
         except StopIteration:
             return
-        task = next(self._task_numbers)
+        task, indices = next(self._task_numbers), dumps(work)
         if (worker := self._schedule.assign(task)) is not None:
+            if number is not None:  # A stream that has ended answers no more.
+                self._numbers[task] = number
+                self._unanswered.add(task)
             self._crew.assign(worker, task, indices)
 
     def _next_batch(self) -> tuple[Any, int]:
@@ -110,19 +132,52 @@ class ParallelIterator(BaseIterator):
                 raise StopIteration
             self._receive()
         self._assign_next()
+        if outcome.mark:
+            self._marks.consumed[outcome.worker] = outcome.mark
+        self._progress.turn = outcome.worker + 1
+        return self._hand_out(outcome)
+
+    def _hand_out(self, outcome: Outcome) -> tuple[Any, int]:
+        self._progress.deliver(self._numbers.pop(outcome.number, None))
+        if outcome.skips:
+            self._account.losses.add(outcome.skips, outcome.samples)
         if outcome.error is not None:
             outcome.error.reraise()
-        return outcome.batch, outcome.samples
+        if (transfer := self._transfer) is None:
+            return outcome.batch, outcome.samples
+        if not transfer.runs_ahead:
+            return transfer.carry(outcome.batch), outcome.samples
+        batch = transfer.arrive(outcome.sent or transfer.send(outcome.batch))
+        self._send_ahead(transfer)
+        return batch, outcome.samples
+
+    def _send_ahead(self, transfer: Transfer) -> None:
+        """Only the next batch, since device memory is scarce. What fails here fails again in its own turn."""
+        with contextlib.suppress(Exception):
+            while self._schedule.peek() is None and self._hear(0):
+                pass
+            if (ahead := self._schedule.peek()) and ahead.error is None and ahead.sent is None:
+                ahead.sent, ahead.batch = transfer.send(ahead.batch), None
 
     def _receive(self) -> None:
-        outcome = (self._pinners[0] if self._pinners else self._crew).receive(self._timeout or None)
-        if outcome is None:
+        if self._hear(self._timeout or None) is None:
             raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+
+    def _hear(self, patience_s: float | None) -> Outcome | None:
+        if (outcome := (self._pinners[0] if self._pinners else self._crew).receive(patience_s)) is None:
+            return None
         self._account.add(outcome.tally)
-        if not outcome.ran_dry:
+        self._unanswered.discard(outcome.number)
+        outcome.mark = self._marks.receive(outcome.worker, outcome.changes or {})
+        if outcome.number < self._first_task:
+            self._marks.consumed[outcome.worker] = outcome.mark.between_epochs()
+        elif not outcome.ran_dry:
             self._schedule.complete(outcome.number, outcome)
         elif self._schedule.run_dry(outcome.number):
             self._assign_next()
+            if outcome.skips:  # Its last items failed.
+                self._account.losses.note(outcome.skips)
+        return outcome
 
     def _end_epoch(self) -> None:
         if not self._persistent and self._close.detach():

@@ -4,6 +4,7 @@ import copy
 import queue
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,9 +45,9 @@ def pin(batch: Any) -> Any:
 class Pinner:
     """Stands between a crew and the iterator, and pins in a thread of its own."""
 
-    def __init__(self, crew: Crew, device: int) -> None:
+    def __init__(self, crew: Crew, device: int, stage: Callable[[Any], Any]) -> None:
         self._crew = crew
-        self._device = device
+        self._device, self._stage = device, stage
         self._pinned: queue.SimpleQueue[Outcome | BaseException] = queue.SimpleQueue()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="potluck-pinner", daemon=True)
@@ -81,7 +82,7 @@ class Pinner:
         if (outcome := self._crew.receive(_POLL_S)) is None:
             return
         try:
-            outcome.batch = pin(outcome.batch)
+            outcome.batch = self._stage(outcome.batch)
         except Exception:
             outcome.batch = None
             outcome.error = ExceptionWrapper(where=f"in pin memory thread for device {self._device}")

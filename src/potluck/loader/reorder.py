@@ -59,6 +59,7 @@ class SharedEpoch:
         self._tally = tally
         self._sent = False  # Whether the server's picture of what is left is right.
         self._sendings = 0
+        self.is_rearranging = False  # Known from the first batch on.
 
     def __iter__(self) -> Iterator[Any]:
         chunks = self._chunks()
@@ -81,6 +82,7 @@ class SharedEpoch:
         plain = set(map(type, items)) == {int}
         indices = np.fromiter(items, np.int64 if plain else object, len(items))
         del items
+        self.is_rearranging = True
         for done in range(0, len(indices), size):
             places = self._next_places(ledger, min(size, len(indices) - done))
             moved = int(np.count_nonzero((places < done) | (places >= done + size)))

@@ -13,8 +13,9 @@ Result = TypeVar("Result")
 class Schedule(Generic[Result]):
     """One epoch. Tasks are numbered by the caller; a result with an unknown number is ignored."""
 
-    def __init__(self, workers: Iterable[int], depth: int, in_order: bool) -> None:
+    def __init__(self, workers: Iterable[int], depth: int, in_order: bool, turn: int = 0) -> None:
         self._turns = deque(workers)
+        self._turns.rotate(-turn)
         self._depth = depth
         self._in_order = in_order
         self._worker_of: dict[int, int] = {}  # Tasks that have not been handed out, oldest first.
@@ -53,6 +54,10 @@ class Schedule(Generic[Result]):
         self._turns.remove(worker)
         self._worker_of = {t: w for t, w in self._worker_of.items() if w != worker or t < task}
         return True
+
+    def peek(self) -> Result | None:
+        """What `take` would give."""
+        return self._results.get(next(iter(self._worker_of if self._in_order else self._results), -1))
 
     def take(self) -> Result | None:
         task = next(iter(self._worker_of if self._in_order else self._results), None)

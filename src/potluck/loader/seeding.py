@@ -24,6 +24,11 @@ class Seeds(NamedTuple):
     witnesses: Mapping[int, int] = {}  # By their place in the batch, samples whose file is to be reported.
 
 
+class Occurrences(NamedTuple):
+    table: bytes
+    others: dict[int, int]
+
+
 class Seeder:
     """For one epoch."""
 
@@ -39,6 +44,20 @@ class Seeder:
         samples = [self._seed(name, self._occurrence(name)) for name in names]
         return Seeds(samples, self._seed(self._batches, _BATCH))
 
+    def occurrences(self, without: list[int]) -> Occurrences:
+        table, others = np.array(self._table), self._others.copy()
+        for name in without:
+            (table if name < len(table) else others)[name] -= 1
+        return Occurrences(table.tobytes(), dict(others))
+
+    def resume(self, batches: int, saved: Occurrences | None) -> None:
+        self._batches = batches
+        if saved and len(saved.table) == self._table.nbytes:
+            self._table, self._others = (
+                np.frombuffer(saved.table, np.uint32).copy().data,
+                Counter(saved.others),
+            )
+
     def _occurrence(self, name: int) -> int:
         counts = self._table if name < len(self._table) else self._others
         counts[name] += 1
@@ -50,18 +69,18 @@ class Seeder:
 
 def name_of(index: Any) -> int:
     """A number for an index of any kind, the same in every process."""
-    plain = _plain(index)
-    if type(plain) is int and 0 <= plain < 1 << 63:
-        return plain
-    return xxhash.xxh3_64_intdigest(ascii(plain).encode())
+    simple = plain(index)
+    if type(simple) is int and 0 <= simple < 1 << 63:
+        return simple
+    return xxhash.xxh3_64_intdigest(ascii(simple).encode())
 
 
-def _plain(index: Any) -> Any:
+def plain(index: Any) -> Any:
     """Objects of other kinds all get one name, and are told apart by their occurrence."""
     if isinstance(index, torch.Tensor | np.ndarray | np.generic):
         return index.tolist()
     if isinstance(index, list | tuple):
-        return [_plain(item) for item in index]
+        return [plain(item) for item in index]
     if hasattr(index, "__index__"):
         return operator.index(index)
     return index if isinstance(index, str | bytes | float) else None

@@ -8,6 +8,7 @@ class Stats:
     """Totals since the loader was made. Decodes count when a worker returns them, so they can run ahead."""
 
     samples: int  # Handed to the caller.
+    skipped: int  # Samples that raised, and were replaced under `on_error="skip"`.
     decoded: int  # Files that this job decoded.
     reused: int  # Files that the pool spared it from decoding, and calls of marked functions likewise.
     fused: int  # Runs of steps that a kernel carried out.

@@ -22,6 +22,7 @@ from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
 
 from potluck.loader.buffers import Stock
+from potluck.loader.failures import NotedError
 from potluck.loader.fetcher import Cancelled, Fetcher
 from potluck.loader.orders import Answer, Brief, Freed, NewEpoch, Retire, Task
 from potluck.loader.packing import Parcel, pack
@@ -70,6 +71,8 @@ def _sending() -> Iterator[None]:
 
 
 class Worker:
+    _leaves_marks = True
+
     def __init__(self, number: int, brief: Brief, wire: Wire) -> None:
         self._number = number
         self._brief = brief
@@ -118,7 +121,7 @@ class Worker:
                 apply_sharding(brief.dataset, brief.worker_count * ranks, self._number * ranks + rank)
             if brief.init_fn is not None:
                 brief.init_fn(self._number)
-            self._fetcher.start_epoch()
+            self._fetcher.resume(brief.marks.get(self._number))
         except Exception:
             self._start_error = ExceptionWrapper(where=self._where)
 
@@ -139,19 +142,23 @@ class Worker:
         tally, error = Tally(), self._start_error
         parcel: Parcel | None = None
         files: list[Descriptor] = []
-        samples = 0
+        samples, seeds, self._fetcher.rescue = 0, None, None
         try:
             if error is None:
-                indices, seeds = pickle.loads(task.indices)
-                batch, samples = self._fetcher.fetch(indices, seeds, tally)
+                indices, seeds, spares = pickle.loads(task.indices)
+                batch, samples = self._fetcher.fetch(indices, seeds, spares, tally)
                 parcel, files = pack(batch, self._stock)
                 del batch  # Before the loader can free its buffers.
         except Exception as raised:
             self._ran_dry = isinstance(raised, StopIteration) and self._brief.recipe.is_stream
-            error = None if self._ran_dry else ExceptionWrapper(where=self._where)
+            error = None if self._ran_dry else NotedError(self._where, self._fetcher.note)
         if error is not None:
             parcel, files = self._pack_error(error)
-        self._hand_in(Answer(task.number, parcel, error is not None, samples, tally), files)
+        if skips := self._fetcher.skips:
+            skips.first.make_portable()
+        changes = self._fetcher.trail.changes(draws_matter=seeds is None) if self._leaves_marks else None
+        answer = Answer(task.number, parcel, error is not None, samples, tally, None, changes, skips)
+        self._hand_in(answer, files)
 
     def _hand_in(self, answer: Answer, files: list[Descriptor]) -> None:
         self._send(answer, files)

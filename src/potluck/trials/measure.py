@@ -189,4 +189,5 @@ class _Measurement:
             if plan.pool:
                 attributes["_account"] = Account(plan.pool, pool_memory())
             attributes["share"] = loader.share if plan.pool else "none"
+            attributes["device"] = None  # The trainer transfers, too.
         return copies.with_setting(loader, plan.setting, **attributes)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from potluck.client.home import Home
+from potluck.loader import DataLoader
 from potluck.loader.host import this_machine
 from potluck.machine.linux import unsupported
 from potluck.trials import copies, notes, result
@@ -53,7 +54,7 @@ def tune(
         search: `"fast"` needs few trials. `"grid"` tries every setting up to the maximums.
         step: The training step, as a function of a batch or as seconds for each batch. The result is then the
             fewest workers that keep it fed. A function is called many times on the same few batches.
-        device: Where batches go. The transfer counts in each trial's time.
+        device: Where batches go, by default the loader's own. The transfer counts in each trial's time.
         memory: A cap on the workers and their batches: bytes, or a size such as `"8GiB"` or `"25%"`. The
             machine's and the cgroup's limits always apply.
         seconds: The time budget. By default 25 for `"fast"`, and none for `"grid"`.
@@ -70,7 +71,8 @@ def tune(
     options = Options(search, memory, seconds, trial_seconds, max_workers, max_prefetch)
     if reason := unsupported():
         raise RuntimeError(f"tune() can't run here: {reason}.")
-    trainer = Trainer(step, device, loader.pin_memory)
+    own = loader.device if isinstance(loader, DataLoader) else None
+    trainer = Trainer(step, own if device is None else device, loader.pin_memory or own is not None)
     bench = Bench(loader, trainer, options.cap(), trial_seconds)
     with contextlib.closing(bench), trainer.generators_kept():
         return _Tuner(loader, options, trainer, bench, progress).run()
