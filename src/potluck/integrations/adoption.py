@@ -28,6 +28,8 @@ _SHIELDED = OPTIONS.keys() - {"share"}
 
 
 class _View:
+    _viewed: Any
+
     def __del__(self) -> None:
         """A subclass's own would stop the loader's workers."""
 

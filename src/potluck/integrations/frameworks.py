@@ -1,7 +1,7 @@
 """Keeping Potluck, and its options, in a loader that a framework rebuilds.
 
-Only the functions that rebuild are patched, once the program has imported them. They do nothing new to a
-loader that is not Potluck's.
+A framework is patched once the program has imported it. The patches do nothing to a loader that is not
+Potluck's.
 """
 
 import functools
@@ -24,6 +24,7 @@ _REBUILDERS = {
 def watch() -> None:
     for name in _REBUILDERS:
         when_imported(name, _patch)
+    when_imported("accelerate.data_loader", _patch_adapter)
 
 
 def _patch(module: ModuleType) -> None:
@@ -58,7 +59,7 @@ def _carry_over(original: Any, rebuilt: Any) -> None:
     from potluck.integrations import adoption
     from potluck.loader import DataLoader
 
-    old, new = _layers(original)[-1], _layers(rebuilt)[-1]
+    old, new = _innermost(original), _innermost(rebuilt)
     if not isinstance(old, DataLoader) or old is new:
         return
     if not isinstance(new, DataLoader) and type(new) is not TorchLoader:
@@ -69,15 +70,42 @@ def _carry_over(original: Any, rebuilt: Any) -> None:
         setattr(adoption.view_of(new), name, getattr(adoption.view_of(old), name))
     if new.dataset is old.dataset:
         vars(new)["_account"] = old._account  # One job, whose totals the user's own loader shows.
-    for adapter in _layers(rebuilt)[:-1]:
-        # accelerate's takes the state when it is built, but only from a loader that has one then.
-        if hasattr(new, "state_dict") and "base_dataloader" in vars(adapter):
-            vars(adapter)["dl_state_dict"] = new.state_dict()
 
 
-def _layers(loader: Any) -> list[Any]:
-    """From accelerate's wrappers, if any, down to the loader that does the work."""
+def _innermost(loader: Any) -> Any:
+    """The loader that does the work, inside accelerate's wrappers if there are any."""
     names = getattr(loader, "__dict__", {})
     is_wrapper = type(loader).__module__.startswith("accelerate.")
     inner = names.get("base_dataloader", names.get("_loader")) if is_wrapper else None
-    return [loader] if inner is None else [loader, *_layers(inner)]
+    return loader if inner is None else _innermost(inner)
+
+
+def _patch_adapter(module: ModuleType) -> None:
+    """accelerate would take a state at every batch, which costs time although nobody has asked for it."""
+    adapter: Any = vars(module).get("DataLoaderAdapter")
+    if not hasattr(adapter, "_update_state_dict"):
+        return
+    update, state_dict = adapter._update_state_dict, adapter.state_dict
+
+    def note_place(self: Any) -> None:
+        if _is_ours(self.base_dataloader):
+            self._reads_ahead = not self.end_of_dataloader
+        else:
+            update(self)
+
+    def state_between_epochs(self: Any) -> Any:
+        if not _is_ours(self.base_dataloader):
+            return state_dict(self)
+        if vars(self).get("_reads_ahead"):
+            raise RuntimeError(
+                "accelerate reads a batch ahead, so a state from within an epoch would lose that batch. "
+                "Take the state between epochs, or resume with accelerate.skip_first_batches()."
+            )
+        return self.base_dataloader.state_dict()
+
+    adapter._update_state_dict, adapter.state_dict = note_place, state_between_epochs
+
+
+def _is_ours(loader: object) -> bool:
+    ours = getattr(sys.modules.get("potluck.loader"), "DataLoader", None)
+    return ours is not None and isinstance(loader, ours)

@@ -5,6 +5,7 @@ import sys
 from unittest import mock
 
 import accelerate  # Before Potluck, and Lightning after it: either order must do.
+import pytest
 import torch
 from common import assert_equal, epochs, images, notices, seed
 from torch.utils.data import DataLoader as TorchLoader
@@ -113,6 +114,21 @@ def check_accelerate():
     assert_options(prepared.base_dataloader)
     assert_options(accelerator.skip_first_batches(prepared, 1).base_dataloader)
     assert len(list(prepared)) == 5
+
+
+def check_accelerate_takes_a_state_only_when_asked():
+    def prepared():
+        return accelerate.Accelerator(cpu=True).prepare(DataLoader(images(), **OPTIONS))
+
+    first, second = prepared(), prepared()
+    with mock.patch.object(DataLoader, "state_dict", side_effect=AssertionError):
+        epochs(first, 1)
+    state, expected = first.state_dict(), list(first)
+    second.load_state_dict(state)
+    assert_equal(list(second), expected)
+    next(iter(first))
+    with pytest.raises(RuntimeError, match="skip_first_batches"):
+        first.state_dict()
 
 
 def check_accelerates_shards_and_streams():
