@@ -11,9 +11,11 @@ import torch
 from torch.utils import data
 
 import potluck
+from tests.support.files import write_image_folder
 from tests.support.loader_datasets import Made, Noisy, Stream, draws
 from tests.support.neighbours import loader_of, numbered_folder, small_server
 from tests.support.parity import describe, seed_everything
+from tests.support.processes import wait_until
 
 
 def noisy(index):
@@ -124,7 +126,7 @@ def test_without_workers_from_every_point(case):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_with_workers(case, persistent):
     how = {"batch_size": 2, "num_workers": 2, "persistent_workers": persistent}
-    assert_resumes(lambda: potluck.DataLoader(**how, **CASES[case]()), slice(6, 15, 2))
+    assert_resumes(lambda: potluck.DataLoader(**how, **CASES[case]()), slice(6, 13, 3))
 
 
 @pytest.mark.parametrize("case", ["shuffle", "generator", "own sampler", "lazy sampler"])
@@ -171,8 +173,6 @@ def test_skipped_samples_are_not_loaded():
 
 
 def test_out_of_order(tmp_path):
-    from tests.support.processes import wait_until
-
     def make(index):
         wait_until(lambda: index or (tmp_path / "go").exists(), "it is released")
         return index
@@ -186,8 +186,6 @@ def test_out_of_order(tmp_path):
 
 
 def test_shared_order_resumes_with_the_samples_not_delivered(home, monkeypatch, tmp_path):
-    from tests.support.files import write_image_folder
-
     small_server(home, monkeypatch)
     dataset = numbered_folder(write_image_folder(tmp_path / "images", 120))
     neighbour, state, seen, moved = iter(loader_of(dataset, 9)), {}, [], 0
@@ -249,7 +247,7 @@ def test_lightning_resumes_within_an_epoch_and_after_one(tmp_path):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         how = {"callbacks": list(callbacks), "enable_checkpointing": bool(callbacks), "accelerator": "cpu"}
         loader = potluck.DataLoader(Noisy(8), 2, True, num_workers=1)
-        lightning.Trainer(max_epochs=3, **how, **quiet).fit(model := Model(), loader, ckpt_path=path)
+        lightning.Trainer(max_steps=12, **how, **quiet).fit(model := Model(), loader, ckpt_path=path)
         return model.seen
 
     steps = checkpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)

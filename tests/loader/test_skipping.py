@@ -59,7 +59,7 @@ def test_failures_are_replaced_counted_and_logged_once(workers, wrap, caplog):
     bad = {0, 1, 2, 3, 9}
     batches, loader = epoch(wrap(failing(bad)), num_workers=workers)
     assert [len(batch) for batch in batches] == [4, 4, 4]
-    assert set(sum(batches, [])) == set(range(12)) - bad
+    assert set().union(*batches) == set(range(12)) - bad
     list(loader)
     assert loader.stats().skipped == 10
     assert len(logged := [text for text in caplog.messages if "skipped" in text]) == 5
@@ -77,7 +77,7 @@ def test_failures_are_replaced_counted_and_logged_once(workers, wrap, caplog):
     ],
 )
 def test_replacements_are_the_samplers_own(sampler, size):
-    seen = sum(epoch(failing({0, 2, 4, 6}), size, sampler=sampler())[0], [])
+    seen = [index for batch in epoch(failing({0, 2, 4, 6}), size, sampler=sampler())[0] for index in batch]
     assert (len(seen), set(seen)) == (6, {8, 10})
 
 

@@ -25,12 +25,12 @@ class NotedError(ExceptionWrapper):
     """The exception being handled. The note is put on the one that is raised again, not into its text."""
 
     def __init__(self, where: str, note: str | None = None) -> None:
-        super().__init__(where=where)
+        super().__init__(where=where)  # type: ignore[no-untyped-call]
         self.note = note
 
     def reraise(self, *more: str) -> NoReturn:
         try:
-            super().reraise()
+            super().reraise()  # type: ignore[no-untyped-call]
         except Exception as error:
             for note in (self.note, *more):
                 add_note(error, note)

@@ -97,7 +97,7 @@ class Fetcher:
         self.start_epoch()
         if own:
             if "stream" in own and is_stateful(self._stream):
-                self._stream.load_state_dict(own["stream"])  # type: ignore[attr-defined]
+                self._stream.load_state_dict(own["stream"])
             self.trail.fetches, self.trail.ended = mark.fetches, mark.ended
             self._position = mark.fetches * mark.width
             return

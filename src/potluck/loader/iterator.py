@@ -116,6 +116,7 @@ class BaseIterator:
             self._tasks.catch_up(place, on_skip)
             self._num_yielded = place.delivered
             account.losses.loaded = place.delivered * (loader.batch_size or 1)
+        self._sampler_iter.has_caught_up = True
         if self._generators:
             restore(self._generators, generators_of(loader))
         account.progress, account.resumption = self._progress, None

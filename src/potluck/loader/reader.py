@@ -60,7 +60,7 @@ class _Tap:
         self.iterator = iter(self.sampler)
         if "iterator" in self._states and is_stateful(self.iterator):
             self.iterator.load_state_dict(self._states["iterator"])
-        return _Items(self) if self.has_state else self.iterator  # type: ignore[no-any-return]
+        return _Items(self) if self.has_state else self.iterator
 
     @property
     def has_state(self) -> bool:
@@ -91,7 +91,7 @@ class _Items:
 
 
 class Reader:
-    """Stands for `iter(index_sampler)`. With a state, it disturbs the generators: the caller sets them."""
+    """Stands for `iter(index_sampler)`. With a state, it disturbs the generators until it has caught up."""
 
     def __init__(self, loader: Any, state: State | None) -> None:
         source, place = loader._index_sampler, state.place if state else None
@@ -106,13 +106,13 @@ class Reader:
         self._restore_epoch()
         if self._saved.at_iter:
             restore(self._saved.at_iter, self._generators)
-        self.notes = Notes(Opening(capture(self._generators)))
+        self.notes = Notes(Opening(capture(self._generators), self._saved.at_first, self._saved.epoch))
         if state and place and state.sampler:
             self.notes.states[self._count] = state.sampler, None
         elif is_stateful(sampler):
             self.notes.states[0] = own_states(sampler=sampler)
         self._indices: Iterator[Any] = iter(source)
-        self._has_state = False
+        self._has_state = self.has_caught_up = False
 
     def __iter__(self) -> "Reader":
         return self
@@ -126,11 +126,16 @@ class Reader:
 
     def _first(self) -> Any:
         self._started, opening = True, self.notes.opening
+        now = capture(self._generators)
         if self._saved.at_first:
             restore(self._saved.at_first, self._generators)
-        opening.at_first = capture(self._generators)
+        opening.at_first = self._saved.at_first or now
         opening.epoch = next((int(sampler.epoch) for sampler in self._distributed()), None)
-        indices = next(self._indices)
+        try:
+            indices = next(self._indices)
+        finally:
+            if self._saved.at_first and self.has_caught_up:  # There was nothing to read again.
+                restore(now, self._generators)
         self._has_state = self._tap is not None and self._tap.has_state
         return indices
 
