@@ -172,6 +172,44 @@ def test_skipped_samples_are_not_loaded():
     assert len(list(loader)) == loader.dataset.loads == 1
 
 
+def test_persistent_workers_after_an_abandoned_epoch():
+    loader, another = (
+        potluck.DataLoader(Noisy(), 2, True, num_workers=2, persistent_workers=True) for _ in "ab"
+    )
+    next(iter(loader))
+    batches = iter(loader)
+    another.load_state_dict(loader.state_dict())
+    assert describe(list(another)) == describe(list(batches))
+
+
+def test_a_resumed_loader_can_be_saved_again_and_replaces_the_same_samples():
+    def build():
+        dataset = Made(lambda index: noisy(index) if index % 3 else 1 / 0, 12)
+        return potluck.DataLoader(dataset, 2, True, num_workers=2, on_error="skip")
+
+    seed_everything(0)
+    whole, state = list(build()), {}
+    seed_everything(0)
+    for expected in whole[:4]:
+        (loader := build()).load_state_dict(state)
+        assert describe(next(iter(loader))) == describe(expected)
+        state = loader.state_dict()
+
+
+@pytest.mark.parametrize(("workers", "rank"), [(0, 0), (1, 1)])
+def test_other_workers_or_another_rank_go_on_with_their_samples(workers, rank, monkeypatch):
+    def build(workers, rank):
+        monkeypatch.setattr(torch.distributed, "get_rank", lambda: rank)
+        return potluck.DataLoader(range(12), 2, sampler=range(rank, 12, 2), num_workers=workers)
+
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    next(iter(first := build(1, 0)))
+    state = first.state_dict()
+    (loader := build(workers, rank)).load_state_dict(state)
+    assert torch.cat(list(loader)).tolist() == list(range(4 + rank, 12, 2))
+
+
 def test_out_of_order(tmp_path):
     def make(index):
         wait_until(lambda: index or (tmp_path / "go").exists(), "it is released")
@@ -254,4 +292,4 @@ def test_lightning_resumes_within_an_epoch_and_after_one(tmp_path):
     whole = fit(0, None, steps, checkpoint(tmp_path, "{epoch}", save_top_k=-1))
     assert fit(1, tmp_path / "step=6.ckpt") == whole[6:]
     assert fit(1, tmp_path / "epoch=0.ckpt") == whole[4:]
-    assert len(fit(1, tmp_path / "step=4.ckpt")) == 8
+    assert fit(1, tmp_path / "step=4.ckpt") == whole[4:]

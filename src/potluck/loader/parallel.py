@@ -53,9 +53,9 @@ class ParallelIterator(BaseIterator):
     def _shutdown_workers(self) -> None:
         self._close()
 
-    def settle(self, wholly: bool) -> None:
-        """Wait for persistent workers to finish the tasks of abandoned epochs, or all, and so their draws."""
-        while self._close.alive and any(wholly or task < self._first_task for task in self._unanswered):
+    def settle(self) -> None:
+        """Wait for persistent workers to finish the tasks of abandoned epochs, and so their draws."""
+        while self._close.alive and any(task < self._first_task for task in self._unanswered):
             self._receive()
 
     def _start_workers(self, loader: Any) -> None:

@@ -1,8 +1,6 @@
 """Taking a loader's state, and deciding how much of a saved one applies to this loader."""
 
 import pickle
-import sys
-from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -23,7 +21,6 @@ from potluck.protocol.messages import Round
 
 _ALWAYS = {"is_stream": "IterableDataset", "length": "dataset length", "batch_size": "batch size"}
 _IN_AN_EPOCH = {"drop_last": "drop_last", "sampler": "sampler", "ranks": "number of ranks"}
-_MOST_FRAMES = 12
 
 
 def save(loader: Any, account: Account) -> dict[str, Any]:
@@ -35,11 +32,13 @@ def save(loader: Any, account: Account) -> dict[str, Any]:
         state = replace(state, job_seed=seed.job, epoch=seed.epoch, round=round_)
     if not state.shape.is_stream and is_stateful(loader.dataset):
         state = replace(state, dataset=_checked(*own_states(dataset=loader.dataset)))
-    progress = account.progress
-    over = progress is None or progress.finished or _lightning_has_ended_the_epoch()
     if settle := getattr(loader._iterator, "settle", None):
-        settle(over)
-    state = _between_epochs(state, loader, progress) if over or not progress else _within(state, progress)
+        settle()
+    progress = account.progress
+    if progress and not progress.finished:
+        state = _within(state, progress)
+    else:
+        state = _between_epochs(state, loader, progress)
     for mark in state.marks.values():
         _checked(mark.own, mark.trouble)
     return to_dict(state)
@@ -158,19 +157,3 @@ def _for_another_rank(state: State) -> State:
     )
     marks = {number: Mark(fetches=mark.fetches, width=mark.width) for number, mark in state.marks.items()}
     return replace(state, generators=None, base_seed=None, place=place, marks=marks, dataset=None)
-
-
-def _lightning_has_ended_the_epoch() -> bool:
-    """Lightning counts batches and never asks for the one after the last, so its epochs look unfinished.
-
-    From a checkpoint at an epoch's end it starts the next with the resumed iterator, which would be empty.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    for _ in range(_MOST_FRAMES):
-        if frame is None:
-            break
-        if frame.f_code.co_name == "on_save_checkpoint" and "lightning" in frame.f_globals["__name__"]:
-            epochs = getattr(getattr(frame.f_locals.get("self"), "epoch_progress", None), "current", None)
-            return epochs is not None and bool(epochs.processed >= epochs.started)
-        frame = frame.f_back
-    return False
