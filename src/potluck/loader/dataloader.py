@@ -7,13 +7,14 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from potluck.client.home import Home
-from potluck.loader import options
+from potluck.loader import options, resume
 from potluck.loader.account import Account
 from potluck.loader.auto import AutoIterator
 from potluck.loader.explain import Explanation
 from potluck.loader.local import LocalIterator
 from potluck.loader.parallel import ParallelIterator
 from potluck.loader.stats import Stats
+from potluck.loader.transfer import Carried
 from potluck.machine.environment import pool_memory
 from potluck.machine.linux import unsupported
 from potluck.machine.notices import say_once
@@ -36,6 +37,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             - `"order"`: also the order of a shuffled epoch, for data far larger than memory.
             - `"all"`: also the random augmentation, between jobs with the same steps.
             - `"none"`: nothing. There is no server and no pool, only the kernels.
+        on_error: With `"skip"`, a sample that raises is logged and replaced by another of the epoch.
+        device: Where batches arrive. For an accelerator they are copied ahead, from page-locked memory.
     """
 
     def __init__(
@@ -59,6 +62,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         pin_memory_device: str = "",
         in_order: bool = True,
         share: str | None = None,
+        on_error: str = "raise",
+        device: torch.device | str | int | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -81,6 +86,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
         self._disabled = options.disabled()
         self.share = "none" if self._disabled and share is None else options.checked_share(share)
+        self.on_error = options.checked_on_error(on_error)
+        self.device = options.checked_device(device)
         self._account = Account(Home.from_environment(), None if self._disabled else pool_memory())
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -100,6 +107,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         workers, prefetch_factor = account.setting(self)
         return Stats(
             samples=account.samples,
+            skipped=account.losses.skipped,
             decoded=tally.decoded,
             reused=tally.reused,
             fused=tally.fused,
@@ -113,12 +121,36 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             left_alone=dict(tally.left_alone),
         )
 
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest epoch stands, as of the last batch handed out. It changes nothing."""
+        return {} if self._lacks("resuming") else resume.save(self, self._account)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next iterator go on from there. It also sets the global generators of the CPU.
+
+        Raises:
+            ValueError: The state is damaged, too new, or from a loader with other batches.
+        """
+        if not (isinstance(state_dict, dict) and not state_dict) and not self._lacks("resuming"):
+            resume.load(self, self._account, state_dict)
+
+    def _lacks(self, feature: str) -> bool:
+        if reason := "POTLUCK_DISABLE is set" if self._disabled else unsupported():
+            say_once(feature, f"{feature} does nothing, because {reason}.")
+        return bool(reason)
+
+    def _torchs_iterator(self) -> Any:
+        if self.on_error == "skip":
+            self._lacks('on_error="skip"')
+        transfer, batches = self._account.transfer(self), super()._get_iterator()
+        return Carried(batches, transfer) if transfer else batches
+
     def _get_iterator(self) -> Any:
         if self._disabled:
-            return super()._get_iterator()
+            return self._torchs_iterator()
         if reason := unsupported():
             say_once("unsupported", f"using torch's own loader, because {reason}.")
-            return super()._get_iterator()
+            return self._torchs_iterator()
         if self.num_workers == 0:
             return LocalIterator(self, self._account)
         if options.is_tuned(self):
