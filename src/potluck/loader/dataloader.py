@@ -111,7 +111,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             decoded=tally.decoded,
             reused=tally.reused,
             fused=tally.fused,
-            steps_reused=sum(count for node, count in tally.hits.items() if node != DECODE),
+            steps_reused=sum(count for node, count in tally.hits.items() if not node.startswith(DECODE)),
             reordered=tally.reordered,
             computed=tally.computed,
             rechecked=tally.rechecked,
