@@ -75,9 +75,7 @@ class BaseIterator:
     def __next__(self) -> Any:
         began = time.perf_counter()
         try:
-            # Profiling tools find the loader's time by the start of this label.
-            with torch.autograd.profiler.record_function("enumerate(DataLoader)#potluck.__next__"):
-                batch, samples = self._next_batch()
+            batch, samples = self._profiled() if torch.autograd._profiler_enabled() else self._next_batch()
         finally:
             self._account.waited_s += time.perf_counter() - began
         self._account.count(samples)
@@ -90,6 +88,11 @@ class BaseIterator:
     def _next_batch(self) -> tuple[Any, int]:
         """The batch, and how many samples are in it."""
         raise NotImplementedError
+
+    def _profiled(self) -> tuple[Any, int]:
+        """Profilers find the loader's time by the start of this label, which costs too much to always set."""
+        with torch.autograd.profiler.record_function("enumerate(DataLoader)#potluck.__next__"):
+            return self._next_batch()
 
     def _start_sampler(self, loader: Any) -> None:
         self._sampler_iter = Reader(loader, self._resumption)
