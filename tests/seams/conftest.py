@@ -90,5 +90,5 @@ def parsed(monkeypatch):
 
 @pytest.fixture
 def untimed(monkeypatch):
-    """A worker times its first samples, and parses their files for that even if the pool knows them."""
-    monkeypatch.setattr(Surveyor, "lets_pass", lambda self: True)
+    """A worker times its first samples, and parses their files for that. Here, only until it has a plan."""
+    monkeypatch.setattr(Surveyor, "lets_pass", lambda self: getattr(current.fetch.store, "surveyed", True))

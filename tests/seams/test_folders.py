@@ -70,6 +70,19 @@ def test_odd_images(same_through, folder_of, parsed, tmp_path, source, choose):
     assert {path.name for path in paths if path.suffix != ".jpg" or "cmyk" in path.name} <= set(parsed)
 
 
+@pytest.mark.filterwarnings("ignore:Palette images")
+@either_plan
+@pytest.mark.parametrize("source", ["generated", "real"])
+def test_odd_and_damaged_images_that_the_pool_does_not_know(
+    same_through, folder_of, tmp_path, source, choose
+):
+    paths = real_data("odd-images").glob("*/*") if source == "real" else write_odd_images(tmp_path)
+    contents = {path.name: path.read_bytes() for path in paths if path.name != "LICENSE"}
+    damaged = {"0-good.jpg": JPEG, "cut.jpg": JPEG[:30], "scrambled.jpg": JPEG[:-400] + JPEG[:-401:-1]}
+    dataset, store = folder_of(contents | damaged), HarshStore(choose, withhold_decodes=True)
+    assert same_through(store, dataset, errors=True).decoded > 2
+
+
 @either_plan
 def test_a_file_is_decoded_again_when_only_its_note_is_left(same_through, folder_of, noted, choose):
     store = noted(dataset := folder_of({"a.jpg": JPEG}), choose)
@@ -138,8 +151,9 @@ def test_the_limit_on_pixels_holds(same_through, folder_of, noted, parsed, monke
 
 def test_a_header_that_warns_does_so_each_time(same_through, folder_of):
     dataset = folder_of({"a.jpg": encode(picture(0), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\x09\0")})
+    (store := HarshStore()).surveyed = True
     with pytest.warns(UserWarning, match="EXIF") as caught:
-        assert same_through(HarshStore(), dataset, epochs=3).reused == 2
+        assert same_through(store, dataset, epochs=3).reused == 2
     assert len(caught) == 2 * 3
 
 
@@ -190,3 +204,28 @@ def test_random_chains_from_the_decode_or_any_node(same_through, folder_of, pars
         same_through(store, dataset, errors=None, seed=seed)
         unparsed += len(parsed) < len(dataset)
     assert unparsed > cases / 2
+
+
+@pytest.mark.filterwarnings("ignore:The transform `ToTensor", "ignore:Scale and ratio")
+@pytest.mark.parametrize("modules", [[V1], [V2]], ids=["v1", "v2"])
+def test_what_the_short_way_publishes_is_right_for_any_reader(same_through, folder_of, parsed, modules):
+    dataset, cases, taken = folder_of({"a.jpg": encode(picture(0, 50, 40), "JPEG", comment="note")}), 60, 0
+    for seed in range(cases):
+        r = random.Random(f"publishing {modules} {seed}")
+        dataset.transform, place = random_chain(modules, r), r.randrange(3)
+        store = HarshStore(lambda steps, place=place: steps[place : place + 1], withhold_decodes=seed % 2)
+        same_through(store, dataset, errors=None, seed=seed)
+        store.values.clear()
+        parsed.clear()
+        same_through(store, dataset, errors=None, seed=seed)
+        start = type(dataset.transform)(dataset.transform.transforms[: place + 1])
+        other = Files([dataset.samples[0][0]], lambda path, start=start: start(rgb(path)))
+        taken += same_through(store, other, errors=None, seed=seed).steps_reused and not parsed
+    assert taken > cases / 6
+
+
+def test_a_format_that_is_offered_the_file_before_jpeg_gets_it(same_through, folder_of, noted, monkeypatch):
+    store = noted(dataset := folder_of({"a.jpg": JPEG}))
+    monkeypatch.setitem(Image.OPEN, "OWN", (lambda file, name: picture(7), None))
+    monkeypatch.setattr(Image, "ID", ["OWN", *Image.ID])
+    assert same_through(store, dataset).reused == 0

@@ -38,9 +38,10 @@ class HarshStore:
     def __init__(self, choose=no_node, withhold_decodes=False):
         self.values, self.pins, self.claims, self.full = {}, 0, set(), False
         self.plan, self.choose, self._withhold_decodes = Plan(), choose, withhold_decodes
+        self.surveyed = False
 
     def survey(self, chains, wait):
-        chosen = set(self.plan.publish)
+        chosen, self.surveyed = set(self.plan.publish), True
         for first, *steps in chains:
             if first.node == DECODE:
                 chosen |= {step.node for step in self.choose([s for s in steps if s.kind != "private"])}

@@ -75,7 +75,9 @@ class BaseIterator:
     def __next__(self) -> Any:
         began = time.perf_counter()
         try:
-            batch, samples = self._profiled() if torch.autograd._profiler_enabled() else self._next_batch()
+            batch, samples = (
+                self._profiled() if torch._C._autograd._profiler_enabled() else self._next_batch()
+            )
         finally:
             self._account.waited_s += time.perf_counter() - began
         self._account.count(samples)

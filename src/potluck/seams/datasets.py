@@ -1,5 +1,6 @@
 """Recognising datasets in which no user code runs."""
 
+import itertools
 import sys
 from typing import Any
 
@@ -38,7 +39,13 @@ def sealed_chains(dataset: Any, fetch: Fetch) -> dict[int, list[Examined]]:
 def opens_plainly() -> bool:
     """Whether Pillow would open and convert a JPEG with its own code."""
     functions = (Image.open, Image.Image.convert, Image.Image.copy, *Image.OPEN.get("JPEG", [None]))
-    return all(map(is_original, functions)) and _JPEG.intact() and "jpeg" not in Image.DECODERS
+    earlier = itertools.takewhile("JPEG".__ne__, Image.ID)  # Those formats are offered the file first.
+    others_first = any(
+        not getattr(Image.OPEN[name][0], "__module__", "").startswith("PIL.") for name in earlier
+    )
+    return (
+        all(map(is_original, functions)) and _JPEG.intact() and not (others_first or "jpeg" in Image.DECODERS)
+    )
 
 
 def _folders_of(dataset: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from potluck.steps.store import Store
+from potluck.steps.store import Held, Store
 
 NOTE_ROOM = 4 << 10
 
@@ -22,7 +22,11 @@ def clean_note(key: bytes) -> bytes:
 
 
 def read_note(store: Store, name: bytes) -> bytes | None:
-    if (held := store.find(name)) is None:
+    return _copied(store.find(name))
+
+
+def _copied(held: Held | None) -> bytes | None:
+    if held is None:
         return None
     try:
         return bytes(held.data)
@@ -59,7 +63,11 @@ class FileNote(msgspec.Struct, array_like=True):
 
     @staticmethod
     def find(store: Store, name: bytes) -> "FileNote | None":
-        content = read_note(store, name)
+        return FileNote.of(store.find(name))
+
+    @staticmethod
+    def of(held: Held | None) -> "FileNote | None":
+        content = _copied(held)
         return _FILE_NOTES.decode(content) if content else None
 
 

@@ -33,6 +33,12 @@ def decode(image: Any, content: bytes) -> memoryview | None:
     return None
 
 
+def may_warn(content: bytes) -> bool:
+    """Pillow parses EXIF on opening a file unless JFIF gives the dots per inch, and that parser warns."""
+    has_dpi = (content[2:4], content[6:11], content[13:14]) == (b"\xff\xe0", b"JFIF\0", b"\1")
+    return not (has_dpi and content[4:6] >= b"\0\x10") and b"Exif\0\0" in content
+
+
 def check_decoders() -> None:
     if not _agrees_with_pillow(_by_potluck):
         _agrees_with_pillow(_by_simplejpeg)

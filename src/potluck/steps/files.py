@@ -24,6 +24,7 @@ class SettledFile:
     def __init__(self, fd: int, status: os.stat_result) -> None:
         self._fd = fd
         self._identity = _identity(status)
+        self._head: bytes | None = None
         self.size = status.st_size
 
     @staticmethod
@@ -34,9 +35,15 @@ class SettledFile:
         real = stat.S_ISREG(status.st_mode) and status.st_size and status.st_blocks
         return SettledFile(fd, status) if settled and real else None
 
+    @property
+    def head(self) -> bytes:
+        if self._head is None:
+            self._head = os.pread(self._fd, _HEAD, 0)
+        return self._head
+
     def name(self, purpose: str) -> bytes:
         """A key for a note about this file. Its first bytes count too, as mounts reuse device numbers."""
-        return content_key(os.pread(self._fd, _HEAD, 0), f"file {self._identity} {purpose}")
+        return content_key(self.head, f"file {self._identity} {purpose}")
 
     def reader(self) -> Callable[[], bytes]:
         """Gives the content as it then is, even after the file's owner has closed or deleted it.

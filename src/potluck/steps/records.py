@@ -5,6 +5,7 @@ A value starts with: its channels if it is packed pixels, or else 0; whether suc
 of the input's `info`, since those have copies of it.
 """
 
+import ctypes
 import struct
 from typing import NamedTuple
 
@@ -59,5 +60,6 @@ def read(data: memoryview) -> Record:
     return Record(_MODES[channels], inherits, (width, height), info if any(info) else b"", state, data[body:])
 
 
-def _generator_state() -> memoryview:
-    return torch.default_generator.get_state().numpy().data
+def _generator_state() -> bytes:
+    state = torch.default_generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.nbytes)  # Several times quicker than through NumPy.

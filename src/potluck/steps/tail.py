@@ -1,7 +1,7 @@
 """The last steps of a chain, prepared once for many images that arrive as packed pixels."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from potluck.steps import levels
@@ -20,12 +20,26 @@ class Tail:
         self._moves = [move for move in itertools.takewhile(bool, moves) if move]
         self._table = _table_for(steps[len(self._moves) :], mode)
 
-    def run(self, size: tuple[int, int], pixels: memoryview, outlet: levels.Outlet | None) -> Any:
+    @property
+    def moves(self) -> int:
+        """How many of the first steps have kernels that give pixels."""
+        return len(self._moves)
+
+    def run(
+        self,
+        size: tuple[int, int],
+        pixels: memoryview,
+        outlet: levels.Outlet | None,
+        calls: Mapping[int, Callable[[View], None]] | None = None,
+    ) -> Any:
+        """Each of `calls` is given the view after that many moves."""
         view, done = View.over(self._mode, size, pixels, self._load), 0
         for move in self._moves:
             if move(view) is not None:
                 break
             done += 1
+            if calls and done in calls:
+                calls[done](view)
         self._tally.fused += 1
         if self._table and done == len(self._moves) and view.height > 1 and view.width > 1:
             return self._table.apply(view, outlet)

@@ -29,6 +29,7 @@ class View:
         self.mode = image.mode
         self.channels = CHANNELS[image.mode]
         self.kernel_ran = False
+        self._first = image
         self._start_from(image)
 
     @staticmethod
@@ -44,7 +45,7 @@ class View:
         self._image = image
         self._pixels: memoryview | None = None
         self._touched = self._owns_pixels = False
-        self._keeps_info = True
+        self.keeps_info = True
         width, height = image.size
         self._reset(height, width)
 
@@ -58,6 +59,11 @@ class View:
     @property
     def has_transparency(self) -> bool:
         return "transparency" in self._image.info
+
+    @property
+    def is_by_kernels(self) -> bool:
+        """Whether the result is a new image that kernels alone make, so `keeps_info` tells its `info`."""
+        return self._image is self._first and (self._owns_pixels or self._has_pending())
 
     def touch(self) -> None:
         """Decode now, where the library would, so that a bad file raises before any later random draw."""
@@ -82,7 +88,7 @@ class View:
             self._start_from(self.to_image().resize((width, height), resample))
             return
         if self._is_resized() or self._flip_x or self._flip_y:
-            self._carry_out()
+            self.carry_out()
         self.touch()
         self._box = self._window()
         self._size, self._resample = (height, width), resample
@@ -100,9 +106,9 @@ class View:
         self._flip_y ^= not horizontally
 
     def blend(self, towards: int, factor: float) -> None:
-        kernels.blend(self._carry_out(), self.channels, towards, factor)
+        kernels.blend(self.carry_out(), self.channels, towards, factor)
         # Pillow's result takes the `info` of the duller image, which only this kind makes from the original.
-        self._keeps_info &= towards == kernels.TOWARDS_OWN_GREY
+        self.keeps_info &= towards == kernels.TOWARDS_OWN_GREY
 
     def render(self, out: memoryview, planar: bool, table: memoryview | None = None) -> None:
         self.touch()
@@ -133,26 +139,28 @@ class View:
             return self._image
         if self._pixels is None and not self._is_resized():
             return self._cut_and_flip()
-        pixels, size = self._carry_out(), (self.width, self.height)
+        pixels, size = self.carry_out(), (self.width, self.height)
         if wrap is not None:
             image = wrap(self._image, size, pixels)
         else:
             image = self._image._new(Image.new(self.mode, size, None).im)
             image.frombytes(pixels)
-        if not self._keeps_info:
+        if not self.keeps_info:
             image.info = {}
         return image
 
-    def _carry_out(self) -> memoryview:
+    def carry_out(self) -> memoryview:
         """Do what is pending, and go on from the result, which is this view's own."""
-        whole = self._box == self._window() == (0, 0, *self._shape)
-        moved = self._flip_x or self._flip_y or self._is_resized() or not whole
-        if self._pixels is None or moved or not self._owns_pixels:
+        if self._pixels is None or not self._owns_pixels or self._has_pending():
             out = np.empty(self.height * self.width * self.channels, np.uint8).data
             self.render(out, planar=False)
             self._pixels, self._owns_pixels = out, True
             self._reset(self.height, self.width)
         return self._pixels
+
+    def _has_pending(self) -> bool:
+        whole = self._box == self._window() == (0, 0, *self._shape)
+        return self._flip_x or self._flip_y or self._is_resized() or not whole
 
     def _is_resized(self) -> bool:
         return self._size != self._box[2:]
