@@ -70,7 +70,9 @@ def write_files(case: Case, photos: list[Path], folder: str, count: int) -> list
             importlib.import_module("soundfile").write(path, noise, 16_000)
         else:  # Turned by an angle of its own, so that no two files are equal.
             image = Image.open(photos[number % len(photos)]).convert("RGB").rotate(number // len(photos))
-            (image.resize((case.side, case.side)) if case.side else image).save(path, quality=90)
+            (image.resize((case.side, case.side)) if case.side else image).save(
+                path, quality=90, icc_profile=None
+            )
     time.sleep(SETTLED_S)
     return paths
 

@@ -19,7 +19,7 @@ from potluck.machine.cpus import usable_cpus
 CASES = ["fast", "auto", "jobs"]
 MIXES = [("storage", "storage", "storage"), ("storage", "rare", "step")]
 FIXED = [(2, 4), (4, 4), (6, 4), (8, 4), (12, 4)]
-LEADERS, RUNS = 3, 3
+LEADERS, RUNS, CHECKS = 3, 3, 2
 FED = 0.975  # Of the best rate.
 
 Cell = tuple[int, int | None]
@@ -36,6 +36,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--workers", nargs="+", type=int, default=[0, 1, 2, 3, 4, 6, 8, 12, 16, 24])
     parser.add_argument("--prefetch", nargs="+", type=int, default=[1, 2, 4, 8])
     parser.add_argument("--cell-seconds", type=float, default=2)
+    parser.add_argument("--check-seconds", type=float, default=5, help="for each run beside the best cell")
     parser.add_argument("--auto-seconds", type=float, default=20, help="the last quarter is timed")
     parser.add_argument("--fast-seconds", type=float, help="a budget other than the default")
     parser.add_argument("--files", type=int, default=1000, help="distinct files to make from the photos")
@@ -53,9 +54,16 @@ class Judge:
         self._rates = saved.setdefault(self._conditions, {})
         self._grids: dict[str, dict[Cell, float]] = {}
 
-    def time(self, name: str, cell: Cell) -> float:
+    def check(self, name: str, cell: Cell) -> float:
+        """Afresh, as the best cell was picked for its luck and the machine drifts.
+
+        And for longer: a deep queue reads low while some workers are still drawing ahead of the others.
+        """
+        return self._time(name, cell, self._options.check_seconds)
+
+    def _time(self, name: str, cell: Cell, seconds: float) -> float:
         def job() -> float:
-            return jobs.steady_rate(jobs.loader(name, self._photos, *cell), self._options.cell_seconds)
+            return jobs.steady_rate(jobs.loader(name, self._photos, *cell), seconds)
 
         try:
             return jobs.run([job], WORKLOADS[name].cap)[0]
@@ -65,7 +73,7 @@ class Judge:
     def rate(self, name: str, cell: Cell, runs: int = 1) -> float:
         rates = self._rates.setdefault(f"{name} {cell[0]} {cell[1]}", [])
         while len(rates) < runs and all(rates):
-            rates.append(self.time(name, cell))
+            rates.append(self._time(name, cell, self._options.cell_seconds))
             if self._options.grid:
                 self._options.grid.write_text(json.dumps(self._saved, indent=1))
         return statistics.fmean(rates) if all(rates) else 0.0
@@ -111,7 +119,7 @@ def verdict(met: bool, target: str) -> str:
 
 
 def report(label: str, name: str, rate: float, share: float, target: float, judge: Judge) -> None:
-    figures = f"{rate:,.0f}/s, {rate / judge.baseline(name):.2f}x DPT's baseline, {share:.0%} of the best"
+    figures = f"{rate:,.0f}/s, {rate / judge.baseline(name):.2f}x DPT's baseline, {share:.1%} of the best"
     print(f"  {label}: {figures} ({verdict(share >= target, f'{target:.0%}')})", flush=True)
 
 
@@ -130,8 +138,7 @@ def fast(name: str, photos: str, options: argparse.Namespace, judge: Judge) -> N
 
     best = judge.best(name)
     chosen, seconds, trials = jobs.run([job], WORKLOADS[name].cap)[0]
-    # Timed afresh and in turn: the grid's best was picked for its luck, and the machine may have drifted.
-    runs = [{cell: judge.time(name, cell) for cell in {chosen, best}} for _ in range(RUNS)]
+    runs = [{cell: judge.check(name, cell) for cell in {chosen, best}} for _ in range(CHECKS)]
     ours, theirs = (statistics.fmean(run[cell] for run in runs) for cell in (chosen, best))
     report(f'{name}, "fast" chose {chosen}', name, ours, ours / theirs if theirs else math.nan, 0.95, judge)
     print(f"    {trials} trials in {seconds:.1f} s ({verdict(seconds <= 30, '30 s')})")
@@ -150,9 +157,11 @@ def auto(name: str, photos: str, options: argparse.Namespace, judge: Judge) -> N
             results.append((rate, loader.stats().workers, loader.stats().prefetch_factor))
         return results
 
-    tops = [max(judge.grid(phase).values()) for phase in phases]
+    cells = [judge.best(phase) for phase in phases]
     labels = (f'{name}, "auto"', f'{name} turns into {phases[1]}, "auto"')
+    before = judge.check(name, cells[0])
     results = jobs.run([job], WORKLOADS[name].cap)[0]
+    tops = [before, judge.check(phases[1], cells[1])]
     for label, phase, top, (rate, workers, prefetch) in zip(labels, phases, tops, results, strict=True):
         report(f"{label} at {seconds:g} s has {workers, prefetch}", phase, rate, rate / top, 0.9, judge)
         report_workers(phase, workers, 1, judge)

@@ -24,6 +24,7 @@ class Dial:
 
         monkeypatch.setattr(Controller, "decide", decide)
         monkeypatch.setattr(auto, "_TICK_S", 0.002)
+        monkeypatch.setattr(auto, "_CALM_TICK_S", 0.002)
 
     def turn(self, workers, prefetch=2):
         self.workers, self.prefetch = workers, prefetch

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from potluck.tuning.controller_memory import Footprints
 from potluck.tuning.stored import Setting
 from tests.support.auto_simulation import GB, MB, Job, Machine, Work, best_fixed
 
@@ -222,3 +223,14 @@ def test_eight_ranks_with_big_batches_keep_to_one_byte_budget():
     machine.run(60)
     assert machine.peak < 0.95 * 64 * GB
     assert all(job.controller.workers >= 3 for job in jobs)
+
+
+@pytest.mark.parametrize(("largest", "recycles"), [(170 * MB, False), (600 * MB, True)])
+def test_a_worker_that_only_catches_up_has_no_other_replaced(largest, recycles):
+    footprints, sizes = Footprints(), [10 * MB, 90 * MB, *[170 * MB] * 60]
+    for batch, size in enumerate(sizes):
+        for number in range(5):
+            footprints.note(number, batch / 5, size, 0, start_s=0.05)
+    for batch, size in enumerate([10 * MB, 90 * MB, largest]):
+        footprints.note(5, 20 + batch / 5, size, 0, start_s=0.05)
+    assert bool(footprints.to_recycle(range(6), 1080 * MB, 14, 0)) == recycles

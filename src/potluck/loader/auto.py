@@ -19,8 +19,9 @@ from potluck.loader.parallel import ParallelIterator
 from potluck.loader.schedule import Schedule
 from potluck.machine.cpus import usable_cpus
 
-_TICK_S = 0.1
+_TICK_S, _CALM_TICK_S = 0.1, 0.3  # A tick reads the limits on memory, which is not free.
 _ALARM_SHARE, _LEAST_ALARM = 0.1, 1 << 20  # Growth by so much of the room left brings the next tick forward.
+_FIRST_S = 5.0  # In which it is never calm.
 _BOARD = 0  # The schedule's one worker.
 _BATCHES_A_BUFFER_WAITS = 8
 # An epoch that is over sooner than this, or than so many starts of a worker, is not worth a template.
@@ -140,8 +141,9 @@ class AutoIterator(ParallelIterator):
     def _tend(self) -> None:
         self._crew.board.flush()
         if (now := time.monotonic()) >= self._tick_at:
-            self._tick_at = now + _TICK_S
             self._steer(now)
+            calm = self._crew.is_staffed(self._controller.workers) and now > self._began + _FIRST_S
+            self._tick_at = now + (_CALM_TICK_S if calm else _TICK_S)
             self._post()
 
     def _steer(self, now: float) -> None:

@@ -7,7 +7,9 @@ from potluck.machine.cpus import queued_s
 from potluck.machine.memory import anonymous_memory, private_memory
 from potluck.tuning.controller_load import Effort
 
-_WORK_PER_WEIGHING = 100  # So that weighing takes a hundredth of the worker's CPU time.
+# Weighing takes a hundredth of the worker's CPU time, and less and less while it finds no copied pages.
+_WORK_PER_WEIGHING, _MOST_WORK_PER_WEIGHING = 100, 800
+_NEWS = 1 << 20
 
 
 class Stopwatch:
@@ -33,10 +35,13 @@ class Scales:
     def __init__(self) -> None:
         self._inherited = 0
         self._due = 0.0
+        self._work = _WORK_PER_WEIGHING
 
     def private(self) -> int:
         anonymous = anonymous_memory()
         if (began := time.process_time()) >= self._due:
-            self._inherited = anonymous - private_memory(os.getpid())
-            self._due = began + _WORK_PER_WEIGHING * (time.process_time() - began)
+            before, self._inherited = self._inherited, anonymous - private_memory(os.getpid())
+            unchanged = abs(before - self._inherited) < _NEWS
+            self._work = min(2 * self._work, _MOST_WORK_PER_WEIGHING) if unchanged else _WORK_PER_WEIGHING
+            self._due = began + self._work * (time.process_time() - began)
         return max(1, anonymous - self._inherited)

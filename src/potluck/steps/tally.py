@@ -37,9 +37,10 @@ class Tally:
         """For the loader's process to log, once however many workers say it."""
         self.warnings.add(text)
 
-    def leave(self, what: str, why: str) -> None:
-        """Count one use of the library's own code."""
-        self.left_alone[f"{what}: {why}"] += 1
+    def leave(self, what: str, why: str) -> str:
+        """Count one use of the library's own code. Returns its key in `left_alone`."""
+        self.left_alone[label := f"{what}: {why}"] += 1
+        return label
 
     def add(self, other: "Tally") -> None:
         self.decoded += other.decoded

@@ -12,6 +12,7 @@ _LIFE_IN_STARTS = 20
 _HALF_LIFE_S = 60.0  # Of the memory of a size that no worker has any more.
 _SMOOTHING = 0.1
 _WORTH_RECYCLING = 16 << 20
+_STILL_BATCHES, _STILL_SHARE = 3, 0.005
 
 
 @dataclass
@@ -21,6 +22,7 @@ class _Worker:
     young: int
     private: int
     buffers: int
+    still: int = 0  # Batches since it last grew.
 
 
 class Footprints:
@@ -39,6 +41,11 @@ class Footprints:
             self._workers[number] = _Worker(now, private, private, private, buffers)
             return
         added = private - worker.private
+        worker.still = worker.still + 1 if added < _STILL_SHARE * private else 0
+        # A new worker that catches up with those that have stopped growing is in the budget already. Counted
+        # as growth, it would have another worker replaced, and so on for ever.
+        if not worker.still:
+            added = min(added, max(0, private - self._plateau()))
         self.growth = max(0.0, self.growth + _SMOOTHING * (added - self.growth))
         worker.private, worker.buffers = private, buffers
         if now - worker.born <= max(_SHORTEST_LIFE_S, _LIFE_IN_STARTS * start_s):
@@ -63,9 +70,9 @@ class Footprints:
         """The largest workers, as many as it takes for the rest to fit once so many batches are in flight."""
         workers = {number: self._workers[number] for number in staying if number in self._workers}
         buffers = max(sum(worker.buffers for worker in workers.values()), batches * batch_bytes)
-        excess = (
-            sum(worker.private for worker in workers.values()) + buffers + self.growth * batches - allowance
-        )
+        plateau = self._plateau()
+        private = sum(max(worker.private, plateau) for worker in workers.values())
+        excess = private + buffers + self.growth * batches - allowance
         chosen = []
         for number, worker in sorted(workers.items(), key=lambda item: item[1].fresh - item[1].private):
             grown = worker.private - worker.fresh
@@ -73,6 +80,9 @@ class Footprints:
                 chosen.append(number)
                 excess -= grown
         return chosen
+
+    def _plateau(self) -> int:
+        return max((w.young for w in self._workers.values() if w.still >= _STILL_BATCHES), default=0)
 
     def _remembered(self, now: float) -> float:
         return float(self._past_size * 0.5 ** (max(0.0, now - self._past_at) / _HALF_LIFE_S))

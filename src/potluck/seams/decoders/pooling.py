@@ -59,16 +59,17 @@ class Decoder:
         """Whether to look at this call. A marked function's result is pooled in place of its decodes."""
         if fetch.store is None or fetch.in_marked:
             return False
-        refusals, reason = fetch.surveyor.refusals.get(self.name, (0, ""))
-        if refusals < _PATIENCE or refusals % _RETRY_EVERY == 0:
+        refusals = fetch.surveyor.refusals
+        count, label = refusals.get(self.name, (0, ""))
+        if count < _PATIENCE or count % _RETRY_EVERY == 0:
             return True
-        self.leave(fetch, reason)
+        refusals[self.name] = count + 1, label  # Not through `leave`: the call itself may take microseconds.
+        fetch.tally.left_alone[label] += 1
         return False
 
     def leave(self, fetch: Fetch, reason: str) -> None:
         refusals = fetch.surveyor.refusals
-        refusals[self.name] = (refusals.get(self.name, (0, ""))[0] + 1, reason)
-        fetch.tally.leave(self.name, reason)
+        refusals[self.name] = refusals.get(self.name, (0, ""))[0] + 1, fetch.tally.leave(self.name, reason)
 
 
 class _Source(NamedTuple):
