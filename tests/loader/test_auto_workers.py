@@ -232,3 +232,28 @@ def test_workers_that_grow_are_recycled_within_a_memory_limit(monkeypatch):
     samples = read_until(iter(tuned(Inheriting())), has_recycled, "far more than the limit has been copied")
     assert 50 * MB < max(peaks) < limit
     assert [sample["index"] for sample in samples] == list(range(len(samples)))
+
+
+def test_the_last_worker_is_not_recycled_before_another_can_start(monkeypatch):
+    def refuse(*_):
+        raise OSError("no more processes")
+
+    Dial(monkeypatch).turn(1)
+    monkeypatch.setattr(Controller, "to_recycle", lambda _, staying, limits: list(staying))
+    monkeypatch.setattr(template.Template, "start", refuse)
+    assert [sample["index"] for sample in tuned(Tagged(100))] == list(range(100))
+
+
+def test_a_worker_that_failed_to_start_and_had_no_task_raises_in_a_later_epoch(monkeypatch, tmp_path):
+    def start(number):
+        if number == 1:
+            wait_until((tmp_path / "go").exists, "the first epoch is over")
+            raise KeyError("not set up")
+
+    Dial(monkeypatch)
+    monkeypatch.setattr(steering, "usable_cpus", lambda: 2)
+    loader = tuned(Tagged(20), worker_init_fn=start, persistent_workers=True)
+    assert len(list(loader)) == 20
+    (tmp_path / "go").touch()
+    with pytest.raises(KeyError, match="not set up"):
+        wait_until(lambda: not list(loader), "the second worker has taken a task")

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import potluck
+from potluck.loader.transfer import Transfer
 from tests.support.loader_datasets import Made, buffer_of, identity, wide
 from tests.support.processes import wait_until
 
@@ -133,3 +134,12 @@ def test_on_a_real_device_behind_a_slow_step(workers):
         torch.cuda._sleep(1_000_000)
         means.append(batch.mean())
     assert torch.stack(means).tolist() == list(range(200))
+
+
+def test_a_buffer_that_is_already_pinned_is_not_sent_itself(calls, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    buffer = torch.ones(2)
+    staged = Transfer(torch.device("cuda", 0)).stage(buffer)
+    buffer.zero_()
+    assert staged.tolist() == [1, 1]

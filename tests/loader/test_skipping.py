@@ -103,6 +103,16 @@ def test_streams(workers):
         epoch(Mapped(failing(range(12))), num_workers=workers)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_wraps_a_generator_does_not_end_silently(workers):
+    class Wrapping(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return map(int, Mapped(failing({1}), lazily=True))
+
+    with pytest.raises(FileNotFoundError, match="an exception ends a generator"):
+        epoch(Wrapping(), num_workers=workers)
+
+
 def test_a_damaged_image_among_rows_that_kernels_write(tmp_path, caplog):
     chain = transforms.Compose([transforms.Resize((48, 48)), transforms.ToTensor()])
     folder = datasets.ImageFolder(write_image_folder(tmp_path / "images", 8), chain)

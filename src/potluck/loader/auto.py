@@ -156,7 +156,7 @@ class AutoIterator(ParallelIterator):
         self._alarm = held + max(_ALARM_SHARE * (limits.memory - held), _LEAST_ALARM)
         if crew.can_hire:
             for serial in controller.to_recycle(crew.staying, limits):
-                crew.retire(serial)
+                crew.recycle(serial)
         crew.resize(controller.workers)
         steering.workers = controller.workers if crew.can_hire else len(crew.staying)
 

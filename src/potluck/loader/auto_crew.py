@@ -33,7 +33,7 @@ class AutoCrew(Crew):
         self._starting: set[int] = set()  # Hired from the template, and yet to take a task.
         self._retiring: set[int] = set()
         self._dismissed: list[Member] = []
-        self._can_hire = False
+        self._can_hire = self._has_hired = False
 
     @property
     def can_hire(self) -> bool:
@@ -71,6 +71,13 @@ class AutoCrew(Crew):
     def retire(self, serial: int) -> None:
         self._retiring.add(serial)
         self._send(self._members[serial], Retire())
+
+    def recycle(self, serial: int) -> None:
+        """The last worker stays until the template is known to be able to start another."""
+        if self._has_hired or len(set(self.staying) - self._starting) > 1:
+            self.retire(serial)
+        elif len(self.serials) == 1:
+            self._hire()
 
     def dismiss(self, serial: int) -> None:
         """For a worker whose `Left` has been received."""
@@ -143,6 +150,7 @@ class AutoCrew(Crew):
 
     def _open(self, member: Member, message: Any, files: list[Descriptor]) -> Outcome:
         if isinstance(message, Ready):
+            self._has_hired |= member.key in self._starting
             self._starting.discard(member.key)
         member.left = isinstance(message, Left)
         if isinstance(message, Ready | Left):

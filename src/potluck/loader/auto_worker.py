@@ -37,8 +37,10 @@ class _AutoWorker(Worker):
         self._stopwatch.restart()
         while post := self._next_post():
             if post.epoch != self._epoch:
+                unreported = self._start_error if self._cold else None  # It may have had no task yet.
                 self._epoch, self._cold = post.epoch, True
                 self._start_epoch(NewEpoch(None, post.ticket))
+                self._start_error = unreported or self._start_error
             self._answer(post.task)
         if not self._fetcher.cancelled:
             self._send(Left())

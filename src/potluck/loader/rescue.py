@@ -1,6 +1,7 @@
 """What a fetcher does about a sample that raises: it notes which it was, and may load another instead."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,23 +52,29 @@ class Rescue:
     def next_of(self, stream: Iterator[Any], position: int, error: Exception) -> tuple[Any, int]:
         """The stream's next item that loads, and how many failed. `position` is that of the first."""
         if inspect.isgenerator(stream):
-            self.note = f'{self.note} on_error="skip" can\'t skip it: an exception ends a generator.'
-            raise error
-        skips = self._record(item_at(position), error)
+            raise self._unskippable(error)
+        skips, last = self._record(item_at(position), error), error
         for failed in range(1, MOST_FAILURES + 1):
             skips.replaced += 1
             self._fetch.last_file = None
             try:
                 return next(stream), failed
             except StopIteration:
+                if _has_left_a_generator(last):  # Which the stream wraps, so this is not its real end.
+                    skips.replaced -= 1
+                    raise self._unskippable(last) from None
                 skips.hopeless = position == 0
                 if skips.hopeless:
                     raise error from None
                 raise
             except Exception as another:
-                self._record(item_at(position + failed), another)
+                self._record(item_at(position + failed), last := another)
         skips.hopeless = True
         raise error
+
+    def _unskippable(self, error: Exception) -> Exception:
+        self.note = f'{self.note} on_error="skip" can\'t skip it: an exception ends a generator.'
+        return error
 
     def _record(self, name: str, error: Exception) -> Skips:
         sample = self.blame(name, error)
@@ -83,3 +90,8 @@ class Rescue:
 def item_at(position: int) -> str:
     info = get_worker_info()
     return f"item {position} of " + (f"worker {info.id}'s stream" if info else "the stream")
+
+
+def _has_left_a_generator(error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_flags & inspect.CO_GENERATOR for frame, _ in frames)

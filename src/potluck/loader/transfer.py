@@ -37,7 +37,7 @@ class Transfer:
 
     def stage(self, batch: Any) -> Any:
         """The only method that another thread may call."""
-        return _mapped(batch, lambda item: item.pin_memory() if _is_plain(item) else item)
+        return _mapped(batch, lambda item: _pinned_copy(item) if _is_plain(item) else item)
 
     def send(self, staged: Any) -> Sent:
         assert self._stream is not None
@@ -99,6 +99,11 @@ def resolved(device: torch.device) -> torch.device:
         raise RuntimeError(f"device='{device}' can't be used: torch finds {count} of that type here.")
     index = torch.accelerator.current_device_index() if device.index is None else device.index
     return torch.device(device.type, index)
+
+
+def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """`pin_memory` gives a pinned tensor itself, which its owner could refill while it is being sent."""
+    return (tensor.clone() if tensor.is_pinned() else tensor).pin_memory()
 
 
 def _is_plain(item: Any) -> bool:
