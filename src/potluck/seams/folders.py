@@ -7,8 +7,8 @@ from typing import Any
 
 from potluck.seams.fetch import Fetch, current
 from potluck.seams.shortcut import Shortcut
-from potluck.steps import kernels
 from potluck.steps.originals import is_original
+from potluck.steps.pending import Reading
 
 
 def install(cls: Any) -> bool:
@@ -35,7 +35,9 @@ def _shortcut_for(folder: Any, fetch: Fetch) -> Callable[[Any], Any]:
     by_pillow = folder.loader is module.pil_loader or (
         folder.loader is module.default_loader and sys.modules["torchvision"].get_image_backend() == "PIL"
     )
-    steps = fetch.sealed_chains.get(id(folder.transform))
-    if not (by_pillow and steps and fetch.store) or kernels.unavailable():
+    steps = fetch.sealed_chains.get(id(folder.transform), [])
+    # A shortcut always uses the kernel, which only a step that passed its check shows to be there and right.
+    trusted = any(isinstance(verdict, Reading) for _, verdict in steps)
+    if not (by_pillow and trusted and fetch.store):
         return lambda _: None
     return Shortcut(steps, fetch, fetch.store).make
