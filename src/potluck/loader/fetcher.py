@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import Subset
+from torch.utils.data import Subset, TensorDataset
 
 from potluck.client.store import PoolStore, Ticket
 from potluck.loader.failures import Skips, shown
@@ -20,7 +20,7 @@ from potluck.loader.seeding import Seeds, seed_all, seed_torch
 from potluck.loader.spares import Spares
 from potluck.loader.stacking import Stacker
 from potluck.protocol.messages import Report
-from potluck.seams import collate, patches
+from potluck.seams import collate, gather, patches
 from potluck.seams.datasets import opens_plainly, sealed_chains
 from potluck.seams.fetch import Fetch
 from potluck.steps.surveyor import Surveyor
@@ -55,6 +55,7 @@ class Fetcher:
         self.trail = Trail(dataset)
         self.rescue: Rescue | None = None  # The last batch's, if a sample raised.
         self._may_be_spent = False
+        self._gathers = recipe.batched and type(gather.base_of(dataset)) is TensorDataset
 
     @property
     def note(self) -> str | None:
@@ -111,8 +112,11 @@ class Fetcher:
         self, indices: Any, seeds: Seeds | None, spares: Spares | None, tally: Tally
     ) -> tuple[Any, int]:
         """The batch, and how many samples are in it. Raises StopIteration at the end of a stream."""
-        patches.install()
         self.rescue, self._spares = None, spares
+        if self._gathers and (batch := self._gather(indices)) is not None:
+            tally.fused += len(indices)
+            return batch, len(indices)
+        patches.install()
         fetch = Fetch(self._store, tally, self._surveyor)
         # Another thread's draws could come between a generator's state and the steps that it stands for.
         alone = threading.active_count() <= (2 if self._stacker else 1)
@@ -138,6 +142,16 @@ class Fetcher:
             if self.rescue:
                 self.rescue.close()
             self._report(fetch)
+
+    def _gather(self, indices: Any) -> Any:
+        if self.cancelled:
+            raise Cancelled
+        base = gather.base_of(self._dataset)
+        if not (type(base) is TensorDataset and collate.is_default(self._recipe.collate_fn)):
+            return None
+        if not gather.stacks_plainly() or (places := gather.places_in_base(self._dataset, indices)) is None:
+            return None
+        return gather.from_tensors(base, places, self._stacker.allocate if self._stacker else None)
 
     def _report(self, fetch: Fetch) -> None:
         store, tally = self._store, fetch.tally

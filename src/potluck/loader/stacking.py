@@ -35,11 +35,14 @@ class Stacker:
 
     def _lay_out(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         size = math.prod(shape) * dtype.itemsize
-        storage = self._storage(self._expected * size)
-        memory = bytes_at(storage.data_ptr(), storage.nbytes())
-        self._kind = (shape, dtype)
-        self._whole = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(self._expected, *shape)
+        self._kind, self._whole = (shape, dtype), self.allocate((self._expected, *shape), dtype)
+        memory = bytes_at(self._whole.data_ptr(), self._whole.nbytes)
         self._rows = [(row, memory[n * size : (n + 1) * size]) for n, row in enumerate(self._whole.unbind())]
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if (size := math.prod(shape) * dtype.itemsize) <= SMALL:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty(0, dtype=dtype, device="cpu").set_(self._storage(size), 0, shape)
 
     def stack(self, samples: Sequence[torch.Tensor]) -> torch.Tensor | None:
         """What torch's collation gives in a worker. None for anything unusual, which torch then handles."""

@@ -11,7 +11,7 @@ class Stats:
     skipped: int  # Samples that raised, and were replaced under `on_error="skip"`.
     decoded: int  # Files that this job decoded.
     reused: int  # Files that the pool spared it from decoding, and calls of marked functions likewise.
-    fused: int  # Runs of steps that a kernel carried out.
+    fused: int  # Runs of steps that a kernel carried out, and rows gathered from a `TensorDataset`.
     steps_reused: int  # Results of steps after the decode that it took from the pool.
     reordered: int  # Samples that shared order moved to another batch.
     computed: int  # Calls of functions marked with `potluck.shared` that ran.

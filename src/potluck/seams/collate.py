@@ -14,6 +14,8 @@ from potluck.steps.originals import is_original
 # Returns None to leave the tensors to torch.
 Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
 
+_originals: tuple[object, ...] = ()  # The last that were found to be, since every batch asks.
+
 
 def install(stack: Stack) -> None:
     """Stack tensors with `stack`, also where the user's `collate_fn` calls `default_collate`.
@@ -40,4 +42,13 @@ def _caller() -> tuple[int, int]:
 def is_default(collate_fn: object) -> bool:
     """Whether the samples pass through no code but torch's and Potluck's on their way into the batch."""
     functions = (collate_fn, collate.collate, *collate.default_collate_fn_map.values())
-    return collate_fn is collate.default_collate and all(map(is_original, functions))
+    return collate_fn is collate.default_collate and _are_original(functions)
+
+
+def _are_original(functions: tuple[object, ...]) -> bool:
+    global _originals
+    if functions != _originals:
+        if not all(map(is_original, functions)):
+            return False
+        _originals = functions
+    return True
