@@ -19,7 +19,7 @@ from potluck.machine.cpus import usable_cpus
 CASES = ["fast", "auto", "jobs"]
 MIXES = [("storage", "storage", "storage"), ("storage", "rare", "step")]
 FIXED = [(2, 4), (4, 4), (6, 4), (8, 4), (12, 4)]
-LEADERS, RUNS, CHECKS = 3, 3, 2
+LEADERS, RUNS = 3, 3
 FED = 0.975  # Of the best rate.
 
 Cell = tuple[int, int | None]
@@ -39,6 +39,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--check-seconds", type=float, default=5, help="for each run beside the best cell")
     parser.add_argument("--auto-seconds", type=float, default=20, help="the last quarter is timed")
     parser.add_argument("--fast-seconds", type=float, help="a budget other than the default")
+    parser.add_argument("--repeats", type=int, default=3, help="of each comparison; the median is judged")
     parser.add_argument("--files", type=int, default=1000, help="distinct files to make from the photos")
     return parser.parse_args()
 
@@ -118,9 +119,20 @@ def verdict(met: bool, target: str) -> str:
     return f"target {target}: {'met' if met else 'MISSED'}"
 
 
-def report(label: str, name: str, rate: float, share: float, target: float, judge: Judge) -> None:
-    figures = f"{rate:,.0f}/s, {rate / judge.baseline(name):.2f}x DPT's baseline, {share:.1%} of the best"
-    print(f"  {label}: {figures} ({verdict(share >= target, f'{target:.0%}')})", flush=True)
+def spread(shares: list[float]) -> str:
+    return f"{statistics.median(shares):.1%} ({min(shares):.1%} to {max(shares):.1%})"
+
+
+def report(label: str, name: str, pairs: list[tuple[float, float]], target: float, judge: Judge) -> None:
+    """Each pair is our rate, and the best cell's beside it."""
+    rate = statistics.median(ours for ours, _ in pairs)
+    shares = [ours / theirs if theirs else math.nan for ours, theirs in pairs]
+    figures = (
+        f"{rate:,.0f}/s, {rate / judge.baseline(name):.2f}x DPT's baseline, {spread(shares)} of the best"
+    )
+    print(
+        f"  {label}: {figures} ({verdict(statistics.median(shares) >= target, f'{target:.0%}')})", flush=True
+    )
 
 
 def report_workers(name: str, workers: int, spare: int, judge: Judge) -> None:
@@ -138,9 +150,8 @@ def fast(name: str, photos: str, options: argparse.Namespace, judge: Judge) -> N
 
     best = judge.best(name)
     chosen, seconds, trials = jobs.run([job], WORKLOADS[name].cap)[0]
-    runs = [{cell: judge.check(name, cell) for cell in {chosen, best}} for _ in range(CHECKS)]
-    ours, theirs = (statistics.fmean(run[cell] for run in runs) for cell in (chosen, best))
-    report(f'{name}, "fast" chose {chosen}', name, ours, ours / theirs if theirs else math.nan, 0.95, judge)
+    runs = [{cell: judge.check(name, cell) for cell in {chosen, best}} for _ in range(options.repeats)]
+    report(f'{name}, "fast" chose {chosen}', name, [(run[chosen], run[best]) for run in runs], 0.95, judge)
     print(f"    {trials} trials in {seconds:.1f} s ({verdict(seconds <= 30, '30 s')})")
     report_workers(name, chosen[0], 0, judge)
 
@@ -157,14 +168,19 @@ def auto(name: str, photos: str, options: argparse.Namespace, judge: Judge) -> N
             results.append((rate, loader.stats().workers, loader.stats().prefetch_factor))
         return results
 
+    def beside_the_best() -> list[tuple[tuple[float, int, int | None], float]]:
+        before = judge.check(name, cells[0])
+        results = jobs.run([job], WORKLOADS[name].cap)[0]
+        return list(zip(results, [before, judge.check(phases[1], cells[1])], strict=True))
+
     cells = [judge.best(phase) for phase in phases]
     labels = (f'{name}, "auto"', f'{name} turns into {phases[1]}, "auto"')
-    before = judge.check(name, cells[0])
-    results = jobs.run([job], WORKLOADS[name].cap)[0]
-    tops = [before, judge.check(phases[1], cells[1])]
-    for label, phase, top, (rate, workers, prefetch) in zip(labels, phases, tops, results, strict=True):
-        report(f"{label} at {seconds:g} s has {workers, prefetch}", phase, rate, rate / top, 0.9, judge)
-        report_workers(phase, workers, 1, judge)
+    repeats = zip(*(beside_the_best() for _ in range(options.repeats)), strict=True)
+    for label, phase, runs in zip(labels, phases, repeats, strict=True):
+        settings = [result[1:] for result, _ in runs]
+        pairs = [(result[0], top) for result, top in runs]
+        report(f"{label} at {seconds:g} s has {settings}", phase, pairs, 0.9, judge)
+        report_workers(phase, max(workers for workers, _ in settings), 1, judge)
 
 
 def together(mix: tuple[str, ...], photos: str, options: argparse.Namespace) -> None:
@@ -182,11 +198,15 @@ def together(mix: tuple[str, ...], photos: str, options: argparse.Namespace) -> 
     print(f"Three jobs: {', '.join(mix)}")
     window = (options.cell_seconds, 2.5 * options.cell_seconds)
     best = max(FIXED, key=lambda cell: total(*cell, *window))
-    theirs = total(*best, window[0], window[0] + options.auto_seconds / 4)
     baseline = total(max(1, int(usable_cpus() // 2)), 2, *window)
-    ours = total("auto", None, 0.75 * options.auto_seconds, options.auto_seconds)
-    figures = f"{ours / baseline:.2f}x DPT's baseline, {ours / theirs:.1%} of the best fixed setting"
-    print(f'  "auto": {figures} ({verdict(ours >= theirs, "100%")})', flush=True)
+    ours, shares = [], []
+    for _ in range(options.repeats):
+        theirs = total(*best, window[0], window[0] + options.auto_seconds / 4)
+        ours.append(total("auto", None, 0.75 * options.auto_seconds, options.auto_seconds))
+        shares.append(ours[-1] / theirs)
+    gain = statistics.median(ours) / baseline
+    figures = f"{gain:.2f}x DPT's baseline, {spread(shares)} of the best fixed setting"
+    print(f'  "auto": {figures} ({verdict(statistics.median(shares) >= 1, "100%")})', flush=True)
 
 
 def main() -> None:

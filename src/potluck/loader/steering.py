@@ -18,6 +18,7 @@ from potluck.tuning.stored import Setting, StoredResults, Traits
 _FIRST_WORKERS = 2  # Until something is known of their size, and of the other ranks.
 _DEMAND_S = 0.5
 _CPU_LIMITS_S = 2.0
+_AMPLE_S, _AMPLE = 1.0, 8  # With so many times the workers' memory free, a reading of it may get so old.
 _WORKERS_PER_CPU, _LOWEST_CEILING, _HIGHEST_CEILING = 16, 32, 512
 _FILES_PER_WORKER = 8  # It takes three. The rest are for the script.
 
@@ -53,7 +54,8 @@ class Steering:
         self.last_epoch_s = math.inf
         self.departed: deque[int] = deque()  # Workers' serials. A finalizer may add some, in any thread.
         self._grant: m.Grant | None = None
-        self._demand_at = self._cpu_limits_at = 0.0
+        self._demand_at = self._cpu_limits_at = self._free_at = 0.0
+        self._free: dict[str, int] = {}
 
     def steer(self, now: float, job: Job | None, most_workers: int, staffed: bool) -> Limits:
         """Lets the controller decide. Returns the limits that it was under."""
@@ -81,8 +83,9 @@ class Steering:
             self._mask, self._quotas = allowed_cpus(), cpu_quotas()
         held = self.controller.footprints.held
         cpus, memory = self.controller.wants(now, most_workers) or (self.controller.workers, held)
-        free = {room.name: room.free for room in rooms()}
-        return Claim(cpus, memory, held, self._mask, self._quotas, free)
+        if now >= self._free_at or min(self._free.values()) < _AMPLE * max(held, memory):
+            self._free_at, self._free = now + _AMPLE_S, {room.name: room.free for room in rooms()}
+        return Claim(cpus, memory, held, self._mask, self._quotas, self._free)
 
 
 def _demand(claim: Claim) -> m.Demand:
