@@ -26,11 +26,16 @@ def is_gone(pid):
         return True
 
 
+def python_path(*first):
+    """Lets a child import `tests.support`, and the same Potluck as this process."""
+    return os.pathsep.join([*map(str, first), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+
+
 def start_script(source, *arguments, **environment):
     """A Python process that can import `tests.support`, with text pipes."""
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+        env=os.environ | {"PYTHONPATH": python_path()} | environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -9,6 +9,7 @@ import sys
 import traceback
 
 from tests.support.files import ROOT
+from tests.support.processes import python_path
 
 PROGRAMS = ROOT / "tests" / "integrations" / "programs"
 POTLUCK = (sys.executable, "-m", "potluck")
@@ -28,8 +29,7 @@ _QUIET = {
 @contextlib.contextmanager
 def started(*command, cwd=None, paths=(), **environment):
     """Whatever is left of its process group is ended afterwards."""
-    paths = [*map(str, paths), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    own = {"PYTHONPATH": os.pathsep.join(paths), "HF_HOME": os.path.join(os.environ["POTLUCK_HOME"], "hf")}
+    own = {"PYTHONPATH": python_path(*paths), "HF_HOME": os.path.join(os.environ["POTLUCK_HOME"], "hf")}
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     variables = os.environ | _QUIET | own | environment
     with subprocess.Popen(

@@ -13,7 +13,8 @@ import pytest
 
 from benchmarks.audio import run_job
 from tests.support import marked_functions
-from tests.support.files import ROOT, real_data
+from tests.support.files import real_data
+from tests.support.processes import python_path
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,7 @@ def jobs(tmp_path_factory):
         processes = []
         for number in range(3):
             script = shutil.copy(marked_functions.__file__, tmp_path_factory.mktemp("job") / f"t{number}.py")
-            environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONHASHSEED": str(number + 1)}
+            environment = os.environ | {"PYTHONPATH": python_path(), "PYTHONHASHSEED": str(number + 1)}
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             process = subprocess.Popen([sys.executable, script], env=environment, **pipes)
             processes.append(stack.enter_context(process))
