@@ -1,0 +1,107 @@
+"""A case's figures, from its runs: as plain data for the JSON file and the chart, and as text."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from benchmarks.peers.cases import Case, Entrant, Setting
+from potluck.cli.race import Result
+
+RATE, STEADY = "images/s", "after the first batch"
+FIRST_WAIT, LATER_WAIT = "first epoch, ms", "later epochs, ms"
+
+
+@dataclass
+class Spread:
+    median: float
+    low: float
+    high: float
+    repeats: list[float]
+
+    @staticmethod
+    def of(repeats: Sequence[float]) -> "Spread":
+        return Spread(statistics.median(repeats), min(repeats), max(repeats), list(repeats))
+
+    def __format__(self, form: str) -> str:
+        return f"{self.median:{form}} ({self.low:{form}} to {self.high:{form}})"
+
+
+@dataclass
+class Loader:
+    library: str
+    setting: Setting
+    figures: dict[str, Spread]
+    equals_torch: bool  # False where that isn't promised, and so isn't checked.
+
+
+@dataclass
+class Ratio:
+    """Taken within each repeat."""
+
+    ours: str
+    theirs: str
+    why: str
+    figures: dict[str, Spread]
+    target: float | None
+
+
+@dataclass
+class Row:
+    title: str
+    loaders: dict[str, Loader]
+    ratios: list[Ratio] = field(default_factory=list)
+
+
+def measured(case: Case, results: Sequence[Result]) -> dict[str, Spread]:
+    if case.latency:
+        waits = [[1000 * (lap.ended - lap.began) for lap in result.laps[0][::2]] for result in results]
+        return {
+            FIRST_WAIT: Spread.of([first for first, *_ in waits]),
+            LATER_WAIT: Spread.of([statistics.median(later) for _, *later in waits]),
+        }
+    starts = {RATE: 2 * case.untimed_epochs} if case.untimed_epochs else {RATE: 0, STEADY: 1}
+    return {name: Spread.of([r.rate(slice(lap, None)) for r in results]) for name, lap in starts.items()}
+
+
+def compared(case: Case, entrants: Sequence[Entrant], loaders: dict[str, Loader]) -> Iterator[Ratio]:
+    """Each Potluck against torch on the same code; then the first against the faster torch and all peers."""
+
+    def ratio(ours: str, theirs: str, why: str, target: float | None) -> Ratio:
+        figures = {}
+        for name, own in loaders[ours].figures.items():
+            pairs = zip(own.repeats, loaders[theirs].figures[name].repeats, strict=True)
+            figures[name] = Spread.of([b / a if case.latency else a / b for a, b in pairs])
+        return Ratio(ours, theirs, why, figures, target)
+
+    def fastest(*libraries: str) -> str:
+        names = [name for name, loader in loaders.items() if loader.library in libraries]
+        return max(names, key=lambda name: loaders[name].figures[RATE].median)
+
+    ours = [entrant for entrant in entrants if entrant.twin and entrant.twin.name in loaders]
+    for entrant in ours:
+        yield ratio(entrant.name, entrant.twin.name, "the same code", case.over_torch)
+    if not ours or case.latency:
+        return
+    if (faster := fastest("torch")) != ours[0].twin.name:
+        yield ratio(ours[0].name, faster, "the faster torch", case.over_torch)
+    if case.over_peers:
+        yield ratio(
+            ours[0].name, fastest("torch", "dali", "spdl", "grain"), "the fastest peer", case.over_peers
+        )
+
+
+def lines(row: Row) -> Iterator[str]:
+    yield _line("", *next(iter(row.loaders.values())).figures)
+    for name, loader in row.loaders.items():
+        notes = [f"{knob}={value}" for knob, value in loader.setting.items() if knob != "transforms"]
+        notes += ["batches equal torch's"] * loader.equals_torch
+        yield _line(name, *(f"{spread:,.0f}" for spread in loader.figures.values()), ", ".join(notes))
+    for ratio in row.ratios:
+        spreads, verdict = list(ratio.figures.values()), ""
+        if ratio.target:
+            verdict = f", target {ratio.target}x: {'met' if spreads[0].median >= ratio.target else 'MISSED'}"
+        yield _line(f"{ratio.ours} / {ratio.theirs}", *(f"{s:.2f}" for s in spreads), ratio.why + verdict)
+
+
+def _line(name: str, *cells: str) -> str:
+    return f"  {name:<40}" + "".join(f"{cell:<32}" for cell in cells).rstrip()
