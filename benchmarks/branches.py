@@ -1,20 +1,21 @@
 """Several jobs on data ten times the size of the pool, beside torch's loader in the same run.
 
 python -m benchmarks.branches PHOTOS
+
+For three jobs with one recipe under `"order"`, see `benchmarks.peers`.
 """
 
 import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio
+from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio, run_cold
 from benchmarks.memory import watch_peak
-from potluck.cli.race import Heat, Race, Result, private_server
+from potluck.cli.race import Heat, Race, Result
 
 POOL = 0.1
 IMAGENET = [{"recipe": "imagenet"}] * 3
 SPEEDS = {
-    "order": ('the ImageNet recipe, "order"', "order", IMAGENET, 4),
     "all": ('the ImageNet recipe, "all"', "all", IMAGENET, 5),
     "recipes": (
         'three recipes, "order"',
@@ -37,14 +38,12 @@ def run(
     race: Race, files: Files, share: str | None, jobs: Sequence[dict[str, Any]], epochs: int = 1
 ) -> Result:
     """With a new server; or, with no `share`, under torch. Every job has its own seed."""
-    with private_server(int(files.decoded_bytes * POOL)) as environment:
-        environment["POTLUCK_SHARE"] = share or ""
-        return race.run(
-            [
-                Heat(files.folder, share is not None, seed, epochs, environment=environment, extras=extras)
-                for seed, extras in enumerate(jobs)
-            ]
-        )
+    environment = {"POTLUCK_SHARE": share or ""}
+    heats = [
+        Heat(files.folder, share is not None, seed, epochs, environment=environment, extras=extras)
+        for seed, extras in enumerate(jobs)
+    ]
+    return run_cold(race, files, POOL, heats)
 
 
 def speed(race: Race, files: Files, name: str, repeats: int) -> None:

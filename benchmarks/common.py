@@ -1,4 +1,4 @@
-"""What the benchmarks share: their files, their command line and their table."""
+"""What the benchmarks share: their files, their command line, a race on an empty pool and their table."""
 
 import argparse
 import contextlib
@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+from msgspec.structs import replace
 from PIL import Image
 
 from potluck.cli.photos import find_images
-from potluck.cli.race import usable_cores
+from potluck.cli.race import Heat, Race, Result, private_server, usable_cores
 
 
 def parser(description: str, cases: Sequence[str]) -> argparse.ArgumentParser:
@@ -47,6 +48,12 @@ def distinct_files(photos: Path, count: int) -> Iterator[Files]:
             copy.parent.mkdir(exist_ok=True)
             copy.write_bytes(original.read_bytes() + str(number).encode())
         yield Files(folder, count, sum(sizes[number % len(sizes)] for number in range(count)))
+
+
+def run_cold(race: Race, files: Files, pool: float, heats: Sequence[Heat]) -> Result:
+    """With a new server, whose pool holds this share of the decoded files."""
+    with private_server(int(files.decoded_bytes * pool)) as environment:
+        return race.run([replace(heat, environment=environment | heat.environment) for heat in heats])
 
 
 def describe_machine() -> str:

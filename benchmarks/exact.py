@@ -1,54 +1,41 @@
-"""Speed and reuse under `share="exact"`, beside torch's loader in the same run.
+"""What jobs share under `share="exact"`. For one job's speed, see `benchmarks.peers`.
 
 python -m benchmarks.exact PHOTOS
 """
 
 import contextlib
 
-from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio
-from potluck.cli.race import Heat, Race, Result, private_server
+from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio, run_cold
+from potluck.cli.race import Heat, Race, Result
 
-FIRST, LATER = slice(0, 1), slice(1, None)
-
-
-def run(race: Race, files: Files, seeds: list[int], epochs: int, pool: float | None) -> Result:
-    """With a new server and a pool of this share of the decoded data; or, with None, under torch."""
-    with private_server(int(files.decoded_bytes * (pool or 0))) as environment:
-        return race.run(
-            [Heat(files.folder, pool is not None, seed, epochs, environment=environment) for seed in seeds]
-        )
+LATER = slice(1, None)
 
 
-def speed(race: Race, files: Files, seeds: list[int], epochs: slice, pool: float) -> tuple[float, float]:
-    count = 1 if epochs == FIRST else 3
-    theirs, ours = (run(race, files, seeds, count, share).rate(epochs) for share in (None, pool))
+def run(race: Race, files: Files, pool: float, seeds: list[int], epochs: int, potluck: bool = True) -> Result:
+    return run_cold(race, files, pool, [Heat(files.folder, potluck, seed, epochs) for seed in seeds])
+
+
+def speed(race: Race, files: Files) -> tuple[float, float]:
+    theirs, ours = (run(race, files, 1.25, [0, 1, 2], 1, potluck).rate() for potluck in (False, True))
     return theirs, ours
 
 
-SPEEDS = {
-    "cold": ("one job, first epoch, a pool of a tenth", [0], FIRST, 0.1, 2),
-    "warm": ("one job, later epochs, data fits", [0], LATER, 1.25, 5),
-    "three": ("three jobs, first epoch, data fits", [0, 1, 2], FIRST, 1.25, 3.2),
-}
-
-
 def main() -> None:
-    options = parser(__doc__, [*SPEEDS, "kept", "window"]).parse_args()
+    options = parser(__doc__, ["three", "kept", "window"]).parse_args()
     print(describe_machine())
     with contextlib.closing(Race(3)) as race:
         with distinct_files(options.photos, options.files) as files:
             print(f"{files.count:,} files, {files.decoded_bytes / 1e6:,.0f} MB decoded")
-            for name, (case, seeds, epochs, pool, target) in SPEEDS.items():
-                if name in options.cases:
-                    rates = [speed(race, files, seeds, epochs, pool) for _ in range(options.repeats)]
-                    print_ratio(case, rates, target)
+            if "three" in options.cases:
+                rates = [speed(race, files) for _ in range(options.repeats)]
+                print_ratio("three jobs, first epoch, data fits", rates, 3.2)
             for share in (0.02, 0.1, 0.25, 0.5, 0.9) if "kept" in options.cases else ():
-                result = run(race, files, [0], 3, share)
+                result = run(race, files, share, [0], 3)
                 reused = result.total("reused", LATER) / result.total("samples", LATER)
                 print(f"one job, pool f = {share}: later epochs reuse {reused / share:.2f} f, target 0.8 f")
         if "window" in options.cases:
             with distinct_files(options.photos, 10_000) as files:
-                result = run(race, files, [0, 0, 0], 3, 0.1)
+                result = run(race, files, 0.1, [0, 0, 0], 3)
             decodes = [result.total("decoded", slice(e, e + 1)) / files.count for e in range(3)]
             figures = ", ".join(f"{count:.3f}" for count in decodes)
             print(f"three jobs, one seed, a pool of a tenth: {figures} decodes a file by epoch, target 1.2")

@@ -29,6 +29,7 @@ def _options() -> argparse.Namespace:
     arguments.set_defaults(files=2000)
     libraries = ["potluck", "torch", *_PACKAGES, "limit"]
     arguments.add_argument("--loaders", nargs="+", choices=libraries, default=libraries)
+    arguments.add_argument("--transforms", choices=["v1", "v2"], help="only these, for torch and Potluck")
     arguments.add_argument("--json", type=Path, help="write the figures to this file")
     arguments.add_argument("--chart", type=Path, help="draw them in this PNG file")
     arguments.add_argument("--settings", type=Path, help="the peers' settings; the default suits two cores")
@@ -94,7 +95,7 @@ def _write(options: argparse.Namespace, about: str, rows: dict[str, figures.Row]
     if options.json:
         cases = {name: dataclasses.asdict(row) for name, row in rows.items()}
         options.json.write_text(json.dumps({"about": about, "cases": cases}, indent=1) + "\n")
-    if options.chart and rows:
+    if options.chart:
         from benchmarks.peers import chart
 
         chart.draw(list(rows.values()), about, options.chart)
@@ -118,6 +119,10 @@ def main() -> None:
         bench = Bench(race, *files, settings.Settings(options.settings or settings.DEFAULT))
         for name, case in cases.items():
             entrants = [entrant for entrant in case.entrants if entrant.library in libraries]
+            if only := options.transforms:
+                entrants = [
+                    entrant for entrant in entrants if entrant.options.get("transforms", only) == only
+                ]
             if not entrants or (options.search and name != case.settings):
                 continue
             print(f"\n{name}: {case.title}", flush=True)
@@ -126,7 +131,9 @@ def main() -> None:
             else:
                 rows[name] = _measure(bench, case, entrants, options.repeats)
                 print(*figures.lines(rows[name]), sep="\n", flush=True)
-    _write(options, about, rows)
+                _write(options, about, rows)
+    if verdicts := list(figures.verdicts(rows)):
+        print("\nTargets", *verdicts, sep="\n")
     print(f"\nThat took {time.monotonic() - began:.0f} seconds.")
 
 

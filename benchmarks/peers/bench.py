@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from benchmarks.common import Files
+from benchmarks.common import Files, run_cold
 from benchmarks.peers.cases import Case, Entrant
 from benchmarks.peers.settings import Settings
-from potluck.cli.race import Heat, Race, Result, private_server, usable_cores
+from potluck.cli.race import Heat, Race, Result, usable_cores
 
 # Samples in an epoch that is timed, and in one that is checked.
 _IN_MEMORY = {"cifar": (20_000, 1_000), "own": (20_000, 1_000), "tensors": (60_000, 1_000)}
@@ -50,15 +50,10 @@ class Bench:
         extras = self.settings.of(case, entrant) | {"library": entrant.library, "size": size}
         for name in ("data", "photos", "jobs", "share", "untimed_epochs", "seconds"):
             extras[name] = getattr(case, name)
-        with private_server(int(files.decoded_bytes * case.pool)) as environment:
-            common = {"batch_size": case.batch_size, "digest": checking, "environment": environment}
-            potluck = entrant.library == "potluck"
-            result = self.race.run(
-                [
-                    Heat(files.folder, potluck, seed, case.epochs, extras=extras, **common)
-                    for seed in range(jobs)
-                ]
-            )
+        common = {"batch_size": case.batch_size, "digest": checking, "extras": extras}
+        potluck = entrant.library == "potluck"
+        heats = [Heat(files.folder, potluck, seed, case.epochs, **common) for seed in range(jobs)]
+        result = run_cold(self.race, files, case.pool, heats)
         if entrant.library != "limit":
             _check_counts(entrant, result, size)
         return result

@@ -15,6 +15,11 @@ class Entrant:
     options: Setting = field(default_factory=dict)  # On top of its stored setting.
     twin: "Entrant | None" = None  # For Potluck: torch's loader, on the same code.
 
+    @property
+    def kind(self) -> str:
+        """What its setting is stored under."""
+        return f"{self.library} {self.options.get('transforms', '')}".strip()
+
     def but(self, suffix: str, **options: Any) -> "Entrant":
         twin = self.twin and self.twin.but(suffix, **options)
         return Entrant(self.name + suffix, self.library, self.options | options, twin)

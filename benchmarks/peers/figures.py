@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from benchmarks.peers.cases import Case, Entrant, Setting
+from benchmarks.peers.cases import OTHERS, Case, Entrant, Setting
 from potluck.cli.race import Result
 
 RATE, STEADY = "images/s", "after the first batch"
@@ -43,6 +43,18 @@ class Ratio:
     why: str
     figures: dict[str, Spread]
     target: float | None
+    met: bool | None = field(init=False)  # By the median of the first figure.
+
+    def __post_init__(self) -> None:
+        self.met = None if self.target is None else self.main.median >= self.target
+
+    @property
+    def main(self) -> Spread:
+        return next(iter(self.figures.values()))
+
+    @property
+    def verdict(self) -> str:
+        return "" if self.met is None else f", target {self.target}x: {'met' if self.met else 'MISSED'}"
 
 
 @dataclass
@@ -84,10 +96,9 @@ def compared(case: Case, entrants: Sequence[Entrant], loaders: dict[str, Loader]
         return
     if (faster := fastest("torch")) != ours[0].twin.name:
         yield ratio(ours[0].name, faster, "the faster torch", case.over_torch)
-    if case.over_peers:
-        yield ratio(
-            ours[0].name, fastest("torch", "dali", "spdl", "grain"), "the fastest peer", case.over_peers
-        )
+    if case.over_peers and all(peer.name in loaders for peer in OTHERS):
+        peer = fastest("torch", *(peer.library for peer in OTHERS))
+        yield ratio(ours[0].name, peer, "the fastest peer", case.over_peers)
 
 
 def lines(row: Row) -> Iterator[str]:
@@ -97,10 +108,15 @@ def lines(row: Row) -> Iterator[str]:
         notes += ["batches equal torch's"] * loader.equals_torch
         yield _line(name, *(f"{spread:,.0f}" for spread in loader.figures.values()), ", ".join(notes))
     for ratio in row.ratios:
-        spreads, verdict = list(ratio.figures.values()), ""
-        if ratio.target:
-            verdict = f", target {ratio.target}x: {'met' if spreads[0].median >= ratio.target else 'MISSED'}"
-        yield _line(f"{ratio.ours} / {ratio.theirs}", *(f"{s:.2f}" for s in spreads), ratio.why + verdict)
+        spreads = [f"{spread:.2f}" for spread in ratio.figures.values()]
+        yield _line(f"{ratio.ours} / {ratio.theirs}", *spreads, ratio.why + ratio.verdict)
+
+
+def verdicts(rows: dict[str, Row]) -> Iterator[str]:
+    for name, row in rows.items():
+        for ratio in filter(lambda ratio: ratio.target, row.ratios):
+            pair = f"{name}: {ratio.ours} / {ratio.theirs}"
+            yield _line(pair, f"{ratio.main:.2f}", ratio.why + ratio.verdict)
 
 
 def _line(name: str, *cells: str) -> str:

@@ -37,7 +37,7 @@ class Settings:
         if entrant.twin:
             return self.of(case, entrant.twin) | {"workers": usable_cores(), "prefetch": 2} | entrant.options
         first = {knob: values[0] for knob, values in choices(case, entrant).items()}
-        return first | self._stored.get(case.settings, {}).get(entrant.name, {}) | entrant.options
+        return first | self._stored.get(case.settings, {}).get(entrant.kind, {}) | entrant.options
 
     def search(
         self, case: Case, entrant: Entrant, rates: Callable[[Sequence[Entrant]], list[list[float]]]
@@ -49,5 +49,5 @@ class Settings:
             best = values[medians.index(max(medians))]
             found = ", ".join(f"{value} {rate:,.0f}/s" for value, rate in zip(values, medians, strict=True))
             print(f"  {entrant.name}, {knob}: {found}", flush=True)
-            self._stored.setdefault(case.settings, {}).setdefault(entrant.name, {})[knob] = best
+            self._stored.setdefault(case.settings, {}).setdefault(entrant.kind, {})[knob] = best
             self._path.write_text(json.dumps(self._stored, indent=2) + "\n")
