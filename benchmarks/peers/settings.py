@@ -33,7 +33,7 @@ class Settings:
         self._stored = json.loads((path if path.exists() else DEFAULT).read_text())
 
     def of(self, case: Case, entrant: Entrant) -> Setting:
-        """Potluck is not searched: it has its twin's code, a worker for each core and the default prefetch."""
+        """Potluck is not searched: it has its twin's code, a worker a core and the default prefetch."""
         if entrant.twin:
             return self.of(case, entrant.twin) | {"workers": usable_cores(), "prefetch": 2} | entrant.options
         first = {knob: values[0] for knob, values in choices(case, entrant).items()}
