@@ -18,6 +18,7 @@ from potluck.loader.transfer import Transfer, resolved
 from potluck.machine import forks
 from potluck.machine.notices import say_once
 from potluck.machine.sizes import Size
+from potluck.steps.surveyor import Streak
 from potluck.steps.tally import Note, Tally
 
 
@@ -34,6 +35,7 @@ class Account:
         self._outdated = self._pooled = False
         self._keeps_order: str | None = None
         self.tally = Tally()
+        self.streaks: dict[str, Streak] = {}  # For the epochs without workers.
         self.seed: Seed | None = None
         self.progress: Progress | None = None  # Of the latest epoch.
         self.resumption: State | None = None  # Loaded, for the next iterator.

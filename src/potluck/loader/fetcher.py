@@ -23,7 +23,7 @@ from potluck.protocol.messages import Report
 from potluck.seams import collate, gather, patches
 from potluck.seams.datasets import opens_plainly, sealed_chains
 from potluck.seams.fetch import Fetch
-from potluck.steps.surveyor import Surveyor
+from potluck.steps.surveyor import Streak, Surveyor
 from potluck.steps.tally import Tally
 
 _SURVEY_S = 0.5
@@ -52,6 +52,7 @@ class Fetcher:
         self._ticket: Ticket | None = None
         self._store: PoolStore | None = None
         self.cancelled = False  # Set from another thread; takes effect between two samples.
+        self.streaks: dict[str, Streak] = {}
         self.trail = Trail(dataset)
         self.rescue: Rescue | None = None  # The last batch's, if a sample raised.
         self._may_be_spent = False
@@ -72,7 +73,7 @@ class Fetcher:
             self._ticket, self._store = ticket, PoolStore(ticket) if ticket else None
 
     def start_epoch(self) -> None:
-        self._surveyor, self._survey_at = Surveyor(), 0.0
+        self._surveyor, self._survey_at = Surveyor(self.streaks), 0.0
         if self._recipe.is_stream:
             opening = (capture(),)
             self._stream, self._position = iter(self._dataset), 0

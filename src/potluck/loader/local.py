@@ -23,6 +23,7 @@ class LocalIterator(BaseIterator):
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             apply_sharding(self._dataset, *self._recipe.ranks)
         self._fetcher = Fetcher(self._dataset, self._recipe)
+        self._fetcher.streaks = account.streaks
         self._fetcher.use_pool(self._begin_epoch(loader))
         self._fetcher.resume(self._marks.consumed.get(0))
         self._start_tasks(loader, self._sampler_iter)

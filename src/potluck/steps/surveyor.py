@@ -47,13 +47,22 @@ class _Record:
         return self.total_size // self.sizes if self.sizes else None
 
 
+@dataclass(slots=True)
+class Streak:
+    """A decoder's calls in a row that were left to its library."""
+
+    label: str = ""  # The last one's, in `Tally.left_alone`.
+    length: int = 0
+    unseen: int = 0  # How many more go by without a look.
+
+
 class Surveyor:
-    def __init__(self) -> None:
+    def __init__(self, streaks: dict[str, Streak] | None = None) -> None:
         self._records: dict[bytes, _Record] = {}
         self._chains: dict[bytes, list[bytes]] = {}  # By their last node.
         self._runs = 0
         self.changed = False
-        self.refusals: dict[str, tuple[int, str]] = {}  # Each decoder's calls in a row left alone, and why.
+        self.streaks = {} if streaks is None else streaks  # By decoder. They may be an earlier epoch's.
 
     def meter(self) -> Meter | None:
         """For the runs that are to be timed."""

@@ -46,7 +46,7 @@ class _Seam:
 
     def imread(self, fetch: Fetch, imread: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = args[0] if args else kwargs.get("filename")
-        path = fetch.last_file = path_of(given)
+        path = fetch.last_file = given if type(given) is str else path_of(given)
         if not self._files.attends(fetch):
             return imread(*args, **kwargs)
         bound = standins.bind(("filename", "flags"), args, kwargs)

@@ -23,6 +23,7 @@ from potluck.seams.entry import read_note
 from potluck.seams.fetch import Fetch
 from potluck.steps.files import SettledFile
 from potluck.steps.store import Held, Store, content_key
+from potluck.steps.surveyor import Streak
 
 UNUSUAL = "the call has arguments that are not shared"
 
@@ -30,8 +31,9 @@ _UNREADABLE = "the file is unreadable, changing or very long"
 _LONGEST = 256 << 20  # Of a file that is read whole to be hashed.
 _SMALLEST_NOTED = 16 << 10  # Hashing a smaller file takes no longer than finding a note of it.
 _SECONDS_PER_BYTE = 1e-7  # Of a file, generously. Bounds the wait for another worker's decode.
-# After this many calls in a row that were left to the library, only one in `_RETRY_EVERY` is looked at.
-_PATIENCE, _RETRY_EVERY = 32, 37
+# After this many calls in a row that were left to the library, ever fewer are looked at. A look costs as
+# much as decoding a small image.
+_PATIENCE, _MOST_UNSEEN = 32, 1008
 
 
 def build_of(module: ModuleType, *versions: object) -> str:
@@ -57,19 +59,18 @@ class Decoder:
 
     def attends(self, fetch: Fetch) -> bool:
         """Whether to look at this call. A marked function's result is pooled in place of its decodes."""
-        if fetch.store is None or fetch.in_marked:
-            return False
-        refusals = fetch.surveyor.refusals
-        count, label = refusals.get(self.name, (0, ""))
-        if count < _PATIENCE or count % _RETRY_EVERY == 0:
-            return True
-        refusals[self.name] = count + 1, label  # Not through `leave`: the call itself may take microseconds.
-        fetch.tally.left_alone[label] += 1
+        if (streak := fetch.surveyor.streaks.get(self.name)) is None or not streak.unseen:
+            return fetch.store is not None and not fetch.in_marked
+        streak.unseen -= 1  # Not through `leave`: the call itself may take microseconds.
+        fetch.tally.left_alone[streak.label] += 1
         return False
 
     def leave(self, fetch: Fetch, reason: str) -> None:
-        refusals = fetch.surveyor.refusals
-        refusals[self.name] = refusals.get(self.name, (0, ""))[0] + 1, fetch.tally.leave(self.name, reason)
+        streak = fetch.surveyor.streaks.setdefault(self.name, Streak())
+        streak.label, streak.length = fetch.tally.leave(self.name, reason), streak.length + 1
+        if streak.length >= _PATIENCE:
+            streak.unseen = min(streak.length // 2, _MOST_UNSEEN)
+            streak.length += streak.unseen
 
 
 class _Source(NamedTuple):
@@ -203,7 +204,7 @@ class Call:
     def _account(self, key: bytes, cost_s: float | None, size: int) -> None:
         decoder, surveyor = self._decoder, self._fetch.surveyor
         self._fetch.sight(key)
-        surveyor.refusals.pop(decoder.name, None)
+        surveyor.streaks.pop(decoder.name, None)
         surveyor.note_marked(decoder.name, decoder.node, cost_s, size, None)
 
 

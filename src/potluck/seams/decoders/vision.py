@@ -66,7 +66,7 @@ class _Seam:
     def read_file(self, fetch: Fetch, read: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         path = fetch.last_file = path_of(args[0]) if len(args) == 1 and not kwargs else None
         # While files are being left to the library, they are read as usual and judged by their bytes.
-        hopeful = fetch.store is not None and self._operator.decoder.name not in fetch.surveyor.refusals
+        hopeful = fetch.store is not None and self._operator.decoder.name not in fetch.surveyor.streaks
         if not (path and hopeful and self._goes_to_decoder() and _is_readable(path)):
             return read(*args, **kwargs)
         unread = torch.empty(0, dtype=torch.uint8)
