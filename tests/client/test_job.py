@@ -26,7 +26,7 @@ def joined(home, memory=10 * MB):
     return new
 
 
-def test_many_jobs_that_start_at_once_make_one_server(home):
+def test_twenty_jobs_that_start_at_once_make_one_server(home):
     source = """
         from potluck.client import job
         from potluck.client.home import Home
@@ -38,13 +38,13 @@ def test_many_jobs_that_start_at_once_make_one_server(home):
         input()
     """
     with contextlib.ExitStack() as stack:
-        jobs = [stack.enter_context(start_script(source)) for _ in range(8)]
+        jobs = [stack.enter_context(start_script(source)) for _ in range(20)]
         for process in jobs:
             stack.callback(process.kill)
             process.stdout.readline()
         for process in jobs:
             print(file=process.stdin, flush=True)
-        assert [process.stdout.readline() for process in jobs] == ["True\n"] * 8
+        assert [process.stdout.readline() for process in jobs] == ["True\n"] * 20
         status = control.status(home)
         assert {entry.pid for entry in status.jobs} == {process.pid for process in jobs}
         assert [server.pid for server in servers_under(home.folder)] == [status.server_pid]

@@ -7,7 +7,7 @@ from potluck.client import control, job, store
 from potluck.client.store import PoolStore
 from potluck.machine.sizes import Size
 from potluck.protocol.messages import Report
-from tests.support.pools import MB, key_of, pause, pool_memory_in_use, start_server, value_of
+from tests.support.pools import MB, fetch, key_of, pause, pool_memory_in_use, start_server, value_of
 from tests.support.processes import is_gone, wait_until
 
 MEMORY = 8 * MB
@@ -23,18 +23,6 @@ def server(home, monkeypatch):
 @pytest.fixture
 def mine(home, server):
     return job.Job(home, "data", Size(MEMORY))
-
-
-def fetch(pool, name, size=50_000):
-    """Whether the value was found. If not, it is published."""
-    key, value = key_of(name), value_of(name, size)
-    if found := pool.find_or_claim(key, size, 0.001):
-        assert found.data.tobytes() == value.obj
-        found.release()
-        return True
-    pool.publish(key, value)
-    pool.unclaim(key)
-    return False
 
 
 def test_a_worker_waits_for_a_claimed_value(mine, monkeypatch):

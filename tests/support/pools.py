@@ -60,8 +60,28 @@ def pause(pid):
     wait_until(lambda: process.status() == psutil.STATUS_STOPPED, "the process has stopped")
 
 
+def open_pool(pid):
+    """A descriptor of the pool that a process holds, which outlasts it."""
+    paths = [entry.path for entry in os.scandir(f"/proc/{pid}/fd")]
+    return Descriptor(os.open(next(p for p in paths if "potluck-pool" in os.path.realpath(p)), os.O_RDWR))
+
+
+def allocated(pool):
+    """The bytes that the kernel has really given it."""
+    return os.fstat(pool.fd).st_blocks * 512
+
+
 def pool_memory_in_use(server_pid):
-    """The bytes that the kernel has really allocated for a server's pool."""
-    paths = [entry.path for entry in os.scandir(f"/proc/{server_pid}/fd")]
-    pool = next(path for path in paths if "potluck-pool" in os.path.realpath(path))
-    return os.stat(pool).st_blocks * 512
+    return allocated(open_pool(server_pid))
+
+
+def fetch(pool, name, size=50_000):
+    """Whether the store had the value. If not, it is published."""
+    key, value = key_of(name), value_of(name, size)
+    if found := pool.find_or_claim(key, size, 0.001):
+        assert found.data.tobytes() == value.obj
+        found.release()
+        return True
+    pool.publish(key, value)
+    pool.unclaim(key)
+    return False

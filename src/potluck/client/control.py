@@ -37,7 +37,5 @@ def _ask(home: Home, request: m.AskStatus | m.Stop) -> m.Status | None:
     except (*NO_SERVER, ConnectionResetError, BrokenPipeError):
         return None
     if answer is None or not isinstance(answer[0], m.Status):
-        raise TimeoutError(
-            f"the server at {home.path('sock')} has not answered in {_ANSWER_S:g} seconds; it may be paused"
-        )
+        raise TimeoutError(f"the server at {home.path('sock')} is not answering; it may be paused")
     return answer[0]

@@ -11,7 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from potluck.machine.environment import typed
-from potluck.protocol.messages import VERSION
+from potluck.protocol.messages import DIALECT
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Home:
     def path(self, kind: str) -> Path:
         """The server's `sock`, `lock` or `log`. The name has the host in it, as homes are often on NFS."""
         host = re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
-        return self.folder / f"{host}-v{VERSION}.{kind}"
+        return self.folder / f"{host}-{DIALECT}.{kind}"
 
     def create(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

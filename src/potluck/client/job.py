@@ -7,6 +7,8 @@ import sys
 import time
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from potluck.client import notices
 from potluck.client.home import Home
 from potluck.client.launch import launch
@@ -20,9 +22,10 @@ DEFAULT_MEMORY = Size(25, percent=True)
 
 _ANSWER_S = 2.0
 _RETRY_S = 30.0  # After a failure to join, so that short epochs don't each pay for another.
+_REJOIN_S = 0.5  # Between two tries in mid-epoch. It doubles with each server that dies while starting.
 _REPORT_S = 0.25
 _MOST_UNGRANTED = 8  # Demands in a row, after which the server is taken to be paused.
-_MOST_LAUNCHES = 2
+_MOST_LAUNCHES = 3
 _PLAIN_EPOCH = m.EpochBegan()
 _ORDER_PART = m.MAX_FRAME // 2
 _MOST_OF_AVAILABLE = 0.9  # The pool can't be swapped out or reclaimed, so it must leave the jobs something.
@@ -33,35 +36,43 @@ class Job:
         self._home = home
         self._dataset = dataset
         self._memory = memory
-        self._name = ""
+        self._name = os.urandom(8).hex()  # Also on later servers, which its workers find by themselves.
         self._link: Link | None = None
+        self._welcome: m.Welcome | None = None
         self._owed = 0  # Answers that the server has yet to give.
         self._retry_at = 0.0
+        self._rejoin_at, self._rejoin_s = 0.0, _REJOIN_S
+        self._may_launch = True
+        self._epoch: m.EpochBegan | None = None  # The one under way, if its workers have a ticket.
         self._unreported = 0
         self._report_at = 0.0
         self._grant: m.Grant | None = None
         self._ungranted = 0
         self.epochs = 0
+        self.joins = 0
         self.round: m.Round | None = None  # The group's for this epoch, under `share="all"`.
 
     def begin_epoch(self, epoch: m.EpochBegan = _PLAIN_EPOCH) -> Ticket | None:
         """What this epoch's workers need to reach the pool, or None if there is no server."""
         self.epochs += 1
+        self.round = self._epoch = None
         try:
             self._listen(0)
         except OSError:
             self._link = None
+        self._may_launch = True
         if self._link is None and time.monotonic() >= self._retry_at:
             try:
                 self._join()
             except OSError as error:
-                self._link, self._retry_at = None, time.monotonic() + _RETRY_S
-                notices.say_alone(str(error))
-        self.round = None
+                self._go_alone(error)
+        if self._link is None:
+            return None
         with self._minding_loss():
             if isinstance(reply := self._ask(epoch), m.Round):
-                self.round = reply
-        return Ticket(self._home, self._name, self._dataset, not self._owed) if self._link else None
+                self.round, epoch = reply, replace(epoch, seed=reply.seed, round=reply.number)
+        self._epoch = epoch
+        return Ticket(self._home, self._name, self._dataset, not self._owed)
 
     def is_heard(self) -> bool:
         """Whether there is a server, and it has answered everything."""
@@ -73,11 +84,11 @@ class Job:
     def send_order(self, samples: memoryview, size: int) -> None:
         """The 32-bit numbers of the samples that are left of this epoch."""
         with self._minding_loss():
-            for start in range(0, samples.nbytes, _ORDER_PART):
-                end = start + _ORDER_PART
-                part = m.OrderPart(size, bytes(samples.cast("B")[start:end]), end >= samples.nbytes)
-                if self._link and not self._link.send_all(part, _ANSWER_S):
-                    raise TimeoutError
+            if link := self._link:
+                for start in range(0, samples.nbytes, _ORDER_PART):
+                    end = start + _ORDER_PART
+                    link.send(m.OrderPart(size, bytes(samples.cast("B")[start:end]), end >= samples.nbytes))
+                link.drain(_ANSWER_S)
 
     def next_samples(self, count: int) -> bytes:
         """The server's proposal. Empty if it has none, or gives none in time."""
@@ -101,6 +112,12 @@ class Job:
         self._unreported += samples
         if time.monotonic() >= self._report_at:
             self._report()
+            if (
+                self._link is None
+                and self._epoch
+                and time.monotonic() >= max(self._rejoin_at, self._retry_at)
+            ):
+                self._rejoin(self._epoch)
 
     def finish_epoch(self) -> None:
         self._report()
@@ -121,29 +138,62 @@ class Job:
         try:
             yield
         except OSError:
+            with contextlib.suppress(OSError):
+                self._listen(0)  # It may have said why.
             self._link = None
-            notices.say_lost()
+            notices.say_lost(stopped=not self._may_launch)
+
+    def _go_alone(self, error: OSError) -> None:
+        self._link, self._retry_at = None, time.monotonic() + _RETRY_S
+        notices.say_alone(str(error))
 
     def _join(self) -> None:
-        deadline = time.monotonic() + _ANSWER_S
-        memory, setting = self._pool_size(), str(self._memory or DEFAULT_MEMORY)
+        deadline, request = time.monotonic() + _ANSWER_S, self._introduction()
         launches = 0
-        while not self._try_to_join(memory, setting):
-            if launches < _MOST_LAUNCHES and launch(self._home, memory, setting):
+        while not self._try_to_join(request):
+            if launches < _MOST_LAUNCHES and launch(self._home, request.memory, request.memory_setting):
                 launches += 1
             elif launches == _MOST_LAUNCHES or time.monotonic() >= deadline:
                 raise OSError(f"it did not start; see {self._home.path('log')}")
             else:
                 time.sleep(0.01)
 
-    def _try_to_join(self, memory: int, setting: str) -> bool:
-        command = m.text(shlex.join(map(str, getattr(sys, "argv", []))))
+    def _try_to_join(self, request: m.Join) -> bool:
         try:
-            self._link, self._name, self._owed = Link(self._home), os.urandom(8).hex(), 0
-            self._ask(m.Join(self._name, self._dataset, os.getpid(), command, memory, setting))
+            self._connect()
+            self._ask(request)
         except (*NO_SERVER, ConnectionError):
             self._link = None
         return self._link is not None
+
+    def _rejoin(self, epoch: m.EpochBegan) -> None:
+        """In mid-epoch, so it waits for no answer. Another job may be the one to start the server."""
+        try:
+            request = self._introduction()
+            if self._may_launch and launch(self._home, request.memory, request.memory_setting):
+                self._rejoin_s = min(2 * self._rejoin_s, _RETRY_S)
+            link = self._connect()
+            link.send(request)
+            link.send(epoch)
+            self._owed = 2
+        except (*NO_SERVER, ConnectionError):
+            self._link = None
+        except OSError as error:
+            self._go_alone(error)
+        self._rejoin_at = time.monotonic() + self._rejoin_s
+
+    def _connect(self) -> Link:
+        self._link, self._owed, self._may_launch = Link(self._home), 0, True
+        self.joins += 1
+        return self._link
+
+    def _introduction(self) -> m.Join:
+        command = m.text(shlex.join(map(str, getattr(sys, "argv", []))))
+        setting = str(self._memory or DEFAULT_MEMORY)
+        # What is available now may still lack the pool that is being replaced.
+        last = self._welcome
+        memory = last.memory if last and last.memory_setting == setting else self._pool_size()
+        return m.Join(self._name, self._dataset, os.getpid(), command, memory, setting)
 
     def _ask(self, request: m.Join | m.EpochBegan | m.Next) -> m.Reply | None:
         """A server that still owes an answer is not waited for again."""
@@ -154,7 +204,7 @@ class Job:
         link.send(request)
         reply = self._listen(patience_s)
         if self._owed:
-            notices.say_unanswered(_ANSWER_S)
+            notices.say_unanswered()
         return None if self._owed else reply
 
     def _listen(self, patience_s: float) -> m.Reply | None:
@@ -171,8 +221,13 @@ class Job:
                 case m.Grant() as grant:
                     self._grant, self._ungranted = grant, 0
                     continue
-                case m.Welcome(memory, setting) if self._memory and str(self._memory) != setting:
-                    notices.say_pool_differs(memory)
+                case m.Farewell():
+                    self._may_launch = False
+                    continue
+                case m.Welcome(memory, setting) as welcome:
+                    self._welcome, self._rejoin_s = welcome, _REJOIN_S
+                    if self._memory and str(self._memory) != setting:
+                        notices.say_pool_differs(memory)
             self._owed, reply = max(0, self._owed - 1), heard[0]
         return reply
 

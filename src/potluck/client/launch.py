@@ -15,6 +15,7 @@ from pathlib import Path
 
 from potluck.client.home import Home
 from potluck.machine.forks import Descriptor
+from potluck.protocol.messages import DIALECT
 
 IDLE_S = 120.0
 
@@ -24,9 +25,9 @@ _LONGEST_LOG = 1 << 20
 # It forks first, so that the server is nobody's child and the job has nothing to reap later.
 _BOOTSTRAP = """import os, sys  # potluck.server
 if os.fork(): os._exit(0)
-sys.path += sys.argv[6:]
+sys.path += sys.argv[7:]
 from potluck.server.shell import main
-main(*sys.argv[1:6])"""
+main(*sys.argv[1:7])"""
 
 
 def launch(home: Home, memory: int, memory_setting: str, idle_s: float = IDLE_S) -> bool:
@@ -44,8 +45,8 @@ def launch(home: Home, memory: int, memory_setting: str, idle_s: float = IDLE_S)
         stack.callback(listener.close)
         log = _open_log(home.path("log"))
         stack.callback(os.close, log)
-        arguments = [listener.fd, home.path("sock"), memory, memory_setting, idle_s, *_import_paths()]
-        _spawn([*map(str, arguments)], [lock.fd, listener.fd], log)
+        arguments = [listener.fd, home.path("sock"), memory, memory_setting, idle_s, DIALECT]
+        _spawn([*map(str, [*arguments, *_import_paths()])], [lock.fd, listener.fd], log)
     return True
 
 

@@ -1,5 +1,6 @@
 """One connection to the server. Every failure is an OSError, and no wait is unbounded."""
 
+import contextlib
 import os
 import socket
 import time
@@ -8,12 +9,14 @@ from collections import deque
 
 from potluck.client.home import Home
 from potluck.machine.forks import Descriptor
+from potluck.machine.linux import is_paused
 from potluck.protocol import messages as m
-from potluck.protocol.wire import Wire, peer_uid, wait
+from potluck.protocol.wire import Wire, peer_of, wait
 
 NO_SERVER = (FileNotFoundError, ConnectionRefusedError)
 
 _MOST_UNSENT = 1 << 16
+_GLANCE_S = 0.1  # So often, a wait looks whether the server is paused, and if so ends early.
 
 
 class Link:
@@ -24,7 +27,8 @@ class Link:
         try:
             with home.socket_address() as address:
                 self._wire.socket.connect(address)
-            if peer_uid(self._wire.socket) != os.geteuid():
+            self._server_pid, uid = peer_of(self._wire.socket)
+            if uid != os.geteuid():
                 raise PermissionError(f"the server at {home.path('sock')} belongs to another user")
         except OSError:
             self.close()
@@ -33,11 +37,11 @@ class Link:
     def send(self, request: m.Request) -> None:
         self._wire.send(m.encode(request))
 
-    def send_all(self, request: m.Request, patience_s: float) -> bool:
-        """Whether the server has taken all of it."""
-        self.send(request)
-        self._wire.drain(patience_s)
-        return not self._wire.unsent
+    def drain(self, patience_s: float) -> None:
+        """Wait for the server to take what is queued. The rest goes out with later calls."""
+        deadline = time.monotonic() + patience_s
+        while self._wire.unsent and time.monotonic() < deadline and not is_paused(self._server_pid):
+            self._wire.drain(_GLANCE_S)
 
     def report(self, report: m.Report | m.Survey | m.Demand) -> None:
         """Reports that a stopped server would leave piling up are dropped."""
@@ -51,8 +55,18 @@ class Link:
         if self._wire.socket.fileno() < 0:
             raise ConnectionResetError("the connection is closed")
         deadline = time.monotonic() + patience_s
-        while not self._replies and wait([self._wire], deadline - time.monotonic()):
+        while not self._replies:
+            if wait([self._wire], min(deadline - time.monotonic(), _GLANCE_S)):
+                self._read()
+            elif time.monotonic() >= deadline or is_paused(self._server_pid):
+                return None
+        return self._replies.popleft()
+
+    def _read(self) -> None:
+        with contextlib.suppress(ConnectionError):  # What the server said before it left comes first.
             self._wire.flush()
-            frames = [(payload, [Descriptor(fd) for fd in fds]) for payload, fds in self._wire.receive()]
-            self._replies.extend((m.decode_reply(payload), fds) for payload, fds in frames)
-        return self._replies.popleft() if self._replies else None
+        frames = [(payload, [Descriptor(fd) for fd in fds]) for payload, fds in self._wire.receive()]
+        for payload, fds in frames:
+            self._replies.append((reply := m.decode_reply(payload), fds))
+            if isinstance(reply, m.Welcome) and self._server_pid:
+                self._server_pid = reply.pid  # An early connection names the job that bound the socket.

@@ -8,16 +8,19 @@ def say_alone(reason: str) -> None:
     say_once("alone", f"can't reach the server ({reason}). This job runs alone, with the same batches.")
 
 
-def say_unanswered(seconds: float) -> None:
+def say_unanswered() -> None:
     say_once(
         "alone",
-        f"the server has not answered in {seconds:g} seconds; it may be paused. "
+        "the server is not answering; it may be paused. "
         "This job runs alone until it does, with the same batches.",
     )
 
 
-def say_lost() -> None:
-    say_once("lost", "the server has gone. This job runs alone, and starts another at its next epoch.")
+def say_lost(stopped: bool) -> None:
+    if stopped:
+        say_once("stopped", "the server was stopped. This job starts another at its next epoch.")
+    else:
+        say_once("lost", "the server has gone, and its pool. Another is starting; the batches are the same.")
 
 
 def say_trouble(reason: str) -> None:

@@ -19,7 +19,9 @@ from potluck.protocol import messages as m
 from potluck.protocol.survey import Chain, Plan
 
 _ANSWER_S = 1.0  # The longest wait for the server. A late answer is picked up later, without waiting again.
-_RECONNECT_S = 1.0
+_RECONNECT_S = 0.25
+_DYING_S = 0.05  # A dying process loses its sockets and its locks one after the other.
+_SWEEP_S = 1.0
 _REFUSAL_S = 0.3  # How long a refusal is taken to hold.
 _SERVER_AWAY = (*NO_SERVER, BlockingIOError)  # A paused server's queue of connections fills up.
 
@@ -43,7 +45,7 @@ class PoolStore:
         self._ticket = ticket
         self._link: Link | None = None
         self._member: Member | None = None
-        self._connect_at = 0.0
+        self._connect_at = self._sweep_at = 0.0
         self._awaiting = False
         self._room = 0
         self._refused_until = 0.0
@@ -55,12 +57,18 @@ class PoolStore:
         return self._plan
 
     def refresh(self) -> None:
-        """Take in any new plan."""
+        """Take in any new plan, or let go of the pool if its server has gone."""
         if self._link is not None:
             try:
                 self._hear_server(0)
             except OSError as error:
                 self._give_up(error)
+
+    def sweep(self) -> None:
+        """For another thread, so that a worker with nothing to do keeps no dead server's memory."""
+        if (member := self._member) and time.monotonic() >= self._sweep_at:
+            self._sweep_at = time.monotonic() + _SWEEP_S
+            member.clear_if_orphaned()
 
     def survey(self, chains: list[Chain], wait: bool) -> None:
         """With `wait`, the plan takes these chains into account when this returns."""
@@ -71,8 +79,8 @@ class PoolStore:
                 self._ask(m.Survey(chains, wants_answer=True))
             else:
                 self._link.report(m.Survey(chains, wants_answer=False))
-        except OSError:
-            self._disconnect()
+        except OSError as error:
+            self._give_up(error)
 
     def find(self, key: bytes) -> Pinned | None:
         member = self._member or self._attach()
@@ -118,10 +126,11 @@ class PoolStore:
         if self._link is not None:
             try:
                 self._link.report(report)
-            except OSError:
-                self._disconnect()
+            except OSError as error:
+                self._give_up(error)
 
     def close(self) -> None:
+        self.refresh()
         self._disconnect()
         self._connect_at = math.inf
 
@@ -147,8 +156,8 @@ class PoolStore:
             elif segment_size(size) <= self._room or time.monotonic() >= self._refused_until:
                 member.give_back()
                 self._ask(m.Borrow(segment_size(size)))
-        except OSError:
-            self._disconnect()
+        except OSError as error:
+            self._give_up(error)
         return member.has_room(size)
 
     def _ask(self, request: m.Attach | m.Borrow | m.Survey) -> None:
@@ -179,7 +188,10 @@ class PoolStore:
     def _give_up(self, error: OSError) -> None:
         if not isinstance(error, ConnectionError) and (self._link or not isinstance(error, _SERVER_AWAY)):
             self._complain(str(error))
+        member = self._member
         self._disconnect()
+        if member and isinstance(error, ConnectionError):
+            member.clear_if_orphaned(_DYING_S)
 
     def _complain(self, reason: str) -> None:
         """The job speaks for its workers, so that it is said once. One with no connection speaks itself."""

@@ -72,6 +72,10 @@ class Fetcher:
                 self._store.close()
             self._ticket, self._store = ticket, PoolStore(ticket) if ticket else None
 
+    def sweep(self) -> None:
+        if store := self._store:
+            store.sweep()
+
     def start_epoch(self) -> None:
         self._surveyor, self._survey_at = Surveyor(self.streaks), 0.0
         if self._recipe.is_stream:

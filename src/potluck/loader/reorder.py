@@ -58,7 +58,7 @@ class SharedEpoch:
         self._job, self._epoch = job, job.epochs
         self._tally = tally
         self._sent = False  # Whether the server's picture of what is left is right.
-        self._sendings = 0
+        self._sendings, self._joins = 0, job.joins
         self.is_rearranging = False  # Known from the first batch on.
 
     def __iter__(self) -> Iterator[Any]:
@@ -108,6 +108,8 @@ class SharedEpoch:
     def _next_places(self, ledger: "_Ledger", count: int) -> Numbers:
         # The server knows one epoch for each job. An earlier iterator, if still in use, keeps its order.
         asking = self._job.epochs == self._epoch and self._job.is_heard()
+        if self._joins != self._job.joins:  # A new server knows nothing of it.
+            self._sent, self._sendings, self._joins = False, 0, self._job.joins
         if asking and not self._sent and self._sendings < _MOST_SENDINGS:
             self._job.send_order(ledger.remaining().data, self._samples.size)
             self._sent, self._sendings = True, self._sendings + 1

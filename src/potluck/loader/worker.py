@@ -196,6 +196,7 @@ class Worker:
                         self._deliver(order)
                 if os.getppid() != forked_by:
                     break
+                self._fetcher.sweep()
         self._fetcher.cancelled = True
         self._deliver(None)
         deadline = time.monotonic() + GRACE_S

@@ -15,6 +15,7 @@ _MAP_SHARED, _MAP_PRIVATE, _MAP_FIXED, _MAP_ANONYMOUS = 0x01, 0x02, 0x10, 0x20
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MADV_DONTDUMP, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 16, 23, 25
 _MFD_CLOEXEC = 1
+_FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _SYS_PIDFD_OPEN = 434
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -32,6 +33,7 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
     libc.munmap.argtypes = span
     libc.madvise.argtypes = [*span, ctypes.c_int]
+    libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
     return libc
 
 
@@ -61,6 +63,21 @@ def anonymous_file(name: str, size: int) -> int:
         os.close(fd)
         raise
     return fd
+
+
+def discard(fd: int, start: int, end: int) -> None:
+    """Free a range's memory. From then on it reads as zeros, in every mapping."""
+    mode = _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE
+    if start < end and _libc().fallocate(fd, mode, start, end - start):
+        raise _last_error("fallocate")
+
+
+def is_paused(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return file.read(512).rpartition(b")")[2].startswith(b" T")
+    except OSError:  # It has gone, or is in another container.
+        return False
 
 
 def process_descriptor(pid: int) -> int | None:

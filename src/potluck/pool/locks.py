@@ -1,6 +1,6 @@
 """Pins, leases and claims: byte-range locks on the pool's file, which the kernel drops when a process dies.
 
-None of them is ever waited for. The three kinds live in separate ranges of the lock space.
+None of them is ever waited for. Each kind lives in a separate range of the lock space.
 """
 
 import fcntl
@@ -12,8 +12,9 @@ from potluck.machine.forks import Descriptor
 PINS = 0
 LEASES = 1 << 60
 CLAIMS = 1 << 61
+OWNER = 1 << 62  # Held by the server for as long as it serves the pool.
 
-_F_OFD_SETLK = 37
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -37,6 +38,19 @@ class Locks:
 
     def unlock(self, start: int, length: int = 1) -> None:
         self._set(fcntl.F_UNLCK, start, length)
+
+    def held(self, start: int, end: int) -> list[int]:
+        """Where others' locks begin within a range, in no order."""
+        found, spans = [], [(start, end)]
+        while spans:
+            low, high = spans.pop()
+            if low < high:
+                query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, low, high - low, 0)
+                kind, _, first, length, _ = _FLOCK.unpack(fcntl.fcntl(self._file.fd, _F_OFD_GETLK, query))
+                if kind != fcntl.F_UNLCK:
+                    found.append(first)
+                    spans += [(low, first), (first + length if length else high, high)]
+        return found
 
     def close(self) -> None:
         self._file.close()

@@ -17,6 +17,7 @@ from potluck.pool.layout import (
     round_up,
 )
 from potluck.pool.locks import LEASES, PINS, Locks, claim_position
+from potluck.pool.remains import clear_if_orphaned
 
 _LAST_SLOT = BUCKET - SLOT.size
 
@@ -116,6 +117,10 @@ class Member:
         self.give_back()
         for key in list(self._claims):
             self.unclaim(key)
+
+    def clear_if_orphaned(self, patience_s: float = 0) -> None:
+        """Any thread may call this."""
+        clear_if_orphaned(self._pool.fd, self._layout, patience_s)
 
     def has_room(self, size: int) -> bool:
         return self._lease is not None and self._lease.filled + record_size(size) <= self._lease.end

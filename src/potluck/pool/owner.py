@@ -5,7 +5,8 @@ import os
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import Mapping, anonymous_file
 from potluck.pool.layout import BLOCK, GENERATION, SEGMENT_HEAD, Layout, round_up
-from potluck.pool.locks import LEASES, PINS, Locks
+from potluck.pool.locks import LEASES, OWNER, PINS, Locks
+from potluck.pool.remains import clear_if_orphaned
 
 
 class Owner:
@@ -15,6 +16,8 @@ class Owner:
         self.fd = self._file.fd
         self._tables = Mapping(self.fd, self.layout.segments, writable=True).view
         self._locks = Locks(self.fd)
+        if not self._locks.exclude(OWNER):
+            raise OSError("the kernel has no room for another lock")
 
     def open(self, start: int, end: int) -> int:
         """Make a segment of free blocks, and return its generation."""
@@ -53,6 +56,7 @@ class Owner:
 
     def close(self) -> None:
         self._locks.close()
+        clear_if_orphaned(self.fd, self.layout)
         self._file.close()
 
     def _set_generation(self, start: int, end: int, generation: int) -> None:

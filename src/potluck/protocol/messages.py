@@ -1,5 +1,6 @@
 """What clients and the server say to each other: plain data, checked on arrival."""
 
+import sys
 from typing import Annotated, Literal
 
 import msgspec
@@ -7,9 +8,9 @@ import msgspec
 from potluck.protocol.survey import MOST_CHAINS, Chain, NodeId, Plan
 from potluck.protocol.wire import ProtocolError
 
-# Part of the socket's name, so that two releases never meet. Raise it when a message or the pool's layout
-# changes.
-VERSION = 2
+VERSION = 3  # Raise it when a message, the pool's layout or the form of a value changes between two releases.
+DIALECT = f"v{VERSION}-{sys.modules['potluck'].__version__}"  # In the socket's name, so that no two meet.
+
 MAX_FRAME = 1 << 20
 MOST_SAMPLES = 1 << 28  # In a dataset whose order is shared.
 MOST_CHOSEN = 1 << 16
@@ -127,6 +128,11 @@ class Stop(Message, frozen=True):
 class Welcome(Message, frozen=True):
     memory: Count
     memory_setting: Name
+    pid: Count = 0
+
+
+class Farewell(Message, frozen=True):
+    """Sent to every job when the user stops the server, so that none starts another at once."""
 
 
 class Noted(Message, frozen=True):
@@ -215,7 +221,9 @@ Request = (
     | AskStatus
     | Stop
 )
-Reply = Welcome | Noted | Round | Chosen | Advice | Grant | Plan | Lent | Refused | Trouble | Status
+Reply = (
+    Welcome | Farewell | Noted | Round | Chosen | Advice | Grant | Plan | Lent | Refused | Trouble | Status
+)
 
 encode = msgspec.msgpack.encode
 _requests: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)

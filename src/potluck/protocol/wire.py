@@ -132,9 +132,14 @@ def wait(wires: Iterable[Wire], timeout_s: float | None, also: Iterable[int] = (
     return {fd for fd, _ in poller.poll(_milliseconds(timeout_s))}
 
 
-def peer_uid(sock: socket.socket) -> int:
-    _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return int(uid)
+class Credentials(NamedTuple):
+    pid: int  # 0 if the process can't be seen from here.
+    uid: int
+
+
+def peer_of(sock: socket.socket) -> Credentials:
+    """As the kernel vouches: who connected, or who last called `listen`."""
+    return Credentials(*struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[:2])
 
 
 def _milliseconds(seconds: float | None) -> float | None:

@@ -10,7 +10,7 @@ import time
 import traceback
 
 from potluck.protocol import messages as m
-from potluck.protocol.wire import Wire, peer_uid, wait
+from potluck.protocol.wire import Wire, peer_of, wait
 from potluck.server.socket_file import SocketFile
 from potluck.server.state import Peer, State
 
@@ -21,6 +21,7 @@ _MOST_UNSENT = 4 * m.MAX_FRAME
 class Shell:
     def __init__(self, listener: socket.socket, file: SocketFile, state: State, idle_s: float) -> None:
         listener.setblocking(False)
+        listener.listen(socket.SOMAXCONN)  # Again, so that clients learn this process and not its starter.
         self._listener = listener
         self._file = file
         self._state = state
@@ -52,7 +53,7 @@ class Shell:
             log(f"could not accept a client: {error}")
             time.sleep(0.05)  # Out of descriptors, and the listener stays readable.
             return
-        if peer_uid(sock) == os.geteuid():
+        if peer_of(sock).uid == os.geteuid():
             self._peers[Wire(sock, m.MAX_FRAME)] = Peer()
         else:
             sock.close()
@@ -97,7 +98,9 @@ def log(message: str) -> None:
         print(time.strftime("%Y-%m-%d %H:%M:%S"), f"[{os.getpid()}]", message, file=sys.stderr, flush=True)
 
 
-def main(listener_fd: str, path: str, memory: str, memory_setting: str, idle_s: str) -> None:
+def main(
+    listener_fd: str, path: str, memory: str, memory_setting: str, idle_s: str, dialect: str = ""
+) -> None:
     """Run with the socket that the starting job has bound. It has also left this process the home's lock."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -106,8 +109,15 @@ def main(listener_fd: str, path: str, memory: str, memory_setting: str, idle_s: 
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     file = SocketFile(path)
     try:
+        if dialect != m.DIALECT:
+            log("not starting: Potluck was changed on disk after the job began; restart the job to share")
+            return
         state = State(int(memory), memory_setting)
         log(f"started with a pool of {int(memory):,} bytes")
-        log("leaving: " + Shell(socket.socket(fileno=int(listener_fd)), file, state, float(idle_s)).run())
+        shell = Shell(socket.socket(fileno=int(listener_fd)), file, state, float(idle_s))
+        try:
+            log("leaving: " + shell.run())
+        finally:
+            state.lender.pool.close()
     finally:
         file.remove()

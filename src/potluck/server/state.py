@@ -43,7 +43,10 @@ class State:
 
     def handle(self, peer: Peer, request: m.Request, now: float) -> m.Reply | None:
         match request, peer.role:
-            case m.AskStatus() | m.Stop(), _:
+            case m.AskStatus(), _:
+                return self._status(now)
+            case m.Stop(), _:
+                self._news += [(loader, m.Farewell()) for loader in self._loaders.values()]
                 return self._status(now)
             case m.Join() as join, None if join.job not in self._loaders:
                 return self._join(peer, join, now)
@@ -118,7 +121,7 @@ class State:
     def _open_pool(self, memory: int, memory_setting: str) -> None:
         self.lender = Lender(memory)
         self._registry = Registry(self.lender.budget)
-        self._welcome = m.Welcome(memory, memory_setting)
+        self._welcome = m.Welcome(memory, memory_setting, os.getpid())
 
     def _join(self, peer: Peer, join: m.Join, now: float) -> m.Welcome:
         # A server that lingers after its last job must not make the next one's POTLUCK_MEMORY void.
