@@ -1,13 +1,19 @@
 """When sharing fails, a loader gives torch's batches and says so once."""
 
+import errno
+import fcntl
 import functools
 import logging
+import os
 import resource
+import socket
+import tempfile
 
 import psutil
 import pytest
 from torchvision import datasets, transforms
 
+import potluck
 from potluck.client import job, store
 from tests.support.parity import assert_same
 from tests.support.pools import MB, pause, start_server
@@ -43,6 +49,41 @@ def test_an_unusable_home(tmp_path, monkeypatch, build, notices, fault, reason):
     assert assert_same(build).stats().reused == 0
     [notice] = notices()
     assert all(words in notice for words in (reason, str(home), "runs alone"))
+
+
+@pytest.mark.parametrize(
+    ("owner", "call", "code"),
+    [
+        (os, "mkdir", errno.EROFS),
+        (os, "open", errno.EROFS),
+        (os, "open", errno.EDQUOT),
+        (fcntl, "flock", errno.ENOLCK),
+        (socket.socket, "bind", errno.ENOSPC),
+    ],
+)
+def test_a_read_only_or_full_disk(tmp_path, monkeypatch, image_folder, notices, owner, call, code):
+    def refuse(*arguments, **options):
+        if call == "open" and not arguments[1] & os.O_CREAT:
+            return original(*arguments, **options)
+        raise OSError(code, os.strerror(code))
+
+    original = getattr(owner, call)
+    monkeypatch.setenv("POTLUCK_HOME", str(tmp_path / "home"))
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, call, refuse)
+        assert assert_same(lambda cls: make_loader(cls, image_folder)).stats().reused == 0
+    [notice] = notices()
+    assert all(words in notice for words in (os.strerror(code), "runs alone"))
+
+
+def test_sharing_needs_no_temporary_folder(tmp_path, monkeypatch, image_folder, notices):
+    monkeypatch.setattr(job, "_ANSWER_S", 30)
+    monkeypatch.setattr(store, "_ANSWER_S", 30)
+    monkeypatch.setenv("TMPDIR", missing := str(tmp_path / "missing"))
+    monkeypatch.setattr(tempfile, "tempdir", missing)
+    loader = make_loader(potluck.DataLoader, image_folder, num_workers=1)
+    assert len([*loader, *loader]) == 12
+    assert (loader.stats().reused, notices()) == (24, [])
 
 
 def test_a_paused_server(home, monkeypatch, build, notices):

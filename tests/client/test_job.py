@@ -82,6 +82,23 @@ def test_a_job_with_no_standard_streams_shares_and_cannot_print_into_the_pool(ho
     assert home.path("log").read_text().count("started") == 1
 
 
+def test_short_epochs_with_no_use_for_the_pool_are_reported_in_bulk(home, monkeypatch):
+    def seen():
+        [entry] = control.status(home).jobs
+        return entry.epoch, entry.samples
+
+    monkeypatch.setattr(job, "_REPORT_S", 10_000)
+    mine = joined(home)
+    for _ in range(19):
+        assert mine.begin_epoch(was_idle=True).responsive
+        mine.count(1)
+        mine.finish_epoch()
+    wait_until(lambda: seen() == (5, 4), "the first few are counted")
+    mine.begin_epoch(was_idle=False)
+    mine.finish_epoch()
+    wait_until(lambda: seen() == (21, 19), "all are counted")
+
+
 def test_any_command_line_can_be_reported(home, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["caf\udce9.py", Path("data"), "x" * 2_000_000])
     mine = joined(home)

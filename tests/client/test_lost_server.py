@@ -116,7 +116,8 @@ def test_a_pool_is_not_freed_by_a_worker_that_has_only_lost_its_connection(home,
 def test_workers_with_nothing_to_do_free_the_old_pool(server, folder):
     loader = potluck.DataLoader(folder, 4, num_workers=1, persistent_workers=True)
     list(loader)
-    assert allocated(pool := open_pool(server.pid))
+    pool = open_pool(server.pid)
+    assert allocated(pool)
     kill(server)
     wait_until(lambda: not allocated(pool), "the memory is returned")
 

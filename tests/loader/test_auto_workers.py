@@ -12,7 +12,8 @@ import torch
 
 from potluck.loader import steering, template
 from potluck.loader.host import this_machine
-from potluck.machine.memory import Room, private_memory
+from potluck.machine.cgroups import Room
+from potluck.machine.memory import private_memory
 from potluck.tuning.controller import Controller
 from potluck.tuning.stored import Setting, StoredResults, Traits
 from tests.support.auto_loaders import Dial, Tagged, family, pids, read_until, tuned

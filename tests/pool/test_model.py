@@ -91,7 +91,7 @@ class History:
         while len(self.pinned) > 8:
             self.pinned.pop(self.random.randrange(len(self.pinned)))[0].release()
         check_blocks(self.lender, DATASETS)
-        self.seen["retired"] += bool(self.lender._retired)
+        self.seen["retired"] += bool(self.lender.space.retired)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -104,6 +104,7 @@ def test_a_client_that_sends_nonsense_is_dropped_and_the_others_are_served(home)
     ]:
         with connect(home) as sock:
             sock.sendall(nonsense)
+            assert isinstance(m.decode_reply(sock.recv(1000)[9:]), m.Denied)
             assert sock.recv(100) == b""
     status = control.status(home)
     assert (status.server_pid, len(status.jobs)) == (server.pid, 1)

@@ -83,7 +83,7 @@ def test_any_sequence_of_requests_is_answered_or_refused(seed):
         state.part(peer)
     assert not state.in_use
     answers = {None, m.Welcome, m.Noted, m.Round, m.Chosen, m.Lent, m.Refused, m.Status}
-    assert replies - {m.Advice} == answers | {Plan, m.Trouble}
+    assert replies - {m.Advice} == answers | {Plan, m.Trouble, m.Farewell}
 
 
 def test_a_plan_reaches_the_workers_that_are_there_and_those_that_come_later():

@@ -28,10 +28,10 @@ def member_of(pool):
 
 
 def check_blocks(lender, datasets):
-    """Every block is free, in one segment, or retired."""
+    """Every block is free, in one segment, retired or set aside."""
     segments = [(s.start, s.end) for name in datasets for s in lender.budget.segments(name)]
     position = lender.pool.layout.segments
-    for start, end in sorted([*lender.holes.ranges(), *segments, *lender._retired]):
+    for start, end in sorted([*lender.holes.ranges(), *segments, *lender.space.retired, *lender.space.aside]):
         assert position == start < end
         position = end
     assert position == lender.pool.layout.size

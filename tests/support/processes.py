@@ -1,5 +1,6 @@
 """Waiting for conditions, and running scripts as users do."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -29,6 +30,19 @@ def is_gone(pid):
 def python_path(*first):
     """Lets a child import `tests.support`, and the same Potluck as this process."""
     return os.pathsep.join([*map(str, first), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+
+
+def in_a_fork(function, *arguments):
+    """Its result. Whatever it does to its process ends with it."""
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(function(*arguments)))
+    child.start()
+    theirs.close()
+    try:
+        return ours.recv()
+    finally:
+        child.kill()
+        child.join()
 
 
 def start_script(source, *arguments, **environment):

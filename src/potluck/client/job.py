@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from potluck.client import notices
 from potluck.client.home import Home
 from potluck.client.launch import launch
-from potluck.client.link import NO_SERVER, Link
+from potluck.client.link import NO_SERVER, DeniedError, Link
 from potluck.client.store import Ticket
 from potluck.machine.memory import available_memory
 from potluck.machine.sizes import Size
@@ -24,6 +24,7 @@ _ANSWER_S = 2.0
 _RETRY_S = 30.0  # After a failure to join, so that short epochs don't each pay for another.
 _REJOIN_S = 0.5  # Between two tries in mid-epoch. It doubles with each server that dies while starting.
 _REPORT_S = 0.25
+_MOST_IDLE_EPOCHS = 4  # In a row with no use for the pool. Later ones are announced no oftener than reports.
 _MOST_UNGRANTED = 8  # Demands in a row, after which the server is taken to be paused.
 _MOST_LAUNCHES = 3
 _PLAIN_EPOCH = m.EpochBegan()
@@ -40,10 +41,13 @@ class Job:
         self._link: Link | None = None
         self._welcome: m.Welcome | None = None
         self._owed = 0  # Answers that the server has yet to give.
+        self._overdue = False  # Whether it has been waited for in vain since it last owed none.
         self._retry_at = 0.0
         self._rejoin_at, self._rejoin_s = 0.0, _REJOIN_S
         self._may_launch = True
         self._epoch: m.EpochBegan | None = None  # The one under way, if its workers have a ticket.
+        self._idle_epochs = self._unannounced = 0
+        self._announce_at = 0.0
         self._unreported = 0
         self._report_at = 0.0
         self._grant: m.Grant | None = None
@@ -52,9 +56,18 @@ class Job:
         self.joins = 0
         self.round: m.Round | None = None  # The group's for this epoch, under `share="all"`.
 
-    def begin_epoch(self, epoch: m.EpochBegan = _PLAIN_EPOCH) -> Ticket | None:
-        """What this epoch's workers need to reach the pool, or None if there is no server."""
+    def begin_epoch(self, epoch: m.EpochBegan = _PLAIN_EPOCH, was_idle: bool = False) -> Ticket | None:
+        """What this epoch's workers need to reach the pool, or None if there is no server.
+
+        `was_idle`: the last epoch had no use for the pool. Waking the server would slow a short one.
+        """
         self.epochs += 1
+        self._idle_epochs = self._idle_epochs + 1 if was_idle and epoch.share == "exact" else 0
+        if self._link and self._idle_epochs > _MOST_IDLE_EPOCHS and time.monotonic() < self._announce_at:
+            self._unannounced += 1
+            return self._ticket()
+        epoch, self._unannounced = replace(epoch, unannounced=self._unannounced), 0
+        self._announce_at = time.monotonic() + _REPORT_S
         self.round = self._epoch = None
         try:
             self._listen(0)
@@ -72,7 +85,7 @@ class Job:
             if isinstance(reply := self._ask(epoch), m.Round):
                 self.round, epoch = reply, replace(epoch, seed=reply.seed, round=reply.number)
         self._epoch = epoch
-        return Ticket(self._home, self._name, self._dataset, not self._owed)
+        return self._ticket()
 
     def is_heard(self) -> bool:
         """Whether there is a server, and it has answered everything."""
@@ -120,10 +133,15 @@ class Job:
                 self._rejoin(self._epoch)
 
     def finish_epoch(self) -> None:
+        if self._unannounced:
+            return
         self._report()
         with self._minding_loss():
             if link := self._link:
                 link.send(m.EpochFinished())
+
+    def _ticket(self) -> Ticket:
+        return Ticket(self._home, self._name, self._dataset, not self._owed)
 
     def _report(self) -> None:
         samples, self._unreported = self._unreported, 0
@@ -138,8 +156,13 @@ class Job:
         try:
             yield
         except OSError:
-            with contextlib.suppress(OSError):
+            try:
                 self._listen(0)  # It may have said why.
+            except DeniedError as error:
+                self._go_alone(error)
+                return
+            except OSError:
+                pass
             self._link = None
             notices.say_lost(stopped=not self._may_launch)
 
@@ -184,6 +207,7 @@ class Job:
 
     def _connect(self) -> Link:
         self._link, self._owed, self._may_launch = Link(self._home), 0, True
+        self._overdue = False
         self.joins += 1
         return self._link
 
@@ -196,14 +220,15 @@ class Job:
         return m.Join(self._name, self._dataset, os.getpid(), command, memory, setting)
 
     def _ask(self, request: m.Join | m.EpochBegan | m.Next) -> m.Reply | None:
-        """A server that still owes an answer is not waited for again."""
+        """A server that has been waited for in vain is not waited for again until it has caught up."""
         if (link := self._link) is None:
             return None
-        patience_s = 0 if self._owed else _ANSWER_S
+        patience_s = 0 if self._owed and self._overdue else _ANSWER_S
         self._owed += 1
         link.send(request)
         reply = self._listen(patience_s)
-        if self._owed:
+        self._overdue = self._owed > 0
+        if self._overdue:
             notices.say_unanswered()
         return None if self._owed else reply
 

@@ -5,7 +5,6 @@ connect at once, and the lock is held for as long as the server lives.
 """
 
 import contextlib
-import fcntl
 import importlib.util
 import os
 import socket
@@ -17,10 +16,12 @@ from potluck.client.home import Home
 from potluck.machine.forks import Descriptor
 from potluck.protocol.messages import DIALECT
 
+if sys.platform != "win32":
+    import fcntl
+
 IDLE_S = 120.0
 
 _START_S = 10.0
-_LONGEST_LOG = 1 << 20
 
 # It forks first, so that the server is nobody's child and the job has nothing to reap later.
 _BOOTSTRAP = """import os, sys  # potluck.server
@@ -35,15 +36,18 @@ def launch(home: Home, memory: int, memory_setting: str, idle_s: float = IDLE_S)
     home.create()
     with contextlib.ExitStack() as stack:
         address = stack.enter_context(home.socket_address())
-        lock = Descriptor(os.open(home.path("lock"), os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600))
+        lock = Descriptor(_open_beside(address, home.path("lock"), os.O_RDWR))
         stack.callback(lock.close)
         try:
             fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        listener = _listen(address)
+        try:
+            listener = _listen(address)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(home.path("sock"))) from None
         stack.callback(listener.close)
-        log = _open_log(home.path("log"))
+        log = _open_beside(address, home.path("log"), os.O_WRONLY | os.O_APPEND)
         stack.callback(os.close, log)
         arguments = [listener.fd, home.path("sock"), memory, memory_setting, idle_s, DIALECT]
         _spawn([*map(str, [*arguments, *_import_paths()])], [lock.fd, listener.fd], log)
@@ -81,11 +85,12 @@ def _listen(address: str) -> Descriptor:
         return Descriptor(sock.detach())
 
 
-def _open_log(path: Path) -> int:
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_CLOEXEC, 0o600)
-    if os.fstat(fd).st_size > _LONGEST_LOG:
-        os.ftruncate(fd, 0)
-    return fd
+def _open_beside(address: str, path: Path, flags: int) -> int:
+    """In the very folder that was found private, whatever its path has come to name since."""
+    try:
+        return os.open(Path(address).with_name(path.name), flags | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def _import_paths() -> list[Path]:

@@ -6,6 +6,7 @@ import socket
 import time
 import weakref
 from collections import deque
+from collections.abc import Sequence
 
 from potluck.client.home import Home
 from potluck.machine.forks import Descriptor
@@ -17,6 +18,10 @@ NO_SERVER = (FileNotFoundError, ConnectionRefusedError)
 
 _MOST_UNSENT = 1 << 16
 _GLANCE_S = 0.1  # So often, a wait looks whether the server is paused, and if so ends early.
+
+
+class DeniedError(OSError):
+    """The server has refused this client, and would do so again."""
 
 
 class Link:
@@ -34,8 +39,9 @@ class Link:
             self.close()
             raise
 
-    def send(self, request: m.Request) -> None:
-        self._wire.send(m.encode(request))
+    def send(self, request: m.Request, files: Sequence[Descriptor] = ()) -> None:
+        """The caller keeps the files open until it has the answer."""
+        self._wire.send(m.encode(request), [file.fd for file in files])
 
     def drain(self, patience_s: float) -> None:
         """Wait for the server to take what is queued. The rest goes out with later calls."""
@@ -60,6 +66,8 @@ class Link:
                 self._read()
             elif time.monotonic() >= deadline or is_paused(self._server_pid):
                 return None
+        if isinstance(denial := self._replies[0][0], m.Denied):
+            raise DeniedError(f"the server refused: {denial.reason}")
         return self._replies.popleft()
 
     def _read(self) -> None:

@@ -5,7 +5,7 @@ from potluck.machine.sizes import format_size
 
 
 def say_alone(reason: str) -> None:
-    say_once("alone", f"can't reach the server ({reason}). This job runs alone, with the same batches.")
+    say_once("alone", f"can't use a server ({reason}). This job runs alone, with the same batches.")
 
 
 def say_unanswered() -> None:
@@ -29,6 +29,10 @@ def say_trouble(reason: str) -> None:
         f"a worker can't use the pool ({reason}), so it runs alone, with the same batches. "
         "If memory is short or `ulimit -v` is set, lower POTLUCK_MEMORY.",
     )
+
+
+def say_denied(reason: str) -> None:
+    say_once("trouble", f"a worker runs alone, with the same batches, because {reason}.")
 
 
 def say_pool_differs(memory: int) -> None:

@@ -6,20 +6,26 @@ The job notices such a server by itself, and hears of a worker's own troubles th
 
 import contextlib
 import math
+import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from potluck.client.home import Home
-from potluck.client.link import NO_SERVER, Link
-from potluck.client.notices import say_trouble
+from potluck.client.link import NO_SERVER, DeniedError, Link
+from potluck.client.notices import say_denied, say_trouble
 from potluck.machine import forks
+from potluck.machine.cgroups import memory_limiters
 from potluck.pool.layout import segment_size
 from potluck.pool.member import Member, Pinned, size_of
 from potluck.protocol import messages as m
 from potluck.protocol.survey import Chain, Plan
+from potluck.protocol.wire import MAX_DESCRIPTORS
 
 _ANSWER_S = 1.0  # The longest wait for the server. A late answer is picked up later, without waiting again.
 _RECONNECT_S = 0.25
+_TROUBLE_S = 1.0
+_DENIED_S = 30.0
 _DYING_S = 0.05  # A dying process loses its sockets and its locks one after the other.
 _SWEEP_S = 1.0
 _REFUSAL_S = 0.3  # How long a refusal is taken to hold.
@@ -46,6 +52,7 @@ class PoolStore:
         self._link: Link | None = None
         self._member: Member | None = None
         self._connect_at = self._sweep_at = 0.0
+        self._cgroups: list[forks.Descriptor] | None = None  # Once they have been sent to this server.
         self._awaiting = False
         self._room = 0
         self._refused_until = 0.0
@@ -155,14 +162,24 @@ class PoolStore:
                 self._hear_server(0)
             elif segment_size(size) <= self._room or time.monotonic() >= self._refused_until:
                 member.give_back()
-                self._ask(m.Borrow(segment_size(size)))
+                self._ask(m.Borrow(segment_size(size)), self._unsent_cgroups())
         except OSError as error:
             self._give_up(error)
         return member.has_room(size)
 
-    def _ask(self, request: m.Attach | m.Borrow | m.Survey) -> None:
+    def _unsent_cgroups(self) -> list[forks.Descriptor]:
+        """Not with `Attach`: those that a paused server left unread would count against `ulimit -n`."""
+        if self._cgroups is not None:
+            return []
+        self._cgroups = []
+        for folder in memory_limiters()[:MAX_DESCRIPTORS]:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                self._cgroups.append(forks.Descriptor(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
+        return self._cgroups
+
+    def _ask(self, request: m.Attach | m.Borrow | m.Survey, files: Sequence[forks.Descriptor] = ()) -> None:
         assert self._link is not None
-        self._link.send(request)
+        self._link.send(request, files)
         self._awaiting = True
         self._hear_server(_ANSWER_S if self._ticket.responsive or self._member else 0)
 
@@ -186,10 +203,15 @@ class PoolStore:
                 self._room, self._refused_until = room, time.monotonic() + _REFUSAL_S
 
     def _give_up(self, error: OSError) -> None:
-        if not isinstance(error, ConnectionError) and (self._link or not isinstance(error, _SERVER_AWAY)):
+        member, pause_s = self._member, _RECONNECT_S
+        if isinstance(error, DeniedError):
+            say_denied(str(error))
+            pause_s = _DENIED_S
+        elif not isinstance(error, ConnectionError) and (self._link or not isinstance(error, _SERVER_AWAY)):
             self._complain(str(error))
-        member = self._member
+            pause_s = _TROUBLE_S
         self._disconnect()
+        self._connect_at = time.monotonic() + pause_s
         if member and isinstance(error, ConnectionError):
             member.clear_if_orphaned(_DYING_S)
 
@@ -208,6 +230,6 @@ class PoolStore:
             self._member.leave()
         if self._link is not None:
             self._link.close()
-        self._link = self._member = None
+        self._link = self._member = self._cgroups = None
         self._awaiting, self._plan = False, Plan()
-        self._connect_at = time.monotonic() + _RECONNECT_S
+        self._room, self._refused_until = 0, 0.0

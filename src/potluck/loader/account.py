@@ -33,6 +33,7 @@ class Account:
         self._steering: Steering | None = None
         self._chains: dict[bytes, tuple[Note, ...]] = {}
         self._outdated = self._pooled = False
+        self._uses = 0  # Of the pool, before the latest epoch.
         self._keeps_order: str | None = None
         self.tally = Tally()
         self.streaks: dict[str, Streak] = {}  # For the epochs without workers.
@@ -90,7 +91,9 @@ class Account:
         elif self._job is None:
             self._job = Job(self._home, samples.hint, self._memory)
             forks.disown_in_children(self)
-        ticket = self._job.begin_epoch(epoch.announcement()) if self._job else None
+        tally = self.tally
+        last, self._uses = self._uses, tally.decoded + tally.reused + tally.computed
+        ticket = self._job.begin_epoch(epoch.announcement(), last == self._uses) if self._job else None
         self._pooled = ticket is not None
         return epoch, ticket
 

@@ -7,6 +7,20 @@ from typing import NamedTuple
 
 MEMBERSHIP = Path("/proc/self/cgroup")
 ROOT = Path("/sys/fs/cgroup")
+MACHINE = "machine"
+
+# The files with a cgroup's limit and its use, and the statistics that count its reclaimable page cache.
+_MEMORY_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
+    2: ("memory.max", "memory.current", ("inactive_file", "active_file")),
+}
+_NO_LIMIT = 1 << 60  # Version 1 says so with a huge number.
+
+
+class Room(NamedTuple):
+    name: str  # `MACHINE`, or a cgroup's.
+    limit: int
+    free: int
 
 
 class Cgroup(NamedTuple):
@@ -45,3 +59,26 @@ def cgroups(controller: str, membership: Path = MEMBERSHIP, root: Path = ROOT) -
         group = Path(path.lstrip("/"))
         for level in (group, *group.parents):
             yield Cgroup(base / level, 1 if controllers else 2)
+
+
+def memory_room(group: Cgroup, below: int = _NO_LIMIT) -> Room | None:
+    """None unless it has a limit below that."""
+    limit_file, use_file, cache_names = _MEMORY_FILES[group.version]
+    limit = group.number(limit_file)
+    if limit is None or limit >= below or (used := group.number(use_file)) is None:
+        return None
+    return Room(group.name, limit, max(0, limit - used + _page_cache(group, cache_names)))
+
+
+def memory_limiters() -> list[Path]:
+    """The folders of the cgroups that limit this process's memory."""
+    limits = ((group.folder, group.number(_MEMORY_FILES[group.version][0])) for group in cgroups("memory"))
+    return [folder for folder, limit in limits if limit is not None and limit < _NO_LIMIT]
+
+
+def _page_cache(group: Cgroup, names: tuple[str, ...]) -> int:
+    try:
+        statistics = dict(line.split() for line in (group.folder / "memory.stat").read_text().splitlines())
+        return sum(int(statistics.get(name, 0)) for name in names)
+    except (OSError, ValueError):  # Some sandboxes give a limit but no statistics.
+        return 0

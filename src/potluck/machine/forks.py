@@ -1,9 +1,12 @@
 """Keeping forked children from holding on to their parent's sockets, locks and shared memory."""
 
-import fcntl
 import os
+import sys
 import weakref
 from typing import Protocol
+
+if sys.platform != "win32":
+    import fcntl
 
 _STANDARD_ERROR = 2
 

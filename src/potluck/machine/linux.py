@@ -1,6 +1,7 @@
 """Linux calls that the standard library lacks, or lacks in some builds of Python."""
 
 import ctypes
+import errno
 import functools
 import os
 import sys
@@ -49,6 +50,11 @@ def unsupported() -> str | None:
         return f"it needs Linux, and this is {sys.platform}"
     if not hasattr(_libc(), "memfd_create"):
         return "the C library has no memfd_create"
+    try:
+        os.close(anonymous_file("potluck-probe", 0))
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # Those pass.
+            return f"the kernel or a sandbox refuses shared memory ({error.strerror})"
     return None
 
 

@@ -3,25 +3,10 @@
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
-from potluck.machine.cgroups import MEMBERSHIP, ROOT, Cgroup, cgroups
-
-MACHINE = "machine"
-
-# The files with a cgroup's limit and its use, and the statistics that count its reclaimable page cache.
-_FILES = {
-    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
-    2: ("memory.max", "memory.current", ("inactive_file", "active_file")),
-}
-
-
-class Room(NamedTuple):
-    name: str  # `MACHINE`, or a cgroup's.
-    limit: int
-    free: int
+from potluck.machine.cgroups import MACHINE, MEMBERSHIP, ROOT, Room, cgroups, memory_room
 
 
 def available_memory() -> int:
@@ -45,11 +30,7 @@ def cgroup_headrooms(membership: Path = MEMBERSHIP, root: Path = ROOT) -> Iterat
 
 
 def cgroup_rooms(membership: Path = MEMBERSHIP, root: Path = ROOT, below: int = 1 << 64) -> Iterator[Room]:
-    for group in cgroups("memory", membership, root):
-        limit_file, use_file, cache_names = _FILES[group.version]
-        limit = group.number(limit_file)
-        if limit is not None and limit < below and (used := group.number(use_file)) is not None:
-            yield Room(group.name, limit, max(0, limit - used + _page_cache(group, cache_names)))
+    return filter(None, (memory_room(group, below) for group in cgroups("memory", membership, root)))
 
 
 def private_memory(pid: int) -> int:
@@ -78,11 +59,3 @@ def anonymous_memory() -> int:
     except (OSError, ValueError):
         return 0
     return (resident - shared) * mmap.PAGESIZE
-
-
-def _page_cache(group: Cgroup, names: tuple[str, ...]) -> int:
-    try:
-        statistics = dict(line.split() for line in (group.folder / "memory.stat").read_text().splitlines())
-        return sum(int(statistics.get(name, 0)) for name in names)
-    except (OSError, ValueError):  # Some sandboxes give a limit but no statistics.
-        return 0

@@ -28,6 +28,9 @@ _POOL_BYTES_PER_BUCKET = 1 << 15  # The index costs 1.6% of the pool.
 SMALLEST_RECORD = 3 << 10  # So that the pool fills, and is recycled, before the index does.
 _FEWEST_BUCKETS = 16
 
+MOST_MAPPED = 8 << 30  # Of the values, by one process. Its page tables then take 16 MiB.
+_MAPPED_PER_TABLE_BYTE = 512
+
 
 def round_up(size: int, unit: int) -> int:
     return size + -size % unit
@@ -53,6 +56,11 @@ class Layout:
         self.index = round_up(self.marks + blocks, BUCKET)
         self.buckets = max(_FEWEST_BUCKETS, self.size // _POOL_BYTES_PER_BUCKET)
         self.segments = round_up(self.index + self.buckets * BUCKET, BLOCK)
+
+    @property
+    def page_tables(self) -> int:
+        """The most that one member's take."""
+        return (self.segments + min(self.size - self.segments, MOST_MAPPED)) // _MAPPED_PER_TABLE_BYTE
 
     def generation_at(self, offset: int) -> int:
         return offset // BLOCK * GENERATION.size

@@ -3,11 +3,14 @@
 None of them is ever waited for. Each kind lives in a separate range of the lock space.
 """
 
-import fcntl
 import os
 import struct
+import sys
 
 from potluck.machine.forks import Descriptor
+
+if sys.platform != "win32":
+    import fcntl
 
 PINS = 0
 LEASES = 1 << 60

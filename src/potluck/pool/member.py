@@ -1,5 +1,7 @@
 """A worker's side of the pool: finding, pinning, claiming and publishing, without the server's help."""
 
+import contextlib
+import errno
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from potluck.machine.linux import HUGE_PAGE, Mapping
 from potluck.pool.layout import (
     BLOCK,
     BUCKET,
+    MOST_MAPPED,
     RECORD_HEAD,
     SEGMENT_HEAD,
     SLOT,
@@ -62,10 +65,14 @@ class Member:
 
     def __init__(self, pool: Descriptor) -> None:
         self._pool = pool
-        self._layout = Layout(os.fstat(pool.fd).st_size)
+        self._layout = Layout(size := os.fstat(pool.fd).st_size)
+        if self._layout.size != size:
+            raise OSError(errno.EINVAL, f"a file of {size:,} bytes is not a pool")
         self._tables = Mapping(pool.fd, self._layout.segments, writable=True).view
         self._generations = self._tables[: self._layout.marks].cast("Q")  # By block.
         self._values = Mapping(pool.fd, self._layout.size, writable=False)
+        # Each stretch of the mapping that has been read takes a page table.
+        self._touched: set[int] | None = set() if size > MOST_MAPPED else None
         self._locks = Locks(pool.fd)
         self._pins: dict[int, int] = {}  # The kernel doesn't count a process's locks on one byte.
         self._claims: set[bytes] = set()
@@ -175,6 +182,16 @@ class Member:
             if (found_key, found_generation) == (key, generation) and self._is_current(end - 1, generation):
                 marks = self._tables[self._layout.marks_of(offset, end)]
                 marks[:] = b"\1" * len(marks)
+                if self._touched is not None:
+                    self._touch(self._touched, range(offset // HUGE_PAGE, (end - 1) // HUGE_PAGE + 1))
                 return Pinned(self, offset, self._values.view[start:end])
         self.unpin(offset)
         return None
+
+    def _touch(self, touched: set[int], stretches: range) -> None:
+        """Only unmapping frees page tables. The old mapping goes with the last value that is read from it."""
+        touched.update(stretches)
+        if len(touched) * HUGE_PAGE > MOST_MAPPED:
+            touched.intersection_update(stretches)
+            with contextlib.suppress(OSError):  # `ulimit -v` leaves no room for two.
+                self._values = Mapping(self._pool.fd, self._layout.size, writable=False)

@@ -1,9 +1,10 @@
 """The server's side of the pool: opening segments to a writer, and taking them back safely."""
 
+import contextlib
 import os
 
 from potluck.machine.forks import Descriptor
-from potluck.machine.linux import Mapping, anonymous_file
+from potluck.machine.linux import Mapping, anonymous_file, discard
 from potluck.pool.layout import BLOCK, GENERATION, SEGMENT_HEAD, Layout, round_up
 from potluck.pool.locks import LEASES, OWNER, PINS, Locks
 from potluck.pool.remains import clear_if_orphaned
@@ -30,11 +31,15 @@ class Owner:
         """Where a segment's values end; the blocks after that are invalidated. None while it has a writer."""
         if not self._locks.exclude(LEASES + start, end - start):
             return None
-        written_in, filled = SEGMENT_HEAD.unpack(os.pread(self.fd, SEGMENT_HEAD.size, start))
-        filled = min(max(round_up(filled, BLOCK), start), end) if written_in == generation else start
+        filled = self.filled(start, end, generation)
         self._set_generation(filled, end, 0)
         self._locks.unlock(LEASES + start, end - start)
-        return int(filled)
+        return filled
+
+    def filled(self, start: int, end: int, generation: int) -> int:
+        """How far a segment's writer has come, in whole blocks."""
+        written_in, filled = SEGMENT_HEAD.unpack(os.pread(self.fd, SEGMENT_HEAD.size, start))
+        return min(max(round_up(filled, BLOCK), start), end) if written_in == generation else start
 
     def invalidate(self, start: int, end: int) -> None:
         """Hide the values in a sealed range from every reader that has not pinned them yet."""
@@ -46,6 +51,11 @@ class Owner:
         if free:
             self._locks.unlock(PINS + start, end - start)
         return free
+
+    def discard(self, start: int, end: int) -> None:
+        """Give the memory of a range that may be reused back to the system."""
+        with contextlib.suppress(OSError):  # Some sandboxes can't. The pool then only stops growing.
+            discard(self.fd, start, end)
 
     def take_marks(self, start: int, end: int) -> float:
         """The share of the range that has been read since the last call."""

@@ -12,6 +12,7 @@ VERSION = 3  # Raise it when a message, the pool's layout or the form of a value
 DIALECT = f"v{VERSION}-{sys.modules['potluck'].__version__}"  # In the socket's name, so that no two meet.
 
 MAX_FRAME = 1 << 20
+MOST_JOBS, MOST_WORKERS = 256, 4096
 MOST_SAMPLES = 1 << 28  # In a dataset whose order is shared.
 MOST_CHOSEN = 1 << 16
 MOST_CPUS = 1 << 14
@@ -57,6 +58,7 @@ class EpochBegan(Message, frozen=True):
     luck: Name = ""  # Equal for jobs that make the same draws.
     seed: Seed = 0  # Under "all": the seed of its last group, or its own; and the first round it hasn't had.
     round: Increment = 0
+    unannounced: Increment = 0  # Epochs since the last that the server was told of.
 
 
 class OrderPart(Message, frozen=True):
@@ -106,7 +108,10 @@ class Demand(Message, frozen=True):
 
 
 class Borrow(Message, frozen=True):
-    """A worker has given up its segment and asks for another. Answered with `Lent` or `Refused`."""
+    """A worker has given up its segment and asks for another. Answered with `Lent` or `Refused`.
+
+    Its first brings the folders of the cgroups that limit its memory, as descriptors.
+    """
 
     size: Count
 
@@ -133,6 +138,12 @@ class Welcome(Message, frozen=True):
 
 class Farewell(Message, frozen=True):
     """Sent to every job when the user stops the server, so that none starts another at once."""
+
+
+class Denied(Message, frozen=True):
+    """The server's last word to a client that has passed a limit, or made no sense."""
+
+    reason: str
 
 
 class Noted(Message, frozen=True):
@@ -222,7 +233,19 @@ Request = (
     | Stop
 )
 Reply = (
-    Welcome | Farewell | Noted | Round | Chosen | Advice | Grant | Plan | Lent | Refused | Trouble | Status
+    Welcome
+    | Farewell
+    | Denied
+    | Noted
+    | Round
+    | Chosen
+    | Advice
+    | Grant
+    | Plan
+    | Lent
+    | Refused
+    | Trouble
+    | Status
 )
 
 encode = msgspec.msgpack.encode

@@ -100,7 +100,8 @@ class Wire:
             length, fd_count = _HEADER.unpack_from(self._received)
             if fd_count > len(self._received_fds) or length > (self._max_frame or length):
                 self._received_fds.extend(fd for frame in frames for fd in frame.fds)  # For `close`.
-                raise ProtocolError(f"bad frame: {length:,} bytes and {fd_count} descriptors")
+                limit = f"; the limit is {self._max_frame:,} bytes" if self._max_frame else ""
+                raise ProtocolError(f"bad frame: {length:,} bytes and {fd_count} descriptors{limit}")
             end = _HEADER.size + length
             if len(self._received) < end:
                 break

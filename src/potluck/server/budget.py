@@ -31,6 +31,7 @@ class Segment:
     read_share: float = 0.0  # How much of it has been read.
     stale: bool = False
     clock: int = 0  # Its dataset's when it was lent.
+    payers: frozenset[str] = frozenset()  # Whose memory it takes.
 
     @property
     def size(self) -> int:
@@ -151,6 +152,20 @@ class Budget:
             yield from self._excess(dataset, size, self.capacity // len(readers))
         if len(readers[dataset]) > 1:
             yield from self.oldest_of_window(dataset)
+
+    def expendable(self, now: float) -> list[Segment]:
+        """Every sealed segment, in the order in which a pool that must shrink gives them up."""
+        readers = self._readers(now)
+        ranked = [
+            (name in readers and not segment.stale, -place, segment)
+            for name, dataset in self._datasets.items()
+            for place, segment in enumerate(dataset.segments)
+            if segment.sealed
+        ]
+        return [segment for *_, segment in sorted(ranked, key=lambda entry: entry[:2])]
+
+    def payers(self) -> set[str]:
+        return {name for d in self._datasets.values() for segment in d.segments for name in segment.payers}
 
     def _excess(self, dataset: str, size: int, fair_share: int) -> Iterator[Segment]:
         if sum(segment.size for segment in self.segments(dataset)) + size > fair_share:

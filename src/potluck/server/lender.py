@@ -1,16 +1,24 @@
-"""Carrying out the budget on a real pool. Every block is free, in one segment, or waiting for pins to go."""
+"""Carrying out the budget on a real pool, within the memory that the machine and each cgroup can spare."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from potluck.machine.cgroups import Room
 from potluck.machine.linux import HUGE_PAGE
 from potluck.pool.layout import BLOCK, round_up
 from potluck.pool.owner import Owner
 from potluck.server.budget import Budget, Segment
-from potluck.server.holes import Holes
+from potluck.server.pressure import Payers, Pressure, shortfall
+from potluck.server.space import Space
 
 _USUAL_SEGMENT = 32 << 20  # About a batch of photos, so a worker asks about once a batch.
 _FEWEST_SEGMENTS = 32  # A small pool is cut finer, so that open segments are a small part of it.
 _MOST_SEGMENTS = 1024  # A huge pool is cut coarser, so that going through its segments stays cheap.
 _FEWEST_VALUES = 8  # A segment ends in a gap of about half a value, which little else fits into.
 _LARGEST_VALUE = 1 / 4  # Of the pool. Anything larger would push out too much.
+_MOST_ASIDE = 1 / 2
+_MOST_AT_ONCE = 1 << 30  # Freeing takes time, in which no job is answered.
+_NOBODY: Payers = frozenset()
 
 
 class Lender:
@@ -19,32 +27,45 @@ class Lender:
         layout = self.pool.layout
         self.capacity = layout.size - layout.segments
         self.budget = Budget(self.capacity)
-        self.holes = Holes(layout.segments, layout.size)
+        self.space = Space(self.pool)
+        self.holes = self.space.holes
+        self._pressure = Pressure()
+        self._open: set[Segment] = set()
         self._returned: list[Segment] = []  # Their writers may still be writing.
-        self._retired: list[tuple[int, int]] = []  # Invalidated; readers may still be reading.
 
     @property
     def used(self) -> int:
-        return self.capacity - self.holes.total
+        return self.capacity - self.holes.total - self.space.aside_size
 
-    def room(self) -> int:
-        return min(self.holes.largest()[1], int(self.capacity * _LARGEST_VALUE))
+    def room(self, payers: Payers) -> int:
+        return min(self.holes.largest()[1], int(self.capacity * _LARGEST_VALUE), self._pressure.spare(payers))
 
-    def lend(self, dataset: str, size: int, writers: int, now: float) -> Segment | None:
+    def lend(
+        self, dataset: str, size: int, writers: int, now: float, payers: Payers = _NOBODY
+    ) -> Segment | None:
         """A new segment of at least `size` bytes, or None if nothing in the pool should give way."""
         size = round_up(max(size, 1), BLOCK)
         if size > self.capacity * _LARGEST_VALUE:
             return None
         self.settle(now)
         usual = self._usual_size(size, writers)
+        if short := self._pressure.short_of(size, payers):
+            self._trade(dataset, max(size, usual // 2), short, now)
+        if (spare := self._pressure.spare(payers)) < size:
+            return None
+        usual = min(usual, spare)
         if self.holes.largest()[1] >= size:
             # The last of the free space goes out in small pieces, or it would lie idle in others' segments.
             usual = min(usual, max(self.holes.total // (2 * writers), usual // 4))
         elif not self._make_room(dataset, size, usual, now):
             return None
+        if self.space.warm_for != payers:
+            self.space.cool()
         start, end = self._cut(size, usual)
-        segment = Segment(start, end, self.pool.open(start, end), dataset)
+        segment = Segment(start, end, self.pool.open(start, end), dataset, payers=payers)
         self.budget.add(segment)
+        self._open.add(segment)
+        self._pressure.charge(payers, segment.size)
         return segment
 
     def take_back(self, segment: Segment) -> None:
@@ -53,12 +74,47 @@ class Lender:
     def settle(self, now: float) -> None:
         """Seal the segments whose writers have let go, and free the ranges whose readers have."""
         self._returned = [segment for segment in self._returned if not self._seal(segment, now)]
-        self._retired = [span for span in self._retired if not self._free(*span)]
+        self.space.settle()
+
+    def payers(self) -> set[str]:
+        return self.budget.payers() | (self.space.warm_for or _NOBODY)
+
+    def watch(self, rooms: Sequence[Room], now: float) -> int:
+        """Shrink for each that is short of memory. Returns the size of the values given up."""
+        self.settle(now)
+        promised: Counter[str] = Counter()  # Lent, and not yet written.
+        for segment in self._open:
+            filled = self.pool.filled(segment.start, segment.end, segment.generation)
+            promised.update(dict.fromkeys(segment.payers, segment.end - filled))
+        rooms = [room._replace(free=room.free - promised[room.name]) for room in rooms]
+        self._pressure.note(rooms)
+        freed: Counter[str] = Counter()
+        return sum(self._shrink(room, freed, now) for room in rooms if shortfall(room))
+
+    def allow_for_page_tables(self, members: int, now: float) -> None:
+        """They count towards the pool's size. The allowance only grows, as workers come and go each epoch."""
+        size = round_up(min(members * self.pool.layout.page_tables, int(self.capacity * _MOST_ASIDE)), BLOCK)
+        if not self.space.set_aside(size):
+            for victim in self.budget.expendable(now):
+                self._evict(victim)
+                if self.space.set_aside(size):
+                    return
 
     def note_reads(self, dataset: str, now: float) -> None:
         self.settle(now)
         for segment in self.budget.segments(dataset):
             self._note_reads(segment, now)
+
+    def _shrink(self, room: Room, freed: Counter[str], now: float) -> int:
+        """`freed` is what each payer has got back since the reading."""
+        self.space.cool()
+        total = 0
+        for victim in self.budget.expendable(now):
+            if room.name in victim.payers and freed[room.name] < min(shortfall(room), _MOST_AT_ONCE):
+                total += victim.size
+                if self._evict(victim):
+                    freed.update(dict.fromkeys(victim.payers, victim.size))
+        return total
 
     def _note_reads(self, segment: Segment, now: float) -> None:
         self.budget.note_reads(segment, self.pool.take_marks(segment.start, segment.end), now)
@@ -75,12 +131,25 @@ class Lender:
         self.holes.add(end, hole_end)
         return start, end
 
-    def _make_room(self, dataset: str, size: int, usual: int, now: float) -> bool:
+    def _victims(self, dataset: str, size: int, now: float) -> Iterator[Segment]:
         for victim in self.budget.victims(dataset, size, now):
             was_stale = victim.stale
             self._note_reads(victim, now)
-            if was_stale and not victim.stale:
-                continue
+            if victim.stale or not was_stale:
+                yield victim
+
+    def _trade(self, dataset: str, size: int, short: Payers, now: float) -> None:
+        """For those who can spare no more, the pool is full: a new value must take an old one's memory."""
+        for victim in self._victims(dataset, size, now):
+            if short <= victim.payers:
+                self.budget.recycle(victim, dataset, now)
+                if self.space.retire(victim.start, victim.end, None):
+                    self._pressure.charge(victim.payers, -victim.size)
+                if self._pressure.spare(short) >= size:
+                    return
+
+    def _make_room(self, dataset: str, size: int, usual: int, now: float) -> bool:
+        for victim in self._victims(dataset, size, now):
             self._recycle(victim, dataset, now)
             if self.holes.largest()[1] >= size:
                 if victim.dataset == dataset and not victim.stale:
@@ -101,24 +170,22 @@ class Lender:
 
     def _recycle(self, victim: Segment, dataset: str, now: float) -> None:
         self.budget.recycle(victim, dataset, now)
-        self.pool.invalidate(victim.start, victim.end)
-        if not self._free(victim.start, victim.end):
-            self._retired.append((victim.start, victim.end))
+        self.space.retire(victim.start, victim.end, victim.payers)
+
+    def _evict(self, victim: Segment) -> bool:
+        self.budget.remove(victim)
+        return self.space.retire(victim.start, victim.end, None)
 
     def _seal(self, segment: Segment, now: float) -> bool:
         filled = self.pool.seal(segment.start, segment.end, segment.generation)
         if filled is None:
             return False
-        self.holes.add(filled, segment.end)  # Nothing was published there, so nothing there is read.
+        self._open.remove(segment)
+        self.space.add(filled, segment.end, segment.payers)  # Nothing there was published, or is read.
         segment.end, segment.sealed, segment.read_at = filled, True, now
         if not segment.size:
             self.budget.remove(segment)
         return True
-
-    def _free(self, start: int, end: int) -> bool:
-        if free := self.pool.is_unpinned(start, end):
-            self.holes.add(start, end)
-        return free
 
 
 def _is_better_alone(size: int, usual: int) -> bool:

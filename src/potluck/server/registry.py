@@ -46,7 +46,7 @@ class Registry:
     def begin_epoch(self, name: str, epoch: m.EpochBegan, now: float) -> m.Round | None:
         job, dataset = self.jobs[name], self._dataset_of[name]
         job.epoch, job.began_at, job.status.share = epoch, now, epoch.share
-        job.status.epoch += 1
+        job.status.epoch += 1 + epoch.unannounced
         self._budget.begin_epoch(name, now)
         round_ = dataset.begin_epoch(job)
         self._replan(dataset)

@@ -9,12 +9,16 @@ import sys
 import time
 import traceback
 
+from potluck.machine.cgroups import MACHINE
+from potluck.machine.forks import Descriptor
 from potluck.protocol import messages as m
-from potluck.protocol.wire import Wire, peer_of, wait
+from potluck.protocol.wire import ProtocolError, Wire, peer_of, wait
+from potluck.server.gauges import Gauges
 from potluck.server.socket_file import SocketFile
 from potluck.server.state import Peer, State
 
-_TICK_S = 1.0
+_TICK_S = 0.25  # Between two looks at the free memory.
+_LONGEST_LOG = 1 << 20
 _MOST_UNSENT = 4 * m.MAX_FRAME
 
 
@@ -27,6 +31,8 @@ class Shell:
         self._state = state
         self._idle_s = idle_s
         self._peers: dict[Wire, Peer] = {}  # Oldest first, so a status counts the reports sent before it.
+        self._gauges = Gauges()
+        self._watch_at = 0.0
         self._stopping = False
 
     def run(self) -> str:
@@ -34,6 +40,8 @@ class Shell:
         busy_at = time.monotonic()
         while not self._stopping:
             ready = wait(self._peers, min(_TICK_S, self._idle_s), also=[self._listener.fileno()])
+            if time.monotonic() >= self._watch_at:
+                self._watch()
             for wire in [wire for wire in self._peers if wire.socket.fileno() in ready]:
                 self._serve(wire)
             if self._state.in_use:
@@ -45,6 +53,12 @@ class Shell:
             elif not self._state.in_use and not self._file.is_there():
                 return "its socket was removed"
         return "asked to stop"
+
+    def _watch(self) -> None:
+        freed = self._state.watch(self._gauges.read(self._state.payers()), time.monotonic())
+        self._watch_at = time.monotonic() + _TICK_S
+        if freed:
+            log(f"memory is short: the pool gave back {freed:,} bytes")
 
     def _accept(self) -> None:
         try:
@@ -61,11 +75,9 @@ class Shell:
     def _serve(self, wire: Wire) -> None:
         try:
             wire.flush()
-            if frames := wire.receive():
-                for fd in [fd for frame in frames for fd in frame.fds]:
-                    os.close(fd)
-                for frame in frames:
-                    self._answer(wire, m.decode_request(frame.payload))
+            if frames := [(payload, [Descriptor(fd) for fd in fds]) for payload, fds in wire.receive()]:
+                for payload, files in frames:
+                    self._answer(wire, m.decode_request(payload), files)
                 if wire.unsent > _MOST_UNSENT:
                     raise OSError("it does not read its replies")
         except Exception as error:  # A fault in one client's request must not cost the others their pool.
@@ -73,11 +85,17 @@ class Shell:
                 log(f"dropped a client: {traceback.format_exc()}")
             elif not isinstance(error, ConnectionResetError | BrokenPipeError):
                 log(f"dropped a client: {error}")
+            if isinstance(error, ProtocolError):
+                with contextlib.suppress(OSError):
+                    wire.send(m.encode(m.Denied(m.text(str(error)))))
             self._state.part(self._peers.pop(wire))
             wire.close()
             self._spread_news()
 
-    def _answer(self, wire: Wire, request: m.Request) -> None:
+    def _answer(self, wire: Wire, request: m.Request, files: list[Descriptor]) -> None:
+        if files and isinstance(request, m.Borrow):
+            self._peers[wire].payers = self._gauges.adopt(files) | {MACHINE}
+            self._watch()
         self._stopping |= isinstance(request, m.Stop)
         reply = self._state.handle(self._peers[wire], request, time.monotonic())
         self._spread_news()
@@ -94,6 +112,9 @@ class Shell:
 
 
 def log(message: str) -> None:
+    with contextlib.suppress(OSError):
+        if os.fstat(sys.stderr.fileno()).st_size > _LONGEST_LOG:
+            os.ftruncate(sys.stderr.fileno(), 0)
     with contextlib.suppress(OSError):  # A full disk is no reason to stop serving.
         print(time.strftime("%Y-%m-%d %H:%M:%S"), f"[{os.getpid()}]", message, file=sys.stderr, flush=True)
 

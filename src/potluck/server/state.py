@@ -3,8 +3,10 @@
 import itertools
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from potluck.machine.cgroups import MACHINE, Room
 from potluck.protocol import messages as m
 from potluck.protocol.survey import Plan
 from potluck.protocol.wire import ProtocolError
@@ -12,6 +14,7 @@ from potluck.server.budget import Segment
 from potluck.server.claims import Claims
 from potluck.server.dataset import Job
 from potluck.server.lender import Lender
+from potluck.server.pressure import Payers
 from potluck.server.registry import Registry
 
 _LONGEST_COMMAND = 200
@@ -23,6 +26,7 @@ class Peer:
 
     role: m.Join | m.Attach | None = None
     segment: Segment | None = None
+    payers: Payers = frozenset([MACHINE])
 
 
 class State:
@@ -51,7 +55,7 @@ class State:
             case m.Join() as join, None if join.job not in self._loaders:
                 return self._join(peer, join, now)
             case m.Attach() as attach, None:
-                return self._attach(peer, attach)
+                return self._attach(peer, attach, now)
             case _, m.Join() as job:
                 return self._handle_loader(peer, job, request, now)
             case _, m.Attach() as worker:
@@ -66,6 +70,17 @@ class State:
                 news += [(worker, job.plan) for worker in self._workers.get(job.name, [])]
         return news
 
+    def payers(self) -> set[str]:
+        """Those whose free memory `watch` needs to know."""
+        return self.lender.payers().union(
+            *(peer.payers for peers in self._workers.values() for peer in peers)
+        )
+
+    def watch(self, rooms: Sequence[Room], now: float) -> int:
+        """Keep the pool within the memory that there is. Returns how much it has given back."""
+        self.lender.allow_for_page_tables(self._writers, now)
+        return self.lender.watch(rooms, now)
+
     def part(self, peer: Peer) -> None:
         self._take_back(peer)
         if isinstance(peer.role, m.Attach):
@@ -77,6 +92,8 @@ class State:
             del self._loaders[peer.role.job]
             self._registry.leave(peer.role.job)
             self._claims.drop(peer.role.job)
+        if not self.in_use:
+            self.lender.space.release_aside()
 
     def _handle_loader(self, peer: Peer, role: m.Join, request: m.Request, now: float) -> m.Reply | None:
         registry, job = self._registry, role.job
@@ -112,7 +129,7 @@ class State:
                 return m.Noted() if wants_answer else None
             case m.Trouble():
                 if loader := self._loaders.get(role.job):
-                    self._news.append((loader, request))
+                    self._news.append((loader, m.Trouble(m.text(request.reason))))
                 return m.Noted()
             case _:
                 raise ProtocolError(f"unexpected {type(request).__name__} from a worker")
@@ -124,6 +141,10 @@ class State:
         self._welcome = m.Welcome(memory, memory_setting, os.getpid())
 
     def _join(self, peer: Peer, join: m.Join, now: float) -> m.Welcome:
+        if len(self._loaders) >= m.MOST_JOBS:
+            raise ProtocolError(
+                f"it has {m.MOST_JOBS} jobs, which is its limit; another POTLUCK_HOME has another"
+            )
         # A server that lingers after its last job must not make the next one's POTLUCK_MEMORY void.
         if not self.in_use and join.memory_setting != self._welcome.memory_setting:
             old = self.lender
@@ -134,20 +155,23 @@ class State:
         self._registry.join(Job(join.job, join.dataset, status), now)
         return self._welcome
 
-    def _attach(self, peer: Peer, attach: m.Attach) -> m.Welcome:
+    def _attach(self, peer: Peer, attach: m.Attach, now: float) -> m.Welcome:
+        if self._writers >= m.MOST_WORKERS:
+            raise ProtocolError(f"it has {m.MOST_WORKERS:,} workers, which is its limit")
         peer.role = attach
         self._writers += 1
         self._workers[attach.job].append(peer)
+        self.lender.allow_for_page_tables(self._writers, now)
         if (job := self._registry.jobs.get(attach.job)) and job.plan != Plan():
             self._news.append((peer, job.plan))
         return self._welcome
 
     def _lend(self, peer: Peer, dataset: str, size: int, now: float) -> m.Lent | m.Refused:
         self._take_back(peer)
-        peer.segment = segment = self.lender.lend(dataset, size, self._writers, now)
+        peer.segment = segment = self.lender.lend(dataset, size, self._writers, now, peer.payers)
         if segment is None:
             self.lender.budget.note_refusal(dataset, now)
-            return m.Refused(self.lender.room())
+            return m.Refused(self.lender.room(peer.payers))
         return m.Lent(segment.start, segment.end, segment.generation)
 
     def _take_back(self, peer: Peer) -> None:

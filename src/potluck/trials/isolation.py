@@ -5,7 +5,6 @@ with the process. Its workers are started the way that the caller's would be.
 """
 
 import contextlib
-import fcntl
 import gc
 import multiprocessing
 import multiprocessing.forkserver
@@ -25,6 +24,9 @@ from typing import Any
 import torch
 
 from potluck.trials import family
+
+if sys.platform != "win32":
+    import fcntl
 
 _EXIT_S = 2.0
 

@@ -5,9 +5,9 @@ is replaced whole.
 """
 
 import contextlib
-import fcntl
 import math
 import os
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +17,9 @@ import msgspec
 
 from potluck.machine.forks import Descriptor
 from potluck.machine.notices import say_once
+
+if sys.platform != "win32":
+    import fcntl
 
 VERSION = 1
 MOST_ENTRIES = 256

@@ -11,6 +11,7 @@ from torchvision import io as vision
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
+import potluck
 from potluck.seams.decoders import media, pooling
 from potluck.seams.fetch import current
 from potluck.steps.files import SettledFile
@@ -109,6 +110,19 @@ def test_cheap_decodes_bypass_the_pool(tmp_path, same_through):
     digits = sorted(real_data("spoken-digits").rglob("*.wav"))[::10]
     assert left_alone(same_through(store, Files(digits, soundfile.read), 8), "plain samples") == len(digits)
     assert not store.values
+
+
+def test_a_run_of_cheap_decodes_outlasts_an_epoch_and_ends_with_dearer_ones(tmp_path, paths, monkeypatch):
+    looks, look = [], pooling.Call.of_path
+    monkeypatch.setattr(pooling.Call, "of_path", lambda call, path: looks.append(path) or look(call, path))
+    files = write_files(tmp_path, {"a.bmp": encode(picture(0, 8, 8), "BMP")}) * 100
+    loader = potluck.DataLoader(dataset := Files(files, lambda path: cv2.imread(str(path))), 100)
+    assert len([*loader, *loader]) == 2
+    assert left_alone(loader.stats(), "cv2.imread") == 200
+    assert len(looks) < 40
+    dataset.paths = paths[:1] * 100
+    assert [*loader, *loader] == [[dataset[0]] * 100] * 2
+    assert loader.stats().decoded + loader.stats().reused >= 100
 
 
 def test_unusual_calls_are_the_librarys(paths, tmp_path, same_through):

@@ -1,5 +1,6 @@
 """Results in the pool: a plain description and the bytes, from which each caller gets a copy of its own."""
 
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,6 +31,9 @@ def pack_array(array: Any, extra: object = None) -> Parts | None:
 
 def unpack_array(data: memoryview) -> tuple[NDArray[Any], Any]:
     (dtype, shape, strides, extra), body = split(data)
+    if np.dtype(dtype).kind not in "biufc":  # Objects would be pointers.
+        raise ValueError(f"not a pooled decode: it has the type {dtype!r}")
+    _check_dense(shape, strides, np.dtype(dtype).itemsize, len(body))
     array: NDArray[Any] = np.ndarray(shape, dtype, strides=strides)
     array.data.cast("B")[:] = body
     return array, extra
@@ -58,8 +62,20 @@ def pack_tensor(tensor: Any) -> Parts | None:
 
 def unpack_tensor(data: memoryview) -> torch.Tensor:
     (dtype, shape, strides, view, resizable), body = split(data)
-    base = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu")
+    if not isinstance(kind := vars(torch).get(dtype), torch.dtype):
+        raise ValueError(f"not a pooled decode: it has the type {dtype!r}")
+    _check_dense(shape, [stride * kind.itemsize for stride in strides], kind.itemsize, len(body))
+    base = torch.empty_strided(shape, strides, dtype=kind, device="cpu")
     bytes_of(base)[:] = body
     if not resizable:
         base.numpy()
     return base.as_strided(*view) if view else base
+
+
+def _check_dense(shape: list[int], strides: list[int], itemsize: int, size: int) -> None:
+    """That the elements span just `size` bytes, which are about to be copied in unchecked."""
+    span = itemsize + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    if min([*shape, *strides], default=0) < 0 or not 0 < size == span == math.prod(shape) * itemsize:
+        raise ValueError(
+            f"not a pooled decode: {size} bytes with the shape {shape} and the strides {strides}"
+        )

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from potluck.machine.forks import Descriptor
+from potluck.machine.linux import anonymous_file
 from potluck.protocol.survey import DECODE
 from potluck.seams.decoders.arrays import Parts
 from potluck.seams.decoders.media import HEAD
@@ -210,7 +211,7 @@ class Call:
 
 def as_file(content: bytes, read: Callable[[str], Any]) -> Any:
     """For a library that treats files and buffers differently: `read` gets the path of a private copy."""
-    copy = Descriptor(os.memfd_create("potluck-decode"))
+    copy = Descriptor(anonymous_file("potluck-decode", 0))
     try:
         return read(f"/proc/self/fd/{copy.fd}") if os.pwrite(copy.fd, content, 0) == len(content) else None
     finally:
