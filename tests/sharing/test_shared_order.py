@@ -236,6 +236,24 @@ def test_a_server_killed_mid_epoch_costs_no_sample_and_the_next_epoch_shares_aga
     assert control.status(home).server_pid != server.pid
 
 
+def test_the_order_is_shared_again_within_the_epoch_in_which_the_server_was_killed(root, server, monkeypatch):
+    monkeypatch.setattr(job, "_REJOIN_S", 0)
+    monkeypatch.setattr(store, "_RECONNECT_S", 0)
+    loaders, before = [loader_of(numbered_folder(root), seed) for seed in range(2)], []
+
+    def hinder(count):
+        if count == 30:
+            server.kill()
+            wait_until(lambda: is_gone(server.pid), "the server has gone")
+        if count == 60:
+            wait_until(lambda: all(loader._account.job.is_heard() for loader in loaders), "another answers")
+            before.append(total(loaders, "reused"))
+
+    for seed, samples in enumerate(side_by_side(loaders, hinder)):
+        assert_epoch(samples, own_pixels(numbered_folder(root), seed))
+    assert total(loaders, "reused") - before[0] > FILES / 3
+
+
 def test_a_server_paused_mid_epoch_costs_no_sample_and_sharing_resumes_with_it(root, server, monkeypatch):
     loaders, before = [loader_of(numbered_folder(root), seed) for seed in range(2)], []
 
