@@ -51,6 +51,7 @@ class _Record:
 class Streak:
     """A decoder's calls in a row that were left to its library."""
 
+    lasts: bool  # Into later epochs, as none of its calls has been shared in this one.
     label: str = ""  # The last one's, in `Tally.left_alone`.
     length: int = 0
     unseen: int = 0  # How many more go by without a look.
@@ -63,6 +64,8 @@ class Surveyor:
         self._runs = 0
         self.changed = False
         self.streaks = {} if streaks is None else streaks  # By decoder. They may be an earlier epoch's.
+        for name in [name for name, streak in self.streaks.items() if not streak.lasts]:
+            del self.streaks[name]
 
     def meter(self) -> Meter | None:
         """For the runs that are to be timed."""

@@ -125,6 +125,15 @@ def test_a_run_of_cheap_decodes_outlasts_an_epoch_and_ends_with_dearer_ones(tmp_
     assert loader.stats().decoded + loader.stats().reused >= 100
 
 
+def test_cheap_decodes_at_an_epochs_end_do_not_hide_the_dear_ones_at_the_next_ones_start(
+    tmp_path, paths, same_through
+):
+    files = paths[:3] + write_files(tmp_path, {"a.bmp": encode(picture(0, 8, 8), "BMP")}) * 60
+    assert (
+        same_through(HarshStore(), Files(files, lambda path: cv2.imread(str(path))), 8, epochs=2).reused == 3
+    )
+
+
 def test_unusual_calls_are_the_librarys(paths, tmp_path, same_through):
     soundfile.write(sound := tmp_path / "a.flac", np.linspace(-1, 1, 999), 8000)
     (raw,) = write_files(tmp_path, {"a.raw": sound.read_bytes()})

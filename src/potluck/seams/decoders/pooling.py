@@ -67,7 +67,7 @@ class Decoder:
         return False
 
     def leave(self, fetch: Fetch, reason: str) -> None:
-        streak = fetch.surveyor.streaks.setdefault(self.name, Streak())
+        streak = fetch.surveyor.streaks.setdefault(self.name, Streak(not fetch.surveyor.size_of(self.node)))
         streak.label, streak.length = fetch.tally.leave(self.name, reason), streak.length + 1
         if streak.length >= _PATIENCE:
             streak.unseen = min(streak.length // 2, _MOST_UNSEEN)
