@@ -20,7 +20,8 @@ def native(package: str, *flags: str) -> Extension:
 setup(
     ext_modules=[
         # A fused multiply-add rounds once where Pillow rounds twice, which changes the filter weights.
-        native("potluck.steps.kernels", "-ffp-contract=off"),
+        # The second flag changes no result. It lets loops that choose between floats be vectorised.
+        native("potluck.steps.kernels", "-ffp-contract=off", "-fno-trapping-math"),
         native("potluck.seams.baseline"),
     ]
 )

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # NumPy's stubs declare the buffer protocol only from Python 3.12.
 Buffer: TypeAlias = "typing_extensions.Buffer | np.ndarray[Any, Any]"
 Box = tuple[int, int, int, int]  # top, left, height, width
+Shape = tuple[int, int, int]  # height, width, channels
 BILINEAR = 2
 BICUBIC = 3
 TOWARDS_BLACK, TOWARDS_MEAN_GREY, TOWARDS_OWN_GREY = range(3)  # Brightness, contrast and saturation.
@@ -144,7 +145,7 @@ def paths() -> list[str]:
 
 @contextmanager
 def forced_path(name: str) -> Iterator[None]:
-    """Make every thread's `render` use one of `paths()`. For tests and benchmarks."""
+    """Make every thread's kernels use one of `paths()`. For tests and benchmarks."""
     global _path
     if name not in paths():
         raise ValueError(f"This CPU has no kernel path named {name!r}; it has {paths()}.")

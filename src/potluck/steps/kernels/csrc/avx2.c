@@ -4,7 +4,7 @@
 #ifdef HAVE_AVX2_PATH
 #include "avx2.h"
 
-static AVX2 void mirror(const uint8_t *in, int width, int channels, uint8_t *out)
+AVX2 void avx2_mirror(const uint8_t *in, int width, int channels, uint8_t *out)
 {
     /* Five RGB pixels and a spare byte, which the next store overwrites. */
     const __m128i reverse = channels == 3
@@ -87,7 +87,7 @@ INLINE void write_floats(const uint8_t *in, const OutRow *out, bool stream)
         write_float_pixels(in, out, stream);
 }
 
-static AVX2 void write_row(const uint8_t *in, const OutRow *out)
+AVX2 void avx2_write(const uint8_t *in, const OutRow *out)
 {
     if (out->width < 8 || (!out->table && !out->plane))
         portable_path.write(in, out);
@@ -99,15 +99,17 @@ static AVX2 void write_row(const uint8_t *in, const OutRow *out)
         write_floats(in, out, false);
 }
 
-static void finish(void)
+void avx2_finish(void)
 {
     _mm_sfence();
 }
 
 static bool supported(void)
 {
-    return __builtin_cpu_supports("avx2");
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
-const Path avx2_path = {"avx2", supported, avx2_horizontal, avx2_vertical, mirror, write_row, finish};
+const Path avx2_path = {
+    "avx2", ISA_AVX2, supported, avx2_horizontal, avx2_vertical, avx2_mirror, avx2_write, avx2_finish,
+};
 #endif

@@ -18,6 +18,9 @@ AVX2 void avx2_horizontal(const Weights *weights, int channels, const uint8_t *c
                           uint8_t *const out[2]);
 AVX2 void avx2_vertical(const Weights *weights, int index, const uint8_t *const *rows, int length,
                         uint8_t *out);
+AVX2 void avx2_mirror(const uint8_t *in, int width, int channels, uint8_t *out);
+AVX2 void avx2_write(const uint8_t *in, const OutRow *out);
+void avx2_finish(void);
 
 INLINE __m128i load16(const uint8_t *from)
 {

@@ -1,4 +1,4 @@
-/* What the parts of the kernel share. Only module.c knows Python.
+/* What the parts of the kernel share. Only module*.c know Python.
  *
  * module.c checks a request, render.c walks it row by row, weights.c makes the filter weights, and a Path
  * (portable.c, avx2.c) does the arithmetic on single rows. Rows stay packed 8-bit pixels until they are
@@ -12,6 +12,7 @@
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HAVE_AVX2_PATH 1
+#define AVX512_FEATURES "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi"
 #endif
 
 enum {
@@ -77,8 +78,11 @@ typedef struct {
     bool stream; /* the result is too large to be worth keeping in the cache */
 } OutRow;
 
+typedef enum { ISA_PORTABLE, ISA_AVX2, ISA_AVX512 } Isa;
+
 typedef struct {
     const char *name;
+    Isa isa;
     bool (*supported)(void);
     /* Resizes two rows, given from the weights' origin. May read horizontal_reach() bytes of each, and write
      * ROW_SLACK bytes past each result. */
@@ -100,7 +104,7 @@ static inline size_t horizontal_reach(const Weights *weights, int channels)
 
 extern const Path portable_path;
 #ifdef HAVE_AVX2_PATH
-extern const Path avx2_path;
+extern const Path avx2_path, avx512_path;
 #endif
 
 /* Keeps no state, so any number of threads may call it. False: no memory. */

@@ -1,23 +1,17 @@
 /* The Python entry points. Everything that could make the kernel leave its buffers is refused here. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
-#include "blend.h"
-#include "kernel.h"
+#include "module.h"
 
 /* Fastest first. */
 static const Path *const PATHS[] = {
 #ifdef HAVE_AVX2_PATH
+    &avx512_path,
     &avx2_path,
 #endif
     &portable_path,
     NULL,
 };
 
-#define REFUSE(...) (PyErr_Format(PyExc_ValueError, __VA_ARGS__), false)
-
-/* An "O&" converter. Bounding every number here means that no later sum or product can overflow. */
-static int bounded(PyObject *object, void *result)
+int bounded(PyObject *object, void *result)
 {
     Py_ssize_t value = PyNumber_AsSsize_t(object, NULL);
     if (value == -1 && PyErr_Occurred())
@@ -49,9 +43,8 @@ static bool check_geometry(const Request *request)
            check_box("window", &request->window, "resized image", request->height, request->width);
 }
 
-/* The caller releases `view` whatever the result. */
-static bool get_buffer(const char *name, PyObject *object, bool writable, long long items, size_t item_size,
-                       Py_buffer *view)
+bool get_buffer(const char *name, PyObject *object, bool writable, long long items, size_t item_size,
+                Py_buffer *view)
 {
     long long bytes = items * (long long)item_size;
     if (PyObject_GetBuffer(object, view, PyBUF_STRIDES) < 0)
@@ -67,7 +60,7 @@ static bool get_buffer(const char *name, PyObject *object, bool writable, long l
     return true;
 }
 
-static const Path *find_path(const char *name)
+const Path *find_path(const char *name)
 {
     for (const Path *const *path = PATHS; *path; path++)
         if (strcmp((*path)->name, name) == 0 && (*path)->supported())
@@ -136,28 +129,6 @@ static PyObject *py_render(PyObject *Py_UNUSED(module), PyObject *args)
     Py_RETURN_NONE;
 }
 
-static PyObject *py_blend(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    Py_buffer pixels;
-    int channels, towards;
-    float factor;
-    const char *path_name;
-    if (!PyArg_ParseTuple(args, "w*iifs:blend", &pixels, &channels, &towards, &factor, &path_name))
-        return NULL;
-    const Path *path = find_path(path_name);
-    bool valid = (channels == 1 || channels == 3) && pixels.len % channels == 0 && towards >= TOWARDS_BLACK &&
-                 towards <= TOWARDS_OWN_GREY && factor >= 0 && factor <= MAX_BLEND_FACTOR;
-    if (path && valid) {
-        Py_BEGIN_ALLOW_THREADS
-        blend(pixels.buf, (size_t)(pixels.len / channels), channels, towards, factor, !strcmp(path->name, "avx2"));
-        Py_END_ALLOW_THREADS
-    } else if (path) {
-        PyErr_SetString(PyExc_ValueError, "A blend takes whole pixels of 1 or 3 channels, and a factor in range.");
-    }
-    PyBuffer_Release(&pixels);
-    return path && valid ? Py_NewRef(Py_None) : NULL;
-}
-
 static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     PyObject *names = PyList_New(0);
@@ -174,7 +145,6 @@ static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)
 
 static PyMethodDef methods[] = {
     {"render", py_render, METH_VARARGS, "kernels.render, followed by the pass order and the name of a path."},
-    {"blend", py_blend, METH_VARARGS, "kernels.blend, followed by the name of a path."},
     {"paths", py_paths, METH_NOARGS, "The paths that this CPU can run, fastest first."},
     {NULL, NULL, 0, NULL},
 };
@@ -189,7 +159,8 @@ static struct PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddIntConstant(module, "MAX_SIDE", MAX_SIDE) < 0)
+    if (module && (PyModule_AddIntConstant(module, "MAX_SIDE", MAX_SIDE) < 0 ||
+                   PyModule_AddFunctions(module, edit_methods) < 0))
         Py_CLEAR(module);
     return module;
 }

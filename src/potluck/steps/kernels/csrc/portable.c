@@ -129,4 +129,6 @@ static bool supported(void)
     return true;
 }
 
-const Path portable_path = {"portable", supported, horizontal, vertical, mirror, write_row, NULL};
+const Path portable_path = {
+    "portable", ISA_PORTABLE, supported, horizontal, vertical, mirror, write_row, NULL,
+};

@@ -1,0 +1,80 @@
+/* Greyscale, and the operations of Pillow's ImageOps that map each level to another. */
+#include "edits.h"
+
+LOOP bool make_grey_loop(Pixels image)
+{
+    uint8_t *rgb = image.data;
+    for (size_t i = 0, count = image.channels == 3 ? pixel_count(image) : 0; i < count; i++)
+        rgb[3 * i] = rgb[3 * i + 1] = rgb[3 * i + 2] = luma(rgb + 3 * i);
+    return true;
+}
+
+BUILD_FOR_EACH_ISA(make_grey, (Pixels image), (image))
+
+LOOP bool fold_loop(Pixels image, int threshold, uint8_t mask)
+{
+    uint8_t *levels = image.data, first = (uint8_t)threshold, inverts = threshold < LEVELS ? 255 : 0;
+    for (size_t i = 0, count = image.height * row_length(image); i < count; i++) {
+        uint8_t inverted = levels[i] >= first ? inverts : 0;
+        levels[i] = (levels[i] ^ inverted) & (mask | inverted);
+    }
+    return true;
+}
+
+BUILD_FOR_EACH_ISA(fold, (Pixels image, int threshold, uint8_t mask), (image, threshold, mask))
+
+/* Makes the darkest level black and the brightest white. */
+static void plan_stretch(int darkest, int brightest, uint8_t *table)
+{
+    double scale = 255.0 / (brightest - darkest), offset = -darkest * scale;
+    for (int level = darkest; level <= brightest; level++)
+        table[level] = (uint8_t)(int)(level * scale + offset);
+}
+
+/* Gives each level a share of the range as large as its share of the pixels. */
+static void plan_equalize(const size_t *counts, size_t below_brightest, uint8_t *table)
+{
+    size_t step = below_brightest / 255, darker = step / 2;
+    for (int level = 0; step && level < LEVELS; darker += counts[level++])
+        table[level] = (uint8_t)(darker / step < 255 ? darker / step : 255);
+}
+
+static void plan_spread(const size_t *counts, size_t pixels, bool equalize, uint8_t *table)
+{
+    int darkest = 0, brightest = LEVELS - 1;
+    for (int level = 0; level < LEVELS; level++)
+        table[level] = (uint8_t)level;
+    while (!counts[darkest])
+        darkest++;
+    while (!counts[brightest])
+        brightest--;
+    if (equalize)
+        plan_equalize(counts, pixels - counts[brightest], table);
+    else if (darkest < brightest)
+        plan_stretch(darkest, brightest, table);
+}
+
+LOOP void spread_channels(uint8_t *levels, size_t pixels, size_t channels, bool equalize)
+{
+    size_t counts[3][LEVELS] = {{0}};
+    uint8_t tables[3][LEVELS];
+    for (size_t i = 0; i < pixels; i++)
+        for (size_t c = 0; c < channels; c++)
+            counts[c][levels[i * channels + c]]++;
+    for (size_t c = 0; c < channels; c++)
+        plan_spread(counts[c], pixels, equalize, tables[c]);
+    for (size_t i = 0; i < pixels; i++)
+        for (size_t c = 0; c < channels; c++)
+            levels[i * channels + c] = tables[c][levels[i * channels + c]];
+}
+
+/* Counting and looking up gain nothing from the compiler's vectors. */
+bool spread(Isa isa, Pixels image, bool equalize)
+{
+    (void)isa;
+    if (image.channels == 3)
+        spread_channels(image.data, pixel_count(image), 3, equalize);
+    else
+        spread_channels(image.data, pixel_count(image), 1, equalize);
+    return true;
+}
