@@ -55,7 +55,7 @@ def test_padded_crops_to_bytes_are_fused(same, t, workers):
 
 @both_versions
 @any_workers
-def test_colour_jitter_without_hue_is_fused(same, t, workers):
+def test_colour_jitter_is_fused(same, t, workers):
     stats = same(lambda: t.Compose([recipe(t)[0], t.ColorJitter(0.4, 0.4, 0.4), *recipe(t)[1:]]), workers)
     assert (stats.fused, stats.left_alone) == (SAMPLES, {})
 
@@ -118,9 +118,7 @@ def test_known_steps_on_both_sides_of_an_unknown_one(same, t, workers):
         lambda: t.Compose([t.Resize(50), t.RandomRotation(20), *recipe(t), t.RandomErasing()]), workers
     )
     assert stats.fused == 2 * SAMPLES
-    assert stats.left_alone == {
-        f"{name}: it has no kernel": SAMPLES for name in ("RandomRotation", "RandomErasing")
-    }
+    assert stats.left_alone == {"RandomRotation: it has no kernel": SAMPLES}
 
 
 def test_an_unknown_step_that_changes_the_steps_around_it(same):

@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 
 from potluck.seams.fetch import current
 from potluck.steps import kernels
-from potluck.steps.known import V1, V2
+from potluck.steps.rows import V1, V2
 from tests.support.files import picture, real_data
 from tests.support.image_datasets import Files, encode, padded, rgb, write_files, write_odd_images
 from tests.support.parity import assert_same

@@ -71,7 +71,9 @@ def test_every_threshold_and_number_of_bits():
     for threshold in range(257):
         assert not differing_paths(image, ImageOps.solarize(image, threshold), edits.fold, threshold, 255)
     for bits in range(1, 9):
-        assert not differing_paths(image, ImageOps.posterize(image, bits), edits.fold, 256, 256 - (256 >> bits))
+        assert not differing_paths(
+            image, ImageOps.posterize(image, bits), edits.fold, 256, 256 - (256 >> bits)
+        )
 
 
 def test_autocontrast_and_equalize():
@@ -106,7 +108,9 @@ def random_matrix(r):
 def test_warps(resample):
     for r, image in random_images(500):
         matrix, fill = random_matrix(r), tuple(r.choices(range(256), k=3))
-        expected = image.transform(image.size, Image.AFFINE, matrix, resample, fillcolor=fill[: len(image.mode)])
+        expected = image.transform(
+            image.size, Image.AFFINE, matrix, resample, fillcolor=fill[: len(image.mode)]
+        )
         assert not differing_paths(image, expected, edits.warp, matrix, resample, fill), (image, matrix)
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
-from potluck.steps.known import ROWS, V1, V2
+from potluck.steps.rows import ROWS, V1, V2
 from tests.support.files import picture
 from tests.support.image_datasets import encode, left_alone, outcome
 from tests.support.parity import describe
@@ -36,7 +36,8 @@ def run(chain, new_image, seed):
         return result, result is image, bool(getattr(image, "tile", None)), image
 
     torch.default_generator.manual_seed(seed)
-    return outcome(call), describe(torch.get_rng_state())
+    random.seed(seed)
+    return outcome(call), describe(torch.get_rng_state()), random.getstate()
 
 
 def compare(chain, new_image, seed=0):
@@ -53,13 +54,13 @@ def compare(chain, new_image, seed=0):
     [pytest.param(row, module, id=f"{module}.{row.name}") for row in ROWS for module in row.modules],
 )
 def test_each_row(row, module):
-    cases, whole = 100 if row.move else 40, 0
+    cases, whole = 100 if row.move or row.choose else 40, 0
     for seed in range(cases):
         r = random.Random(f"{module} {row.name} {seed}")
         steps = [make(row, module, r)]
-        if row in LEVELS:
+        if row in LEVELS or row.erase:
             steps.insert(0, v1.ToTensor() if row.name == "Normalize" else pick(TENSOR_MAKERS, module, r))
-        elif row.move and seed % 3:
+        elif (row.move or row.choose) and seed % 3:
             steps.append(pick(TENSOR_MAKERS, module, r))
         tally = compare(MODULES[module].Compose(steps), source(r), seed)
         assert not left_alone(tally, "differs")
@@ -88,6 +89,11 @@ def test_a_bad_file_raises_between_the_same_two_draws(t):
         t.Resize((90, 120)),
         t.Resize(9),
         t.CenterCrop(200),
+        t.ColorJitter(hue=0.1),
+        t.RandomGrayscale(0.5),
+        t.RandAugment(),
+        t.AutoAugment(),
+        t.RandomApply([t.RandomSolarize(9), t.RandomInvert()]),
     ]
     for seed, step in enumerate(first_steps * 3):
         chain = t.Compose([step, t.RandomHorizontalFlip(), t.RandomCrop(5), t.PILToTensor()])
@@ -109,7 +115,11 @@ def test_a_bad_file_raises_between_the_same_two_draws(t):
         ("RandomCrop", {"size": 20, "padding": -2}),
         ("RandomCrop", {"size": 20, "padding": 2, "padding_mode": "reflect"}),
         ("RandomCrop", {"size": 20, "padding": 2, "fill": (1, 2)}),
-        ("ColorJitter", {"brightness": 0.4, "hue": 0.1}),
+        ("RandomPosterize", {"bits": 9, "p": 1}),
+        ("RandomAdjustSharpness", {"sharpness_factor": -1, "p": 1}),
+        ("RandAugment", {"magnitude": 31}),
+        ("RandAugment", {"fill": (1, 2), "num_ops": 9}),
+        ("TrivialAugmentWide", {"interpolation": InterpolationMode.LANCZOS}),
         ("ColorJitter", {"contrast": (2000, 3000)}),
         ("Normalize", {"mean": [0.5], "std": [0.5]}),
     ],

@@ -1,12 +1,14 @@
 """Known steps with seeded random options, and chains of them."""
 
+import importlib
+
 import torch
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
-from potluck.steps.known import ROWS, V1, V2
+from potluck.steps.rows import ROWS, TIMM, V1, V2
 
-MODULES = {V1: v1, V2: v2}
+MODULES = {V1: v1, V2: v2, TIMM: v1}  # Whose `Compose` a step goes into.
 
 
 def side(r):
@@ -50,7 +52,49 @@ def color_jitter(r):
     def amount():
         return r.choice([0, r.random(), r.uniform(1, 3), sorted(r.uniform(0, 4) for _ in "ab"), (0, 0)])
 
-    return {name: amount() for name in ("brightness", "contrast", "saturation")}
+    hue = r.choice([0, 0.1, 0.5, sorted(r.uniform(-0.5, 0.5) for _ in "ab"), (-0.5, -0.5), (0, 0.001)])
+    return {name: amount() for name in ("brightness", "contrast", "saturation")} | {"hue": hue}
+
+
+def often(r):
+    return {"p": r.choice([1, 1, 0.8, r.random()])}
+
+
+def warping(r):
+    mode = r.choice([InterpolationMode.NEAREST, InterpolationMode.BILINEAR, InterpolationMode.BICUBIC])
+    return {"interpolation": mode, "fill": r.choice([None, None, 128, 7.9, (1, 2, 250), [9]])}
+
+
+def rand_augment(r):
+    bins = r.choice([31, 31, r.randint(2, 12)])
+    return {"num_ops": r.randint(1, 4), "magnitude": r.randrange(bins), "num_magnitude_bins": bins} | warping(
+        r
+    )
+
+
+def random_erasing(r):
+    value = r.choice([0, 0.5, 200, "random", (1, 2, 3), [7]])
+    ranges = r.choice([{}, {}, {"scale": (0.9, 1)}, {"ratio": (1, 2)}])
+    return {"value": value, "inplace": r.random() < 0.5} | often(r) | ranges
+
+
+def timm_crop(r):
+    options = random_resized_crop(r) | {"size": r.choice([side(r), (side(r), side(r))])}
+    return options | {"interpolation": r.choice(["bilinear", "bicubic", "random"])}
+
+
+def container(name, module, r):
+    """Mostly of moves; sometimes with a chain, another container or a step without a kernel among them."""
+    steps = [pick(MOVES * 3 + CONTAINERS, module, r) for _ in range(r.randint(1, 3))]
+    if r.random() < 0.2:
+        steps[:2] = [MODULES[module].Compose(steps[:2])]
+    if r.random() < 0.2:
+        steps.insert(r.randrange(len(steps)), MODULES[module].RandomRotation(20))
+    if name == "RandomApply":
+        listed = all(isinstance(step, torch.nn.Module) for step in steps) and r.random() < 0.3
+        return {"transforms": torch.nn.ModuleList(steps) if listed else steps} | often(r)
+    weighted = name == "RandomChoice" and r.random() < 0.5
+    return {"transforms": steps} | ({"p": [r.uniform(0.1, 2) for _ in steps]} if weighted else {})
 
 
 def normalize(r):
@@ -68,6 +112,15 @@ OPTIONS = {
     "RandomHorizontalFlip": flip,
     "RandomVerticalFlip": flip,
     "ColorJitter": color_jitter,
+    **dict.fromkeys(["RandomGrayscale", "RandomInvert", "RandomAutocontrast", "RandomEqualize"], often),
+    "RandomSolarize": lambda r: {"threshold": r.choice([0, 128, 256, r.uniform(-9, 300)])} | often(r),
+    "RandomPosterize": lambda r: {"bits": r.randint(1, 8)} | often(r),
+    "RandomAdjustSharpness": lambda r: {"sharpness_factor": r.choice([0, 2, r.uniform(0, 3)])} | often(r),
+    "RandAugment": rand_augment,
+    "TrivialAugmentWide": lambda r: {"num_magnitude_bins": r.choice([31, 4, 7])} | warping(r),
+    "AutoAugment": lambda r: {"policy": r.choice(list(v1.AutoAugmentPolicy))} | warping(r),
+    "RandomErasing": random_erasing,
+    "RandomResizedCropAndInterpolation": timm_crop,
     "ConvertImageDtype": lambda r: {"dtype": r.choice([torch.float32] * 4 + [torch.uint8, torch.float16])},
     "ToDtype": lambda r: {"dtype": r.choice([torch.float32] * 4 + [torch.int32]), "scale": r.random() < 0.7},
     "Normalize": normalize,
@@ -75,10 +128,13 @@ OPTIONS = {
 
 
 def make(row, module, r):
-    options = OPTIONS[row.name](r) if row.examples != [{}] else {}
+    if row.choose:
+        options = container(row.name, module, r)
+    else:
+        options = OPTIONS[row.name](r) if row.examples != [{}] else {}
     if row.name == "Normalize" and module == V2:  # It takes no tensors.
         options |= {name: [float(value) for value in options[name]] for name in ("mean", "std")}
-    return getattr(MODULES[module], row.name)(**options)
+    return getattr(importlib.import_module(module), row.name)(**options)
 
 
 def pick(rows, module, r):
@@ -87,11 +143,15 @@ def pick(rows, module, r):
 
 MOVES = [row for row in ROWS if row.move]
 TENSOR_MAKERS = [row for row in ROWS if row.makes_tensor]
-LEVELS = [row for row in ROWS if not (row.move or row.makes_tensor)]
+LEVELS = [row for row in ROWS if row.changes_levels]
+CONTAINERS = [row for row in ROWS if row.choose]
+ERASURES = [row for row in ROWS if row.erase]
 
 
 def random_chain(modules, r):
-    kinds = [MOVES] * r.randint(1, 5) + [TENSOR_MAKERS, LEVELS, LEVELS, ROWS][: r.randint(0, 4)]
+    kinds = [MOVES + CONTAINERS] * r.randint(1, 5) + [TENSOR_MAKERS, LEVELS, LEVELS + ERASURES, ROWS][
+        : r.randint(0, 4)
+    ]
     steps = [pick(rows, r.choice(modules), r) for rows in kinds]
     if r.random() < 0.2:
         steps.insert(r.randrange(len(steps)), r.choice([v1.Grayscale(), v2.RandomRotation(20)]))

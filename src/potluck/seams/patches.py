@@ -8,7 +8,7 @@ from collections.abc import Callable
 from potluck.machine import forks
 from potluck.seams import compose, folders, pillow
 from potluck.seams.decoders import DECODERS, Row
-from potluck.steps.known import V1, V2
+from potluck.steps.rows import V1, V2
 
 _FOLDERS = "torchvision.datasets.folder"
 

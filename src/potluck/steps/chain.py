@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
-from potluck.steps import kernels
+from potluck.steps import containers, kernels
+from potluck.steps.containers import Mixed
+from potluck.steps.geometry import Move
 from potluck.steps.known import identify, libraries_intact
 from potluck.steps.levels import Outlet
 from potluck.steps.meter import Meter, size_of
@@ -17,6 +19,7 @@ from potluck.steps.view import CHANNELS, Loader, Wrapper
 
 _IMAGE_TYPES = (Image.Image, JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
 _OTHER_CLASS = "its input is an open file that is neither JPEG nor PNG, or of a subclass"
+_DEEPEST = 4
 
 # A step, and how the kernels stand in for it or why they don't.
 Examined = tuple[Any, Reading | str]
@@ -30,7 +33,7 @@ def steps_of(compose: Any) -> Sequence[Any] | None:
     return steps if type(steps) in (list, tuple) and steps else None
 
 
-def examine(steps: Iterable[Any]) -> Iterator[Examined]:
+def examine(steps: Iterable[Any], depth: int = 0) -> Iterator[Examined]:
     """Lazy, because an unknown step may change the ones after it. Opens up chains within the chain."""
     obstacle = _obstacle()
     for step in steps:
@@ -41,7 +44,7 @@ def examine(steps: Iterable[Any]) -> Iterator[Examined]:
         elif not known.is_plain(step):
             verdict = "it has hooks or patched methods"
         elif known.row is None:
-            yield from examine(inner) if (inner := steps_of(step)) else [(step, NOT_A_LIST)]
+            yield from examine(inner, depth) if (inner := steps_of(step)) else [(step, NOT_A_LIST)]
             obstacle = _obstacle()
             continue
         elif obstacle:
@@ -51,12 +54,29 @@ def examine(steps: Iterable[Any]) -> Iterator[Examined]:
                 from potluck.steps import check  # Imports torchvision, which is loaded by now.
 
                 known.matches_library = check.matches_library(step, known.row)
-            verdict = (
-                read(step, known.row) if known.matches_library else "its kernel differs from torchvision"
-            )
+            if not known.matches_library:
+                verdict = "its kernel differs from torchvision"
+            elif known.row.choose:
+                verdict = _look_inside(step, known.row.choose(step), depth)
+            else:
+                verdict = read(step, known.row)
         yield step, verdict
-        if type(verdict) is str:
+        if isinstance(verdict, str):
             obstacle = _obstacle()
+
+
+def _look_inside(container: Any, choice: containers.Choice | str, depth: int) -> Reading | str:
+    """One move if all of its steps have one."""
+    if isinstance(choice, str):
+        return choice
+    moves: dict[int, list[tuple[Any, Move]]] = {}
+    for step in {id(step): step for step in container.transforms}.values():
+        # A container may hold itself.
+        for part, verdict in examine([step], depth + 1) if depth < _DEEPEST else [(step, "")]:
+            if isinstance(verdict, str) or verdict.move is None:
+                return Mixed(choice)
+            moves.setdefault(id(step), []).append((part, verdict.move))
+    return Reading(containers.one_move(choice, moves))
 
 
 def run_chain(
@@ -69,10 +89,28 @@ def run_chain(
     wrap: Wrapper | None = None,
 ) -> Any:
     """What calling each step in turn gives. Last steps that are fused write to `outlet` or use `wrap`."""
-    pending: Pending | None = None
+    value, pending = _advance(steps, value, None, load, tally, meter)
+    return value if pending is None else _finish(pending, outlet, wrap, meter)
+
+
+def _advance(
+    steps: Iterable[Examined],
+    value: Any,
+    pending: Pending | None,
+    load: Loader,
+    tally: Tally,
+    meter: Meter | None,
+) -> tuple[Any, Pending | None]:
     for step, verdict in steps:
         if meter:
             meter.start()
+        if type(verdict) is Mixed:
+            if meter and pending:  # Or the container would be charged for the steps before it.
+                value, pending = _finish(pending, None, None, meter), None
+            value, pending = _advance(examine(verdict.choice()), value, pending, load, tally, None)
+            if meter:
+                meter.stop(name_of(step), str(verdict), pending.size if pending else size_of(value))
+            continue
         if isinstance(verdict, str):
             refusal: str | None = verdict
         elif pending is not None or (refusal := _objection_to(value)) is None:
@@ -85,7 +123,7 @@ def run_chain(
             value = step(value)
         if meter:
             meter.stop(name_of(step), refusal, pending.size if pending else size_of(value))
-    return value if pending is None else _finish(pending, outlet, wrap, meter)
+    return value, pending
 
 
 def name_of(step: Any) -> str:

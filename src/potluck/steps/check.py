@@ -1,5 +1,11 @@
 """Checking a known step against the installed library, before its first use."""
 
+import functools
+import inspect
+import operator
+import random
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -8,19 +14,41 @@ from PIL import Image
 from torch.overrides import TorchFunctionMode
 from torchvision.transforms import functional
 
-from potluck.steps.known import Row
+from potluck.steps.containers import Choice
 from potluck.steps.pending import Pending, Reading, read
+from potluck.steps.policies import Part
+from potluck.steps.rows import Arguments, Row
 from potluck.steps.tally import Tally
 
-_DRAWS = {"rand", "randint", "randperm", "uniform_", "random_"}
+_DRAWS = {"rand", "randint", "randperm", "uniform_", "random_", "normal_", "multinomial"}
+_CHOICES = 6
 
 
 class _PrivateDraws(TorchFunctionMode):
     """Sends this thread's draws to a generator of its own, so that the job's generator doesn't move."""
 
-    def __init__(self) -> None:
+    def __init__(self, seed: int = 5) -> None:
         super().__init__()
-        self.generator = torch.Generator().manual_seed(5)
+        self.generator = torch.Generator().manual_seed(seed)
+        self._chance = random.Random(seed)
+
+    def states(self) -> object:
+        return self.generator.get_state().numpy().tobytes(), self._chance.getstate()
+
+    def adopt(self, step: Any) -> Any:
+        """If the step draws from Python's generator, a copy whose methods see another under that name."""
+        cls, methods = type(step), {}
+        for name in ("__call__", "get_params"):
+            method = getattr(cls, name, None)
+            if type(method) is FunctionType and "random" in method.__code__.co_names:
+                twin = FunctionType(method.__code__, method.__globals__ | {"random": self._chance})
+                static = isinstance(inspect.getattr_static(cls, name), staticmethod)
+                methods[name] = staticmethod(twin) if static else twin
+        if not methods:
+            return step
+        adopted: Any = object.__new__(type(cls.__name__, (cls,), methods))
+        vars(adopted).update(vars(step))
+        return adopted
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) in _DRAWS:
@@ -30,28 +58,62 @@ class _PrivateDraws(TorchFunctionMode):
 
 def matches_library(step: Any, row: Row) -> bool:
     """Whether the row's examples give the library's pixels, type and strides, and make the same draws."""
-    noise = np.random.RandomState(0).randint(256, size=(29, 37, 3), dtype=np.uint8)
-    # A step without parameters is its own example. Building v2's ToTensor would warn a second time.
-    examples = (type(step)(**arguments) if arguments else step for arguments in row.examples)
     try:
-        return all(_agree(example, row, Image.fromarray(noise)) for example in examples)
+        if row.choose:
+            return all(_chooses_alike(type(step), arguments, row.choose) for arguments in row.examples)
+        # A step without parameters is its own example. Building v2's ToTensor would warn a second time.
+        examples = [type(step)(**arguments) if arguments else step for arguments in row.examples]
+        parts = row.parts(examples[-1]) if row.parts else ()
+        return all(_agree(example, row, seed) for seed, example in enumerate(examples, 5)) and all(
+            map(_part_agrees, parts)
+        )
     except Exception:  # Another version may fail on an example in any way. That is no fault of the job's.
         return False
 
 
-def _agree(step: Any, row: Row, image: Image.Image) -> bool:
+@functools.cache
+def _noise() -> "np.ndarray[Any, Any]":
+    """The channels have different ranges, which gives `autocontrast` something to do."""
+    return np.random.RandomState(0).randint((0, 9, 0), (256, 256, 200), size=(29, 37, 3), dtype=np.uint8)
+
+
+def _start() -> tuple[Image.Image, Pending]:
+    image = Image.fromarray(_noise())
     image.info["note"] = "Some steps keep this."
-    pending, start = Pending(image, lambda source: memoryview(source.tobytes()), Tally()), image
+    return image, Pending(image, lambda source: memoryview(source.tobytes()), Tally())
+
+
+def _agree(step: Any, row: Row, seed: int) -> bool:
+    start, pending = _start()
     if not (row.move or row.makes_tensor):
         pending.add(functional.to_tensor, Reading(None, "to_tensor", makes_tensor=True))
-        start = functional.to_tensor(image)
+        start = functional.to_tensor(start)
+    with _PrivateDraws(seed) as theirs:
+        expected = theirs.adopt(step)(start)
+    with _PrivateDraws(seed) as ours:
+        reading = read(step := ours.adopt(step), row)
+        if isinstance(reading, str) or pending.add(step, reading) is not None:
+            return False
+        result = pending.finish()
+    return ours.states() == theirs.states() and _describe(result) == _describe(expected)
+
+
+def _part_agrees(part: Part) -> bool:
+    (move, library), (image, pending) = part, _start()
+    return pending.add(None, Reading(move)) is None and _describe(pending.finish()) == _describe(
+        library(image)
+    )
+
+
+def _chooses_alike(cls: type, arguments: Arguments, choose: Callable[[Any], Choice | str]) -> bool:
+    container = cls([functools.partial(operator.add, name) for name in "abc"], **arguments)
     with _PrivateDraws() as theirs:
-        expected = step(start)
+        expected = list(map(theirs.adopt(container), [""] * _CHOICES))
     with _PrivateDraws() as ours:
-        reading = read(step, row)
-        refusal = reading if isinstance(reading, str) else pending.add(step, reading)
-    same_draws = torch.equal(ours.generator.get_state(), theirs.generator.get_state())
-    return refusal is None and same_draws and _describe(pending.finish()) == _describe(expected)
+        if isinstance(choice := choose(ours.adopt(container)), str):
+            return False
+        chosen = [functools.reduce(lambda text, step: step(text), choice(), "") for _ in range(_CHOICES)]
+    return ours.states() == theirs.states() and chosen == expected
 
 
 def _describe(value: Any) -> tuple[object, ...]:

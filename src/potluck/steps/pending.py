@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from potluck.steps import levels
+from potluck.steps.erasing import Erasure
 from potluck.steps.geometry import Move
-from potluck.steps.known import Row
+from potluck.steps.rows import Row
 from potluck.steps.tally import Tally
 from potluck.steps.view import Loader, View, Wrapper
 
@@ -20,6 +21,7 @@ class Reading(NamedTuple):
     move: Move | None
     parameters: Hashable = None
     makes_tensor: bool = False
+    erase: Erasure | None = None
 
 
 def read(step: Any, row: Row) -> Reading | str:
@@ -27,6 +29,9 @@ def read(step: Any, row: Row) -> Reading | str:
     if row.move:
         move = row.move(step)
         return move if isinstance(move, str) else Reading(move)
+    if row.erase:
+        erase = row.erase(step)
+        return erase if isinstance(erase, str) else Reading(None, erase=erase)
     if (parameters := row.parameters(step)) is None:
         return "its parameters are not plain numbers"
     return Reading(None, (row.name, type(step).__module__, parameters), row.makes_tensor)
@@ -38,14 +43,20 @@ class Pending:
         self._tally = tally
         self._levels: list[Any] = []
         self._parameters: list[Hashable] = []
+        self._erasures: tuple[tuple[Any, Erasure], ...] = ()  # They come last, and draw when they are run.
 
     def add(self, step: Any, reading: Reading) -> str | None:
         """Take the step on, making its random draws now; or say why not, having done nothing."""
-        move, parameters, makes_tensor = reading
+        move, parameters, makes_tensor, erase = reading
         if (move is not None or makes_tensor) == bool(self._levels):
             return ON_A_TENSOR if self._levels else "its input is not a tensor"
         if move is not None:
             return move(self._view)
+        if erase is not None:
+            self._erasures += ((step, erase),)
+            return None
+        if self._erasures:
+            return "it follows an erasure"
         self._levels.append(step)
         self._parameters.append(parameters)
         return None
@@ -58,6 +69,8 @@ class Pending:
     def finish(self, outlet: levels.Outlet | None = None, wrap: Wrapper | None = None) -> Any:
         result = self._to_tensor(outlet) if self._levels else self._view.to_image(wrap)
         self._tally.fused += self._view.kernel_ran
+        for refusal in self._view.refusals:
+            self._tally.leave(*refusal)
         return result
 
     def _to_tensor(self, outlet: levels.Outlet | None) -> Any:
@@ -66,9 +79,12 @@ class Pending:
         if min(view.height, view.width) > 1 and (
             table := levels.table_for(view.mode, self._levels, tuple(self._parameters))
         ):
-            return table.apply(view, outlet)
+            tensor = table.apply(view, outlet)
+            for _, erase in self._erasures:
+                tensor = erase(tensor)
+            return tensor
         value = view.to_image()
-        for step in self._levels:
+        for step in (*self._levels, *(step for step, _ in self._erasures)):
             self._tally.leave(type(step).__name__, "no kernel gives this type or shape")
             value = step(value)
         return value

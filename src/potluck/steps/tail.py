@@ -48,7 +48,7 @@ class Tail:
 
 def _table_for(steps: Sequence[Examined], mode: str) -> levels.Table | None:
     """If the steps make a tensor and then only change its levels."""
-    readings = [verdict for _, verdict in steps if isinstance(verdict, Reading) and verdict.move is None]
+    readings = [verdict for _, verdict in steps if isinstance(verdict, Reading) and verdict.parameters]
     if [reading.makes_tensor for reading in readings] != [True] + [False] * (len(steps) - 1):
         return None
     return levels.table_for(mode, [step for step, _ in steps], tuple(r.parameters for r in readings))

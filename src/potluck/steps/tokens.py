@@ -16,9 +16,10 @@ import torch
 import xxhash
 
 from potluck.steps.chain import Examined
-from potluck.steps.known import V1, libraries_intact
+from potluck.steps.known import libraries_intact
 from potluck.steps.levels import keeps_subclasses
 from potluck.steps.originals import is_hooked, is_original
+from potluck.steps.rows import V1
 
 DETERMINISTIC = frozenset(
     """CenterCrop ClampBoundingBoxes ClampKeyPoints Compose ConvertBoundingBoxFormat ConvertImageDtype
@@ -34,6 +35,11 @@ RANDOM = frozenset(
     RandomSolarize RandomVerticalFlip RandomZoomOut ScaleJitter TrivialAugmentWide""".split()  # noqa: SIM905
 )
 _RANDOM_IN_V2 = frozenset({"RandomChoice", "RandomOrder"})
+# Steps with kernels that make sums when they are given a tensor, or may hold steps that do.
+_MAY_SUM = frozenset(
+    """AutoAugment ColorJitter GaussianBlur RandAugment RandomAdjustSharpness RandomApply RandomChoice
+    RandomOrder TrivialAugmentWide""".split()  # noqa: SIM905
+)
 
 _ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype})
 _MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}
@@ -69,8 +75,8 @@ class Tokens:
         """Or the reason why the step's results can't be shared."""
         step, verdict = examined
         self._random = False
-        # Sums and convolutions round differently with more threads. Of steps with kernels, one makes a sum.
-        sums = isinstance(verdict, str) or type(step).__name__ == "ColorJitter"
+        # Sums and convolutions round differently with more threads.
+        sums = isinstance(verdict, str) or type(step).__name__ in _MAY_SUM
         threads = torch.get_num_threads() if sums else ""
         try:
             return Token(xxhash.xxh3_128_digest(f"{self._step(step, 0)}{threads}".encode()), self._random)

@@ -24,6 +24,8 @@ class View:
     An operation that doesn't fit that order, or that the kernel can't match, is made on a real image instead.
     """
 
+    refusals: tuple[tuple[str, str], ...] = ()  # What `leave_to` has left to the library, and why.
+
     def __init__(self, image: Image.Image, load: Loader) -> None:
         self._load = load
         self.mode = image.mode
@@ -109,6 +111,11 @@ class View:
         kernels.blend(self.carry_out(), self.channels, towards, factor)
         # Pillow's result takes the `info` of the duller image, which only this kind makes from the original.
         self.keeps_info &= towards == kernels.TOWARDS_OWN_GREY
+
+    def leave_to(self, library: Callable[[Image.Image], Image.Image], what: str, why: str) -> None:
+        """For a move that has drawn already, and so can't refuse. The mode must stay as it is."""
+        self.refusals += ((what, why),)
+        self._start_from(library(self.to_image()))
 
     def render(self, out: memoryview, planar: bool, table: memoryview | None = None) -> None:
         self.touch()

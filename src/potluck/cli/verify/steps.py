@@ -19,7 +19,7 @@ from potluck.cli.verify.fields import fields_of
 from potluck.cli.verify.passes import run_pass
 from potluck.client.home import Home
 from potluck.steps.chain import steps_of
-from potluck.steps.known import V1, V2
+from potluck.steps.rows import V1, V2
 
 _Log = dict[tuple[int, int], list[int]]  # Digests, by chain and worker.
 

@@ -4,44 +4,48 @@
 releases the GIL, and raises `ValueError` when its arguments don't fit together.
 """
 
+import contextlib
 from collections.abc import Sequence
 
 from potluck.steps import kernels
 from potluck.steps.kernels import Buffer, Shape
+
+with contextlib.suppress(ImportError):  # Then `kernels.unavailable` says so, and nothing here is called.
+    import potluck.steps.kernels._native as _native
 
 NEAREST = 0
 
 
 def sharpen(pixels: Buffer, shape: Shape, factor: float) -> None:
     """`ImageEnhance.Sharpness`."""
-    kernels._native.sharpen(kernels._path, pixels, shape, factor)
+    _native.sharpen(kernels._path, pixels, shape, factor)
 
 
 def turn_hue(pixels: Buffer, shape: Shape, turn: int) -> None:
     """Convert to HSV, add `turn` (0 to 255) to the hue, and convert back. Even 0 changes colours."""
-    kernels._native.turn_hue(kernels._path, pixels, shape, turn)
+    _native.turn_hue(kernels._path, pixels, shape, turn)
 
 
 def make_grey(pixels: Buffer, shape: Shape) -> None:
     """Every channel gets what `convert("L")` gives."""
-    kernels._native.make_grey(kernels._path, pixels, shape)
+    _native.make_grey(kernels._path, pixels, shape)
 
 
 def fold(pixels: Buffer, shape: Shape, threshold: int, mask: int) -> None:
     """Levels below `threshold` (0 to 256) keep the bits of `mask`, and the others are inverted."""
-    kernels._native.fold(kernels._path, pixels, shape, threshold, mask)
+    _native.fold(kernels._path, pixels, shape, threshold, mask)
 
 
 def spread(pixels: Buffer, shape: Shape, equalize: bool) -> None:
     """`ImageOps.equalize`, or else `ImageOps.autocontrast`."""
-    kernels._native.spread(kernels._path, pixels, shape, equalize)
+    _native.spread(kernels._path, pixels, shape, equalize)
 
 
 def can_warp(height: int, width: int, matrix: Sequence[float], resample: int) -> bool:
     """Not if a coordinate passes 32,000, nor with `NEAREST` if the matrix only scales or shifts by parts."""
-    return kernels._native.can_warp(height, width, matrix, resample)
+    return _native.can_warp(height, width, matrix, resample)
 
 
 def warp(pixels: Buffer, shape: Shape, matrix: Sequence[float], resample: int, fill: Sequence[int]) -> None:
     """`Image.transform` with `AFFINE`, at the same size. `fill` has three levels; grey takes the first."""
-    kernels._native.warp(kernels._path, pixels, shape, matrix, resample, fill)
+    _native.warp(kernels._path, pixels, shape, matrix, resample, fill)

@@ -1,0 +1,118 @@
+"""The table of known steps."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from potluck.steps import colour, containers, erasing, geometry, levels, policies, timm_steps
+
+V1, V2, TIMM = "torchvision.transforms", "torchvision.transforms.v2", "timm.data.transforms"
+
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A step has `move`, `choose` or `erase`; or else `parameters` and a place among the levels."""
+
+    name: str
+    modules: tuple[str, ...] = (V1, V2)
+    examples: list[Arguments] = field(default_factory=lambda: [{}])  # Checked against the library before use.
+    move: Callable[[Any], geometry.Move | str] | None = None
+    parameters: Callable[[Any], Hashable | None] = levels.no_parameters
+    makes_tensor: bool = False
+    choose: Callable[[Any], containers.Choice | str] | None = None
+    erase: Callable[[Any], erasing.Erasure | str] | None = None
+    # Moves that a few draws might miss, each with the library's code for it. They are checked as well.
+    parts: Callable[[Any], Iterable[policies.Part]] | None = None
+
+    @property
+    def changes_levels(self) -> bool:
+        return not (self.move or self.choose or self.erase or self.makes_tensor)
+
+
+_FLIPS: list[Arguments] = [{"p": 0.0}, {"p": 0.5}, {"p": 1.0}]
+_SOMETIMES: list[Arguments] = [{"p": 0.5}, {"p": 1.0}]
+_FILLS: list[Arguments] = [{"fill": None}, {"fill": [9, 80, 200]}] * 2
+_FLOAT: Arguments = {"dtype": torch.float32}
+
+ROWS = [
+    Row(
+        "RandomResizedCrop",
+        examples=[
+            {"size": 16},
+            {"size": (40, 9), "interpolation": 3, "scale": (0.9, 1.1)},
+            {"size": 8, "scale": (2, 3), "ratio": (0.5, 0.7)},
+        ],
+        move=geometry.random_resized_crop,
+    ),
+    Row(
+        "Resize",
+        examples=[{"size": 17}, {"size": 20, "max_size": 23}, {"size": (9, 50), "interpolation": 3}],
+        move=geometry.resize,
+    ),
+    Row("CenterCrop", examples=[{"size": 18}, {"size": (20, 7)}, {"size": 32}], move=geometry.center_crop),
+    Row(
+        "RandomCrop",
+        examples=[
+            {"size": 18},
+            {"size": (29, 7)},
+            {"size": 38, "padding": (1, 2, 3, 4), "pad_if_needed": True, "fill": (9, 8, 7)},
+        ],
+        move=geometry.random_crop,
+    ),
+    Row("RandomHorizontalFlip", examples=_FLIPS, move=geometry.horizontal_flip),
+    Row("RandomVerticalFlip", examples=_FLIPS, move=geometry.vertical_flip),
+    Row(
+        "ColorJitter",
+        examples=[
+            {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4},
+            {"brightness": (1.1, 1.9), "contrast": (0.1, 0.9)},
+            {"contrast": (1.1, 1.9), "saturation": (1.5, 3)},
+            {"saturation": (0.1, 0.9)},
+            {"hue": (0.1, 0.5)},
+            {"hue": (-0.5, -0.1)},
+            {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1},
+        ],
+        move=colour.color_jitter,
+    ),
+    Row("RandomGrayscale", examples=_SOMETIMES, move=colour.random_grayscale),
+    Row(
+        "RandomSolarize",
+        examples=[{"threshold": 128}, {"threshold": 77.5, "p": 1.0}],
+        move=colour.random_solarize,
+    ),
+    Row("RandomPosterize", examples=[{"bits": 2}, {"bits": 5, "p": 1.0}], move=colour.random_posterize),
+    Row("RandomInvert", examples=_SOMETIMES, move=colour.random_invert),
+    Row("RandomAutocontrast", examples=_SOMETIMES, move=colour.random_autocontrast),
+    Row("RandomEqualize", examples=_SOMETIMES, move=colour.random_equalize),
+    Row(
+        "RandomAdjustSharpness",
+        examples=[{"sharpness_factor": 0.3}, {"sharpness_factor": 1.7, "p": 1.0}],
+        move=colour.random_adjust_sharpness,
+    ),
+    Row("RandAugment", examples=_FILLS, move=policies.rand_augment, parts=policies.parts),
+    Row("TrivialAugmentWide", examples=_FILLS, move=policies.trivial_augment, parts=policies.parts),
+    Row("AutoAugment", examples=_FILLS, move=policies.auto_augment, parts=policies.parts),
+    Row("RandomApply", examples=[{"p": 0.5}], choose=containers.random_apply),
+    Row("RandomChoice", examples=[{}, {"p": [0.2, 0.3, 1.5]}], choose=containers.random_choice),
+    Row("RandomOrder", choose=containers.random_order),
+    Row("RandomErasing", examples=[{"p": 1.0}, {"value": "random"}], erase=erasing.random_erasing),
+    Row(
+        "RandomResizedCropAndInterpolation",
+        (TIMM,),
+        examples=[{"size": 16}, {"size": (40, 9), "interpolation": "random"}],
+        move=timm_steps.random_resized_crop,
+    ),
+    Row("MaybeToTensor", (TIMM,), makes_tensor=True),
+    Row("MaybePILToTensor", (TIMM,), makes_tensor=True),
+    Row("ToTensor", makes_tensor=True),
+    Row("PILToTensor", makes_tensor=True),
+    Row("ToImage", (V2,), makes_tensor=True),
+    Row("ToPureTensor", (V2,)),
+    Row("ConvertImageDtype", examples=[_FLOAT], parameters=levels.dtype_parameters),
+    Row("ToDtype", (V2,), examples=[_FLOAT | {"scale": True}], parameters=levels.dtype_parameters),
+    Row("Normalize", examples=[{"mean": [0.45], "std": [0.22]}], parameters=levels.normalize_parameters),
+]
