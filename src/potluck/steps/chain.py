@@ -15,7 +15,7 @@ from potluck.steps.levels import Outlet
 from potluck.steps.meter import Meter, size_of
 from potluck.steps.pending import ON_A_TENSOR, Pending, Reading, read
 from potluck.steps.tally import Tally
-from potluck.steps.view import CHANNELS, Loader, Wrapper
+from potluck.steps.view import CHANNELS, Loader, View, Wrapper
 
 _IMAGE_TYPES = (Image.Image, JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
 _OTHER_CLASS = "its input is an open file that is neither JPEG nor PNG, or of a subclass"
@@ -93,6 +93,14 @@ def run_chain(
     return value if pending is None else _finish(pending, outlet, wrap, meter)
 
 
+def resume_chain(
+    steps: Iterable[Examined], view: View, load: Loader, tally: Tally, outlet: Outlet | None
+) -> Any:
+    """`run_chain` on what the view shows, with no image in between. The caller counts the view's kernel."""
+    value, pending = _advance(steps, None, Pending(view, tally, counted=True), load, tally, None)
+    return value if pending is None else pending.finish(outlet)
+
+
 def _advance(
     steps: Iterable[Examined],
     value: Any,
@@ -114,7 +122,7 @@ def _advance(
         if isinstance(verdict, str):
             refusal: str | None = verdict
         elif pending is not None or (refusal := _objection_to(value)) is None:
-            pending = pending or Pending(value, load, tally)
+            pending = pending or Pending(View(value, load), tally)
             refusal = pending.add(step, verdict)
         if refusal is not None:
             if pending is not None:

@@ -19,6 +19,7 @@ from potluck.steps.pending import Pending, Reading, read
 from potluck.steps.policies import Part
 from potluck.steps.rows import Arguments, Row
 from potluck.steps.tally import Tally
+from potluck.steps.view import View
 
 _DRAWS = {"rand", "randint", "randperm", "uniform_", "random_", "normal_", "multinomial"}
 _CHOICES = 6
@@ -80,7 +81,7 @@ def _noise() -> "np.ndarray[Any, Any]":
 def _start() -> tuple[Image.Image, Pending]:
     image = Image.fromarray(_noise())
     image.info["note"] = "Some steps keep this."
-    return image, Pending(image, lambda source: memoryview(source.tobytes()), Tally())
+    return image, Pending(View(image, lambda source: memoryview(source.tobytes())), Tally())
 
 
 def _agree(step: Any, row: Row, seed: int) -> bool:

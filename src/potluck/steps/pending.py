@@ -3,14 +3,12 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from PIL import Image
-
 from potluck.steps import levels
 from potluck.steps.erasing import Erasure
 from potluck.steps.geometry import Move
 from potluck.steps.rows import Row
 from potluck.steps.tally import Tally
-from potluck.steps.view import Loader, View, Wrapper
+from potluck.steps.view import View, Wrapper
 
 ON_A_TENSOR = "its input is not a Pillow image"
 
@@ -38,8 +36,9 @@ def read(step: Any, row: Row) -> Reading | str:
 
 
 class Pending:
-    def __init__(self, image: Image.Image, load: Loader, tally: Tally) -> None:
-        self._view = View(image, load)
+    def __init__(self, view: View, tally: Tally, counted: bool = False) -> None:
+        """`counted` is whether the view's owner counts the kernel's run."""
+        self._view, self._counted = view, counted
         self._tally = tally
         self._levels: list[Any] = []
         self._parameters: list[Hashable] = []
@@ -68,7 +67,7 @@ class Pending:
 
     def finish(self, outlet: levels.Outlet | None = None, wrap: Wrapper | None = None) -> Any:
         result = self._to_tensor(outlet) if self._levels else self._view.to_image(wrap)
-        self._tally.fused += self._view.kernel_ran
+        self._tally.fused += self._view.kernel_ran and not self._counted
         for refusal in self._view.refusals:
             self._tally.leave(*refusal)
         return result

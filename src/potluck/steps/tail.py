@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from potluck.steps import levels
-from potluck.steps.chain import Examined, run_chain
+from potluck.steps.chain import Examined, resume_chain
 from potluck.steps.pending import Reading
 from potluck.steps.tally import Tally
 from potluck.steps.view import Loader, View
@@ -41,9 +41,9 @@ class Tail:
             if calls and done in calls:
                 calls[done](view)
         self._tally.fused += 1
-        if self._table and done == len(self._moves) and view.height > 1 and view.width > 1:
+        if self._table and done == len(self._moves) and view.height > 1 < view.width and not view.refusals:
             return self._table.apply(view, outlet)
-        return run_chain(self._steps[done:], view.to_image(), self._load, self._tally, outlet)
+        return resume_chain(self._steps[done:], view, self._load, self._tally, outlet)
 
 
 def _table_for(steps: Sequence[Examined], mode: str) -> levels.Table | None:
