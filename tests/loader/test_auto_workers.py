@@ -88,23 +88,15 @@ def test_a_failing_worker_init_fn_and_an_empty_dataset():
     assert list(tuned([])) == []
 
 
-def test_a_timeout_and_then_the_batch(dial):
-    gate = multiprocessing.Event()
-    batches = iter(tuned(Made(lambda _: gate.wait(60), 1), timeout=0.1))
-    with pytest.raises(RuntimeError, match=r"timed out after 0\.1 seconds"):
-        next(batches)
-    gate.set()
-    batches._timeout = 60
-    assert list(batches) == [True]
-
-
 @pytest.mark.parametrize("number", [0, 2], ids=["first", "late"])
-def test_a_killed_worker_is_reported(dial, number):
-    batches = iter(tuned(Tagged()))
-    pid = next(sample["pid"] for sample in grown(batches, dial) if sample["id"] == number)
-    os.kill(pid, signal.SIGKILL)
-    with pytest.raises(RuntimeError, match=rf"pid {pid}\) is killed by signal"):
-        read_until(batches, lambda _: False, "it is noticed")
+def test_a_killed_worker_is_replaced(dial, number):
+    loader = tuned(Tagged())
+    samples = grown(batches := iter(loader), dial)
+    before = pids(samples)
+    os.kill(next(sample["pid"] for sample in samples if sample["id"] == number), signal.SIGKILL)
+    samples += read_until(batches, lambda read: read[-1]["pid"] not in before, "another has worked")
+    assert [sample["index"] for sample in samples] == list(range(len(samples)))
+    assert (samples[-1]["id"], loader.stats().workers_replaced) == (number, 1)
 
 
 @pytest.mark.parametrize("how", ["can't start", "dies starting"])

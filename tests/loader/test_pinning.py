@@ -8,9 +8,10 @@ import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import potluck
+from tests.support.dying import Deadly, Fuse
 from tests.support.loader_datasets import Made, Stream, buffer_of, pid, wide, wide_and_random
 from tests.support.parity import assert_same
 from tests.support.processes import is_gone, wait_until
@@ -73,8 +74,22 @@ def test_a_failure_to_pin_is_that_batchs_error(pinned, monkeypatch):
     assert_same(lambda cls: cls(Made(wide, 3), num_workers=1, pin_memory=True), errors=True)
 
 
-def test_a_dead_worker_is_reported_and_the_others_go_with_the_iterator(pinned):
-    batches = iter(potluck.DataLoader(Made(pid, 99), None, num_workers=2, pin_memory=True))
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_dead_worker_is_replaced(pinned, persistent, tmp_path, caplog):
+    def build(cls):
+        dataset = Deadly(Fuse(tmp_path, [4, 15]) if cls is potluck.DataLoader else None)
+        return cls(dataset, 2, num_workers=2, pin_memory=True, persistent_workers=persistent)
+
+    assert assert_same(build).stats().workers_replaced == 2
+    assert "bit for bit" not in caplog.text
+
+
+def test_a_streams_dead_worker_is_reported_and_the_others_go_with_the_iterator(pinned):
+    class Pids(IterableDataset):
+        def __iter__(self):
+            return map(pid, range(99))
+
+    batches = iter(potluck.DataLoader(Pids(), None, num_workers=2, pin_memory=True))
     killed, other = next(batches), next(batches)
     os.kill(killed, signal.SIGKILL)
     for _ in range(2):

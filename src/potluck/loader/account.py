@@ -41,7 +41,7 @@ class Account:
         self.progress: Progress | None = None  # Of the latest epoch.
         self.resumption: State | None = None  # Loaded, for the next iterator.
         self.losses = Losses()
-        self.samples = 0
+        self.samples = self.replaced = 0
         self.waited_s = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ import time
 import weakref
 from typing import Any
 
+from potluck.client.store import Ticket
 from potluck.loader.account import Account
 from potluck.loader.auto_crew import AutoCrew
 from potluck.loader.lookahead import Lookahead
@@ -17,6 +18,7 @@ from potluck.loader.orders import Brief, Left, Outcome, Post, Reading, Ready, Ta
 from potluck.loader.packing import dumps
 from potluck.loader.parallel import ParallelIterator
 from potluck.loader.schedule import Schedule
+from potluck.loader.slates import Slates, Spot
 from potluck.machine.cpus import usable_cpus
 
 _TICK_S, _CALM_TICK_S = 0.1, 0.3  # A tick reads the limits on memory, which is not free.
@@ -40,17 +42,21 @@ class AutoIterator(ParallelIterator):
         self._tick_at = self._alarm = 0.0
         super().__init__(loader, account)
 
-    def _new_crew(self, context: Any) -> AutoCrew:
-        return AutoCrew(context)
+    def _new_crew(self, context: Any, loader: Any) -> AutoCrew:
+        # A worker that is slow to end keeps its number for a while.
+        return AutoCrew(context, Slates.blank(4 * self._steering.most_workers))
+
+    def _brief(self, loader: Any, ticket: Ticket | None) -> Brief:
+        return dataclasses.replace(
+            super()._brief(loader, ticket),
+            worker_count=self._steering.most_workers,
+            prefetch_factor=_BATCHES_A_BUFFER_WAITS,
+        )
 
     def _fill_crew(self, brief: Brief) -> None:
         steering, controller, crew = self._steering, self._controller, self._crew
         self._forget = weakref.finalize(self, steering.departed.extend, crew.serials)
-        brief = dataclasses.replace(
-            brief, worker_count=steering.most_workers, prefetch_factor=_BATCHES_A_BUFFER_WAITS
-        )
         self._cpus, self._began = usable_cpus(), time.monotonic()
-        crew.epoch = self._epochs, brief.ticket
         for _ in range(controller.workers):
             crew.start_first(brief)
         self._launch_s = (time.monotonic() - self._began) / controller.workers
@@ -68,6 +74,7 @@ class AutoIterator(ParallelIterator):
         if resuming:
             self._epochs += 1
             self._crew.board.clear()
+            self._recovery.owed.clear()
             self._crew.epoch = self._epochs, self._begin_epoch(loader)
         self._lookahead = Lookahead(self._sampler_iter, self._index_sampler, self._epoch.number)
         self._start_tasks(loader, self._lookahead, self._lookahead.note_delivery)
@@ -100,6 +107,7 @@ class AutoIterator(ParallelIterator):
         self._tend()
         self._post()
         answered_at = time.monotonic()
+        spots: dict[int, Spot] | None = None
         while (outcome := self._schedule.take()) is None:
             if self._schedule.idle:
                 self._raise_samplers_error()
@@ -107,22 +115,25 @@ class AutoIterator(ParallelIterator):
                 raise StopIteration
             began = time.monotonic()
             left_s = answered_at + self._timeout - began if self._timeout else math.inf
+            if spots is None and left_s <= self._timeout / 2:
+                spots = self._crew.spots()
             if left_s <= 0:
-                raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
-            heard = self._hear(min(_TICK_S, left_s))
+                self._recovery.time_out(spots or {})
+            until_s = left_s - self._timeout / 2 if spots is None else left_s
+            heard = self._hear(max(0.0, min(_TICK_S, until_s)))
             self._waited_s += time.monotonic() - began
             self._tend()
-            if heard and heard.number >= 0:
-                answered_at = time.monotonic()
+            if left_s <= 0 or (heard and (heard.number >= 0 or heard.is_loss)):
+                answered_at, spots = time.monotonic(), None
         return outcome
 
     def _hear(self, patience_s: float | None) -> Outcome | None:
-        outcome = (self._pinners[0] if self._pinners else self._crew).receive(patience_s)
-        if outcome is not None and outcome.news is not None:
-            self._account.add(outcome.tally)
-            self._schedule.complete(outcome.number, outcome)
-            self._note(*outcome.news)
+        if (outcome := super()._hear(patience_s)) is not None and outcome.news is not None:
+            self._note(outcome.worker, outcome.news)
         return outcome
+
+    def _file(self, outcome: Outcome) -> None:
+        self._schedule.complete(outcome.number, outcome)
 
     def _note(self, serial: int, news: Reading | Ready | Left) -> None:
         controller = self._controller
@@ -137,6 +148,7 @@ class AutoIterator(ParallelIterator):
             controller.start_s = self._launch_s + news.cpu_s / self._cpus
         else:
             self._crew.dismiss(serial)
+            self._recovery.forget(serial)
 
     def _tend(self) -> None:
         self._crew.board.flush()
@@ -174,6 +186,7 @@ class AutoIterator(ParallelIterator):
                 self._posted += 1
                 self._numbers[task.number] = number
                 self._schedule.assign(task.number)
+                self._recovery.owed[task.number] = None, task
                 self._crew.board.post(Post(task, *self._crew.epoch))
         if self._posted > (self._controller.epoch_batches or math.inf):
             self._controller.epoch_batches = None

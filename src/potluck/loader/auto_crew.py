@@ -4,30 +4,29 @@ import itertools
 import socket
 from typing import Any
 
-from potluck.client.store import Ticket
-from potluck.loader import auto_worker, template
+from potluck.loader import auto_worker
 from potluck.loader.board import Board
-from potluck.loader.crew import QUICK_EXIT_S, Crew, Member
-from potluck.loader.orders import Brief, Hire, Left, Outcome, Ready, Retire
+from potluck.loader.crew import NO_TASK, QUICK_EXIT_S, Crew, Member, Process
+from potluck.loader.deaths import Death
+from potluck.loader.orders import Brief, Hire, Left, Outcome, Post, Ready, Retire, Task
+from potluck.loader.slates import TAKING, Slates, Spot
 from potluck.machine.forks import Descriptor
 from potluck.machine.notices import say_once
 from potluck.protocol.wire import Wire
 from potluck.steps.tally import Tally
 
-_NO_TASK = -1
 _MOST_STARTING = 64  # So many requests fit the template's socket.
+_NO_TEMPLATE = "the process that starts them has ended"
 _serials = itertools.count()
 
 
 class AutoCrew(Crew):
     """Members are known by their serials. Only the thread that sends may add or remove any."""
 
-    def __init__(self, context: Any) -> None:
-        super().__init__(context)
+    def __init__(self, context: Any, slates: Slates) -> None:
+        super().__init__(context, slates)
         self.board = Board()
-        self.epoch: tuple[int, Ticket | None] = (0, None)
         self.serials: set[int] = set()  # Of every worker whose process has not been seen to end.
-        self._template: template.Template | None = None
         self._hired = 0
         self._numbers: dict[int, int] = {}  # What `worker_init_fn` was given.
         self._starting: set[int] = set()  # Hired from the template, and yet to take a task.
@@ -47,16 +46,15 @@ class AutoCrew(Crew):
     def is_staffed(self, count: int) -> bool:
         return len(self._members) == count and not self._starting
 
-    def start_first(self, brief: Brief) -> None:
-        hire = self._next_hire()
+    def start_first(self, brief: Brief) -> int:
+        self._wipe(hire := self._next_hire())
         with self.board.reader() as tasks:
-            self._enrol(hire, Member(hire.serial, *self._launch(auto_worker.main, hire, [brief], tasks)))
+            self._enrol(hire, *self._launch(auto_worker.main, hire, [brief], tasks))
+        return hire.serial
 
-    def start_template(self, brief: Brief) -> None:
-        # A module doesn't pickle, and the default start method is handed down anyway.
-        context = self._context if hasattr(self._context, "_name") else None
-        with self.board.reader() as tasks:
-            self._template = template.Template(self._launch(template.main, context, [brief], tasks)[1])
+    def start_template(self, brief: Brief, tasks: socket.socket | None = None) -> None:
+        with self.board.reader() as reader:
+            super().start_template(brief, reader)
         self._can_hire = True
 
     def resize(self, count: int) -> None:
@@ -85,29 +83,50 @@ class AutoCrew(Crew):
         member.close()
         self._dismissed.append(member)
         self._retiring.discard(serial)
-        if serial in self._starting:
-            self._starting.remove(serial)
-            member.process.join(1)
-            self._stop_hiring(self._trouble(f"one ended with exit code {member.process.exitcode}"))
+        self._starting.discard(serial)
+
+    def bury(self, key: int) -> Death:
+        death = super().bury(key)
+        self.dismiss(key)
+        return death
+
+    def replace(self, key: int, brief: Brief, is_needed: bool) -> int | None:
+        """One that was only to join the others is not started by the trainer, whose dataset may differ."""
+        if self._dismissed[-1].process.exitcode is not None:
+            del self._numbers[key]  # Its replacement may have it.
+        if (serial := self._hire()) is None and (is_needed or not self._template or not self._members):
+            return self.start_first(brief)
+        return serial
+
+    def repost(self, spot: Spot, unanswered: list[Task]) -> None:
+        """If it is not known which it had, some are made twice. The second answer is dropped."""
+        if spot.place == TAKING:
+            self.board.clear()
+        for task in unanswered:
+            if spot.place == TAKING or task.number == spot.task:
+                self.board.post(Post(task, *self.epoch))
+
+    def do_without(self, reason: str) -> bool:
+        if self._members:
+            self._stop_hiring(self._trouble(reason))
+        return bool(self._members)
 
     def sweep(self) -> list[int]:
         """The serials of dismissed workers whose processes have ended since the last call."""
         if self._template and not self._template.listen() and self._can_hire:
-            self._stop_hiring("the process that starts them has ended")
+            self._stop_hiring(_NO_TEMPLATE)
         gone = [member for member in self._dismissed if not member.process.is_alive()]
         for member in gone:
             self._dismissed.remove(member)
             self._children = [child for child in self._children if child is not member.process]
             self.serials.remove(member.key)
-            del self._numbers[member.key]
+            self._numbers.pop(member.key, None)
         return [member.key for member in gone]
 
     def close(self, patience_s: float = QUICK_EXIT_S) -> None:
         if self.is_owned:
             self.board.clear()
             self.board.close()
-            if self._template:
-                self._template.close()
         super().close(patience_s)
 
     def _next_hire(self) -> Hire:
@@ -117,25 +136,20 @@ class AutoCrew(Crew):
         self._hired += 1
         return Hire(next(_serials), number, self._hired - 1, *self.epoch)
 
-    def _enrol(self, hire: Hire, member: Member) -> None:
+    def _enrol(self, hire: Hire, process: Process, wire: Wire) -> None:
         self.serials.add(hire.serial)
-        self._numbers[hire.serial], self._members[hire.serial] = hire.number, member
+        self._numbers[hire.serial] = hire.number
+        super()._enrol(hire, process, wire)
 
-    def _hire(self) -> None:
-        assert self._template is not None
-        hire, wire = self._next_hire(), None
-        try:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                wire = Wire(ours).disowned_in_children()
-                process = self._template.start(hire, theirs)
-        except OSError as error:
-            if wire:
-                wire.close()
-            self._stop_hiring(str(error))
-            return
-        self._starting.add(hire.serial)
-        self._enrol(hire, Member(hire.serial, process, wire))
+    def _hire(self) -> int | None:
+        if not self._can_hire:
+            return None
+        self._starting.add((hire := self._next_hire()).serial)
+        if self._start_from_template(hire):
+            return hire.serial
+        self._starting.remove(hire.serial)
+        self._stop_hiring(self._trouble(_NO_TEMPLATE))
+        return None
 
     def _trouble(self, otherwise: str = "see the earlier warning") -> str:
         return (self._template and self._template.trouble) or otherwise
@@ -154,17 +168,7 @@ class AutoCrew(Crew):
             self._starting.discard(member.key)
         member.left = isinstance(message, Left)
         if isinstance(message, Ready | Left):
-            return Outcome(_NO_TASK, Tally(), news=(member.key, message))
+            return Outcome(NO_TASK, Tally(), worker=member.key, news=message)
         outcome = super()._open(member, message, files)
-        outcome.news = member.key, message.reading
+        outcome.news = message.reading
         return outcome
-
-    def _lose(self, member: Member) -> None:
-        """One that never got as far as a task takes nothing with it."""
-        if member.key in self._starting:
-            member.wire.hang_up()  # It takes no task before its `Ready` is sent, which from now on fails.
-            while self._read(member):
-                pass
-        if member.key not in self._starting:
-            super()._lose(member)
-        self._outcomes.append(self._open(member, Left(), []))

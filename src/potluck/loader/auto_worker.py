@@ -1,38 +1,40 @@
 """A worker of a tuned loader: it takes its tasks from the board, measures them, and can be retired."""
 
 import contextlib
-import dataclasses
 import socket
 import time
 
 from potluck.loader import board
 from potluck.loader.gauges import Scales, Stopwatch
-from potluck.loader.orders import Answer, Brief, Hire, Left, NewEpoch, Post, Reading, Ready
+from potluck.loader.orders import Answer, Brief, Hire, Left, NewEpoch, Post, Reading, Ready, Retire, Task
+from potluck.loader.slates import IDLE, TAKING, WHOLE
 from potluck.loader.worker import Order, Worker, working
 from potluck.machine.forks import Descriptor
 from potluck.protocol.wire import Wire, wait
+
+_RINGS = 64
 
 
 def main(hire: Hire, briefs: list[Brief], tasks: socket.socket, sock: socket.socket) -> None:
     with working(), tasks, contextlib.suppress(EOFError):
         wire = Wire(sock).disowned_in_children()
-        _AutoWorker(hire, dataclasses.replace(briefs.pop(), ticket=hire.ticket), wire, tasks).run()
+        _AutoWorker(hire, briefs.pop(), wire, tasks).run()
 
 
 class _AutoWorker(Worker):
     _leaves_marks = False
 
     def __init__(self, hire: Hire, brief: Brief, wire: Wire, tasks: socket.socket) -> None:
-        super().__init__(hire.number, brief, wire)
+        super().__init__(hire, brief, wire)
         tasks.setblocking(False)
         self._tasks = tasks
-        self._seed_offset, self._epoch = hire.seed_offset, hire.epoch
+        self._epoch = hire.epoch
         self._bell, self._bell_pull = socket.socketpair()  # Wakes it when there is something in the inbox.
         self._stopwatch, self._scales = Stopwatch(), Scales()
         self._cold = True
 
     def _serve(self) -> None:
-        self._set_up(self._seed_offset)
+        self._set_up()
         self._send(Ready(time.process_time()))
         self._stopwatch.restart()
         while post := self._next_post():
@@ -44,20 +46,33 @@ class _AutoWorker(Worker):
             self._answer(post.task)
         if not self._fetcher.cancelled:
             self._send(Left())
-        while self._inbox.get() is not None:
-            pass
+        while not self._fetcher.cancelled:
+            self._inbox.get()
 
     def _next_post(self) -> Post | None:
-        """None once it is retired or the loader has gone, which is all that the inbox ever says."""
+        """None once it is retired or the loader has gone."""
         idled = False
-        while self._inbox.empty():
-            if post := board.take(self._tasks):
+        while True:
+            if not self._inbox.empty():
+                if (order := self._inbox.get()) is None or isinstance(order, Retire):
+                    return None
+                post = Post(order, self._epoch, None) if isinstance(order, Task) else None
+            elif (post := self._take()) is None:
+                if self._bell.fileno() in wait([], None, [self._tasks.fileno(), self._bell.fileno()]):
+                    self._bell.recv(_RINGS)
+                idled = True
+            if post:
                 if idled:
                     self._stopwatch.restart()
                 return post
-            wait([], None, [self._tasks.fileno(), self._bell.fileno()])
-            idled = True
-        return None
+
+    def _take(self) -> Post | None:
+        self._slate.place[0] = TAKING
+        if post := board.take(self._tasks):
+            self._slate.note(post.task.number, WHOLE)
+        else:
+            self._slate.place[0] = IDLE
+        return post
 
     def _hand_in(self, answer: Answer, files: list[Descriptor]) -> None:
         private = self._scales.private()

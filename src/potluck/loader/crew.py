@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import signal
 import socket
 import threading
 import time
@@ -16,16 +15,22 @@ from typing import Any, Protocol
 
 from torch._utils import ExceptionWrapper
 
-from potluck.loader import worker
+from potluck.client.store import Ticket
+from potluck.loader import template, worker
 from potluck.loader.buffers import Shelf
-from potluck.loader.orders import Answer, Brief, Freed, NewEpoch, Outcome, Retire, Task
+from potluck.loader.deaths import Death
+from potluck.loader.orders import Answer, Brief, Freed, Hire, NewEpoch, Outcome, Task
 from potluck.loader.packing import unpack
+from potluck.loader.slates import STARTING, Slate, Slates, Spot
 from potluck.machine.forks import Descriptor
 from potluck.protocol.wire import Wire, wait
+from potluck.steps.tally import Tally
 
 _CHECK_S = 0.5  # A dead worker's socket stays open if a process that it started has inherited it.
 _SEND_S = 0.05
+_DYING_S = 1.0
 QUICK_EXIT_S = 0.3
+NO_TASK = -1
 
 
 class Process(Protocol):
@@ -37,11 +42,13 @@ class Process(Protocol):
     def exitcode(self) -> int | None: ...
     def is_alive(self) -> bool: ...
     def join(self, timeout: float | None = None) -> None: ...
+    def kill(self) -> None: ...
 
 
 @dataclass
 class Member:
     key: int
+    number: int  # What `worker_init_fn` is given.
     process: Process
     wire: Wire
     shelf: Shelf = field(default_factory=Shelf)
@@ -60,8 +67,10 @@ class Crew:
     user's: one that refers back to the loader would keep the workers for ever.
     """
 
-    def __init__(self, context: Any) -> None:
-        self._context = context
+    def __init__(self, context: Any, slates: Slates) -> None:
+        self._context, self.slates = context, slates
+        self.epoch: tuple[int, Ticket | None] = (0, None)  # That a new worker starts in.
+        self._template: template.Template | None = None
         self._owner_pid = os.getpid()
         self._members: dict[int, Member] = {}
         self._children: list[BaseProcess] = []
@@ -82,7 +91,78 @@ class Crew:
         return os.getpid() == self._owner_pid
 
     def start(self, number: int, brief: Brief) -> None:
-        self._members[number] = Member(number, *self._launch(worker.main, number, [brief]))
+        self._start(Hire(number, number, number, *self.epoch), brief)
+
+    def start_template(self, brief: Brief, tasks: socket.socket | None = None) -> None:
+        # A module doesn't pickle, and the default start method is handed down anyway.
+        context = self._context if hasattr(self._context, "_name") else None
+        self._template = template.Template(self._launch(template.main, context, [brief], tasks)[1])
+
+    def replace(self, key: int, brief: Brief, is_needed: bool) -> int | None:
+        """The key of a new worker in place of one that has been buried."""
+        hire = Hire(key, key, key, *self.epoch)
+        if not self._start_from_template(hire):
+            self._start(hire, brief)
+        return key
+
+    def repost(self, spot: Spot, unanswered: list[Task]) -> None:
+        """Of the tasks that were for any worker, put up those that one which died there may have had."""
+
+    def do_without(self, reason: str) -> bool:
+        """Whether the others can make the batches of a worker that can't be replaced."""
+        return False
+
+    def kill(self, key: int) -> None:
+        """`receive` reports the loss, even if the process hangs in the kernel."""
+        self._members[key].process.kill()
+        self._members[key].wire.hang_up()
+
+    def bury(self, key: int) -> Death:
+        """For a worker whose loss has been received."""
+        member = self._members[key]
+        member.close()
+        process, slate = member.process, self._slate(member)
+        process.join(_DYING_S)
+        death = Death(process.pid, process.exitcode, slate.spot, slate.resident)
+        process.kill()  # It may only have lost its socket.
+        self._children = [child for child in self._children if child is not process or child.is_alive()]
+        return death
+
+    def spots(self) -> dict[int, Spot]:
+        return {key: self._slate(member).spot for key, member in self._members.items() if not member.left}
+
+    def _slate(self, member: Member) -> Slate:
+        return self.slates[member.number]
+
+    def _start(self, hire: Hire, brief: Brief) -> None:
+        self._wipe(hire)
+        self._enrol(hire, *self._launch(worker.main, hire, [brief]))
+
+    def _start_from_template(self, hire: Hire) -> bool:
+        if self._template is None or not self._template.is_usable:
+            return False
+        self._wipe(hire)
+        wire = None
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                wire = Wire(ours).disowned_in_children()
+                process = self._template.start(hire, theirs)
+        except OSError as error:
+            if wire:
+                wire.close()
+            self._template.trouble = str(error)
+            return False
+        self._enrol(hire, process, wire)
+        return True
+
+    def _wipe(self, hire: Hire) -> None:
+        slate = self.slates[hire.number]
+        slate.note(NO_TASK, STARTING)
+        slate.resident = 0
+
+    def _enrol(self, hire: Hire, process: Process, wire: Wire) -> None:
+        self._members[hire.serial] = Member(hire.serial, hire.number, process, wire)
 
     def _launch(self, main: Callable[..., None], *arguments: object) -> tuple[BaseProcess, Wire]:
         """The process gets its end of the wire as a last argument."""
@@ -104,8 +184,8 @@ class Crew:
         self._children.append(process)
         return process, wire
 
-    def assign(self, number: int, task: int, indices: bytes) -> None:
-        self._send(self._members[number], Task(task, indices))
+    def tell(self, key: int, order: worker.Order) -> None:
+        self._send(self._members[key], order)
 
     def return_buffers(self) -> None:
         for member in self._members.values():
@@ -117,19 +197,17 @@ class Crew:
             self._send(member, order)
 
     def receive(self, timeout_s: float | None) -> Outcome | None:
-        """The next answer of any worker, or None if none comes in time. Raises if a worker has died."""
+        """The next answer or loss of any worker, or None if none comes in time."""
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         while not self._outcomes:
             members = [member for member in list(self._members.values()) if not member.left]
             ready = wait([member.wire for member in members], min(_CHECK_S, deadline - time.monotonic()))
             ended = [m for m in members if m.wire.socket.fileno() in ready and not self._read(m)]
             if (not ready and timeout_s != 0) or time.monotonic() >= self._check_at:
-                ended += [
-                    m for m in members if m.wire.socket.fileno() not in ready and not m.process.is_alive()
-                ]
+                ended += [m for m in members if not m.left and m.process.exitcode is not None]
                 self._check_at = time.monotonic() + _CHECK_S
-            if ended and not self._outcomes:
-                self._lose(ended[0])
+            for member in ended:
+                self._lose(member)
             if time.monotonic() >= deadline:
                 break
         return self._outcomes.popleft() if self._outcomes else None
@@ -139,8 +217,11 @@ class Crew:
         members, self._members = list(self._members.values()), {}
         if not self.is_owned:
             return
+        if self._template:
+            self._template.close()
         for member in members:
             member.close()
+        self.slates.close()
         self._outcomes.clear()
         children, self._children = self._children, []
         if busy := _join(children, patience_s):
@@ -148,10 +229,17 @@ class Crew:
                 threading.Thread(target=_reap, args=(busy,), name="potluck-reaper", daemon=True).start()
 
     def _lose(self, member: Member) -> None:
-        """Its process has ended unasked, and all that it sent has been received."""
-        raise _death_of(member.process)
+        """Its process has ended. What it sent before that comes first."""
+        member.wire.hang_up()
+        while not member.left and self._read(member):
+            pass
+        if not member.left:
+            member.left = True
+            self._outcomes.append(Outcome(NO_TASK, Tally(), worker=member.key, is_loss=True))
 
-    def _send(self, member: Member, order: Task | NewEpoch | Freed | Retire) -> None:
+    def _send(self, member: Member, order: worker.Order | Freed) -> None:
+        if member.left:
+            return
         with contextlib.suppress(ConnectionError):  # The worker has died, which `receive` reports.
             member.wire.send(pickle.dumps(order))
             member.wire.drain(_SEND_S)
@@ -183,20 +271,8 @@ def _unpacked(answer: Answer, files: list[Descriptor], shelf: Shelf) -> Outcome:
         return Outcome(answer.number, answer.tally, error=ExceptionWrapper(where="while unpickling a batch"))
     if answer.failed:
         return Outcome(answer.number, answer.tally, error=value)
-    return Outcome(answer.number, answer.tally, batch=value, samples=answer.samples)
-
-
-def _death_of(process: Process) -> RuntimeError:
-    """Scripts and search engines know these errors by torch's wording, so they start with it."""
-    process.join(1)
-    code = process.exitcode
-    if code is not None and code < 0:
-        hint = " The usual cause is a lack of memory." if -code == signal.SIGKILL else ""
-        return RuntimeError(
-            f"DataLoader worker (pid {process.pid}) is killed by signal: {signal.strsignal(-code)}. "
-            f"It exited unexpectedly.{hint}"
-        )
-    return RuntimeError(f"DataLoader worker (pid {process.pid}) exited unexpectedly with exit code {code}.")
+    fingerprint = answer.parcel.fingerprint
+    return Outcome(answer.number, answer.tally, batch=value, samples=answer.samples, fingerprint=fingerprint)
 
 
 def _join(processes: list[BaseProcess], patience_s: float) -> list[BaseProcess]:

@@ -116,6 +116,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             computed=tally.computed,
             rechecked=tally.rechecked,
             workers=workers,
+            workers_replaced=account.replaced,
             prefetch_factor=prefetch_factor,
             waited_s=account.waited_s,
             left_alone=dict(tally.left_alone),

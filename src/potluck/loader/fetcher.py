@@ -17,6 +17,7 @@ from potluck.loader.generators import capture, restore
 from potluck.loader.marks import Mark, Trail, is_stateful
 from potluck.loader.rescue import Rescue, item_at
 from potluck.loader.seeding import Seeds, seed_all, seed_torch
+from potluck.loader.slates import WHOLE
 from potluck.loader.spares import Spares
 from potluck.loader.stacking import Stacker
 from potluck.protocol.messages import Report
@@ -53,6 +54,7 @@ class Fetcher:
         self._store: PoolStore | None = None
         self.cancelled = False  # Set from another thread; takes effect between two samples.
         self.streaks: dict[str, Streak] = {}
+        self.place: Any = [WHOLE]  # Of the sample in hand. A worker puts its slate's word here.
         self.trail = Trail(dataset)
         self.rescue: Rescue | None = None  # The last batch's, if a sample raised.
         self._may_be_spent = False
@@ -204,8 +206,9 @@ class Fetcher:
                 seed(seeds.samples[place] ^ attempt << 1)
             return dataset[_within(subsets, index)]
 
-        samples = []
+        samples, at = [], self.place
         for place, index in enumerate(indices):
+            at[0] = place
             if self.cancelled:
                 raise Cancelled
             if seeds:
@@ -220,6 +223,7 @@ class Fetcher:
                     raise
                 load = functools.partial(load_instead, place)
                 samples.append(rescue.replace(error, place, list(indices), load)[1])
+        at[0] = WHOLE
         return samples
 
     def _together(

@@ -11,6 +11,7 @@ from potluck.loader.failures import Skips
 from potluck.loader.fetcher import Recipe
 from potluck.loader.marks import Changes, Mark
 from potluck.loader.packing import Parcel
+from potluck.loader.slates import Slates
 from potluck.loader.transfer import Sent
 from potluck.steps.tally import Tally
 from potluck.tuning.controller_load import Effort
@@ -29,6 +30,7 @@ class Brief:
     prefetch_factor: int
     ticket: Ticket | None
     parent_pid: int
+    slates: Slates
     marks: dict[int, Mark] = field(default_factory=dict)  # Where resumed workers go on from.
 
 
@@ -46,6 +48,10 @@ class NewEpoch(NamedTuple):
     ticket: Ticket | None
 
 
+class Restore(NamedTuple):
+    mark: Mark | None  # Of the worker that this one replaces.
+
+
 class Post(NamedTuple):
     """A task for whichever worker is free. It brings its epoch along, as it may overtake any other order."""
 
@@ -55,7 +61,7 @@ class Post(NamedTuple):
 
 
 class Hire(NamedTuple):
-    """Who a worker of a tuned loader is."""
+    """Who a worker is."""
 
     serial: int  # Never given twice.
     number: int  # For `worker_init_fn`. No other worker has it at the same time.
@@ -110,4 +116,6 @@ class Outcome:
     mark: Mark | None = None  # The worker's, with those changes.
     skips: Skips | None = None
     sent: Sent | None = None  # Once the batch is on its way to the device.
-    news: tuple[int, Reading | Ready | Left] | None = None  # With the serial of a tuned loader's worker.
+    news: Reading | Ready | Left | None = None  # From a tuned loader's worker.
+    fingerprint: int | None = None
+    is_loss: bool = False  # Not an answer: the worker has ended unasked, and all that it sent has come.

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from potluck.loader.buffers import Buffer, News, Shelf, Stock, too_many_kept
+from potluck.loader.fingerprints import fingerprint
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import bytes_at
 
@@ -37,6 +38,7 @@ class Parcel(NamedTuple):
     pickled: bytes | Place
     places: list[Place]
     news: News
+    fingerprint: int | None  # None if part of the batch travels as a handle, which differs each time.
 
     @property
     def size(self) -> int:
@@ -85,6 +87,7 @@ class _Packer(ForkingPickler):
         self._uncut = set(uncut)
         self._left_to_torch: set[torch.UntypedStorage] = set()
         self.spans: list[_Span] = []
+        self.has_handles = False
         self.dump(value)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -99,6 +102,7 @@ class _Packer(ForkingPickler):
             return self._reduce_span(obj, 0)
         if isinstance(obj, torch.Tensor) and obj.is_cpu and obj.layout == torch.strided and not obj.is_nested:
             return self._reduce_tensor(obj)
+        self.has_handles |= isinstance(obj, torch.Tensor) and not obj.is_cpu
         return NotImplemented
 
     def _reduce_span(self, span: _Span, most_inline: int) -> Any:
@@ -122,6 +126,7 @@ class _Packer(ForkingPickler):
             part = _Span(storage, start, size)
             return _tensor, (part, tensor.dtype, 0, tuple(tensor.shape), tensor.stride())
         self._left_to_torch.add(storage)
+        self.has_handles = True
         return NotImplemented
 
 
@@ -133,12 +138,13 @@ def dumps(value: object) -> bytes:
 def pack(value: object, stock: Stock) -> tuple[Parcel, list[Descriptor]]:
     packer = _Packer(value, placing=True, uncut=stock.addresses())
     file, spans = packer.file, packer.spans
+    digest = None if packer.has_handles else fingerprint(file.getbuffer(), [span.content() for span in spans])
     if long_pickle := file.tell() > _LONGEST_PICKLE:
         spans.append(_Span(_own_storage(file.getbuffer()), 0, file.tell()))
     places, buffers = _place(spans, stock)
     pickled = places.pop() if long_pickle else file.getvalue()
     news, files = stock.hand_over(buffers)
-    return Parcel(pickled, places, news), files
+    return Parcel(pickled, places, news, digest), files
 
 
 def _place(spans: list[_Span], stock: Stock) -> tuple[list[Place], list[Buffer]]:

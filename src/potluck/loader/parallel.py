@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 
+from potluck.client.store import Ticket
 from potluck.loader.account import Account
 from potluck.loader.crew import Crew, Process
 from potluck.loader.iterator import BaseIterator
-from potluck.loader.orders import Brief, NewEpoch, Outcome
+from potluck.loader.orders import Brief, NewEpoch, Outcome, Task
 from potluck.loader.packing import dumps
 from potluck.loader.pinning import Pinner, pin
+from potluck.loader.recovery import Recovery
 from potluck.loader.schedule import Schedule
+from potluck.loader.slates import Slates
 from potluck.loader.transfer import Transfer
 from potluck.loader.worker import GRACE_S
 from potluck.seams.warming import warm_up
@@ -32,7 +35,6 @@ class ParallelIterator(BaseIterator):
         self._timeout: float = loader.timeout
         self._persistent: bool = loader.persistent_workers
         self._task_numbers = itertools.count()  # Through all epochs, so that leftovers are recognised.
-        self._unanswered: set[int] = set()
         self._start_workers(loader)
         try:
             self._start_epoch(loader)
@@ -55,24 +57,16 @@ class ParallelIterator(BaseIterator):
 
     def settle(self) -> None:
         """Wait for persistent workers to finish the tasks of abandoned epochs, and so their draws."""
-        while self._close.alive and any(task < self._first_task for task in self._unanswered):
+        while self._close.alive and any(task < self._first_task for task in self._recovery.owed):
             self._receive()
 
     def _start_workers(self, loader: Any) -> None:
         warm_up(self._dataset)
-        brief = Brief(
-            dataset=self._dataset,
-            recipe=self._recipe,
-            init_fn=loader.worker_init_fn,
-            base_seed=self._base_seed,
-            pipe_seed=self._pipe_seed,
-            worker_count=loader.num_workers,
-            prefetch_factor=loader.prefetch_factor,
-            ticket=self._begin_epoch(loader),
-            parent_pid=os.getpid(),
-            marks=dict(self._marks.consumed),
-        )
-        self._crew = self._new_crew(loader.multiprocessing_context or torch.multiprocessing)
+        ticket = self._begin_epoch(loader)
+        self._crew = self._new_crew(loader.multiprocessing_context or torch.multiprocessing, loader)
+        self._crew.epoch = 0, ticket
+        brief = self._brief(loader, ticket)
+        self._recovery = Recovery(self._crew, brief, self._account, self._timeout)
         self._pinners: list[Pinner] = []
         self._close = weakref.finalize(self, _close, self._crew, self._pinners)
         try:
@@ -85,12 +79,30 @@ class ParallelIterator(BaseIterator):
             self._close()
             raise
 
-    def _new_crew(self, context: Any) -> Crew:
-        return Crew(context)
+    def _new_crew(self, context: Any, loader: Any) -> Crew:
+        return Crew(context, Slates.blank(loader.num_workers))
+
+    def _brief(self, loader: Any, ticket: Ticket | None) -> Brief:
+        return Brief(
+            dataset=self._dataset,
+            recipe=self._recipe,
+            init_fn=loader.worker_init_fn,
+            base_seed=self._base_seed,
+            pipe_seed=self._pipe_seed,
+            worker_count=loader.num_workers,
+            prefetch_factor=loader.prefetch_factor,
+            ticket=ticket,
+            parent_pid=os.getpid(),
+            slates=self._crew.slates,
+            marks=dict(self._marks.consumed),
+        )
 
     def _fill_crew(self, brief: Brief) -> None:
         for number in range(brief.worker_count):
             self._crew.start(number, brief)
+        # Scripts change the dataset between epochs, which persistent workers don't see.
+        if self._persistent and not self._recipe.is_stream:
+            self._crew.start_template(brief)
 
     def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
         self._start_sampler(loader)  # For the second time in a first epoch, as torch does. It may draw.
@@ -98,7 +110,8 @@ class ParallelIterator(BaseIterator):
         if resuming or not self._goes_on:
             self._seed_pipe(loader)
         if resuming:
-            self._crew.broadcast(NewEpoch(self._pipe_seed, self._begin_epoch(loader)))
+            self._crew.epoch = 0, (ticket := self._begin_epoch(loader))
+            self._crew.broadcast(NewEpoch(self._pipe_seed, ticket))
             self._marks.consumed = self._marks.between_epochs()
         else:
             self._pipe_seed = workers_seed
@@ -115,12 +128,12 @@ class ParallelIterator(BaseIterator):
             number, work = self._tasks.next()
         except StopIteration:
             return
-        task, indices = next(self._task_numbers), dumps(work)
-        if (worker := self._schedule.assign(task)) is not None:
+        task = Task(next(self._task_numbers), dumps(work))
+        if (worker := self._schedule.assign(task.number)) is not None:
             if number is not None:  # A stream that has ended answers no more.
-                self._numbers[task] = number
-                self._unanswered.add(task)
-            self._crew.assign(worker, task, indices)
+                self._numbers[task.number] = number
+                self._recovery.owed[task.number] = worker, task
+            self._crew.tell(worker, task)
 
     def _next_batch(self) -> tuple[Any, int]:
         if not self._close.alive:
@@ -160,14 +173,29 @@ class ParallelIterator(BaseIterator):
                 ahead.sent, ahead.batch = transfer.send(ahead.batch), None
 
     def _receive(self) -> None:
-        if self._hear(self._timeout or None) is None:
-            raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+        """A worker that is in one place for the second half of a timeout is taken to be stuck."""
+        if self._hear(self._timeout / 2 or None) is None:
+            spots = self._crew.spots()
+            if self._hear(self._timeout / 2) is None:
+                self._recovery.time_out(spots)
 
     def _hear(self, patience_s: float | None) -> Outcome | None:
+        self._recovery.check()
         if (outcome := (self._pinners[0] if self._pinners else self._crew).receive(patience_s)) is None:
             return None
         self._account.add(outcome.tally)
-        self._unanswered.discard(outcome.number)
+        mark = self._marks.latest.get(outcome.worker)
+        if not outcome.is_loss:
+            if self._recovery.accept(outcome, mark):
+                self._file(outcome)
+        elif self._is_missed(outcome.worker) and (given_up := self._recovery.mend(outcome.worker, mark)):
+            self._file(given_up)
+        return outcome
+
+    def _is_missed(self, worker: int) -> bool:
+        return self._persistent or not self._recipe.is_stream or self._schedule.has_turns(worker)
+
+    def _file(self, outcome: Outcome) -> None:
         outcome.mark = self._marks.receive(outcome.worker, outcome.changes or {})
         if outcome.number < self._first_task:
             self._marks.consumed[outcome.worker] = outcome.mark.between_epochs()
@@ -177,7 +205,6 @@ class ParallelIterator(BaseIterator):
             self._assign_next()
             if outcome.skips:  # Its last items failed.
                 self._account.losses.note(outcome.skips)
-        return outcome
 
     def _end_epoch(self) -> None:
         if not self._persistent and self._close.detach():

@@ -30,6 +30,9 @@ class Schedule(Generic[Result]):
     def in_flight(self) -> int:
         return len(self._worker_of)
 
+    def has_turns(self, worker: int) -> bool:
+        return worker in self._turns
+
     def assign(self, task: int) -> int | None:
         """The task's worker, or None if all of them have run dry."""
         if not self._turns:

@@ -20,3 +20,4 @@ class Stats:
     prefetch_factor: int | None
     waited_s: float  # Time that the caller spent waiting for batches.
     left_alone: dict[str, int]  # How often the libraries' own code ran, by step and reason.
+    workers_replaced: int = 0  # Workers that died or got stuck, and whose batches another made.

@@ -1,4 +1,4 @@
-"""The template: an idle process, started with a tuned loader's first workers, that starts all later ones.
+"""The template: an idle process, started with a loader's first workers, that starts all later ones.
 
 It holds the dataset as those first workers got it, so what the script does to the dataset afterwards can't
 make workers differ. It also spares the trainer from forking in the middle of an epoch, with threads running.
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from potluck.loader import auto_worker
+from potluck.loader import auto_worker, worker
 from potluck.loader.orders import Brief, Hire
 from potluck.loader.worker import GRACE_S
 from potluck.machine.forks import Descriptor
@@ -42,8 +42,19 @@ class Offspring:
 
     template: "Template"
     pid: int | None = None
-    exitcode: int | None = None
+    code: int | None = None
     ended: bool = False
+
+    @property
+    def exitcode(self) -> int | None:
+        self.template.listen()
+        return self.code
+
+    def kill(self) -> None:
+        """Without the template its pid may be another's by now, and it leaves by itself."""
+        if self.is_alive() and self.pid is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
 
     def is_alive(self) -> bool:
         return self.template.listen() and not self.ended
@@ -76,6 +87,10 @@ class Template:
             raise
         return offspring
 
+    @property
+    def is_usable(self) -> bool:
+        return self.listen() and self.trouble is None
+
     def listen(self) -> bool:
         """Take in what it has said. False once it has gone, and its workers with it."""
         with self._lock:
@@ -96,10 +111,11 @@ class Template:
     def _note(self, fate: _Fate) -> None:
         offspring = self._offspring.pop(fate.serial) if fate.ended else self._offspring[fate.serial]
         self.trouble = fate.trouble or self.trouble
-        offspring.pid, offspring.exitcode, offspring.ended = fate.pid, fate.exitcode, fate.ended
+        offspring.pid, offspring.code, offspring.ended = fate.pid, fate.exitcode, fate.ended
 
 
-def main(context: Any, briefs: list[Brief], tasks: socket.socket, sock: socket.socket) -> None:
+def main(context: Any, briefs: list[Brief], tasks: socket.socket | None, sock: socket.socket) -> None:
+    """`tasks` is a tuned loader's board."""
     gc.freeze()
     multiprocessing.current_process().daemon = False  # Or it may have no children.
     server = _Server(context or multiprocessing, briefs.pop(), tasks, Wire(sock).disowned_in_children())
@@ -115,7 +131,7 @@ def main(context: Any, briefs: list[Brief], tasks: socket.socket, sock: socket.s
 
 
 class _Server:
-    def __init__(self, context: Any, brief: Brief, tasks: socket.socket, wire: Wire) -> None:
+    def __init__(self, context: Any, brief: Brief, tasks: socket.socket | None, wire: Wire) -> None:
         self._context, self._brief, self._tasks, self._wire = context, brief, tasks, wire
         self._workers: dict[int, BaseProcess] = {}
         self._pid = os.getpid()
@@ -172,8 +188,11 @@ class _Server:
         self._wire.send(pickle.dumps(fate))
 
 
-def _become_worker(hire: Hire, briefs: list[Brief], tasks: socket.socket, sock: socket.socket) -> None:
+def _become_worker(hire: Hire, briefs: list[Brief], tasks: socket.socket | None, sock: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with contextlib.suppress(KeyboardInterrupt):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        auto_worker.main(hire, briefs, tasks, sock)
+        if tasks is None:
+            worker.main(hire, briefs, sock)
+        else:
+            auto_worker.main(hire, briefs, tasks, sock)

@@ -1,6 +1,7 @@
 """A worker process: set up as torch sets one up, then one answer for each task, in order."""
 
 import contextlib
+import dataclasses
 import errno
 import gc
 import os
@@ -24,26 +25,29 @@ from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
 from potluck.loader.buffers import Stock
 from potluck.loader.failures import NotedError
 from potluck.loader.fetcher import Cancelled, Fetcher
-from potluck.loader.orders import Answer, Brief, Freed, NewEpoch, Retire, Task
+from potluck.loader.marks import Mark, Trail
+from potluck.loader.orders import Answer, Brief, Freed, Hire, NewEpoch, Restore, Retire, Task
 from potluck.loader.packing import Parcel, pack
+from potluck.loader.slates import IDLE, WHOLE
 from potluck.loader.stacking import Stacker
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import keep_freed_memory, process_descriptor
+from potluck.machine.memory import anonymous_memory
 from potluck.protocol.wire import Wire, wait
 from potluck.seams import collate
 from potluck.steps.tally import Tally
 
-Order = Task | NewEpoch | Retire
+Order = Task | NewEpoch | Restore | Retire
 
 GRACE_S = 5.0  # To finish the sample in hand, which may be writing a file. torch allows the same.
-_WATCH_S = 0.5
+_WATCH_S = 0.2
 _RETRY_S = 0.01
 
 
-def main(number: int, briefs: list[Brief], sock: socket.socket) -> None:
+def main(hire: Hire, briefs: list[Brief], sock: socket.socket) -> None:
     """The brief comes in a list so that the process object doesn't keep the dataset alive to the very end."""
     with working():
-        Worker(number, briefs.pop(), Wire(sock).disowned_in_children()).run()
+        Worker(hire, briefs.pop(), Wire(sock).disowned_in_children()).run()
 
 
 @contextlib.contextmanager
@@ -73,15 +77,17 @@ def _sending() -> Iterator[None]:
 class Worker:
     _leaves_marks = True
 
-    def __init__(self, number: int, brief: Brief, wire: Wire) -> None:
-        self._number = number
-        self._brief = brief
+    def __init__(self, hire: Hire, brief: Brief, wire: Wire) -> None:
+        self._number, self._seed_offset = hire.number, hire.seed_offset
+        self._brief = dataclasses.replace(brief, ticket=hire.ticket)
+        self._slate = brief.slates[hire.number]
         self._wire = wire
         self._stock = Stock(brief.prefetch_factor)
         self._stacker = Stacker(self._stock)
         self._fetcher = Fetcher(brief.dataset, brief.recipe, self._stacker)
+        self._fetcher.place = self._slate.place
         self._inbox: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
-        self._where = f"in DataLoader worker process {number}"
+        self._where = f"in DataLoader worker process {hire.number}"
         self._start_error: ExceptionWrapper | None = None
         self._ran_dry = False
 
@@ -90,15 +96,18 @@ class Worker:
         self._serve()
 
     def _serve(self) -> None:
-        self._set_up(self._number)
+        self._set_up()
         while (order := self._inbox.get()) is not None and not self._fetcher.cancelled:
             if isinstance(order, NewEpoch):
                 self._start_epoch(order)
+            elif isinstance(order, Restore):
+                self._restore(order.mark)
             elif isinstance(order, Task) and not self._ran_dry:
                 self._answer(order)
 
-    def _set_up(self, seed_offset: int) -> None:
-        brief = self._brief
+    def _set_up(self) -> None:
+        brief, seed_offset = self._brief, self._seed_offset
+        self._slate.resident = anonymous_memory()
         torch._C._set_worker_signal_handlers()
         torch.multiprocessing._set_thread_name("pt_data_worker")
         torch.set_num_threads(1)
@@ -124,6 +133,16 @@ class Worker:
             self._fetcher.resume(brief.marks.get(self._number))
         except Exception:
             self._start_error = ExceptionWrapper(where=self._where)
+        self._slate.place[0] = IDLE
+
+    def _restore(self, mark: Mark | None) -> None:
+        if mark is None:
+            return
+        self._fetcher.trail = Trail(self._brief.dataset)  # Its next answer tells all, not only what changes.
+        try:
+            self._fetcher.resume(mark)
+        except Exception:
+            self._start_error = ExceptionWrapper(where=self._where)
 
     def _start_epoch(self, order: NewEpoch) -> None:
         self._ran_dry, self._start_error = False, None
@@ -139,6 +158,7 @@ class Worker:
             apply_random_seed(self._brief.dataset, torch.Generator().manual_seed(seed))
 
     def _answer(self, task: Task) -> None:
+        self._slate.note(task.number, WHOLE)
         tally, error = Tally(), self._start_error
         parcel: Parcel | None = None
         files: list[Descriptor] = []
@@ -159,6 +179,7 @@ class Worker:
         changes = self._fetcher.trail.changes(draws_matter=seeds is None) if self._leaves_marks else None
         answer = Answer(task.number, parcel, error is not None, samples, tally, None, changes, skips)
         self._hand_in(answer, files)
+        self._slate.place[0] = IDLE
 
     def _hand_in(self, answer: Answer, files: list[Descriptor]) -> None:
         self._send(answer, files)
@@ -187,6 +208,7 @@ class Worker:
         """Takes tasks off the socket while a batch is being made, and ends the process if the loader goes."""
         parent, forked_by = process_descriptor(self._brief.parent_pid), os.getppid()
         watched = [] if parent is None else [parent]
+        weigh_at = 0.0
         with contextlib.suppress(OSError):
             while parent not in wait([], _WATCH_S, [self._wire.socket.fileno(), *watched]):
                 for frame in self._wire.receive():
@@ -194,6 +216,8 @@ class Worker:
                         self._stock.free(order.buffers)  # Ahead of the queued tasks, which can use them.
                     else:
                         self._deliver(order)
+                if (now := time.monotonic()) >= weigh_at:
+                    self._slate.resident, weigh_at = anonymous_memory(), now + _WATCH_S
                 if os.getppid() != forked_by:
                     break
                 self._fetcher.sweep()

@@ -1,0 +1,178 @@
+"""Going on after a worker has died or got stuck, with the batches that it would have made.
+
+The replacement gets the mark from before its predecessor's last batch, makes that batch again to be compared,
+gets the latest mark, and then the tasks that were not answered.
+"""
+
+import multiprocessing.util
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from potluck.loader.account import Account
+from potluck.loader.crew import Crew
+from potluck.loader.deaths import Death, Verdict, doing
+from potluck.loader.marks import Mark
+from potluck.loader.orders import Brief, Outcome, Restore, Task
+from potluck.loader.slates import STARTING, Spot
+from potluck.machine.notices import say_once
+from potluck.steps.tally import Tally
+
+# Deaths in a row, with no answer in between and no sample to blame.
+_MOST_FALSE_STARTS, _MOST_FRUITLESS = 3, 16
+
+
+class _Proof(NamedTuple):
+    task: Task
+    before: Mark | None
+    fingerprint: int
+
+
+@dataclass
+class _Seat:
+    """Passes from a worker to its replacement."""
+
+    proof: _Proof | None = None
+    is_checking: bool = False
+    is_stuck: bool = False  # It has been killed for that.
+    fruitless: int = 0
+
+
+class Recovery:
+    """For the iterator's own thread, so that no other ever starts a process."""
+
+    def __init__(self, crew: Crew, brief: Brief, account: Account, timeout_s: float) -> None:
+        self._crew, self._brief, self._account = crew, brief, account
+        self._timed_out = f"DataLoader timed out after {timeout_s} seconds"
+        self._seats: defaultdict[int, _Seat] = defaultdict(_Seat)
+        self._strikes: set[tuple[Spot, bool]] = set()
+        self._fatal: str | None = None
+        self.owed: dict[int, tuple[int | None, Task]] = {}  # With its worker, or None for the board.
+
+    def check(self) -> None:
+        """A loss that could not be mended fails every later call alike."""
+        if self._fatal:
+            raise RuntimeError(self._fatal)
+
+    def accept(self, outcome: Outcome, before: Mark | None) -> bool:
+        """False for an answer that has been had before, or that is no longer wanted."""
+        seat = self._seats[outcome.worker]
+        if seat.is_checking and seat.proof and outcome.number == seat.proof.task.number:
+            seat.is_checking = False
+            if outcome.fingerprint != seat.proof.fingerprint:
+                _warn_of_difference()
+            return False
+        if (owed := self.owed.pop(outcome.number, None)) is None:
+            return self._brief.recipe.is_stream
+        seat.fruitless = 0
+        if outcome.fingerprint is not None:
+            seat.proof = _Proof(owed[1], before, outcome.fingerprint)
+        return True
+
+    def forget(self, key: int) -> None:
+        self._seats.pop(key, None)
+
+    def mend(self, key: int, mark: Mark | None) -> Outcome | None:
+        """For a lost worker and its latest mark. Returns what stands for its batch, if that is given up."""
+        self._fatal = "A DataLoader worker exited unexpectedly, and its replacement was interrupted."
+        death, seat = self._crew.bury(key), self._seats.pop(key, _Seat())
+        try:
+            given_up = self._judge(key, death, seat)
+            refusal = self._refusal() or self._replace(key, death, seat, mark)
+        except Exception as error:  # Out of memory or processes, say.
+            self._fatal = death.report(f"No other could be started ({type(error).__name__}: {error}).")
+            raise RuntimeError(self._fatal) from error
+        self._fatal = refusal and death.report(refusal)
+        self.check()
+        return given_up
+
+    def time_out(self, earlier: dict[int, Spot]) -> None:
+        """Ends the workers that are still where they were `earlier`.
+
+        It raises, unless each of their batches is now given up, and so will raise in its turn.
+        """
+        busy = {key: spot for key, spot in self._crew.spots().items() if spot.is_in_task}
+        if self._brief.recipe.is_stream:
+            raise RuntimeError(self._timed_out)
+        stuck = {key: spot for key, spot in busy.items() if earlier.get(key) == spot}
+        for key in stuck:
+            self._seats[key].is_stuck = True
+            self._crew.kill(key)
+        if new := [
+            self._doing(key, spot) for key, spot in stuck.items() if (spot, True) not in self._strikes
+        ]:
+            raise RuntimeError(
+                f"{self._timed_out}, while {' and '.join(new)}. The worker is replaced, and another next() "
+                "tries once more. If the sample is only slow, raise timeout."
+            )
+        if not stuck:
+            slow = " and ".join(self._doing(key, spot) for key, spot in busy.items())
+            raise RuntimeError(self._timed_out + (slow and f", while {slow}."))
+
+    def _doing(self, key: int, spot: Spot) -> str:
+        proof = self._seats[key].proof
+        task = proof.task if proof and proof.task.number == spot.task else None
+        _, task = self.owed.get(spot.task, (None, task))
+        return doing(task.indices if task else None, spot.place, self._brief.recipe)
+
+    def _judge(self, key: int, death: Death, seat: _Seat) -> Outcome | None:
+        spot, strike = death.spot, (death.spot, seat.is_stuck)
+        if not spot.is_in_task:
+            seat.fruitless += 1
+        elif strike not in self._strikes:
+            self._strikes.add(strike)
+        elif owed := self.owed.pop(spot.task, None):
+            what = doing(owed[1].indices, spot.place, self._brief.recipe)
+            message = (
+                f"{self._timed_out}, for the second time while {what}. That batch is given up."
+                if seat.is_stuck
+                else death.report(f"Workers have died twice while {what}, so that batch is given up.")
+            )
+            return Outcome(spot.task, Tally(), error=Verdict(message), worker=key)
+        elif seat.is_checking:
+            seat.proof = None
+            _warn_of_difference()
+        return None
+
+    def _refusal(self) -> str | None:
+        if self._brief.recipe.is_stream:
+            return "It can't be replaced, because its place in the IterableDataset is lost with it."
+        if multiprocessing.util.is_exiting():
+            return "It is not replaced, because Python is exiting."
+        return None
+
+    def _replace(self, key: int, death: Death, seat: _Seat, mark: Mark | None) -> str | None:
+        """Returns why not, if the loader can't go on."""
+        self._crew.repost(death.spot, [task for worker, task in self.owed.values() if worker is None])
+        starting = death.spot.place == STARTING
+        if seat.fruitless >= (_MOST_FALSE_STARTS if starting else _MOST_FRUITLESS):
+            when = "while starting; look at worker_init_fn" if starting else "without making a batch"
+            spared = self._crew.do_without(f"one ended with {death.cause}")
+            return None if spared else f"{seat.fruitless} in a row have died {when}."
+        if (heir := self._crew.replace(key, self._brief, is_needed=not starting or bool(seat.proof))) is None:
+            return None
+        self._seats[heir] = _Seat(seat.proof, seat.proof is not None, fruitless=seat.fruitless)
+        if proof := seat.proof:
+            self._crew.tell(heir, Restore(proof.before))
+            self._crew.tell(heir, proof.task)
+        self._crew.tell(heir, Restore(mark))
+        for task in [task for worker, task in self.owed.values() if worker == key]:
+            self._crew.tell(heir, task)
+        self._account.replaced += death.pid is not None
+        if death.pid is not None and not seat.is_stuck:
+            say_once(
+                f"replaced {death.cause}",
+                f"a worker (pid {death.pid}) has died ({death.cause}). Another makes its batches again. "
+                "loader.stats().workers_replaced counts further ones.",
+            )
+        return None
+
+
+def _warn_of_difference() -> None:
+    say_once(
+        "not identical",
+        "a dead worker's last batch came out differently when its replacement made it again, so this run is "
+        "no longer bit for bit what it would have been. It goes on with the same indices. The usual causes "
+        "are a transform with its own generator, state that the worker had built up, and a dataset that has "
+        "changed since the workers started.",
+    )

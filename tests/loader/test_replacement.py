@@ -1,0 +1,368 @@
+"""A worker that dies or gets stuck is replaced, and the batches are those of an undisturbed run."""
+
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+
+import potluck
+from potluck.loader import board
+from potluck.loader.fingerprints import fingerprint
+from tests.support.auto_loaders import Dial, family
+from tests.support.dying import Deadly, Fuse, be_killed, hang
+from tests.support.loader_datasets import Made, Stream, pid, wide
+from tests.support.parity import describe, record
+from tests.support.processes import is_gone, wait_until
+
+DIFFERS = "no longer bit for bit"
+BOTH = pytest.mark.parametrize("workers", [2, "auto"])
+
+
+@pytest.fixture(autouse=True)
+def two_workers(monkeypatch):
+    Dial(monkeypatch)
+    monkeypatch.setattr("potluck.loader.steering.usable_cpus", lambda: 2)
+
+
+def assert_undisturbed(build, fuse, caplog, reference=potluck.DataLoader, **how):
+    """`build(loader_class, fuse)` makes a loader."""
+    _, expected = record(reference, lambda cls: build(cls, None), **how)
+    loader, actual = record(potluck.DataLoader, lambda cls: build(cls, fuse), **how)
+    assert actual == expected
+    assert loader.stats().workers_replaced == len(fuse.victims) > 0
+    assert DIFFERS not in caplog.text
+    return loader
+
+
+def kill(*pids):
+    for one in pids:
+        os.kill(one, signal.SIGKILL)
+    wait_until(lambda: all(map(is_gone, pids)), "they are dead")
+
+
+def read_all(batches):
+    """With each error's text in its place."""
+    read = []
+    while True:
+        try:
+            read.append(next(batches))
+        except StopIteration:
+            return read
+        except RuntimeError as error:
+            read.append(str(error))
+            assert len(read) < 99, read[-1]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("keys", [[0], [7, 8, 9], [23]], ids=["first", "in a row", "last"])
+def test_the_batches_are_torchs(keys, persistent, tmp_path, caplog):
+    def build(cls, fuse):
+        return cls(Deadly(fuse), 3, num_workers=2, persistent_workers=persistent)
+
+    assert_undisturbed(build, Fuse(tmp_path, keys), caplog, DataLoader)
+    assert caplog.text.count("has died (SIGKILL)") == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_workers": "auto"},
+        {"num_workers": "auto", "persistent_workers": True},
+        {"num_workers": 2, "share": "order"},
+    ],
+    ids=str,
+)
+def test_batches_that_are_seeded_by_the_sample(options, tmp_path, caplog):
+    assert_undisturbed(
+        lambda cls, fuse: cls(Deadly(fuse), 3, True, **options), Fuse(tmp_path, [2, 11, 19]), caplog
+    )
+
+
+@BOTH
+@pytest.mark.parametrize("fault", [lambda: os._exit(0), lambda: signal.raise_signal(signal.SIGINT)])
+def test_any_way_of_ending_and_any_stage(workers, fault, tmp_path, caplog):
+    def build(cls, fuse):
+        blow, batches = fuse or str, itertools.count()
+
+        def collate(samples):
+            blow(f"collate {next(batches)}")
+            return default_collate(samples)
+
+        return cls(Deadly(), 3, num_workers=workers, collate_fn=collate, worker_init_fn=blow)
+
+    assert_undisturbed(build, Fuse(tmp_path, [0, "collate 2"], fault=fault), caplog, epochs=1)
+
+
+@pytest.mark.parametrize(("method", "persistent"), [("spawn", False), ("forkserver", True)])
+def test_start_methods(method, persistent, tmp_path, caplog):
+    multiprocessing.set_forkserver_preload(["potluck.loader.dataloader"])
+
+    def build(cls, fuse):
+        context = method if fuse else "fork"
+        return cls(
+            Deadly(fuse), 3, num_workers=1, multiprocessing_context=context, persistent_workers=persistent
+        )
+
+    assert_undisturbed(build, Fuse(tmp_path, [10]), caplog, DataLoader, epochs=1 + persistent)
+
+
+@BOTH
+def test_out_of_order_each_batch_comes_once(workers, tmp_path):
+    loader = potluck.DataLoader(Deadly(Fuse(tmp_path, [4, 17])), 3, num_workers=workers, in_order=False)
+    assert sorted(batch[0].tolist() for batch in loader) == torch.arange(24).view(8, 3).tolist()
+    assert loader.stats().workers_replaced == 2
+
+
+@BOTH
+def test_skipped_samples_are_counted_once(workers, tmp_path, caplog):
+    class Patchy(Deadly):
+        def make(self, index):
+            return super().make(index) if index % 6 else 1 / 0
+
+    def build(cls, fuse):
+        return cls(Patchy(fuse), 3, num_workers=workers, on_error="skip")
+
+    assert assert_undisturbed(build, Fuse(tmp_path, [13]), caplog, epochs=1).stats().skipped == 4
+
+
+def test_after_a_batch_that_raised(tmp_path, caplog):
+    class Patchy(Deadly):
+        def make(self, index):
+            return super().make(index), 1 / (index - 4)
+
+    assert_undisturbed(
+        lambda cls, fuse: cls(Patchy(fuse), 3, num_workers=1), Fuse(tmp_path, [7]), caplog, DataLoader
+    )
+
+
+class Counting(Deadly):
+    count = 0
+
+    def make(self, index):
+        self.count += 1
+        return super().make(index), self.count
+
+
+class Saving(Counting):
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def test_a_state_from_after_one_death_resumes_through_another(tmp_path, caplog):
+    def build(cls, *keys):
+        torch.manual_seed(0)
+        return cls(Saving(Fuse(tmp_path, keys)), 2, num_workers=2)
+
+    first, second = build(potluck.DataLoader, 5), build(potluck.DataLoader, 13, 21)
+    read = list(itertools.islice(first, 6))
+    second.load_state_dict(first.state_dict())
+    assert describe([*read, *second]) == describe(list(build(DataLoader)))
+    assert (first.stats().workers_replaced, second.stats().workers_replaced) == (1, 2)
+    assert DIFFERS not in caplog.text
+
+
+@BOTH
+@pytest.mark.parametrize("limit", [2, None], ids=["abandoned", "whole"])
+def test_persistent_workers_are_replaced_with_the_dataset_that_they_had(workers, limit, caplog):
+    def run(is_deadly):
+        def between(loader, epoch):
+            loader.dataset.epoch += 1
+            if is_deadly:
+                kill(*(worker.pid for worker in loader._iterator._workers if worker.pid))
+
+        options = {"num_workers": workers, "persistent_workers": True}
+        return record(potluck.DataLoader, lambda cls: cls(Deadly(), 3, **options), 2, limit, between)
+
+    loader, events = run(True)
+    assert events == run(False)[1]
+    assert loader.stats().workers_replaced > 0
+    assert DIFFERS not in caplog.text
+
+
+@BOTH
+def test_the_template_may_die_as_well(workers):
+    others = family()
+    loader = potluck.DataLoader(Made(wide, 12), 2, num_workers=workers, persistent_workers=True)
+    expected = describe(list(loader))
+    for _ in range(2):
+        kill(*family() - others)
+        assert describe(list(loader)) == expected
+
+
+def test_a_worker_that_dies_with_a_task_that_it_has_not_noted(tmp_path, monkeypatch):
+    take, fuse = board.take, Fuse(tmp_path, [3])
+
+    def take_and_die(reader):
+        if post := take(reader):
+            fuse(post.task.number)
+        return post
+
+    monkeypatch.setattr(board, "take", take_and_die)
+    assert list(potluck.DataLoader(range(20), None, num_workers="auto")) == list(range(20))
+    assert fuse.victims
+
+
+class OwnGenerator(Deadly):
+    def __init__(self, fuse):
+        super().__init__(fuse)
+        self.generator = random.Random(0)
+
+    def make(self, index):
+        return index, torch.full((100_000,), self.generator.random())
+
+
+@BOTH
+@pytest.mark.parametrize("dataset", [Counting, OwnGenerator])
+def test_state_that_is_lost_with_a_worker_brings_a_warning(dataset, workers, tmp_path, caplog):
+    loader = potluck.DataLoader(dataset(Fuse(tmp_path, [20])), 2, num_workers=workers)
+    loader.dataset.length = 40
+    if workers == "auto":  # Or the one that dies may have made only one batch, which would come out alike.
+        loader.worker_init_fn = lambda number: number and hang()
+    indices = [batch[0][0] if dataset is Counting else batch[0] for batch in itertools.islice(loader, 20)]
+    assert torch.cat(indices).tolist() == list(range(40))
+    assert caplog.text.count(DIFFERS) == 1
+
+
+def test_what_the_trainer_does_to_a_batch_is_no_difference(tmp_path, caplog):
+    loader = potluck.DataLoader(Deadly(Fuse(tmp_path, [12])), 3, num_workers=1, prefetch_factor=1)
+    for batch in loader:
+        batch[2].zero_()
+    assert loader.stats().workers_replaced == 1
+    assert DIFFERS not in caplog.text
+
+
+def test_a_fingerprint_sees_any_one_sample_of_a_large_batch():
+    batch = torch.zeros(256, 3, 32, 32).numpy()
+    seen = {fingerprint(memoryview(b""), [batch.data.cast("B")])}
+    for sample in batch:
+        sample += 1
+        seen.add(fingerprint(memoryview(b""), [batch.data.cast("B")]))
+    assert len(seen) == 257
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (be_killed, ["is killed by signal: Killed", "SIGKILL", "held at least", "This job's limit is"]),
+        (lambda: os._exit(3), ["exited unexpectedly with exit code 3"]),
+    ],
+    ids=["killed", "exits"],
+)
+def test_a_sample_that_kills_twice_is_an_error_in_its_turn(workers, fault, words, tmp_path):
+    fuse = Fuse(tmp_path, [107], times=9, fault=fault)
+    loader = potluck.DataLoader(Deadly(fuse), 3, sampler=range(100, 115), num_workers=workers)
+    read = read_all(iter(loader))
+    error = read.pop(2)
+    assert all(word in error for word in ["DataLoader worker (pid", "loading index 107", *words]), error
+    assert [int(batch[0][0]) for batch in read] == [100, 103, 109, 112]
+    assert len(fuse.victims) == 2
+
+
+def test_a_collation_that_kills_twice_names_the_batch():
+    loader = potluck.DataLoader(range(4), 2, num_workers=1, collate_fn=lambda b: b[0] or be_killed())
+    error, batch = read_all(iter(loader))
+    assert ("the batch of the indices [0, 1]" in error, batch) == (True, 2)
+
+
+def test_a_last_batch_that_now_kills_is_not_insisted_on(tmp_path, caplog):
+    def make(index):
+        if index == 2:
+            fuse(index)
+        if index == 1 and fuse.victims:
+            be_killed()
+        return index
+
+    fuse = Fuse(tmp_path, [2])
+    assert list(potluck.DataLoader(Made(make, 4), None, num_workers=1)) == [0, 1, 2, 3]
+    assert DIFFERS in caplog.text
+
+
+@BOTH
+def test_workers_that_always_die_while_starting(workers):
+    batches = iter(potluck.DataLoader(range(4), num_workers=workers, worker_init_fn=lambda _: os._exit(3)))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"exit code 3\. 3 in a row have died while starting"):
+            next(batches)
+
+
+def test_no_process_can_be_started(tmp_path, monkeypatch):
+    def refuse():
+        raise BlockingIOError("no more processes")
+
+    batches = iter(potluck.DataLoader(Deadly(Fuse(tmp_path, [0])), num_workers=1))
+    monkeypatch.setattr(os, "fork", refuse)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"killed by signal.*No other could be.*no more processes"):
+            next(batches)
+
+
+def test_a_stream_raises_after_its_finished_batches_and_says_why():
+    class Dying(IterableDataset):
+        def __iter__(self):
+            return (be_killed() if number == 2 else number for number in range(9))
+
+    batches = iter(potluck.DataLoader(Dying(), None, num_workers=1))
+    assert [next(batches), next(batches)] == [0, 1]
+    for _ in range(2):
+        with pytest.raises(
+            RuntimeError, match=r"^DataLoader worker \(pid \d+\) is killed.*place in the Iter"
+        ):
+            next(batches)
+
+
+def test_a_worker_whose_stream_has_ended_is_not_missed():
+    batches = iter(potluck.DataLoader(Stream((0, 20)), None, num_workers=2))
+    next(batches)
+    kill(batches._workers[0].pid)
+    assert len(list(batches)) == 19
+
+
+def test_replacing_leaves_nothing_behind(tmp_path):
+    def held():
+        with open("/proc/self/maps") as maps:
+            return psutil.Process().num_fds(), len(family()), maps.read().count("potluck-")
+
+    list(potluck.DataLoader(Made(pid), num_workers=1))
+    before, fuse = held(), Fuse(tmp_path, range(0, 24, 3))
+    assert sum(1 for _ in potluck.DataLoader(Deadly(fuse), 2, num_workers=2)) == 12
+    wait_until(lambda: all(map(int.__le__, held(), before)), f"no more is held than {before}")
+    assert not any(map(psutil.pid_exists, fuse.victims))
+
+
+@BOTH
+@pytest.mark.parametrize("times", [1, 9], ids=["once", "for ever"])
+def test_a_sample_that_blocks_is_named_and_its_worker_replaced(workers, times, tmp_path):
+    fuse = Fuse(tmp_path, [107], times, hang)
+    loader = potluck.DataLoader(Deadly(fuse), 3, sampler=range(100, 115), num_workers=workers, timeout=0.4)
+    read = read_all(iter(loader))
+    errors = [item for item in read if isinstance(item, str)]
+    assert all(error.startswith("DataLoader timed out after 0.4 seconds") for error in errors)
+    assert any("loading index 107. The worker is replaced" in error for error in errors)
+    assert any("index 107. That batch is given up" in error for error in errors) == (times > 1)
+    firsts = [int(item[0][0]) for item in read if not isinstance(item, str)]
+    assert firsts == [first for first in range(100, 115, 3) if first != 106 or times == 1]
+    wait_until(lambda: all(map(is_gone, fuse.victims)), "the stuck workers have gone")
+
+
+def test_a_streams_worker_outlives_a_timeout(tmp_path):
+    class Late(IterableDataset):
+        def __iter__(self):
+            wait_until((tmp_path / "go").exists, "it is released")
+            yield get_worker_info().id
+
+    batches = iter(potluck.DataLoader(Late(), None, num_workers=1, timeout=0.1))
+    with pytest.raises(RuntimeError, match=r"^DataLoader timed out after 0.1 seconds$"):
+        next(batches)
+    (tmp_path / "go").touch()
+    batches._timeout = 60
+    assert list(batches) == [0]
