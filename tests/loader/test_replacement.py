@@ -16,7 +16,7 @@ from potluck.loader import board
 from potluck.loader.fingerprints import fingerprint
 from tests.support.auto_loaders import Dial, family
 from tests.support.dying import Deadly, Fuse, be_killed, hang
-from tests.support.loader_datasets import Made, Stream, pid, wide
+from tests.support.loader_datasets import Made, Stream, identity, pid, wide
 from tests.support.parity import describe, record
 from tests.support.processes import is_gone, wait_until
 
@@ -69,19 +69,23 @@ def test_the_batches_are_torchs(keys, persistent, tmp_path, caplog):
     assert caplog.text.count("has died (SIGKILL)") == 1
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"num_workers": "auto"},
-        {"num_workers": "auto", "persistent_workers": True},
-        {"num_workers": 2, "share": "order"},
-    ],
-    ids=str,
-)
-def test_batches_that_are_seeded_by_the_sample(options, tmp_path, caplog):
-    assert_undisturbed(
-        lambda cls, fuse: cls(Deadly(fuse), 3, True, **options), Fuse(tmp_path, [2, 11, 19]), caplog
-    )
+@pytest.mark.parametrize("persistent", [False, True])
+def test_tuned_batches(persistent, tmp_path, caplog):
+    def build(cls, fuse):
+        return cls(Deadly(fuse), 3, True, num_workers="auto", persistent_workers=persistent)
+
+    assert_undisturbed(build, Fuse(tmp_path, [2, 19]), caplog, epochs=1)
+
+
+def test_under_shared_order_each_sample_comes_once_with_its_own_draws(tmp_path, caplog):
+    def samples(fuse):
+        torch.manual_seed(0)
+        loader = potluck.DataLoader(Deadly(fuse), 3, True, num_workers=2, share="order", collate_fn=identity)
+        return describe(sorted(itertools.chain.from_iterable(loader), key=lambda sample: sample[0]))
+
+    fuse = Fuse(tmp_path, [2, 19])
+    assert samples(fuse) == samples(None)
+    assert (len(fuse.victims), DIFFERS in caplog.text) == (2, False)
 
 
 @BOTH

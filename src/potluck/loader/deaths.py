@@ -2,7 +2,7 @@
 
 import pickle
 import signal
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torch._utils import ExceptionWrapper
 
@@ -65,7 +65,7 @@ class Verdict(ExceptionWrapper):
 def doing(work: bytes | None, place: int, recipe: Recipe) -> str:
     """What a worker was at, from its task and its slate."""
     try:
-        indices = pickle.loads(work)[0] if work else None
+        indices: Any = pickle.loads(work)[0] if work else None
         if work and recipe.batched and place < 0:
             return f"making the batch of the indices {shown(indices)}"
         if work:
