@@ -60,3 +60,12 @@ def test_openmp_threads_ran_before_the_fork():
         assert list(potluck.DataLoader(Made(make, 4), None, num_workers=2, timeout=60)) == [[2e6, 1]] * 4
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_cuda_tensor_in_the_dataset_works_under_spawn_and_names_its_cause_under_fork():
+    rows = torch.arange(8.0, device="cuda").view(4, 2)
+    with pytest.raises(RuntimeError, match="CUDA"):
+        list(potluck.DataLoader(rows, 2, num_workers=1, multiprocessing_context="fork"))
+    loader = potluck.DataLoader(rows, 2, num_workers=1, multiprocessing_context="spawn")
+    assert [row for batch in loader for row in batch.tolist()] == rows.tolist()

@@ -47,9 +47,9 @@ class AutoCrew(Crew):
         return len(self._members) == count and not self._starting
 
     def start_first(self, brief: Brief) -> int:
-        self._wipe(hire := self._next_hire())
+        hire = self._next_hire()
         with self.board.reader() as tasks:
-            self._enrol(hire, *self._launch(auto_worker.main, hire, [brief], tasks))
+            self._start(auto_worker.main, hire, [brief], tasks)
         return hire.serial
 
     def start_template(self, brief: Brief, tasks: socket.socket | None = None) -> None:

@@ -11,12 +11,13 @@ from potluck.loader.slates import IDLE, TAKING, WHOLE
 from potluck.loader.worker import Order, Worker, working
 from potluck.machine.forks import Descriptor
 from potluck.protocol.wire import Wire, wait
+from potluck.steps.tally import Tally
 
 _RINGS = 64
 
 
 def main(hire: Hire, briefs: list[Brief], tasks: socket.socket, sock: socket.socket) -> None:
-    with working(), tasks, contextlib.suppress(EOFError):
+    with working(hire), tasks, contextlib.suppress(EOFError):
         wire = Wire(sock).disowned_in_children()
         _AutoWorker(hire, briefs.pop(), wire, tasks).run()
 
@@ -43,7 +44,7 @@ class _AutoWorker(Worker):
                 self._epoch, self._cold = post.epoch, True
                 self._start_epoch(NewEpoch(None, post.ticket))
                 self._start_error = unreported or self._start_error
-            self._answer(post.task)
+            self._answer(post.task, Tally())
         if not self._fetcher.cancelled:
             self._send(Left())
         while not self._fetcher.cancelled:

@@ -65,6 +65,10 @@ class Buffer:
     in_worker: bool = False
     in_loader: bool = False
 
+    @property
+    def is_free(self) -> bool:
+        return not (self.in_worker or self.in_loader)
+
     def leave_worker(self) -> None:
         self.in_worker = False
 
@@ -78,13 +82,15 @@ class Stock:
         self._batch = 0
         # A buffer that goes unused for this many batches is spare, or the user is keeping its batch.
         self._patience = prefetch_factor + 8
+        self.last_batch = 0  # Bytes.
+        self.is_lean = False  # Whether to keep no spare buffer.
 
     def has_descriptors(self) -> bool:
         return sum(buffer.unsent is not None for buffer in self._buffers.values()) < MOST_UNSENT
 
     def allocate(self, size: int) -> tuple[torch.UntypedStorage, Buffer]:
         capacity = 1 << (size - 1).bit_length()  # Ragged batches can share. Untouched pages cost nothing.
-        free = (b for b in self._buffers.values() if not (b.in_worker or b.in_loader))
+        free = (b for b in self._buffers.values() if b.is_free)
         buffer = next((b for b in free if len(b.mapping.view) == capacity), None) or self._make(
             capacity, size
         )
@@ -93,6 +99,9 @@ class Stock:
 
     def memory(self) -> int:
         return sum(buffer.touched for buffer in self._buffers.values())
+
+    def spare(self) -> int:
+        return sum(buffer.touched for buffer in self._buffers.values() if buffer.is_free)
 
     def addresses(self) -> set[int]:
         return {buffer.mapping.address for buffer in self._buffers.values()}
@@ -116,7 +125,12 @@ class Stock:
         for buffer in buffers:
             buffer.in_loader, buffer.unsent, buffer.used_at = True, None, self._batch
         self._batch += 1
-        dropped = [n for n, buffer in self._buffers.items() if self._batch - buffer.used_at > self._patience]
+        self.last_batch = sum(buffer.touched for buffer in buffers)
+        dropped = [
+            number
+            for number, buffer in self._buffers.items()
+            if self._batch - buffer.used_at > self._patience or (self.is_lean and buffer.is_free)
+        ]
         for number in dropped:
             if descriptor := self._buffers.pop(number).unsent:
                 descriptor.close()

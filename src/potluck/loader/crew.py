@@ -6,7 +6,6 @@ import pickle
 import socket
 import threading
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from typing import Any, Protocol
 from torch._utils import ExceptionWrapper
 
 from potluck.client.store import Ticket
-from potluck.loader import template, worker
+from potluck.loader import launching, template, worker
 from potluck.loader.buffers import Shelf
 from potluck.loader.deaths import Death
 from potluck.loader.orders import Answer, Brief, Freed, Hire, NewEpoch, Outcome, Task
@@ -91,7 +90,7 @@ class Crew:
         return os.getpid() == self._owner_pid
 
     def start(self, number: int, brief: Brief) -> None:
-        self._start(Hire(number, number, number, *self.epoch), brief)
+        self._start(worker.main, Hire(number, number, number, *self.epoch), [brief])
 
     def start_template(self, brief: Brief, tasks: socket.socket | None = None) -> None:
         # A module doesn't pickle, and the default start method is handed down anyway.
@@ -102,7 +101,7 @@ class Crew:
         """The key of a new worker in place of one that has been buried."""
         hire = Hire(key, key, key, *self.epoch)
         if not self._start_from_template(hire):
-            self._start(hire, brief)
+            self._start(worker.main, hire, [brief])
         return key
 
     def repost(self, spot: Spot, unanswered: list[Task]) -> None:
@@ -134,9 +133,10 @@ class Crew:
     def _slate(self, member: Member) -> Slate:
         return self.slates[member.number]
 
-    def _start(self, hire: Hire, brief: Brief) -> None:
+    def _start(self, main: Callable[..., None], hire: Hire, *arguments: object) -> None:
         self._wipe(hire)
-        self._enrol(hire, *self._launch(worker.main, hire, [brief]))
+        hire = hire._replace(is_tied=threading.current_thread() is threading.main_thread())
+        self._enrol(hire, *self._launch(main, hire, *arguments))
 
     def _start_from_template(self, hire: Hire) -> bool:
         if self._template is None or not self._template.is_usable:
@@ -165,22 +165,7 @@ class Crew:
         self._members[hire.serial] = Member(hire.serial, hire.number, process, wire)
 
     def _launch(self, main: Callable[..., None], *arguments: object) -> tuple[BaseProcess, Wire]:
-        """The process gets its end of the wire as a last argument."""
-        ours, theirs = socket.socketpair()
-        wire = Wire(ours).disowned_in_children()
-        with theirs:
-            process = self._context.Process(target=main, args=(*arguments, theirs), daemon=True)
-            try:
-                process.start()
-            except BaseException as error:
-                wire.close()
-                if isinstance(error, TypeError | AttributeError | pickle.PicklingError):
-                    warnings.warn(
-                        "Got pickle error when starting a worker. Under spawn and forkserver the dataset, "
-                        "collate_fn and worker_init_fn must pickle; under fork they need not.",
-                        stacklevel=2,
-                    )
-                raise
+        process, wire = launching.launch(self._context, main, *arguments)
         self._children.append(process)
         return process, wire
 
@@ -224,9 +209,7 @@ class Crew:
         self.slates.close()
         self._outcomes.clear()
         children, self._children = self._children, []
-        if busy := _join(children, patience_s):
-            with contextlib.suppress(RuntimeError):  # Python is exiting, and will end them itself.
-                threading.Thread(target=_reap, args=(busy,), name="potluck-reaper", daemon=True).start()
+        launching.see_off(children, patience_s)
 
     def _lose(self, member: Member) -> None:
         """Its process has ended. What it sent before that comes first."""
@@ -273,17 +256,3 @@ def _unpacked(answer: Answer, files: list[Descriptor], shelf: Shelf) -> Outcome:
         return Outcome(answer.number, answer.tally, error=value)
     fingerprint = answer.parcel.fingerprint
     return Outcome(answer.number, answer.tally, batch=value, samples=answer.samples, fingerprint=fingerprint)
-
-
-def _join(processes: list[BaseProcess], patience_s: float) -> list[BaseProcess]:
-    """Returns those that are still running."""
-    deadline = time.monotonic() + patience_s
-    for process in processes:
-        process.join(max(0, deadline - time.monotonic()))
-    return [process for process in processes if process.is_alive()]
-
-
-def _reap(processes: list[BaseProcess]) -> None:
-    for process in _join(processes, worker.GRACE_S):
-        process.kill()
-        process.join(worker.GRACE_S)

@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler, IterableDataset, SubsetRandomSa
 from potluck.client.job import Job
 from potluck.loader import reorder
 from potluck.loader.options import checked_on_error
-from potluck.loader.samples import Samples
+from potluck.loader.samples import Samples, length_of
 from potluck.loader.seeding import Seeder, Seeds, name_of
 from potluck.loader.spares import Reserve, Spares
 from potluck.loader.state import Place
@@ -62,7 +62,9 @@ class Epoch:
         self._ahead = tuned_depth or max(1, loader.num_workers * (loader.prefetch_factor or 0))
         self._shares_order = self.share in ("order", "all")
         self._seeds_samples = self._shares_order or tuned_depth is not None
-        self._size = max(samples.size, samples.length) or (_length(loader) if self._seeds_samples else 0)
+        self._size = max(samples.size, samples.length)
+        if self._seeds_samples and not self._size:
+            self._size = length_of(loader.dataset) or 0
         self._torch_luck = (
             base_seed,
             loader.num_workers,
@@ -155,10 +157,3 @@ class Epoch:
             return None
         numbers = self._samples.numbers(np.array(names, np.int64))
         return None if numbers is None else numbers.tolist()
-
-
-def _length(loader: Any) -> int:
-    try:
-        return len(loader.dataset)
-    except Exception:  # With a sampler of its own, a dataset needs no working length.
-        return 0

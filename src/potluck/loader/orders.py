@@ -68,6 +68,7 @@ class Hire(NamedTuple):
     seed_offset: int
     epoch: int
     ticket: Ticket | None
+    is_tied: bool = True  # Whether the thread that starts it lasts as long as its process.
 
 
 class Retire(NamedTuple):

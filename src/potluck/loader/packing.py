@@ -8,6 +8,7 @@ as one row of the whole dataset: only that part is sent.
 
 import io
 import pickle
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
@@ -25,6 +26,7 @@ SMALL = 16 << 10
 _LARGE = 1 << 20
 _LONGEST_PICKLE = 48 << 10  # Several answers must fit the socket, or a worker would wait for a busy trainer.
 _ALIGNMENT = 64
+_SHM_MARGIN = 8  # Other workers are about to do the same.
 _WASTE = 256 << 10  # A tensor is a mere view if its storage exceeds this, and four times its own size.
 
 
@@ -76,6 +78,16 @@ def _tensor(storage: torch.UntypedStorage, dtype: torch.dtype, *geometry: Any) -
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *geometry)
 
 
+def _moves_to_dev_shm(storage: torch.UntypedStorage) -> bool:
+    """From there it is sent with no further copy. Some builds of torch end in a bus error if it is full."""
+    try:
+        if not storage.is_shared() and shutil.disk_usage("/dev/shm").free > _SHM_MARGIN * storage.nbytes():
+            storage.share_memory_()
+    except (OSError, RuntimeError):
+        return False
+    return storage.is_shared()
+
+
 class _Packer(ForkingPickler):
     """Leaves to torch's own reducers whatever isn't plain memory on the CPU."""
 
@@ -125,6 +137,9 @@ class _Packer(ForkingPickler):
         if plain and size <= most:
             part = _Span(storage, start, size)
             return _tensor, (part, tensor.dtype, 0, tuple(tensor.shape), tensor.stride())
+        if not _moves_to_dev_shm(storage):
+            self._uncut.add(storage.data_ptr())
+            return self._reduce_tensor(tensor)
         self._left_to_torch.add(storage)
         self.has_handles = True
         return NotImplemented

@@ -20,6 +20,7 @@ from potluck.loader.schedule import Schedule
 from potluck.loader.slates import Slates
 from potluck.loader.transfer import Transfer
 from potluck.loader.worker import GRACE_S
+from potluck.machine import forks
 from potluck.seams.warming import warm_up
 
 
@@ -174,6 +175,10 @@ class ParallelIterator(BaseIterator):
 
     def _receive(self) -> None:
         """A worker that is in one place for the second half of a timeout is taken to be stuck."""
+        owed = self._recovery.owed
+        awaited = self._crew.slates.awaited = next(iter(owed)) if owed else self._schedule.oldest
+        if awaited < self._first_task:  # The batches of an abandoned epoch are dropped as they come.
+            self._crew.return_buffers()
         if self._hear(self._timeout / 2 or None) is None:
             spots = self._crew.spots()
             if self._hear(self._timeout / 2) is None:
@@ -188,9 +193,16 @@ class ParallelIterator(BaseIterator):
         if not outcome.is_loss:
             if self._recovery.accept(outcome, mark):
                 self._file(outcome)
-        elif self._is_missed(outcome.worker) and (given_up := self._recovery.mend(outcome.worker, mark)):
-            self._file(given_up)
+        elif self._is_missed(outcome.worker):
+            forks.disown_in_children(self)
+            if given_up := self._recovery.mend(outcome.worker, mark):
+                self._file(given_up)
         return outcome
+
+    def disown(self) -> None:
+        """A replacement would keep the prefetched batches for life. It must not free those of a device."""
+        if not self._pinners:
+            self._schedule.drop_results()
 
     def _is_missed(self, worker: int) -> bool:
         return self._persistent or not self._recipe.is_stream or self._schedule.has_turns(worker)

@@ -15,6 +15,7 @@ from potluck.loader.options import is_tuned
 from potluck.loader.progress import Progress
 from potluck.loader.reader import generators_of, load_sampler
 from potluck.loader.reorder import sampler_of
+from potluck.loader.samples import length_of
 from potluck.loader.state import Opening, Shape, State, from_dict, to_dict
 from potluck.machine.notices import say_once
 from potluck.protocol.messages import Round
@@ -87,7 +88,7 @@ def _shape_of(loader: Any) -> Shape:
     distributed = dist.is_available() and dist.is_initialized()
     size = getattr(loader.batch_sampler, "batch_size", None)
     return Shape(
-        length=_length(loader.dataset),
+        length=length_of(loader.dataset),
         batch_size=size if type(size) is int else None,
         drop_last=bool(getattr(loader.batch_sampler, "drop_last", False)),
         is_stream=isinstance(loader.dataset, IterableDataset),
@@ -96,13 +97,6 @@ def _shape_of(loader: Any) -> Shape:
         rank=dist.get_rank() if distributed else 0,
         workers=None if is_tuned(loader) else int(loader.num_workers),
     )
-
-
-def _length(dataset: Any) -> int | None:
-    try:
-        return len(dataset)
-    except Exception:  # Streams need none, nor do datasets with a sampler of their own.
-        return None
 
 
 def _fitted(state: State, shape: Shape) -> State:

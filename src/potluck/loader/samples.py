@@ -23,7 +23,7 @@ _LONGEST = 1 << 60  # An endless dataset may claim any length, and messages can'
 class _Base:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.size = _length(dataset)
+        self.size = _size(dataset)
         lists = [items for items in getattr(dataset, "__dict__", {}).values() if type(items) in (list, tuple)]
         files: Any = max(
             (items for items in lists if items and _is_file(items[0])),
@@ -56,7 +56,7 @@ class Samples:
         for name in sorted(set(names.values())):
             starts[name], self.size = self.size, self.size + name[1]
         self._starts = {n: starts[name] for n, name in names.items()}
-        self.length = self._bases[id(dataset)].size if id(dataset) in self._bases else _length(dataset)
+        self.length = self._bases[id(dataset)].size if id(dataset) in self._bases else _size(dataset)
         known = [paths for paths, _, _ in starts if paths]
         self.hint = f"{self.size}:{known[0] if len(known) == 1 else _digest(known) if known else ''}"
 
@@ -112,11 +112,15 @@ def _bases(dataset: Any) -> list[Any]:
     return bases
 
 
-def _length(dataset: Any) -> int:
+def length_of(items: Any) -> int | None:
     try:
-        return 0 if isinstance(dataset, IterableDataset) else min(len(dataset), _LONGEST)
-    except Exception:  # With a sampler of its own, a dataset needs no working length.
-        return 0
+        return len(items)
+    except Exception:  # Streams need no working length, nor do samplers, or datasets that have their own.
+        return None
+
+
+def _size(dataset: Any) -> int:
+    return 0 if isinstance(dataset, IterableDataset) else min(length_of(dataset) or 0, _LONGEST)
 
 
 def _digest(value: object) -> str:

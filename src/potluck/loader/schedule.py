@@ -30,6 +30,13 @@ class Schedule(Generic[Result]):
     def in_flight(self) -> int:
         return len(self._worker_of)
 
+    @property
+    def oldest(self) -> int:
+        return next(iter(self._worker_of))
+
+    def drop_results(self) -> None:
+        self._results.clear()
+
     def has_turns(self, worker: int) -> bool:
         return worker in self._turns
 

@@ -190,9 +190,7 @@ class _Server:
 
 def _become_worker(hire: Hire, briefs: list[Brief], tasks: socket.socket | None, sock: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    with contextlib.suppress(KeyboardInterrupt):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        if tasks is None:
-            worker.main(hire, briefs, sock)
-        else:
-            auto_worker.main(hire, briefs, tasks, sock)
+    if tasks is None:
+        worker.main(hire, briefs, sock)
+    else:
+        auto_worker.main(hire, briefs, tasks, sock)

@@ -8,6 +8,7 @@ import os
 import pickle
 import queue
 import random
+import signal
 import socket
 import sys
 import threading
@@ -22,6 +23,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
 
+from potluck.loader import thrift
 from potluck.loader.buffers import Stock
 from potluck.loader.failures import NotedError
 from potluck.loader.fetcher import Cancelled, Fetcher
@@ -31,7 +33,7 @@ from potluck.loader.packing import Parcel, pack
 from potluck.loader.slates import IDLE, WHOLE
 from potluck.loader.stacking import Stacker
 from potluck.machine.forks import Descriptor
-from potluck.machine.linux import keep_freed_memory, process_descriptor
+from potluck.machine.linux import die_with_parent, keep_freed_memory, process_descriptor
 from potluck.machine.memory import anonymous_memory
 from potluck.protocol.wire import Wire, wait
 from potluck.seams import collate
@@ -42,22 +44,27 @@ Order = Task | NewEpoch | Restore | Retire
 GRACE_S = 5.0  # To finish the sample in hand, which may be writing a file. torch allows the same.
 _WATCH_S = 0.2
 _RETRY_S = 0.01
+_THRIFT_S = 0.003
 
 
 def main(hire: Hire, briefs: list[Brief], sock: socket.socket) -> None:
     """The brief comes in a list so that the process object doesn't keep the dataset alive to the very end."""
-    with working():
+    with working(hire):
         Worker(hire, briefs.pop(), Wire(sock).disowned_in_children()).run()
 
 
 @contextlib.contextmanager
-def working() -> Iterator[None]:
+def working(hire: Hire) -> Iterator[None]:
     gc.freeze()  # Collecting would visit, and so copy, every page of objects inherited from the trainer.
+    if hire.is_tied:  # Its listener can't act while a sample holds the interpreter's lock.
+        die_with_parent()
     try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         yield
     except (KeyboardInterrupt, Cancelled):
         pass
     finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         torch_worker._worker_info = None
 
 
@@ -97,13 +104,18 @@ class Worker:
 
     def _serve(self) -> None:
         self._set_up()
+        purse = thrift.Thrift(self._stock, self._brief.slates, self._brief.worker_count)
         while (order := self._inbox.get()) is not None and not self._fetcher.cancelled:
             if isinstance(order, NewEpoch):
                 self._start_epoch(order)
             elif isinstance(order, Restore):
                 self._restore(order.mark)
             elif isinstance(order, Task) and not self._ran_dry:
-                self._answer(order)
+                tally = Tally()
+                while purse.must_wait(order.number) and not self._fetcher.cancelled:
+                    tally.warn(thrift.NOTICE)
+                    time.sleep(_THRIFT_S)
+                self._answer(order, tally)
 
     def _set_up(self) -> None:
         brief, seed_offset = self._brief, self._seed_offset
@@ -157,9 +169,9 @@ class Worker:
         if seed is not None:
             apply_random_seed(self._brief.dataset, torch.Generator().manual_seed(seed))
 
-    def _answer(self, task: Task) -> None:
+    def _answer(self, task: Task, tally: Tally) -> None:
         self._slate.note(task.number, WHOLE)
-        tally, error = Tally(), self._start_error
+        error = self._start_error
         parcel: Parcel | None = None
         files: list[Descriptor] = []
         samples, seeds, self._fetcher.rescue = 0, None, None

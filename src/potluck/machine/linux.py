@@ -19,6 +19,7 @@ _MFD_CLOEXEC = 1
 _FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _SYS_PIDFD_OPEN = 434
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
 
 # Making a huge page takes about a millisecond. Far longer means that the kernel had to compact memory.
 _SLOW_HUGE_PAGE_S = 0.02
@@ -90,6 +91,11 @@ def process_descriptor(pid: int) -> int | None:
     """A descriptor that turns readable when the process ends, or None where the kernel gives none."""
     fd: int = _libc().syscall(_SYS_PIDFD_OPEN, pid, 0)
     return fd if fd >= 0 else None
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when the *thread* that started it ends."""
+    _libc().prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
 
 
 def keep_freed_memory() -> None:

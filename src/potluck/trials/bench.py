@@ -17,6 +17,7 @@ from typing import Any
 from potluck.client import control
 from potluck.client.home import Home
 from potluck.loader import DataLoader
+from potluck.loader.samples import length_of
 from potluck.machine.memory import memory_limit
 from potluck.trials import copies
 from potluck.trials.measure import Plan
@@ -41,7 +42,7 @@ class Bench:
         self._pool: Home | None = None
         self._window: int | None = None
         self._cursor = 0
-        self.epoch_batches = None if copies.is_stream(loader) else _length(loader._index_sampler)
+        self.epoch_batches = None if copies.is_stream(loader) else length_of(loader._index_sampler)
         self.growth: dict[Setting, float] = {}
         self.needs_workers: str | None = None  # How the loader failed without them.
 
@@ -114,7 +115,7 @@ class Bench:
 
     def _distinct_batches(self) -> int | None:
         """Fewer than an epoch's where the sampler repeats the dataset, or never ends."""
-        if copies.is_stream(self._loader) or not (samples := _length(self._loader.dataset)):
+        if copies.is_stream(self._loader) or not (samples := length_of(self._loader.dataset)):
             return self.epoch_batches
         return min(math.ceil(samples / self.batch_samples), self.epoch_batches or samples)
 
@@ -173,10 +174,3 @@ def nothing_fits(trial: Trial) -> TrialError:
         f"Even with num_workers={trial.num_workers} the loader nears the limit on {trial.stopped}. "
         "Lower batch_size, or raise the limit."
     )
-
-
-def _length(items: Any) -> int | None:
-    try:
-        return len(items)
-    except (TypeError, NotImplementedError):
-        return None
