@@ -10,11 +10,23 @@ from potluck.client.link import NO_SERVER, Link
 from potluck.protocol import messages as m
 
 _ANSWER_S = 5.0
+_GONE = (*NO_SERVER, ConnectionResetError, BrokenPipeError)
 
 
 def status(home: Home) -> m.Status | None:
     """None if no server is running."""
     return _ask(home, m.AskStatus())
+
+
+def profiles(home: Home) -> list[m.Profiled]:
+    """Of the jobs that are running or have lately ended, by number."""
+    found: list[m.Profiled] = []
+    with contextlib.suppress(*_GONE), contextlib.closing(Link(home)) as link:
+        while isinstance(
+            one := _answer(home, link, m.AskProfile(found[-1].number if found else 0)), m.Profiled
+        ):
+            found.append(one)
+    return found
 
 
 def stop(home: Home) -> m.Status | None:
@@ -32,10 +44,14 @@ def stop(home: Home) -> m.Status | None:
 def _ask(home: Home, request: m.AskStatus | m.Stop) -> m.Status | None:
     try:
         with contextlib.closing(Link(home)) as link:
-            link.send(request)
-            answer = link.receive(_ANSWER_S)
-    except (*NO_SERVER, ConnectionResetError, BrokenPipeError):
+            answer = _answer(home, link, request)
+    except _GONE:
         return None
-    if answer is None or not isinstance(answer[0], m.Status):
+    return answer if isinstance(answer, m.Status) else None
+
+
+def _answer(home: Home, link: Link, request: m.Request) -> m.Reply:
+    link.send(request)
+    if (answer := link.receive(_ANSWER_S)) is None:
         raise TimeoutError(f"the server at {home.path('sock')} is not answering; it may be paused")
     return answer[0]

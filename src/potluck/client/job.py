@@ -17,6 +17,7 @@ from potluck.client.store import Ticket
 from potluck.machine.memory import available_memory
 from potluck.machine.sizes import Size
 from potluck.protocol import messages as m
+from potluck.protocol.profile import Profile
 
 DEFAULT_MEMORY = Size(25, percent=True)
 
@@ -131,6 +132,11 @@ class Job:
                 and time.monotonic() >= max(self._rejoin_at, self._retry_at)
             ):
                 self._rejoin(self._epoch)
+
+    def describe(self, profile: Profile) -> None:
+        with self._minding_loss():
+            if link := self._link:
+                link.report(profile)
 
     def finish_epoch(self) -> None:
         if self._unannounced:

@@ -12,6 +12,7 @@ from potluck.client.home import Home
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import is_paused
 from potluck.protocol import messages as m
+from potluck.protocol.profile import Profile
 from potluck.protocol.wire import Wire, peer_of, wait
 
 NO_SERVER = (FileNotFoundError, ConnectionRefusedError)
@@ -49,7 +50,7 @@ class Link:
         while self._wire.unsent and time.monotonic() < deadline and not is_paused(self._server_pid):
             self._wire.drain(_GLANCE_S)
 
-    def report(self, report: m.Report | m.Survey | m.Demand) -> None:
+    def report(self, report: m.Report | m.Survey | m.Demand | Profile) -> None:
         """Reports that a stopped server would leave piling up are dropped."""
         if self._wire.unsent < _MOST_UNSENT:
             self.send(report)

@@ -1,5 +1,6 @@
 """A loader's totals, and its job on the server."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from potluck.client.store import Ticket
 from potluck.loader.epoch import Epoch, Seed
 from potluck.loader.explain import Explanation, explain, merge
 from potluck.loader.failures import Losses
+from potluck.loader.journal import Journal
 from potluck.loader.options import checked_device, checked_share, is_tuned
 from potluck.loader.progress import Progress
 from potluck.loader.samples import Samples
@@ -18,8 +20,11 @@ from potluck.loader.transfer import Transfer, resolved
 from potluck.machine import forks
 from potluck.machine.notices import say_once
 from potluck.machine.sizes import Size
+from potluck.protocol.profile import Profile
 from potluck.steps.surveyor import Streak
 from potluck.steps.tally import Note, Tally
+
+_TICK_S, _PROFILE_S = 0.25, 1.0
 
 
 class Account:
@@ -43,6 +48,11 @@ class Account:
         self.losses = Losses()
         self.samples = self.replaced = 0
         self.waited_s = 0.0
+        self.journal = Journal(self.tally, self.losses)
+        self.delivered_at = self._tick_at = self._profile_at = 0.0
+        self._counted = 0  # The samples that the job knows of.
+        self._share = "none"
+        self._fixed: tuple[int, int] | None = (0, 0)  # The epoch's workers and prefetch, unless tuned.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Account, (self._home, self._memory)
@@ -83,6 +93,10 @@ class Account:
         seed = self.seed = self.seed or Seed(base_seed)
         seed.epoch += 1
         samples = self._samples or Samples(())
+        self._advance()
+        self.journal.begin_epoch(loader, samples.length)
+        self._share, self._tick_at = share, 0.0
+        self._fixed = None if tuned else (int(loader.num_workers), int(loader.prefetch_factor or 0))
         tuned_depth = self.steering(loader).controller.depth if tuned else None
         epoch = Epoch(loader, share, samples, seed, base_seed, rank, tuned_depth)
         self._keeps_order, self._outdated = epoch.keeps_order, True
@@ -115,6 +129,8 @@ class Account:
 
     def add(self, tally: Tally) -> None:
         self.tally.add(tally)
+        if tally.timing:
+            self.journal.add(tally.timing)
         if tally.chains:
             self._chains, self._outdated = merge(self._chains, tally.chains, self._outdated), False
         for text in tally.warnings:
@@ -122,9 +138,38 @@ class Account:
 
     def count(self, samples: int) -> None:
         self.samples += samples
-        if job := self._job:
-            job.count(samples)
+        self.delivered_at = now = time.monotonic()
+        if now >= self._tick_at:
+            self._tick(now, describes=now >= self._profile_at)
 
     def finish_epoch(self) -> None:
+        self.delivered_at = now = time.monotonic()
+        self._tick(now, describes=True)
         if job := self._job:
             job.finish_epoch()
+
+    def profile(self) -> Profile | None:
+        """None before its first epoch in this process."""
+        if not self.journal.has_begun:
+            return None
+        self._advance()
+        facts = {"share": self._share, "is_pooled": self._pooled, "prefetch_factor": self._at_work()[1]}
+        return self.journal.profile(self._chains.values(), **facts)
+
+    def _at_work(self) -> tuple[int, int]:
+        if self._fixed is None and self._steering:
+            return self._steering.workers, self._steering.controller.prefetch
+        return self._fixed or (0, 0)
+
+    def _advance(self) -> None:
+        self.journal.advance(self.delivered_at, self.samples, self.waited_s, self._at_work()[0])
+
+    def _tick(self, now: float, describes: bool) -> None:
+        self._advance()
+        if job := self._job:
+            job.count(self.samples - self._counted)
+        self._counted = self.samples
+        self._tick_at = time.monotonic() + _TICK_S
+        if job and describes and (profile := self.profile()):
+            job.describe(profile)
+            self._profile_at = now + _PROFILE_S

@@ -120,6 +120,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             prefetch_factor=prefetch_factor,
             waited_s=account.waited_s,
             left_alone=dict(tally.left_alone),
+            elapsed_s=account.journal.seconds(account.delivered_at),
         )
 
     def state_dict(self) -> dict[str, Any]:

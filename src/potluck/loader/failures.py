@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 from torch._utils import ExceptionWrapper
 
 from potluck.loader.seeding import plain
+from potluck.protocol.profile import MOST_LISTED
 
 MOST_FAILURES, _MOST_SHARE = 100, 0.05
 _MOST_REMEMBERED = 100_000
@@ -92,6 +93,7 @@ class Losses:
     def __init__(self) -> None:
         self.skipped = 0
         self._logged: set[str] = set()
+        self.listed: list[Failure] = []  # The first few, for a report.
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
@@ -120,4 +122,6 @@ class Losses:
     def _log(self, failure: Failure) -> None:
         if failure.sample not in self._logged and len(self._logged) < _MOST_REMEMBERED:
             self._logged.add(failure.sample)
+            if len(self.listed) < MOST_LISTED:
+                self.listed.append(failure)
             logging.getLogger("potluck").warning("potluck: skipped %s: %s", failure.sample, failure.cause)

@@ -20,6 +20,7 @@ from potluck.loader.seeding import Seeds, seed_all, seed_torch
 from potluck.loader.slates import WHOLE
 from potluck.loader.spares import Spares
 from potluck.loader.stacking import Stacker
+from potluck.loader.timing import Clock
 from potluck.protocol.messages import Report
 from potluck.seams import collate, gather, patches
 from potluck.seams.datasets import opens_plainly, sealed_chains
@@ -58,6 +59,7 @@ class Fetcher:
         self.trail = Trail(dataset)
         self.rescue: Rescue | None = None  # The last batch's, if a sample raised.
         self._may_be_spent = False
+        self.clock = Clock(owns_process=stacker is not None)
         self._gathers = recipe.batched and type(gather.base_of(dataset)) is TensorDataset
 
     @property
@@ -207,7 +209,7 @@ class Fetcher:
             return dataset[_within(subsets, index)]
 
         samples, at = [], self.place
-        for place, index in enumerate(indices):
+        for place, index in enumerate(self.clock.each(indices, fetch)):
             at[0] = place
             if self.cancelled:
                 raise Cancelled
@@ -274,7 +276,7 @@ class Fetcher:
             return self._next_item(fetch)
         samples = []
         try:
-            for _ in places:
+            for _ in self.clock.each(places, fetch):
                 if self.cancelled:
                     raise Cancelled
                 samples.append(self._next_item(fetch))

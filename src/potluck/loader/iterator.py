@@ -125,6 +125,7 @@ class BaseIterator:
         if self._generators:
             restore(self._generators, generators_of(loader))
         account.progress, account.resumption = self._progress, None
+        account.journal.start(self._progress)
         self._resumption = self._place = self._generators = None
 
     def _finish_epoch(self) -> None:

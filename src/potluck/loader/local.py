@@ -31,7 +31,8 @@ class LocalIterator(BaseIterator):
             self._progress.trail = self._fetcher.trail
 
     def _next_batch(self) -> tuple[Any, int]:
-        tally = Tally()
+        tally, samples, clock = Tally(), 0, self._fetcher.clock
+        clock.start()
         try:
             batch, samples = self._fetch(tally)
         except StopIteration:
@@ -39,6 +40,8 @@ class LocalIterator(BaseIterator):
             self._finish_epoch()
             raise
         finally:
+            if clock.is_running:
+                tally.timing = clock.stop(samples)
             self._account.add(tally)
         if self._transfer and self._transfer.runs_ahead:
             return self._transfer.carry(batch), samples

@@ -1,5 +1,7 @@
 """What a loader has done."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 
@@ -21,3 +23,20 @@ class Stats:
     waited_s: float  # Time that the caller spent waiting for batches.
     left_alone: dict[str, int]  # How often the libraries' own code ran, by step and reason.
     workers_replaced: int = 0  # Workers that died or got stuck, and whose batches another made.
+    elapsed_s: float = 0.0  # Time within epochs, each from its start to its latest batch.
+
+    def as_dict(self, prefix: str = "") -> dict[str, float]:
+        """Only numbers, under names that any logger accepts. `dict(stats)` is the same with no prefix."""
+        numbers = {
+            name: 0 if value is None else value for name, value in vars(self).items() if name != "left_alone"
+        }
+        numbers["samples_per_s"] = self.samples / self.elapsed_s if self.elapsed_s else 0.0
+        numbers["waited_share"] = min(self.waited_s / self.elapsed_s, 1.0) if self.elapsed_s else 0.0
+        numbers["left_alone"] = sum(self.left_alone.values())
+        for label, count in self.left_alone.items():
+            name = "left_alone/" + re.sub(r"\W+", "_", label.partition(": ")[0], flags=re.ASCII).strip("_")
+            numbers[name] = numbers.get(name, 0) + count
+        return {prefix + name: value for name, value in numbers.items()}
+
+    def __iter__(self) -> Iterator[tuple[str, float]]:
+        return iter(self.as_dict().items())

@@ -175,6 +175,7 @@ class Worker:
         parcel: Parcel | None = None
         files: list[Descriptor] = []
         samples, seeds, self._fetcher.rescue = 0, None, None
+        self._fetcher.clock.start()
         try:
             if error is None:
                 indices, seeds, spares = pickle.loads(task.indices)
@@ -184,6 +185,8 @@ class Worker:
         except Exception as raised:
             self._ran_dry = isinstance(raised, StopIteration) and self._brief.recipe.is_stream
             error = None if self._ran_dry else NotedError(self._where, self._fetcher.note)
+        if self._fetcher.clock.is_running:
+            tally.timing = self._fetcher.clock.stop(samples)
         if error is not None:
             parcel, files = self._pack_error(error)
         if skips := self._fetcher.skips:

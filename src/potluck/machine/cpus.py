@@ -1,5 +1,6 @@
 """How many CPUs this process may use, and how a thread has spent its time."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -30,6 +31,17 @@ def queued_s() -> float | None:
     except (OSError, ValueError):
         return None
     return queued_ns / 1e9 if slices else None
+
+
+def idle_s() -> float:
+    """How long the allowed CPUs have been idle in all, or 0 if the kernel doesn't say."""
+    names = {b"cpu%d" % number for number in allowed_cpus()}
+    try:
+        with open("/proc/stat", "rb") as file:
+            rows = [line.split() for line in itertools.takewhile(lambda line: line.startswith(b"cpu"), file)]
+        return sum(int(row[4]) + int(row[5]) for row in rows if row[0] in names) / os.sysconf("SC_CLK_TCK")
+    except (OSError, ValueError, IndexError):
+        return 0.0
 
 
 def _quota(group: Cgroup) -> float | None:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from potluck.protocol.profile import Profile
 from potluck.protocol.survey import MOST_CHAINS, Chain, NodeId, Plan
 from potluck.protocol.wire import ProtocolError
 
@@ -126,6 +127,12 @@ class AskStatus(Message, frozen=True):
     pass
 
 
+class AskProfile(Message, frozen=True):
+    """Answered with the next job's `Profiled`, or with `Noted` after the last."""
+
+    after: Count  # A job's number.
+
+
 class Stop(Message, frozen=True):
     """Answered with a last `Status`."""
 
@@ -183,6 +190,13 @@ class Refused(Message, frozen=True):
     room: Count  # The largest request that could be met just now.
 
 
+class Profiled(Message, frozen=True):
+    number: int  # The job's.
+    profile: Profile
+    age_s: float
+    ended: bool
+
+
 class JobStatus(msgspec.Struct):
     number: int
     pid: int
@@ -229,6 +243,8 @@ Request = (
     | Demand
     | Borrow
     | Trouble
+    | Profile
+    | AskProfile
     | AskStatus
     | Stop
 )
@@ -245,6 +261,7 @@ Reply = (
     | Lent
     | Refused
     | Trouble
+    | Profiled
     | Status
 )
 

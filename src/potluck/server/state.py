@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from potluck.machine.cgroups import MACHINE, Room
 from potluck.protocol import messages as m
+from potluck.protocol.profile import Profile
 from potluck.protocol.survey import Plan
 from potluck.protocol.wire import ProtocolError
 from potluck.server.budget import Segment
@@ -15,6 +16,7 @@ from potluck.server.claims import Claims
 from potluck.server.dataset import Job
 from potluck.server.lender import Lender
 from potluck.server.pressure import Payers
+from potluck.server.profiles import Profiles
 from potluck.server.registry import Registry
 
 _LONGEST_COMMAND = 200
@@ -35,6 +37,7 @@ class State:
         self._loaders: dict[str, Peer] = {}
         self._workers: defaultdict[str, list[Peer]] = defaultdict(list)
         self._claims = Claims()
+        self._profiles = Profiles()
         self._writers = 0
         self._job_numbers = itertools.count(1)
         self._decoded = self._reused = 0
@@ -52,6 +55,8 @@ class State:
             case m.Stop(), _:
                 self._news += [(loader, m.Farewell()) for loader in self._loaders.values()]
                 return self._status(now)
+            case m.AskProfile(number), _:
+                return self._profiles.after(number, now)
             case m.Join() as join, None if join.job not in self._loaders:
                 return self._join(peer, join, now)
             case m.Attach() as attach, None:
@@ -90,6 +95,7 @@ class State:
                 del self._workers[peer.role.job]
         elif isinstance(peer.role, m.Join):
             del self._loaders[peer.role.job]
+            self._profiles.end(self._registry.jobs[peer.role.job].status.number)
             self._registry.leave(peer.role.job)
             self._claims.drop(peer.role.job)
         if not self.in_use:
@@ -104,6 +110,8 @@ class State:
                 self._count(job, request, now)
                 if advice := registry.advice_for(job):
                     self._news.append((peer, advice))
+            case Profile():
+                self._profiles.note(registry.jobs[job].status.number, request, now)
             case m.Demand():
                 self._news.append((peer, self._claims.grant(job, request, now)))
             case m.OrderPart():

@@ -14,6 +14,7 @@ class Lap:
     no_kernel: str | None
     size: int
     cost_s: float
+    blocked_s: float = 0.0
 
 
 class Meter:
@@ -21,14 +22,22 @@ class Meter:
         self.laps: list[Lap] = []
         self._fused: list[Lap] = []  # Those whose kernel has yet to run.
         self._began = 0.0
+        self._awake: tuple[float, int] | None = None  # The clock and the thread's sleeps, as a step began.
 
     def start(self) -> None:
+        self._awake = time.perf_counter(), _sleeps()
         self._began = time.thread_time()
 
+    def exclude(self, decode_s: float) -> None:
+        """A step that is the first to touch an image is not to blame for reading and decoding it."""
+        self._began, self._awake = self._began + decode_s, None
+
     def stop(self, name: str, no_kernel: str | None, size: int) -> None:
-        self.laps.append(Lap(name, no_kernel, size, self._lap()))
+        self.laps.append(lap := Lap(name, no_kernel, size, self._lap()))
         if no_kernel is None:
-            self._fused.append(self.laps[-1])
+            self._fused.append(lap)
+        elif self._awake and _sleeps() > self._awake[1]:
+            lap.blocked_s = max(time.perf_counter() - self._awake[0] - lap.cost_s, 0.0)
 
     def stop_kernel(self) -> None:
         """One kernel does several steps. Its time goes to the resize, which takes most of it."""
@@ -38,7 +47,13 @@ class Meter:
 
     def _lap(self) -> float:
         began, self._began = self._began, time.thread_time()
-        return self._began - began
+        return max(self._began - began, 0.0)
+
+
+def _sleeps() -> int:
+    import resource  # Windows has none, and runs no chains of ours.
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def size_of(value: object) -> int:

@@ -31,6 +31,7 @@ class _Record:
     not_shared: str | None = None
     marked: bool = False
     costs: deque[float] = field(default_factory=lambda: deque(maxlen=31))
+    blocked: deque[float] = field(default_factory=lambda: deque(maxlen=31))
     timings: int = 0
     sizes: int = 0
     total_size: int = 0
@@ -62,6 +63,7 @@ class Surveyor:
         self._records: dict[bytes, _Record] = {}
         self._chains: dict[bytes, list[bytes]] = {}  # By their last node.
         self._runs = 0
+        self._meter: Meter | None = None  # Of the run in hand.
         self.changed = False
         self.streaks = {} if streaks is None else streaks  # By decoder. They may be an earlier epoch's.
         for name in [name for name, streak in self.streaks.items() if not streak.lasts]:
@@ -70,7 +72,8 @@ class Surveyor:
     def meter(self) -> Meter | None:
         """For the runs that are to be timed."""
         self._runs += 1
-        return Meter() if _is_due(self._runs) else None
+        self._meter = Meter() if _is_due(self._runs) else None
+        return self._meter
 
     def lets_pass(self) -> bool:
         """Whether the next run may go by unseen. If it does, `meter` must still count it."""
@@ -78,9 +81,9 @@ class Surveyor:
 
     def times_decode(self) -> bool:
         """Reading a thread's clock is a system call, and one at which the thread tends to lose its core."""
-        return (
-            DECODE not in self._records or _is_due(self._records[DECODE].timings + 1) or not self.lets_pass()
-        )
+        if self._meter or DECODE not in self._records:
+            return True
+        return _is_due(self._records[DECODE].timings + 1) or not self.lets_pass()
 
     def times(self, node: bytes) -> bool:
         """For a node that is in no chain but its own."""
@@ -97,6 +100,8 @@ class Surveyor:
     def note_decode(self, cost_s: float | None, size: int) -> None:
         record = self._records.get(DECODE) or self._records.setdefault(DECODE, _Record("decode", "fixed"))
         record.add(cost_s, size)
+        if self._meter and cost_s:
+            self._meter.exclude(cost_s)
         self.changed |= _is_due(record.sizes)
 
     def note_marked(
@@ -112,7 +117,7 @@ class Surveyor:
 
     def note_run(self, route: Route, keyed: bool, skipped: int, laps: list[Lap]) -> bool:
         """`laps` are those of the steps after the `skipped` ones. Returns whether the chain is new."""
-        keyed = keyed and DECODE in self._records
+        keyed, self._meter = keyed and DECODE in self._records, None
         if not keyed and self._has_keyed_chain():
             return False  # The odd greyscale photo, which was converted on the way.
         nodes = [DECODE, *(stop.node for stop in route.stops)] if keyed else []
@@ -150,6 +155,7 @@ class Surveyor:
             if lap:
                 record.no_kernel = lap.no_kernel
                 record.add(lap.cost_s, lap.size)
+                record.blocked.append(lap.blocked_s)
 
     def _note(self, node: bytes, plan: Plan | None) -> Note:
         record = self._records[node]
@@ -162,7 +168,8 @@ class Surveyor:
             not plan.withhold_decodes if node == DECODE else record.kind == "marked" or node in plan.publish
         )
         step = Step(node, name, record.kind, cost_us, record.size)
-        return Note(step, record.no_kernel, record.not_shared, published, record.marked)
+        blocked_us = statistics.median_low(record.blocked or [0.0]) * 1e6
+        return Note(step, record.no_kernel, record.not_shared, published, record.marked, blocked_us)
 
     def _has_keyed_chain(self) -> bool:
         return any(chain[0] == DECODE for chain in self._chains.values())

@@ -15,6 +15,17 @@ class Note(NamedTuple):
     not_shared: str | None  # Why not, if its results can't be.
     published: bool
     marked: bool
+    blocked_us: float = 0.0  # For each run, asleep or waiting for something.
+
+
+class Timing(NamedTuple):
+    """What making a batch took. It also stands for the untimed ones before it."""
+
+    samples: int
+    cpu_s: float
+    blocked_s: float
+    queued_s: float
+    slowest: tuple[float, str, str] | None  # A sample's seconds, name and file.
 
 
 @dataclass
@@ -25,6 +36,7 @@ class Tally:
     reordered: int = 0
     computed: int = 0
     rechecked: int = 0
+    timing: Timing | None = None
     left_alone: Counter[str] = field(default_factory=Counter)
     hits: Counter[bytes] = field(default_factory=Counter)  # Values taken from the pool, by node.
     warnings: set[str] = field(default_factory=set)

@@ -1,0 +1,101 @@
+"""Where one loader's time has gone: all that `potluck top`, a report and a verdict are made from."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+MOST_MOMENTS = 240
+MOST_STEPS = 128
+MOST_LISTED = 20  # Of the slowest samples, and of the skipped ones.
+
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
+Number = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+
+
+class Moment(msgspec.Struct, frozen=True, array_like=True):
+    """Totals so far, with the epoch and the workers of that moment."""
+
+    at: Amount  # Seconds since the first epoch began.
+    seconds: Amount  # Those of them that were within epochs.
+    samples: Number
+    waited_s: Amount
+    workers: Number
+    epoch: Number
+
+
+class Stretch(msgspec.Struct, frozen=True):
+    """Totals over some epochs in a row."""
+
+    first_epoch: Number = 1
+    epochs: Number = 0
+    batches: Number = 0
+    samples: Number = 0
+    seconds: Amount = 0.0
+    waited_s: Amount = 0.0  # Of `seconds`.
+    start_s: Amount = 0.0  # Of `waited_s`: starting workers, and each epoch's first batch.
+    decoded: Number = 0
+    reused: Number = 0
+    # Means over `seconds`.
+    workers: Amount = 0.0
+    trainer_cpus: Amount = 0.0  # Kept busy by the loader's own process.
+    idle_cpus: Amount = 0.0  # Among those that it may use.
+    # Means for making one sample.
+    cpu_s: Amount = 0.0
+    blocked_s: Amount = 0.0  # Off the CPU and not for one: storage, locks, sleep.
+    queued_s: Amount = 0.0  # Ready to run, with no CPU free.
+
+
+class Cost(msgspec.Struct, frozen=True):
+    """One step, over the stretch."""
+
+    node: str  # Equal in loaders that have the same steps up to here.
+    parent: str
+    name: str
+    role: Literal["decode", "kernel", "library", "marked"]
+    cpu_s: Amount  # For one run.
+    blocked_s: Amount = 0.0
+    runs: Amount = 1.0  # For one sample. The pool spares it some.
+    size: Number = 0
+    shared: bool = False
+    reused: Number = 0
+    remark: str = ""  # Why it has no kernel.
+
+
+class Slow(msgspec.Struct, frozen=True):
+    seconds: Amount
+    sample: str
+    file: str
+
+
+class Skipped(msgspec.Struct, frozen=True):
+    sample: str  # With its file.
+    cause: str
+
+
+class Profile(msgspec.Struct, tag=True, frozen=True):
+    """A job sends its own about once a second."""
+
+    pid: Number = 0
+    command: str = ""
+    dataset: str = ""  # Its class.
+    length: Number = 0  # Here and below, 0 is unknown.
+    batch_size: Number = 0
+    share: str = "exact"
+    is_stream: bool = False
+    is_tuned: bool = False
+    is_persistent: bool = False
+    is_pooled: bool = False
+    workers: Number = 0
+    prefetch_factor: Number = 0
+    cpus: Amount = 1.0
+    free_memory: Number = 0  # Before the first epoch.
+    epoch_batches: Number = 0
+    delivered: Number = 0  # Batches of the latest epoch.
+    finished: bool = False  # Whether that epoch has been read to its end.
+    stretch: Stretch = Stretch()  # The first epoch is left out once the later ones say enough.
+    steps: Annotated[list[Cost], msgspec.Meta(max_length=MOST_STEPS)] = []  # Parents first.
+    moments: Annotated[list[Moment], msgspec.Meta(max_length=MOST_MOMENTS + 1)] = []
+    recent: tuple[Moment, Moment] | None = None  # A few seconds ago, and now.
+    slowest: Annotated[list[Slow], msgspec.Meta(max_length=MOST_LISTED)] = []
+    skipped: Number = 0
+    skips: Annotated[list[Skipped], msgspec.Meta(max_length=MOST_LISTED)] = []  # The first ones.
