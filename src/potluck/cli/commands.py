@@ -13,11 +13,13 @@ from rich.console import Console
 from potluck.cli import views
 from potluck.client import control
 from potluck.client.home import Home
+from potluck.diagnosis.words import printable
 from potluck.tuning.rounds import TRIAL_S
 from potluck.tuning.space import MOST_PREFETCH
 
 app = typer.Typer(
     help="A drop-in PyTorch DataLoader whose jobs share their preprocessing.",
+    epilog="Example: potluck demo",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -60,7 +62,7 @@ class Share(enum.Enum):
 
 
 @app.command(
-    epilog="Example: potluck run torchrun --nproc-per-node 4 train.py --lr 0.1",
+    epilog="Example: potluck run --report report.html torchrun --nproc-per-node 4 train.py",
     context_settings={"allow_interspersed_args": False},
 )
 def run(
@@ -69,6 +71,10 @@ def run(
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     share: Annotated[Share | None, typer.Option(help="For loaders that don't set it themselves.")] = None,
     tune: Annotated[bool, typer.Option("--tune", help='Turn positive worker counts into "auto".')] = False,
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="At the end, write an HTML page on where the time went."),
+    ] = None,
 ) -> None:
     """Run a program unchanged, with Potluck's loader wherever it builds torch's.
 
@@ -76,7 +82,7 @@ def run(
     """
     from potluck.cli.run import launch
 
-    launch(target, arguments or [], module, share.value if share else None, tune)
+    launch(target, arguments or [], module, share.value if share else None, tune, report)
 
 
 @app.command(
@@ -169,11 +175,40 @@ def tune(
 @app.command(epilog="Example: potluck status --json")
 def status(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
     """Show the server, its pool and its jobs."""
+    views.fit_to_encoding()
     found = control.status(Home.from_environment())
     if as_json:
         print(json.dumps(views.status_fields(found)))
     else:
         views.show_status(found, _console())
+
+
+@app.command(epilog="Example: potluck top --interval 2")
+def top(
+    interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between updates.")] = 1,
+    once: Annotated[bool, typer.Option("--once", help="Print one screen and leave, as when piped.")] = False,
+) -> None:
+    """Watch the jobs: their progress, rate, waiting and limit, their steps, and the pool. q quits."""
+    from potluck.cli.top import run_top
+
+    _unwind_on_signals()
+    views.fit_to_encoding()
+    run_top(Home.from_environment(), _console(), interval, once)
+
+
+@app.command(epilog="Example: potluck report slow.html --job 2")
+def report(
+    file: Annotated[Path, typer.Argument(help="The HTML file to write.")] = Path("potluck-report.html"),
+    job: Annotated[int | None, typer.Option(min=1, help="Only this job, by its number in top.")] = None,
+) -> None:
+    """Say what limits the running jobs and what to do about it, and write a page with the details.
+
+    Jobs that have ended are included while the server stays. For a whole run, use run --report.
+    """
+    from potluck.cli.report import run_report
+
+    views.fit_to_encoding()
+    run_report(file, job, Home.from_environment(), _console())
 
 
 @app.command(epilog="Example: potluck stop")
@@ -187,5 +222,5 @@ def main() -> None:
     try:
         app(prog_name="potluck")
     except (OSError, ValueError) as error:
-        _console(stderr=True).print(f"potluck: {views.printable(str(error))}")
+        _console(stderr=True).print(f"potluck: {printable(str(error))}")
         raise SystemExit(1) from None

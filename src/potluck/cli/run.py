@@ -6,20 +6,26 @@ import signal
 import sys
 import sysconfig
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
+from potluck.cli.report import checked_target
 from potluck.integrations import installing, ledger
 
 _DEAF_FLAGS = ("-E", "-I", "-S")  # With these, Python would not run the start-up module.
 
 
-def launch(target: str, arguments: Sequence[str], is_module: bool, share: str | None, tune: bool) -> NoReturn:
+def launch(
+    target: str, arguments: Sequence[str], is_module: bool, share: str | None, tune: bool, report: Path | None
+) -> NoReturn:
     command = [*(_python("-m", target) if is_module else _command(target)), *arguments]
     environment = {**os.environ, **installing.passed_on(os.environ), ledger.LAUNCHED: str(os.getpid())}
     if share:
         environment["POTLUCK_SHARE"] = share
     if tune:
         environment[installing.TUNE] = "1"
+    if report:
+        environment[ledger.REPORT] = str(checked_target(report))
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # By Python, and a shell would inherit that.
         signal.signal(ignored, signal.SIG_DFL)
     try:

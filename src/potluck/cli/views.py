@@ -1,20 +1,35 @@
 """The server's status, for people and for programs."""
 
+import codecs
+import io
+import sys
 from typing import Any
 
 import msgspec
 from rich.console import Console
 from rich.table import Column, Table
 
+from potluck.diagnosis.words import printable
 from potluck.machine.sizes import format_size
 from potluck.protocol.messages import Branch, Status
 
 NO_SERVER = "No server is running. The first loader that needs one starts it."
 
 
-def printable(text: str) -> str:
-    """Paths and commands are the user's text, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+_PLAIN = str.maketrans("█░├└│─µ×…", "#.+`|-ux~")
+
+
+def fit_to_encoding() -> None:
+    """Where the terminal is not UTF-8, drawings become ASCII and the user's text is escaped."""
+
+    def replace(error: UnicodeError) -> tuple[str, int]:
+        assert isinstance(error, UnicodeEncodeError)
+        plain = error.object[error.start : error.end].translate(_PLAIN)
+        return plain.encode("ascii", "backslashreplace").decode(), error.end
+
+    codecs.register_error("potluck", replace)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="potluck")
 
 
 def status_fields(status: Status | None) -> dict[str, Any]:
@@ -52,7 +67,7 @@ def show_status(status: Status | None, console: Console) -> None:
 def _tree(branches: list[Branch]) -> Table:
     figures = [Column(name, justify="right") for name in ("cost", "result", "reused")]
     table = Table(Column("step", overflow="fold"), "jobs", *figures, "", box=None, pad_edge=False)
-    for branch, lines in zip(branches, _tree_lines([branch.depth for branch in branches]), strict=True):
+    for branch, lines in zip(branches, tree_lines([branch.depth for branch in branches]), strict=True):
         table.add_row(
             lines + printable(branch.name),
             ",".join(map(str, branch.jobs)),
@@ -64,7 +79,7 @@ def _tree(branches: list[Branch]) -> Table:
     return table
 
 
-def _tree_lines(depths: list[int]) -> list[str]:
+def tree_lines(depths: list[int]) -> list[str]:
     """What goes before each node's name. Steps that follow each other line up; only branches are indented."""
 
     def has_sibling(others: list[int], depth: int) -> bool:

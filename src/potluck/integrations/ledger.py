@@ -15,6 +15,7 @@ from typing import Any
 from potluck.machine.forks import Descriptor
 
 LAUNCHED = "POTLUCK_RUN"  # The launcher's pid, which the program keeps.
+REPORT = "POTLUCK_RUN_REPORT"  # The file to write.
 
 _ADDRESS = "POTLUCK_RUN_LEDGER"  # The owner's pid, its descriptor and the file's name.
 
@@ -107,20 +108,28 @@ def _close() -> None:
             for line in file:
                 entries += json.loads(line)
     if entries or os.environ.get(LAUNCHED) == str(os.getpid()):
-        _print(entries)
+        _print(entries, os.environ.get(REPORT))
 
 
-def _print(entries: list[Entry]) -> None:
-    from potluck.integrations.summary import closing_lines
+def _print(entries: list[Entry], report_file: str | None = None) -> None:
+    from pathlib import Path
+
+    from potluck.integrations.summary import closing_lines, report
 
     rank = os.environ.get("RANK", "")
     many = rank.isdecimal() and os.environ.get("WORLD_SIZE", "1") != "1"
     alone = len({entry["pid"] for entry in entries if "pid" in entry}) <= 1
     prefix = f"potluck (rank {rank}): " if many and alone else "potluck: "
+    lines = closing_lines(entries)
+    if report_file:
+        path = Path(report_file)
+        if many and alone and int(rank):  # Each rank has a launcher of its own, and all name one file.
+            path = path.with_stem(f"{path.stem}-rank{rank}")
+        lines.append(report(entries, path))
     # The script may have closed or replaced its streams. Its exit status must not change for that.
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
     if sys.__stderr__ is not None:
         with contextlib.suppress(OSError):
-            os.write(2, "".join(f"{prefix}{line}\n" for line in closing_lines(entries)).encode())
+            os.write(2, "".join(f"{prefix}{line}\n" for line in lines).encode())

@@ -1,55 +1,67 @@
-"""The closing lines of `potluck run`, from the totals of the program's processes."""
+"""What `potluck run` says and writes at the end, from the totals of the program's processes."""
 
-from collections import Counter
+from pathlib import Path
 from typing import Any
 
-_FED = 0.05  # Waiting for less of the time than this is not worth acting on.
+import msgspec
 
-_ADVICE = {
-    "none": "a loader has no workers; give it num_workers=1 or more, and add --tune.",
-    "fixed": "add --tune, which adjusts the workers during training.",
-    "stream": "`potluck tune` shows what limits the IterableDataset.",
-}
+from potluck.client.home import Home
+from potluck.diagnosis.verdict import judge, leading
+from potluck.diagnosis.words import printable
+from potluck.protocol.profile import Profile
 
 
 def closing_lines(entries: list[dict[str, Any]]) -> list[str]:
     outsiders = sorted({entry["outsider"] for entry in entries if "outsider" in entry})
-    lines = [f"{name} ran without Potluck." for name in outsiders]
+    lines = [f"{printable(name)} ran without Potluck." for name in outsiders]
     if not (ranks := [entry for entry in entries if "pid" in entry]):
         return lines or ["no loader was seen: the program did not read from a torch DataLoader."]
     if all(rank["disabled"] for rank in ranks):
         return ["POTLUCK_DISABLE is set, so the loaders were torch's."]
     counts = {name: sum(rank[name] for rank in ranks) for name in ("samples", "decoded", "reused", "fused")}
-    waits = _merged(ranks, "waits")
-    waited, seconds = sum(waits.values()), sum(rank["seconds"] for rank in ranks)
+    waited, seconds = (sum(rank[name] for rank in ranks) for name in ("waited_s", "seconds"))
     part = min(waited / seconds, 1.0) if seconds else 0.0
     each = f" in each of {len(ranks)} processes, on average" if len(ranks) > 1 else ""
-    lines += [
+    return [
+        *lines,
         f"{counts['samples']:,} samples; waited {waited / len(ranks):,.1f} s for data{each} "
         f"({part:.0%} of the time since the first read).",
         f"{counts['reused']:,} reused from the pool, {counts['decoded']:,} decoded, "
         f"{counts['fused']:,} runs of steps fused.",
-        "next: " + _next_step(part, waits, counts, _merged(ranks, "left_alone")),
+        f"next: {printable(_next_step(_profiles(entries)))}",
     ]
-    return ["".join(c if c.isprintable() else "?" for c in line) for line in lines]
 
 
-def _merged(ranks: list[dict[str, Any]], name: str) -> Counter[str]:
-    total: Counter[str] = Counter()
-    for rank in ranks:
-        total.update(rank[name])
-    return total
+def report(entries: list[dict[str, Any]], path: Path) -> str:
+    """Writes it, and returns the line that says so."""
+    from potluck.diagnosis.page import write_report
+
+    profiles = _profiles(entries)
+    try:
+        first = leading(profiles) if profiles else None
+        write_report(path, dict(enumerate(profiles, 1)), first, Home.from_environment().folder)
+    except OSError as error:
+        return printable(f"the report can't be written to {path}: {error.strerror}.")
+    return printable(f"the report is in {path}.")
 
 
-def _next_step(part: float, waits: Counter[str], counts: dict[str, int], left_alone: Counter[str]) -> str:
-    if part < _FED:
+def _profiles(entries: list[dict[str, Any]]) -> list[Profile]:
+    return [msgspec.convert(one, Profile) for entry in entries for one in entry.get("profiles", [])]
+
+
+def _next_step(profiles: list[Profile]) -> str:
+    verdict = judge(leading(profiles)) if profiles else None
+    if verdict is None or verdict.limit == "unknown":
+        return "nothing yet; the run was too short to tell what limits it."
+    if verdict.limit == "training":
         return "nothing; loading data is not what limits this run."
-    if advice := _ADVICE.get(waits.most_common(1)[0][0]):
-        return advice
-    if not counts["decoded"] + counts["reused"]:
-        return "Potluck saw no decode; mark the dataset's costly pure function with potluck.shared."
-    if left_alone and 2 * (worst := left_alone.most_common(1)[0])[1] >= counts["samples"]:
-        return f"look at what was left alone {worst[1]:,} times ({worst[0]}); loader.explain() has its cost."
-    if counts["reused"] < counts["decoded"]:
-        return "most files were decoded afresh; raise POTLUCK_MEMORY, or run several jobs with --share order."
-    return "the workers are tuned and most decodes are reused; more CPUs would help most."
+    if not verdict.remedies:
+        return f"{verdict.name} is the limit. --report FILE shows where the time goes."
+    best = verdict.remedies[0]
+    tune = " --tune does that without an edit." if best.kind == "workers" and _may_tune(profiles) else ""
+    return f"{verdict.name} is the limit. {best.action} Expect {best.promise}.{tune}"
+
+
+def _may_tune(profiles: list[Profile]) -> bool:
+    profile = leading(profiles)
+    return profile.workers > 0 and not profile.is_stream

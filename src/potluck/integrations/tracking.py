@@ -4,21 +4,24 @@ import functools
 import os
 import time
 import weakref
-from collections import Counter
 from typing import Any
 
-from torch.utils.data import IterableDataset
+import msgspec
 
 from potluck.integrations import ledger
-from potluck.loader import DataLoader, options
+from potluck.loader import DataLoader
+from potluck.loader.account import Account
+from potluck.protocol.profile import Profile
+
+_MOST_PROFILES = 16  # A script may build a loader for every epoch. Those that ran longest are kept.
 
 
 class _Totals:
     def __init__(self) -> None:
         self._began = time.monotonic()
-        self._sums: Counter[str] = Counter()
-        self._waits: dict[str, float] = {}  # By how the loader's workers were chosen.
-        self._left_alone: Counter[str] = Counter()
+        self._sums = dict.fromkeys(("samples", "waited_s", "decoded", "reused", "fused"), 0.0)
+        self._profiles: dict[int, Profile] = {}  # By the order in which their loaders were first read.
+        self._followed = 0
         self._open: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._disabled = True
         ledger.add_source(self._entries)
@@ -27,18 +30,23 @@ class _Totals:
         account = loader._account
         self._disabled &= loader._disabled
         if account not in self._open:
-            self._count(vars(account), _kind(loader), -1)  # A forked rank inherits its parent's totals.
-            self._open[account] = last = weakref.finalize(account, self._count, vars(account), _kind(loader))
+            self._count(account, -1)  # A forked rank inherits its parent's totals.
+            self._followed += 1
+            self._open[account] = last = weakref.finalize(account, self._close, vars(account), self._followed)
             last.atexit = False
 
-    def _count(self, account: dict[str, Any], kind: str, sign: int = 1) -> None:
-        tally = account["tally"]
-        counts = {name: getattr(tally, name) for name in ("decoded", "reused", "fused")}
-        for name, count in {**counts, "samples": account["samples"]}.items():
-            self._sums[name] += sign * count
-        for reason, count in tally.left_alone.items():
-            self._left_alone[reason] += sign * count
-        self._waits[kind] = self._waits.get(kind, 0.0) + sign * account["waited_s"]
+    def _count(self, account: Account, sign: int) -> None:
+        for name in self._sums:
+            self._sums[name] += sign * getattr(account if hasattr(account, name) else account.tally, name)
+
+    def _close(self, attributes: dict[str, Any], number: int) -> None:
+        account = Account.__new__(Account)  # The one that had them may be gone.
+        vars(account).update(attributes)
+        self._count(account, 1)
+        if profile := account.profile():
+            self._profiles[number] = profile
+        if len(profiles := self._profiles) > _MOST_PROFILES:
+            del profiles[min(profiles, key=lambda other: profiles[other].stretch.seconds)]
 
     def _entries(self) -> list[ledger.Entry]:
         for last in list(self._open.values()):
@@ -46,22 +54,15 @@ class _Totals:
                 call[1](*call[2])
         return [
             {
-                **self._sums,
+                **{name: total if name == "waited_s" else int(total) for name, total in self._sums.items()},
                 "pid": os.getpid(),
                 "seconds": time.monotonic() - self._began,
-                "waits": self._waits,
-                "left_alone": +self._left_alone,
+                "profiles": [
+                    msgspec.to_builtins(self._profiles[number]) for number in sorted(self._profiles)
+                ],
                 "disabled": self._disabled,
             }
         ]
-
-
-def _kind(loader: Any) -> str:
-    if not loader.num_workers:
-        return "none"
-    if isinstance(loader.dataset, IterableDataset):
-        return "stream"
-    return "auto" if options.is_tuned(loader) else "fixed"
 
 
 @functools.cache

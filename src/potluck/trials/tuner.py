@@ -13,6 +13,8 @@ import torch
 from potluck.client.home import Home
 from potluck.loader import DataLoader
 from potluck.loader.host import this_machine
+from potluck.loader.journal import identity_of
+from potluck.loader.samples import Samples
 from potluck.machine.linux import unsupported
 from potluck.trials import copies, notes, result
 from potluck.trials.bench import Bench, nothing_fits
@@ -25,6 +27,7 @@ from potluck.tuning.record import Record, Trial
 from potluck.tuning.rounds import TRIAL_S
 from potluck.tuning.space import MOST_PREFETCH, most_useful_workers, workers_to_fill
 from potluck.tuning.stored import Setting, StoredResults
+from potluck.tuning.surfaces import Surface, Surfaces, cells_of
 
 _ALWAYS_FINISHED = 2  # The first guess and the baseline, without which there would be nothing to report.
 _MOST_FAST_TRIALS = 40
@@ -107,6 +110,7 @@ class _Tuner:
             raise nothing_fits(self._record.summaries()[0])
         if not interrupted and self._holds_in_general(best):
             self._store.remember(self._machine, self._bench.traits, best.setting)
+        self._keep_rates(best)
         return self._result(best, interrupted)
 
     def _prepare(self) -> None:
@@ -151,6 +155,11 @@ class _Tuner:
             and space.most_workers >= wanted
             and not best.prefetch_factor == space.most_prefetch < MOST_PREFETCH
         )
+
+    def _keep_rates(self, best: Trial) -> None:
+        key = identity_of(self._loader, Samples(self._loader.dataset).length)
+        surface = Surface(key, time.time(), cells_of(self._record.summaries(), best))
+        Surfaces(Home.from_environment().folder).add(surface)
 
     def _result(self, best: Trial, interrupted: bool) -> Tuning:
         record = self._record

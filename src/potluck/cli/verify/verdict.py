@@ -11,9 +11,9 @@ from potluck.cli.capture import Found, with_loaders
 from potluck.cli.tune import _describe, _output_to_standard_error
 from potluck.cli.verify.passes import Pass, run_pass
 from potluck.cli.verify.steps import find_step
-from potluck.cli.views import printable
 from potluck.client import control
 from potluck.client.home import Home
+from potluck.diagnosis.words import printable
 from potluck.integrations import adoption
 from potluck.loader import DataLoader, options
 from potluck.trials import copies

@@ -1,0 +1,135 @@
+"""How a sample's time divides, and how long the same epochs would take if something were changed. Pure."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from potluck.protocol.profile import Cost, Profile
+
+_INSTANT_S = 1e-9
+# For a loader that has no workers to measure: starting one, and passing a batch from one to the trainer.
+_LAUNCH_S, _HANDOVER_S = 0.015, 2e-4
+_LEAST_SLACK, MOST_SLACK = 0.7, 1.6
+_PACED = 0.05  # With a longer wait than this, the workers set the pace, and so their real rate is known.
+
+
+@dataclass(frozen=True)
+class Part:
+    """Of the time that making one sample takes."""
+
+    kind: Literal["storage", "decoding", "step", "dataset"]
+    name: str
+    cpu_s: float
+    blocked_s: float
+    step: Cost | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.cpu_s + self.blocked_s
+
+
+def parts_of(profile: Profile) -> list[Part]:
+    """Steps are timed now and then and batches as a whole, so the steps are scaled to fit into a batch."""
+    stretch, steps = profile.stretch, profile.steps
+    cpu_s = sum(step.cpu_s * step.runs for step in steps)
+    blocked_s = sum(step.blocked_s * step.runs for step in steps)
+    cpu_fit = min(1.0, stretch.cpu_s / max(cpu_s, _INSTANT_S))
+    blocked_fit = min(1.0, stretch.blocked_s / max(blocked_s, _INSTANT_S))
+    return [
+        Part("storage", "waiting for storage", 0.0, max(stretch.blocked_s - blocked_s, 0.0)),
+        *(
+            Part(
+                "decoding" if step.role == "decode" else "step",
+                step.name,
+                step.cpu_s * step.runs * cpu_fit,
+                step.blocked_s * step.runs * blocked_fit,
+                step,
+            )
+            for step in steps
+        ),
+        Part("dataset", "the dataset's other code, and collation", max(stretch.cpu_s - cpu_s, 0.0), 0.0),
+    ]
+
+
+@dataclass(frozen=True)
+class Model:
+    """Workers make batches while the trainer steps, so the slower of the two sets the pace."""
+
+    samples: int
+    batches: int
+    epochs: int
+    workers: float
+    cpus: float  # That the trainer and its workers can get.
+    launch_s: float  # For each worker, over all the epochs.
+    # For one sample.
+    cpu_s: float
+    blocked_s: float
+    step_s: float
+    trainer_cpu_s: float
+    handover_s: float = 0.0  # Where `step_s` doesn't yet allow for it.
+    slack: float = 1.0  # The workers' measured time over their ideal one.
+
+    @staticmethod
+    def of(profile: Profile) -> "Model":
+        s = profile.stretch
+        samples, batches, seconds = max(s.samples, 1), max(s.batches, 1), max(s.seconds, _INSTANT_S)
+        trainer_cpu_s = s.trainer_cpus * seconds / samples
+        if s.workers:
+            first_batches_s = s.epochs * samples / batches * (s.cpu_s + s.blocked_s + s.queued_s)
+            launch_s, handover_s = max(s.start_s - first_batches_s, 0.0) / s.workers, 0.0
+        else:
+            launch_s, handover_s = _LAUNCH_S * s.epochs, _HANDOVER_S * batches / samples
+            trainer_cpu_s = max(trainer_cpu_s - s.cpu_s, 0.0)
+        used = (s.cpu_s + trainer_cpu_s) * samples / seconds
+        # On a busy machine nothing is idle, yet workers that blocked less would get their turns.
+        turns = min(profile.cpus, max(s.workers, 1)) * s.cpu_s / max(s.cpu_s + s.queued_s, _INSTANT_S)
+        model = Model(
+            samples=samples,
+            batches=batches,
+            epochs=s.epochs,
+            workers=s.workers,
+            cpus=max(min(profile.cpus, max(used + s.idle_cpus, turns)), _INSTANT_S),
+            launch_s=launch_s,
+            cpu_s=s.cpu_s,
+            blocked_s=s.blocked_s,
+            step_s=max(seconds - s.waited_s, 0.0) / samples,
+            trainer_cpu_s=trainer_cpu_s,
+            handover_s=handover_s,
+        )
+        if not s.workers or s.waited_s - s.start_s < _PACED * (seconds - s.start_s):
+            return model
+        return replace(model, slack=max((seconds - model.start_s) / samples / model.feed_s, _LEAST_SLACK))
+
+    @property
+    def start_s(self) -> float:
+        return self.launch_s * self.workers
+
+    @property
+    def feed_s(self) -> float:
+        """The time between two samples from workers that are never held up."""
+        by_workers = (self.cpu_s + self.blocked_s) / max(self.workers, 1)
+        return max(by_workers, (self.cpu_s + self.trainer_cpu_s) / self.cpus, _INSTANT_S) * self.slack
+
+    @property
+    def seconds(self) -> float:
+        making_s = self.cpu_s + self.blocked_s
+        if not self.workers:
+            return max(self.samples * (self.step_s + making_s), _INSTANT_S)
+        stepping_s = self.step_s + self.handover_s + making_s * self.epochs / self.batches
+        return self.start_s + self.samples * max(self.feed_s, stepping_s)
+
+    def gain(self, changed: "Model") -> float:
+        return self.seconds / changed.seconds
+
+    def sped_up(self, part: Part, times: float) -> "Model":
+        saved = 1 - 1 / times
+        return replace(
+            self,
+            cpu_s=max(self.cpu_s - saved * part.cpu_s, 0.0),
+            blocked_s=max(self.blocked_s - saved * part.blocked_s, 0.0),
+        )
+
+    def best_workers(self, most: int, tolerance: float) -> "Model":
+        """The fewest that come within the tolerance of the best."""
+        models = [replace(self, workers=count) for count in range(1, most + 1)]
+        shortest_s = min(model.seconds for model in models)
+        return next(model for model in models if model.seconds <= shortest_s * (1 + tolerance))
