@@ -38,7 +38,7 @@ def recipe(*first):
 
 @pytest.mark.parametrize("workers", [0, 2, "auto"])
 def test_the_server_has_the_profile_of_an_epoch(home, image_folder, workers):
-    loader = DataLoader(Awkward(image_folder, recipe(doze)), 12, num_workers=workers, on_error="skip")
+    loader = DataLoader(Awkward(image_folder, recipe(doze)), 12, num_workers=workers, on_error="skip", share="exact")
     assert len(list(loader)) == 2
     profile = wait_until(lambda: [p for p in control.profiles(home) if p.profile.finished], "it came")[
         0
@@ -68,7 +68,7 @@ def test_the_server_has_the_profile_of_an_epoch(home, image_folder, workers):
 
 
 def test_later_epochs_are_judged_without_the_first(image_folder):
-    loader = DataLoader(datasets.ImageFolder(image_folder, recipe(doze)), 12)
+    loader = DataLoader(datasets.ImageFolder(image_folder, recipe(doze)), 12, share="exact")
     assert loader._account.profile() is None
     for _ in range(3):
         list(loader)
@@ -77,6 +77,7 @@ def test_later_epochs_are_judged_without_the_first(image_folder):
     assert (stretch.first_epoch, stretch.epochs, stretch.samples, stretch.decoded) == (2, 2, 48, 0)
     assert [step.runs for step in profile.steps] == [0, 1, 1, 1]
     assert profile.moments[-1].samples == 72
+    assert re.search(r"doze .* also [\d,]+ µs off the CPU", loader.explain())
 
 
 def test_a_step_is_not_blamed_for_the_decode_that_it_sets_off(tmp_path):

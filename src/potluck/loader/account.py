@@ -93,10 +93,6 @@ class Account:
         seed = self.seed = self.seed or Seed(base_seed)
         seed.epoch += 1
         samples = self._samples or Samples(())
-        self._advance()
-        self.journal.begin_epoch(loader, samples.length)
-        self._share, self._tick_at = share, 0.0
-        self._fixed = None if tuned else (int(loader.num_workers), int(loader.prefetch_factor or 0))
         tuned_depth = self.steering(loader).controller.depth if tuned else None
         epoch = Epoch(loader, share, samples, seed, base_seed, rank, tuned_depth)
         self._keeps_order, self._outdated = epoch.keeps_order, True
@@ -109,6 +105,10 @@ class Account:
         last, self._uses = self._uses, tally.decoded + tally.reused + tally.computed
         ticket = self._job.begin_epoch(epoch.announcement(), last == self._uses) if self._job else None
         self._pooled = ticket is not None
+        self._advance()
+        self.journal.begin_epoch(loader, samples.length)  # Only now, as a server is started once at most.
+        self._share, self._tick_at = share, 0.0
+        self._fixed = None if tuned else (int(loader.num_workers), int(loader.prefetch_factor or 0))
         return epoch, ticket
 
     def start(self, epoch: Epoch, indices: Iterator[Any], place: Place | None) -> None:

@@ -60,6 +60,8 @@ def _row(
     step = note.step
     cost = "-" if step.cost_us is None else f"{step.cost_us:,.0f} µs"
     parts = [_kernel(note), _sharing(chain, place, hits.get(step.node, 0)) if pooled else None]
+    if note.blocked_us > (step.cost_us or 0) / 2:
+        parts.append(f"also {note.blocked_us:,.0f} µs off the CPU")
     return step.name, cost, format_size(step.size) if step.size else "-", "; ".join(filter(None, parts))
 
 
