@@ -38,7 +38,9 @@ def recipe(*first):
 
 @pytest.mark.parametrize("workers", [0, 2, "auto"])
 def test_the_server_has_the_profile_of_an_epoch(home, image_folder, workers):
-    loader = DataLoader(Awkward(image_folder, recipe(doze)), 12, num_workers=workers, on_error="skip", share="exact")
+    loader = DataLoader(
+        Awkward(image_folder, recipe(doze)), 12, num_workers=workers, on_error="skip", share="exact"
+    )
     assert len(list(loader)) == 2
     profile = wait_until(lambda: [p for p in control.profiles(home) if p.profile.finished], "it came")[
         0

@@ -6,11 +6,15 @@ SAMPLES, BATCH = 6400, 32
 
 
 def made(*, workers=2, cpus=8, step_ms=0.1, blocked_ms=0, decode_ms=1, steps=(), own_ms=0.1, **more):
-    """Each time is for one sample. `slack` slows the workers' deliveries, and `start_s` each epoch's first."""
+    """Costs are for one sample. `slack` slows the workers' deliveries, and `start_s` the first of them."""
     chain, node = [Cost(b"decode".hex(), "", "decode", "decode", decode_ms / 1e3, size=600_000)], "00"
     for name, cost_ms in dict(steps).items():
         chain.append(Cost(node := node + name, chain[-1].node, name, "library", cost_ms / 1e3, size=150_000))
-    cpu_s, blocked_s, step_s = sum(cost.cpu_s for cost in chain) + own_ms / 1e3, blocked_ms / 1e3, step_ms / 1e3
+    cpu_s, blocked_s, step_s = (
+        sum(cost.cpu_s for cost in chain) + own_ms / 1e3,
+        blocked_ms / 1e3,
+        step_ms / 1e3,
+    )
     feed_s = more.pop("slack", 1) * max((cpu_s + blocked_s) / max(workers, 1), cpu_s / cpus)
     pace_s, start_s = max(feed_s, step_s) if workers else feed_s + step_s, more.pop("start_s", 0)
     seconds, waited_s = SAMPLES * pace_s + start_s, SAMPLES * (pace_s - step_s) + start_s
@@ -34,7 +38,13 @@ def made(*, workers=2, cpus=8, step_ms=0.1, blocked_ms=0, decode_ms=1, steps=(),
         Moment(seconds * n / 10, seconds * n / 10, SAMPLES * n // 10, waited_s * n / 10, workers, 2)
         for n in range(1, 11)
     ]
-    facts = {"pid": 1, "command": "train.py", "dataset": "ImageFolder", "length": SAMPLES, "batch_size": BATCH}
+    facts = {
+        "pid": 1,
+        "command": "train.py",
+        "dataset": "ImageFolder",
+        "length": SAMPLES,
+        "batch_size": BATCH,
+    }
     facts |= {"workers": workers, "prefetch_factor": 2, "cpus": cpus, "free_memory": 16 << 30}
     facts |= {"epoch_batches": SAMPLES // BATCH, "delivered": 50, "recent": (moments[0], moments[-1])}
     return Profile(stretch=stretch, steps=chain, moments=moments, **facts | more)

@@ -6,7 +6,6 @@ from importlib import resources
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from potluck import __version__
 from potluck.diagnosis import charts
 from potluck.diagnosis.markup import Child, table, tag
 from potluck.diagnosis.model import Part, parts_of
@@ -42,10 +41,10 @@ def render(
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", "Potluck report", first and f": {first.command}"),
+        tag("title", "Potluck report", f": {first.command}" if first else None),
         style,
     )
-    banner = tag("header", tag("b", "Potluck report"), tag("span", f"{_date(now)} · version {__version__}"))
+    banner = tag("header", tag("b", "Potluck report"), tag("span", _date(now)))
     main = tag("main", banner, *(_body(profiles, first, surfaces) if first else [_nothing()]))
     page = tag("html", head, tag("body", main), lang="en")
     return f"<!DOCTYPE html>\n{tostring(page, encoding='unicode', method='html')}\n"

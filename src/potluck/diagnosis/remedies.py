@@ -85,9 +85,7 @@ def for_part(profile: Profile, model: Model, part: Part, parts: list[Part]) -> I
         yield Remedy("no step", f"Take {part.name} out of the loader: {ways}.", gone)
         yield Remedy("faster step", f"Or make {part.name} twice as fast.", halved)
     else:
-        action = (
-            "Make __getitem__ and collate_fn twice as fast, perhaps with potluck.shared."
-        )
+        action = "Make __getitem__ and collate_fn twice as fast, perhaps with potluck.shared."
         yield Remedy("faster dataset", action, halved)
     if part.cpu_s > part.blocked_s and model.workers:
         doubled = _staffed(profile, replace(model, cpus=2 * model.cpus), 2 * profile.cpus)
@@ -141,5 +139,6 @@ def _smaller_files(model: Model, decode: Part, parts: list[Part]) -> Iterator[Re
     for part in parts:  # A resize reads a quarter as much, and writes the same.
         if part.step and part.step.parent == decode.step.node and "Resize" in part.name:
             smaller = smaller.sped_up(part, 3)
-    action = f"Store the images at half their width and height. Each decodes to {format_size(decode.step.size)} now."
+    size = format_size(decode.step.size)
+    action = f"Store the images at half their width and height. Each decodes to {size} now."
     yield Remedy("smaller", action, model.gain(smaller))

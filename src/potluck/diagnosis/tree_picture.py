@@ -82,7 +82,7 @@ def _draw(node: _Node, lefts: list[int], widths: list[int], labelled: bool) -> l
         tag("text", node.name, x=left + 11, y=top + 19, class_="name"),
         tag(
             "text",
-            " · ".join(filter(None, [cost, step.size and format_size(step.size)])),
+            " · ".join(filter(None, [cost, format_size(step.size) if step.size else None])),
             x=left + 11,
             y=top + 36,
         ),

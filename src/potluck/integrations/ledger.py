@@ -109,6 +109,17 @@ def _close() -> None:
                 entries += json.loads(line)
     if entries or os.environ.get(LAUNCHED) == str(os.getpid()):
         _print(entries, os.environ.get(REPORT))
+        _keep_interrupt()
+
+
+def _keep_interrupt() -> None:
+    """After an unhandled Ctrl-C Python ends by SIGINT, but only if the last source that it ran ended so.
+
+    Importing a dataclass runs source too.
+    """
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _print(entries: list[Entry], report_file: str | None = None) -> None:
