@@ -21,6 +21,7 @@ def small_server(home, monkeypatch, memory=SMALL_POOL):
     monkeypatch.setenv("POTLUCK_MEMORY", f"{memory}B")
     monkeypatch.setattr(job, "_ANSWER_S", 30)
     monkeypatch.setattr(job, "_REPORT_S", 0)
+    monkeypatch.setattr("potluck.loader.account._TICK_S", 0)
     monkeypatch.setattr(store, "_ANSWER_S", 30)
     monkeypatch.setattr(store, "_REFUSAL_S", 0)
     return start_server(home, memory)
