@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from benchmarks.peers.cases import OTHERS, Case, Entrant, Setting
 from potluck.cli.race import Result
 
-RATE, STEADY = "images/s", "after the first batch"
+RATE, STEADY = "samples/s", "after the first batch"
 FIRST_WAIT, LATER_WAIT = "first epoch, ms", "later epochs, ms"
 
 
