@@ -279,6 +279,68 @@ def test_mutated_files_are_declined_or_equal(kind, options):
     assert all(accepted(content) for content in survivors)
 
 
+def part_is_right(content, box):
+    """False if it is declined. Fails if it differs from Pillow's, or if anything around it is written."""
+    image, (top, left, height, width) = opened(content), box
+    expected = np.full_like(whole := np.asarray(image), 77)
+    out, inside = expected.copy(), np.s_[top : top + height, left : left + width]
+    expected[inside] = whole[inside]
+    done = baseline.decode(content, *image.size, len(image.mode), out, box)
+    assert not done or (out == expected).all(), box
+    return done
+
+
+def any_box(rng, width, height):
+    (top, bottom), (left, right) = (sorted(rng.sample(range(side + 1), 2)) for side in (height, width))
+    return top, left, bottom - top, right - left
+
+
+@each_kind
+def test_parts(kind):
+    rng = random.Random(0)
+    for seed in range(30):
+        size = rng.randint(5, 130), rng.randint(1, 70)
+        content = encode(noise(seed, *size), kind, restart_marker_blocks=rng.choice([0, 0, 1, 5]))
+        assert all(part_is_right(content, any_box(rng, *size)) for _ in range(20))
+
+
+@pytest.mark.parametrize("box", [(-1, 0, 2, 2), (0, 0, 91, 2), (0, 119, 2, 2), (5, 5, -1, 2)])
+def test_a_part_outside_the_image_is_refused(box):
+    with pytest.raises(ValueError, match="leave an image of width 120"):
+        baseline.decode(encode(picture(0)), 120, 90, 3, bytearray(120 * 90 * 3), box)
+
+
+@each_kind
+@pytest.mark.parametrize("options", [{}, {"optimize": True, "restart_marker_blocks": 2}])
+def test_pillow_decodes_every_sound_file_however_damaged(kind, options):
+    rng, size, channels = random.Random(0), (53, 45), 1 if kind == "grey" else 3
+    original = encode(picture(0, *size), kind, **options)
+    mutants = [mutated(original, rng) for _ in range(500)]
+    damaged = [m for m in mutants if baseline.is_sound(m, *size, channels) and not decoded(m, size, channels)]
+    parts = [part_is_right(content, any_box(rng, *size)) for content in damaged]
+    assert min(parts.count(True), parts.count(False)) > 3
+
+
+def test_pillow_survives_a_sum_of_dc_differences_that_overflows():
+    head = [
+        b"\xff\xd8",
+        segment(DQT, [0] + [1] * 64),
+        segment(SOF, [8, 8, 64, 8, 64, 1, 1, 0x11, 0]),
+        segment(DHT, [0, 1, *[0] * 15, 15, 0x10, 0, 0, 0, 0, 0, 0, 0, 1, *[0] * 8, 0]),
+        segment(SOS, [1, 1, 0, 0, 63, 0]),
+    ]
+    content = b"".join(head) + b"\x7f\xfe\0" * 264**2 + END
+    assert baseline.is_sound(content, 2112, 2112, 1)
+    assert len(opened(content).tobytes()) == 2112**2
+
+
+def test_a_truncated_file_is_not_sound():
+    content = encode(picture(0), restart_marker_blocks=20)
+    assert [n for n in range(len(content) + 1) if baseline.is_sound(content[:n], 120, 90, 3)] == [
+        len(content)
+    ]
+
+
 def fenced(size):
     """Whole pages of memory, with an unreadable page on each side."""
     page = mmap.PAGESIZE

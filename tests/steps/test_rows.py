@@ -113,7 +113,6 @@ def test_a_bad_file_raises_between_the_same_two_draws(t):
         ("RandomResizedCrop", {"size": 20, "scale": (0.9, 0.1)}),
         ("RandomCrop", {"size": 200}),
         ("RandomCrop", {"size": 20, "padding": -2}),
-        ("RandomCrop", {"size": 20, "padding": 2, "padding_mode": "reflect"}),
         ("RandomCrop", {"size": 20, "padding": 2, "fill": (1, 2)}),
         ("RandomPosterize", {"bits": 9, "p": 1}),
         ("RandomAdjustSharpness", {"sharpness_factor": -1, "p": 1}),

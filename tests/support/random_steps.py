@@ -41,7 +41,13 @@ def random_crop(r):
         "padding": r.choice([None, None, 0, sides[0], sides[:1], sides[:2], tuple(sides)]),
         "pad_if_needed": r.random() < 0.7,
         "fill": r.choice([0, 200, 7.9, (1, 2, 250), [9]]),
+        "padding_mode": r.choice(["constant"] * 4 + ["edge", "reflect", "symmetric"]),
     }
+
+
+def pad(r):
+    options = random_crop(r)
+    return {"padding": options["padding"] or 0} | {name: options[name] for name in ("fill", "padding_mode")}
 
 
 def flip(r):
@@ -109,6 +115,7 @@ OPTIONS = {
     "Resize": resize,
     "CenterCrop": lambda r: {"size": size(r)},
     "RandomCrop": random_crop,
+    "Pad": pad,
     "RandomHorizontalFlip": flip,
     "RandomVerticalFlip": flip,
     "ColorJitter": color_jitter,

@@ -25,6 +25,7 @@ from potluck.protocol.messages import Report
 from potluck.seams import collate, gather, patches
 from potluck.seams.datasets import opens_plainly, sealed_chains
 from potluck.seams.fetch import Fetch
+from potluck.steps.prepared import Chains
 from potluck.steps.surveyor import Streak, Surveyor
 from potluck.steps.tally import Tally
 
@@ -176,6 +177,7 @@ class Fetcher:
             )
 
     def _prepare(self, fetch: Fetch, size: int) -> None:
+        fetch.chains = Chains(size)
         if not (chains := sealed_chains(self._dataset, fetch)) or not collate.is_default(
             self._recipe.collate_fn
         ):

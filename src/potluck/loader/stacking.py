@@ -42,7 +42,7 @@ class Stacker:
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if (size := math.prod(shape) * dtype.itemsize) <= SMALL:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        return torch.empty(0, dtype=dtype, device="cpu").set_(self._storage(size), 0, shape)
+        return torch.empty(0, dtype=dtype, device="cpu").set_(self._storage(size)).resize_(shape)
 
     def stack(self, samples: Sequence[torch.Tensor]) -> torch.Tensor | None:
         """What torch's collation gives in a worker. None for anything unusual, which torch then handles."""

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from potluck.seams import nodes
+from potluck.seams import nodes, repeats
 from potluck.seams.fetch import current
 from potluck.steps.chain import NOT_A_LIST, examine, steps_of
 from potluck.steps.originals import is_original
@@ -21,11 +21,13 @@ def install(cls: type, method: str) -> bool:
         if len(inputs) != 1 or named:
             fetch.tally.leave("Compose", "only chains with a single input have kernels")
             return original(self, *inputs, **named)
-        if steps := fetch.sealed_chains.get(id(self)):
-            return nodes.run(steps, inputs[0], fetch, sealed=True)
+        if prepared := fetch.sealed_chains.get(id(self)):
+            return repeats.run(prepared, inputs[0], fetch, sealed=True)
         if (listed := steps_of(self)) is None:
             fetch.tally.leave("Compose", NOT_A_LIST)
             return original(self, *inputs)
+        if prepared := fetch.chains.prepared(listed):
+            return repeats.run(prepared, inputs[0], fetch, sealed=False)
         return nodes.run(examine(listed), inputs[0], fetch, sealed=False)
 
     setattr(cls, method, patched)

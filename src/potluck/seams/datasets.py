@@ -4,22 +4,33 @@ import itertools
 import sys
 from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import ConcatDataset, Subset
 
 from potluck.seams.fetch import Fetch
-from potluck.steps.chain import Examined, examine, steps_of
+from potluck.steps.chain import examine, steps_of
 from potluck.steps.known import identify
 from potluck.steps.originals import Watch, is_original
+from potluck.steps.prepared import Prepared
 from potluck.steps.tokens import Token
 
 _GETTERS = ("__getitem__", "__getitems__")
 _MOST_PARTS = 64  # Each is looked at for every batch.
+_FOLDERS = "torchvision.datasets.folder"
+_IN_MEMORY = {  # torchvision's classes that make an image of a row of `data`, and where they keep the labels.
+    **dict.fromkeys(("CIFAR10", "CIFAR100", "USPS"), "targets"),
+    **dict.fromkeys(("MNIST", "FashionMNIST", "KMNIST", "EMNIST", "QMNIST"), "targets"),
+    **dict.fromkeys(("SVHN", "STL10"), "labels"),
+}
+_COLUMNS = (np.ndarray, torch.Tensor, list, type(None))
+_FROM_ARRAYS = Watch(Image, ("fromarray", "frombuffer", "frombytes"))
 _JPEG = Watch(JpegImageFile, ("_open", "load", "load_prepare", "load_read", "load_end"))
 
 
-def sealed_chains(dataset: Any, fetch: Fetch) -> dict[int, list[Examined]]:
+def sealed_chains(dataset: Any, fetch: Fetch) -> dict[int, Prepared]:
     """The dataset's chains by `id`, if fetching from it runs no code but the libraries' own.
 
     Then nothing can change a step during a batch, so each is read once. And nothing can keep a sample, so
@@ -33,7 +44,7 @@ def sealed_chains(dataset: Any, fetch: Fetch) -> dict[int, list[Examined]]:
         fetch.tokens.surroundings and all(type(fetch.tokens.of(s)) is Token for s in unfused)
     ):
         return {}
-    return chains
+    return {name: Prepared(steps) for name, steps in chains.items()}
 
 
 def opens_plainly() -> bool:
@@ -67,8 +78,10 @@ def _folders_of(dataset: Any) -> list[Any]:
 
 def _is_plain(dataset: Any) -> bool:
     cls = type(dataset)
-    module = sys.modules.get("torchvision.datasets.folder")
-    if module is None or cls not in (Subset, ConcatDataset, module.ImageFolder, module.DatasetFolder):
+    if (module := sys.modules.get(_FOLDERS)) is None:
+        return False
+    is_folder = cls in (module.ImageFolder, module.DatasetFolder)
+    if not (is_folder or cls in (Subset, ConcatDataset) or _is_in_memory(dataset)):
         return False
     getters = [getattr(cls, name) for name in _GETTERS if hasattr(cls, name)]
     if not all(map(is_original, getters)) or not vars(dataset).keys().isdisjoint(_GETTERS):
@@ -78,10 +91,18 @@ def _is_plain(dataset: Any) -> bool:
     chain, known = dataset.transform, identify(dataset.transform)
     return bool(
         dataset.target_transform is None
-        and is_original(dataset.loader)
-        and is_original(module.pil_loader)
+        and (not is_folder or (is_original(dataset.loader) and is_original(module.pil_loader)))
         and known
         and known.row is None
         and known.is_plain(chain)
         and steps_of(chain)
     )
+
+
+def _is_in_memory(dataset: Any) -> bool:
+    cls = type(dataset)
+    labels = _IN_MEMORY.get(cls.__name__)
+    if labels is None or not str(cls.__module__).startswith("torchvision.datasets."):
+        return False
+    columns = [vars(dataset).get(name, ()) for name in ("data", labels)]
+    return all(type(column) in _COLUMNS for column in columns) and _FROM_ARRAYS.intact()

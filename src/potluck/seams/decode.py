@@ -10,6 +10,7 @@ from potluck.seams.deferred import Decoded
 from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, clean_note, plain_header, read_note, recipe_digest
 from potluck.seams.fetch import Fetch
 from potluck.seams.formats import Format
+from potluck.seams.partial import Undecoded
 from potluck.seams.reuse import LaterDecode, reused
 from potluck.steps.files import SettledFile
 from potluck.steps.store import Held, Store, content_key
@@ -112,10 +113,10 @@ class _Loading:
         formats.finish_loading(self._image, self._form, content)
 
     def _decode(self, content: bytes, entry: Entry | None) -> None:
-        image, decoded, surveyor = self._image, None, self._fetch.surveyor
+        image, surveyor = self._image, self._fetch.surveyor
         began = time.thread_time() if surveyor.times_decode() else None
-        if (pixels := self._form.decode(image, content)) is not None:
-            self._fetch.keep(decoded := Decoded(image.mode, image.size, pixels, entry=entry))
+        if decoded := self._without_pillow(content, entry, whole=began is not None):
+            self._fetch.keep(decoded)
             self._give(decoded, content)
         else:
             with formats.reading(image, content):
@@ -124,6 +125,14 @@ class _Loading:
         surveyor.note_decode(None if began is None else time.thread_time() - began, self._size)
         if entry is not None and (store := self._fetch.store) is not None:
             self._offer(store, entry, decoded)
+
+    def _without_pillow(self, content: bytes, entry: Entry | None, whole: bool) -> Decoded | None:
+        image, store = self._image, self._fetch.store
+        wanted = entry and store and not store.plan.withhold_decodes and entry.has_room(self._size)
+        if not (whole or wanted) and (later := Undecoded.of(image, content, self._fetch.surveyor)):
+            return Decoded(image.mode, image.size, later.whole, entry=entry, part=later.part)
+        pixels = self._form.decode(image, content)
+        return None if pixels is None else Decoded(image.mode, image.size, pixels, entry=entry)
 
     def _offer(self, store: Store, entry: Entry, decoded: Decoded | None) -> None:
         image = self._image

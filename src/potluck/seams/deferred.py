@@ -15,6 +15,7 @@ from PIL import Image
 
 from potluck.seams.entry import Entry
 from potluck.steps.store import Held
+from potluck.steps.view import Later, Pixels
 
 # The dataset may hand an image to a thread of its own, and any thread may fork.
 _lock = threading.RLock()
@@ -52,10 +53,12 @@ class Decoded:
         data: memoryview | Callable[[], memoryview],
         held: Held | None = None,
         entry: Entry | None = None,
+        part: Later | None = None,
     ) -> None:
         self.mode, self.size = mode, size
         self.entry = entry  # If they are a file's, and have a key.
         self._data = data
+        self._part = part
         self._held = held
         self._loaded: Image.Image | None = None
         self._users: list[tuple[weakref.ref[Deferred], weakref.ref[Image.Image]]] = []
@@ -76,9 +79,13 @@ class Decoded:
                 self._data = self._data if isinstance(self._data, memoryview) else self._data()
         return self._data
 
+    @property
+    def for_kernels(self) -> Pixels:
+        return self._part or self.data
+
     def publish_if_withheld(self) -> None:
         if self.entry is not None and self.entry.withheld:
-            self.entry.needed(self.data)
+            self.entry.needed(self.size[0] * self.size[1] * len(self.mode), lambda: self.data)
 
     def make_core(self) -> Any:
         self.publish_if_withheld()

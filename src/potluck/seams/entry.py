@@ -86,17 +86,20 @@ class Entry:
         self.withheld = False  # Decoded and not published, in the expectation that a later node will be.
         self.covered = False  # A chain that publishes such a node is running.
 
+    def has_room(self, size: int) -> bool:
+        return self._store.would_take(self.key, size + NOTE_ROOM)
+
     def publish(self, size: int, pixels: Callable[[], memoryview]) -> None:
         self.withheld = False
-        if self._store.would_take(self.key, size + NOTE_ROOM):
+        if self.has_room(size):
             self._store.publish(self.key, pixels())
             self.publish_file_note()
         self.unclaim()
 
-    def needed(self, pixels: memoryview) -> None:
+    def needed(self, size: int, pixels: Callable[[], memoryview]) -> None:
         """Something uses the decoded pixels themselves, so no later node makes them needless."""
         if self.withheld and not self.covered and threading.get_ident() == self._thread:
-            self.publish(pixels.nbytes, lambda: pixels)
+            self.publish(size, pixels)
 
     def publish_file_note(self) -> None:
         if self.file_note is not None:

@@ -13,6 +13,7 @@ from potluck.protocol.survey import DECODE
 from potluck.seams.deferred import Decoded, Deferred
 from potluck.steps.chain import Examined
 from potluck.steps.levels import Outlet
+from potluck.steps.prepared import Chains, Prepared
 from potluck.steps.route import Route
 from potluck.steps.store import Store
 from potluck.steps.surveyor import Surveyor
@@ -44,7 +45,8 @@ class Fetch:
         self.last_file: str | None = None  # The last that a decoder was asked for. The loader resets it.
         self.routes: dict[int, tuple[Route, list[Examined]]] = {}  # Of the sealed chains, with their tails.
         self.outlet: Outlet | None = None
-        self.sealed_chains: dict[int, list[Examined]] = {}  # Only these may use `outlet`.
+        self.sealed_chains: dict[int, Prepared] = {}  # Only these may use `outlet`.
+        self.chains = Chains(0)  # The others.
         self._decoded: list[Decoded] = []
         self._outer: Fetch | None = None
 

@@ -35,7 +35,7 @@ def _shortcut_for(folder: Any, fetch: Fetch) -> Callable[[Any], Any]:
     by_pillow = folder.loader is module.pil_loader or (
         folder.loader is module.default_loader and sys.modules["torchvision"].get_image_backend() == "PIL"
     )
-    steps = fetch.sealed_chains.get(id(folder.transform), [])
+    steps = chain.known if (chain := fetch.sealed_chains.get(id(folder.transform))) else []
     # A shortcut always uses the kernel, which only a step that passed its check shows to be there and right.
     trusted = any(isinstance(verdict, Reading) for _, verdict in steps)
     if not (by_pillow and trusted and fetch.store):

@@ -13,6 +13,7 @@ from PIL import Image, JpegImagePlugin
 
 from potluck.seams import baseline
 from potluck.seams.fetch import current
+from potluck.steps.kernels import Box
 
 _COLOUR_SPACES = {"RGB": "RGB", "L": "GRAY"}
 _LUMA_SAMPLINGS = {(1, 1): "4:4:4", (2, 1): "4:2:2", (2, 2): "4:2:0"}
@@ -31,6 +32,22 @@ def decode(image: Any, content: bytes) -> memoryview | None:
         if _agrees_with_pillow(decoder) and decoder(content, image.mode, image.size, out):
             return out.data
     return None
+
+
+def is_sound(image: Any, content: bytes) -> bool:
+    """Whether Pillow is sure to decode it without error, and `decode_part` may be tried."""
+    return (
+        type(image) is JpegImagePlugin.JpegImageFile
+        and _is_ordinary(image)
+        and _agrees_with_pillow(_by_potluck)
+        and baseline.is_sound(content, *image.size, len(image.mode))
+    )
+
+
+def decode_part(content: bytes, mode: str, size: tuple[int, int], box: Box) -> memoryview | None:
+    """For a sound file: room for all of its pixels, with those in the box filled in. None if damaged."""
+    out = _room_for(mode, size)
+    return out.data if baseline.decode(content, *size, len(mode), out, box) else None
 
 
 def may_warn(content: bytes) -> bool:

@@ -13,6 +13,7 @@ from potluck.seams.fetch import Fetch, current
 from potluck.seams.formats import FORMATS
 from potluck.seams.names import name_of
 from potluck.steps.originals import is_original
+from potluck.steps.view import Pixels
 
 _pillow_load: Any = None  # Pillow's own, once the patches are in.
 
@@ -75,10 +76,10 @@ def _name_opened_files() -> None:
     vars(Image)["is_path"] = patched
 
 
-def packed_pixels(image: Image.Image) -> memoryview | None:
+def packed_pixels(image: Image.Image) -> Pixels | None:
     """Load the image. If its pixels are still deferred, return them."""
     if source := deferred_source(image):
-        return source.data
+        return source.for_kernels
     image.load()
     return None
 

@@ -8,6 +8,7 @@ import functools
 import io
 import math
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -18,6 +19,7 @@ from potluck.seams import formats, jpeg
 from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, Header, plain_header, recipe_digest
 from potluck.seams.fetch import Fetch
 from potluck.seams.nodes import route_of
+from potluck.seams.partial import Undecoded
 from potluck.seams.pillow import packed_pixels
 from potluck.steps import records
 from potluck.steps.chain import Examined
@@ -25,7 +27,7 @@ from potluck.steps.files import SettledFile
 from potluck.steps.route import Stop
 from potluck.steps.store import Store, content_key
 from potluck.steps.tail import Tail
-from potluck.steps.view import View
+from potluck.steps.view import Pixels, View
 
 _MODE, _CHANNELS = "RGB", 3
 _JPEG = formats.FORMATS[JpegImageFile]
@@ -139,23 +141,29 @@ class Shortcut:
             if (sample := self._from_nodes(entry.key, header, draws)) is not None:
                 entry.vouch()
                 return sample
+            wanted = not self._plan.withhold_decodes and entry.has_room(size)
+            if not wanted and (later := Undecoded.of(image, content, self._fetch.surveyor)):
+                return self._from_decode(entry, header, later.part, later.whole, draws)
             pixels = jpeg.decode(image, content)
-            return None if pixels is None else self._from_decode(entry, header, pixels, draws)
+            return None if pixels is None else self._from_decode(entry, header, pixels, lambda: pixels, draws)
         finally:
             entry.unclaim()
 
-    def _from_decode(self, entry: Entry, header: Header, pixels: memoryview, draws: bytes) -> Any:
+    def _from_decode(
+        self, entry: Entry, header: Header, pixels: Pixels, whole: Callable[[], memoryview], draws: bytes
+    ) -> Any:
+        size = header.size[0] * header.size[1] * _CHANNELS
         self._fetch.tally.decoded += 1
         self._fetch.sight(entry.key)
         entry.withheld = self._plan.withhold_decodes
         if not entry.withheld:
-            entry.publish(pixels.nbytes, lambda: pixels)
+            entry.publish(size, whole)
         calls = {
             node.steps: functools.partial(self._publish, node, entry, entry.key + header.info_names, draws)
             for node in self._to_publish
         }
         sample = self._whole.run(header.size, pixels, self._fetch.outlet, calls)
-        entry.needed(pixels)
+        entry.needed(size, whole)
         return sample
 
     def _publish(self, node: _Node, entry: Entry, origin: bytes, draws: bytes, view: View) -> None:

@@ -8,13 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from potluck.steps import draws, kernels
-from potluck.steps.padding import read_padding
+from potluck.steps.padding import read_border, read_fill, read_padding
 from potluck.steps.view import View
 
 Move = Callable[[View], str | None]
 
 _FILTERS: dict[object, int] = {"bilinear": kernels.BILINEAR, "bicubic": kernels.BICUBIC}
+_LONGEST = 1 << 20  # The kernel's limit on a side.
 _OTHER_FILTER = "only bilinear and bicubic with antialiasing have kernels"
+_OTHER_PADDING = "its padding has no kernel"
+_UNSUITED = "its size or fill doesn't suit the image"
 _OTHER_SIZE = "its size is not plain positive integers"
 
 
@@ -106,26 +109,48 @@ def center_crop(step: Any) -> Move | str:
     return move
 
 
+def pad(step: Any) -> Move | str:
+    border, fill = read_border(step.padding, parsed=False), read_fill(step, _is_v2(step))
+    if border is None or fill is None:
+        return _OTHER_PADDING
+    (left, top, right, bottom), levels = border, 0 if isinstance(fill, str) else len(fill)
+
+    def move(view: View) -> str | None:
+        if max(top + view.height + bottom, left + view.width + right) > _LONGEST or levels > view.channels:
+            return _UNSUITED
+        view.pad(border, fill)
+        return None
+
+    return move
+
+
 def random_crop(step: Any) -> Move | str:
     if not _is_size(step.size):
         return _OTHER_SIZE
     (height, width), v2 = step.size, _is_v2(step)
     if (padding := read_padding(step, v2)) is None:
-        return "only padding with a constant colour has a kernel"
+        return _OTHER_PADDING
+    levels = 0 if isinstance(padding.fill, str) else len(padding.fill)
 
     def move(view: View) -> str | None:
-        border = padding.border_for(view, height, width)
+        border = padding.border_for((view.height, view.width), height, width)
         left, top, right, bottom = border or (0, 0, 0, 0)
-        spare = (top + view.height + bottom - height, left + view.width + right - width)
-        if min(spare) < 0 or len(padding.colour) > view.channels:
-            return "its size or fill doesn't suit the image"
+        below, beside = top + view.height + bottom - height, left + view.width + right - width
+        if (
+            not (0 <= below <= _LONGEST - height and 0 <= beside <= _LONGEST - width)
+            or levels > view.channels
+        ):
+            return _UNSUITED
         if border and not v2:  # v1 pads before it draws, which shows when the file is bad.
             view.touch()
         # v1 draws for both axes even if one has no room, and v2 doesn't.
-        down, across = [draws.up_to(room) if room or (any(spare) and not v2) else 0 for room in spare]
+        if (below and beside) if v2 else (below or beside):
+            down, across = draws.two_up_to(below, beside)
+        else:
+            down, across = below and draws.up_to(below), beside and draws.up_to(beside)
         if border:
-            view.pad(border, padding.colour)
-        if any(spare) or not v2:
+            view.pad(border, padding.fill)
+        if below or beside or not v2:
             view.crop(down, across, height, width)
         return None
 

@@ -1,22 +1,48 @@
-"""The padding options of `RandomCrop`, which v1 and v2 store differently."""
+"""Borders around packed pixels, and the steps' options for them, in which v1 and v2 differ."""
 
+import functools
 from typing import Any, NamedTuple
 
-from potluck.steps.view import Border, View
+import numpy as np
+from numpy.typing import NDArray
+
+Border = tuple[int, int, int, int]  # left, top, right, bottom
+Fill = tuple[int, ...] | str  # One level, or one for each channel; or a mode of `numpy.pad`.
+
+_COPYING_MODES = ("edge", "reflect", "symmetric")
+
+
+def padded(pixels: memoryview, shape: tuple[int, int, int], border: Border, fill: Fill) -> memoryview:
+    (height, width, channels), (left, top, right, bottom) = shape, border
+    rows: NDArray[np.uint8] = np.ndarray((height, width * channels), np.uint8, pixels)
+    if isinstance(fill, str):
+        rows = rows.take(_sources(width, left, right, channels, fill), axis=1)
+        return rows.take(_sources(height, top, bottom, 1, fill), axis=0).reshape(-1).data
+    pitch = (left + width + right) * channels
+    out = bytearray(fill) * ((top + height + bottom) * pitch // len(fill))
+    np.ndarray(rows.shape, np.uint8, out, top * pitch + left * channels, (pitch, 1))[...] = rows
+    return memoryview(out)
+
+
+@functools.lru_cache(maxsize=64)
+def _sources(length: int, before: int, after: int, channels: int, mode: Any) -> NDArray[np.intp]:
+    """For each byte along a padded axis, the byte that it copies."""
+    places = np.arange(length * channels).reshape(length, channels)
+    return np.pad(places, ((before, after), (0, 0)), mode).reshape(-1)
 
 
 class Padding(NamedTuple):
     border: Border | None  # A border of nothing is not None: adding it still drops the image's `info`.
     if_needed: bool
-    colour: tuple[int, ...]
+    fill: Fill
 
-    def border_for(self, view: View, height: int, width: int) -> Border | None:
+    def border_for(self, has: tuple[int, int], height: int, width: int) -> Border | None:
         """What is missing for a crop of this size is added on both sides."""
         if not self.if_needed:
             return self.border
         left, top, right, bottom = self.border or (0, 0, 0, 0)
-        down = max(0, height - (top + view.height + bottom))
-        across = max(0, width - (left + view.width + right))
+        down = max(0, height - (top + has[0] + bottom))
+        across = max(0, width - (left + has[1] + right))
         return (left + across, top + down, right + across, bottom + down) if down or across else self.border
 
 
@@ -24,24 +50,32 @@ _NO_PADDING = Padding(None, False, (0,))
 
 
 def read_padding(step: Any, v2: bool) -> Padding | None:
-    """None unless the step adds plain borders of one colour, or nothing."""
+    """None unless the step adds plain borders, or nothing."""
     if step.padding is None and not step.pad_if_needed:
         return _NO_PADDING
-    if step.padding_mode != "constant" or (v2 and list(step._fill) != ["others"]):
+    fill, border = read_fill(step, v2), None if step.padding is None else read_border(step.padding, v2)
+    if fill is None or (border is None and step.padding is not None):
+        return None
+    if isinstance(fill, str) and step.pad_if_needed and not v2:
+        return None  # It pads up to three times, and a later border would copy from an earlier one.
+    return Padding(None if v2 and border == (0, 0, 0, 0) else border, bool(step.pad_if_needed), fill)
+
+
+def read_fill(step: Any, v2: bool) -> Fill | None:
+    mode = step.padding_mode
+    if type(mode) is not str or (v2 and list(step._fill) != ["others"]):
         return None
     colour = _colour(step._fill["others"] if v2 else step.fill)
-    border = None if step.padding is None else _border(step.padding, v2)
-    if colour is None or (border is None and step.padding is not None):
-        return None
-    return Padding(None if v2 and border == (0, 0, 0, 0) else border, bool(step.pad_if_needed), colour)
+    return colour if colour is None or mode == "constant" else mode if mode in _COPYING_MODES else None
 
 
-def _border(padding: Any, v2: bool) -> Border | None:
+def read_border(padding: Any, parsed: bool) -> Border | None:
+    """v2's `RandomCrop` has `parsed` it into left, right, top and bottom."""
     sides = padding if type(padding) in (list, tuple) else [padding]
-    if len(sides) not in ((4,) if v2 else (1, 2, 4)) or not all(type(s) is int and s >= 0 for s in sides):
+    if len(sides) not in ((4,) if parsed else (1, 2, 4)) or not all(type(s) is int and s >= 0 for s in sides):
         return None
     first, second, third, bottom = sides * (4 // len(sides))
-    return (first, third, second, bottom) if v2 else (first, second, third, bottom)
+    return (first, third, second, bottom) if parsed else (first, second, third, bottom)
 
 
 def _colour(fill: Any) -> tuple[int, ...] | None:

@@ -60,8 +60,17 @@ ROWS = [
             {"size": 18},
             {"size": (29, 7)},
             {"size": 38, "padding": (1, 2, 3, 4), "pad_if_needed": True, "fill": (9, 8, 7)},
+            {"size": 33, "padding": (1, 2, 3, 4), "padding_mode": "reflect"},
         ],
         move=geometry.random_crop,
+    ),
+    Row(
+        "Pad",
+        examples=[
+            {"padding": (1, 2, 3, 4), "fill": (9, 8, 7)},
+            {"padding": (1, 2), "padding_mode": "symmetric"},
+        ],
+        move=geometry.pad,
     ),
     Row("RandomHorizontalFlip", examples=_FLIPS, move=geometry.horizontal_flip),
     Row("RandomVerticalFlip", examples=_FLIPS, move=geometry.vertical_flip),

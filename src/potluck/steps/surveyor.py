@@ -15,12 +15,13 @@ from potluck.steps.tally import Note
 
 _FIRST_RUNS = 8
 _THEN_EVERY = 37  # A prime, so that each of a sample's several chains has its turn.
+_SETTLED, _FINALLY_EVERY = 1200, 367  # Timing a run costs ten times as much as a small image's run.
 _NO_KEY = "its input is not a file as it was decoded"
 _AFTER_UNKNOWN = "it follows a step that is not shared"
 
 
 def _is_due(count: int) -> bool:
-    return count <= _FIRST_RUNS or count % _THEN_EVERY == 0
+    return count <= _FIRST_RUNS or count % (_THEN_EVERY if count < _SETTLED else _FINALLY_EVERY) == 0
 
 
 @dataclass
@@ -68,6 +69,7 @@ class Surveyor:
         self.streaks = {} if streaks is None else streaks  # By decoder. They may be an earlier epoch's.
         for name in [name for name, streak in self.streaks.items() if not streak.lasts]:
             del self.streaks[name]
+        self.crops_once = True  # Until an image is needed again after a part of it has been decoded.
 
     def meter(self) -> Meter | None:
         """For the runs that are to be timed."""

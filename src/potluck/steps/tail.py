@@ -1,14 +1,16 @@
-"""The last steps of a chain, prepared once for many images that arrive as packed pixels."""
+"""The last steps of a chain, prepared once for many images."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from PIL import Image
+
 from potluck.steps import levels
 from potluck.steps.chain import Examined, resume_chain
 from potluck.steps.pending import Reading
 from potluck.steps.tally import Tally
-from potluck.steps.view import Loader, View
+from potluck.steps.view import Loader, Pixels, View
 
 
 class Tail:
@@ -25,22 +27,36 @@ class Tail:
         """How many of the first steps have kernels that give pixels."""
         return len(self._moves)
 
+    @property
+    def makes_tensor(self) -> bool:
+        return self._table is not None
+
     def run(
         self,
         size: tuple[int, int],
-        pixels: memoryview,
+        pixels: Pixels,
         outlet: levels.Outlet | None,
         calls: Mapping[int, Callable[[View], None]] | None = None,
     ) -> Any:
         """Each of `calls` is given the view after that many moves."""
-        view, done = View.over(self._mode, size, pixels, self._load), 0
+        self._tally.fused += 1
+        return self._finish(View.over(self._mode, size, pixels, self._load), outlet, calls)
+
+    def run_on(self, image: Image.Image, load: Loader, outlet: levels.Outlet | None) -> Any:
+        result = self._finish(view := View(image, load), outlet, None)
+        self._tally.fused += view.kernel_ran
+        return result
+
+    def _finish(
+        self, view: View, outlet: levels.Outlet | None, calls: Mapping[int, Callable[[View], None]] | None
+    ) -> Any:
+        done = 0
         for move in self._moves:
             if move(view) is not None:
                 break
             done += 1
             if calls and done in calls:
                 calls[done](view)
-        self._tally.fused += 1
         if self._table and done == len(self._moves) and view.height > 1 < view.width and not view.refusals:
             return self._table.apply(view, outlet)
         return resume_chain(self._steps[done:], view, self._load, self._tally, outlet)

@@ -1,21 +1,36 @@
 """An image with crops, a resize and flips yet to be carried out, so that one kernel does them all."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from potluck.steps import kernels
 from potluck.steps.kernels import Box
+from potluck.steps.padding import Border, Fill, padded
 
 CHANNELS = {"L": 1, "RGB": 3}
+_ENCODED = 1
+_WIDEST_FILTER = 3  # In pixels to each side, where nothing shrinks. It is that of Lanczos.
 
-Border = tuple[int, int, int, int]  # left, top, right, bottom
+# Gives packed pixels, of which only those in the box need be right. They cost less for a small box.
+Later = Callable[[Box], memoryview]
+Pixels = memoryview | Later
 
 # Loads an image as the library would. If its pixels are not in a Pillow object yet, returns them, packed.
-Loader = Callable[[Image.Image], memoryview | None]
+Loader = Callable[[Image.Image], Pixels | None]
 # Makes an image of this size, in the mode and with the `info` of another, without copying the packed pixels.
 Wrapper = Callable[[Image.Image, tuple[int, int], memoryview], Image.Image]
+
+
+def packed(image: Image.Image) -> memoryview:
+    """What `tobytes` gives for an RGB or grey image that has been loaded, in a third of the time."""
+    mode, (width, height) = image.mode, image.size
+    encoder = vars(Image)["core"].raw_encoder(mode, mode)
+    encoder.setimage(image.im, (0, 0, width, height))
+    _, status, pixels = encoder.encode(width * height * len(mode))
+    return memoryview(pixels if status == _ENCODED else image.tobytes())
 
 
 class View:
@@ -35,7 +50,7 @@ class View:
         self._start_from(image)
 
     @staticmethod
-    def over(mode: str, size: tuple[int, int], pixels: memoryview, load: Loader) -> "View":
+    def over(mode: str, size: tuple[int, int], pixels: Pixels, load: Loader) -> "View":
         """Of packed pixels, as if they were an image with no `info`."""
         stand_in = Image.Image()
         stand_in._mode, stand_in._size = mode, size
@@ -45,7 +60,7 @@ class View:
 
     def _start_from(self, image: Image.Image) -> None:
         self._image = image
-        self._pixels: memoryview | None = None
+        self._pixels: Pixels | None = None
         self._touched = self._owns_pixels = False
         self.keeps_info = True
         width, height = image.size
@@ -97,10 +112,14 @@ class View:
         self._top = self._left = 0
         self.height, self.width = height, width
 
-    def pad(self, border: Border, colour: tuple[int, ...]) -> None:
-        """`colour` has one level, or one for each channel."""
-        fill = colour * (self.channels // len(colour))
-        self._start_from(ImageOps.expand(self.to_image(), border, fill))
+    def pad(self, border: Border, fill: Fill) -> None:
+        self.touch()
+        left, top, right, bottom = border
+        plain = self._pixels is None and not self._has_pending()
+        pixels = packed(self._image) if plain else self.carry_out()
+        self._pixels = padded(pixels, (self.height, self.width, self.channels), border, fill)
+        self._owns_pixels, self.keeps_info = True, False
+        self._reset(top + self.height + bottom, left + self.width + right)
 
     def flip(self, horizontally: bool) -> None:
         self.touch()
@@ -120,10 +139,12 @@ class View:
     def render(self, out: memoryview, planar: bool, table: memoryview | None = None) -> None:
         self.touch()
         box, window = self._box, self._window()
-        if self._pixels is not None:
+        if isinstance(self._pixels, memoryview):
             pixels, shape = self._pixels, self._shape
+        elif self._pixels is not None:
+            pixels, shape = self._pixels(self._needed()), self._shape
         else:
-            pixels, shape = memoryview(self._cut(box).tobytes()), box[2:]
+            pixels, shape = packed(self._cut(box)), box[2:]
             box = (0, 0, *shape)
         flips = (self._flip_x, self._flip_y)
         kernels.render(
@@ -158,7 +179,7 @@ class View:
 
     def carry_out(self) -> memoryview:
         """Do what is pending, and go on from the result, which is this view's own."""
-        if self._pixels is None or not self._owns_pixels or self._has_pending():
+        if not isinstance(self._pixels, memoryview) or not self._owns_pixels or self._has_pending():
             out = np.empty(self.height * self.width * self.channels, np.uint8).data
             self.render(out, planar=False)
             self._pixels, self._owns_pixels = out, True
@@ -175,6 +196,12 @@ class View:
     def _window(self) -> Box:
         return (self._top, self._left, self.height, self.width)
 
+    def _needed(self) -> Box:
+        """The part of the image on which the result depends."""
+        top, height = _reach(self._top, self.height, self._size[0], self._box[2])
+        left, width = _reach(self._left, self.width, self._size[1], self._box[3])
+        return (self._box[0] + top, self._box[1] + left, height, width)
+
     def _cut(self, box: Box) -> Image.Image:
         top, left, height, width = box
         whole = (width, height) == self._image.size
@@ -188,3 +215,13 @@ class View:
         if self._flip_y:
             image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         return image.copy() if image is self._image else image
+
+
+def _reach(start: int, length: int, outputs: int, inputs: int) -> tuple[int, int]:
+    """Along one axis of a resize, the first input and the number of inputs that some outputs depend on."""
+    if outputs == inputs:
+        return start, length
+    scale = inputs / outputs
+    support = _WIDEST_FILTER * max(scale, 1)
+    first = max(0, math.floor(start * scale - support))
+    return first, min(inputs, math.ceil((start + length) * scale + support)) - first

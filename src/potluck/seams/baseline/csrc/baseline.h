@@ -47,6 +47,10 @@ typedef struct {
     const uint8_t *scan, *end; /* the first byte after the headers, and the end of the file */
 } Frame;
 
+typedef struct {
+    int top, left, bottom, right; /* the last two just outside */
+} Part;
+
 bool read_headers(const uint8_t *file, size_t size, Frame *frame);
 
 /* At least `size` bytes, aligned to 64, or NULL. They are zeros, or as an earlier call left them. */
@@ -55,8 +59,11 @@ void return_scratch(void *scratch);
 
 #ifdef HAVE_DECODER
 
-/* `out` has room for width * height * channels bytes, and holds nothing of use if the file is declined. */
-AVX2 bool decode_frame(const Frame *frame, uint8_t *out);
+/* `out` has room for width * height * channels bytes, and holds nothing of use if the file is declined. Only
+ * `part` of it is written, and the scan is read no further than that takes. */
+AVX2 bool decode_frame(const Frame *frame, Part part, uint8_t *out);
+/* Whether libjpeg decodes the file without an error, whatever its scan's bits mean. */
+AVX2 bool is_sound(const Frame *frame);
 
 /* Two blocks that are side by side in the image, so that each has one lane of a vector. */
 typedef struct {

@@ -4,7 +4,10 @@
 
 #ifdef HAVE_DECODER
 
-enum { MAX_MCU_BLOCKS = 6 };
+enum {
+    MAX_MCU_BLOCKS = 6,
+    CHROMA_REACH = 2, /* in pixels: upsampling looks at the next sample of chroma */
+};
 
 /* Starts the scratch memory, so that the next file finds the tables of the last. */
 typedef struct {
@@ -22,6 +25,7 @@ typedef struct {
 typedef struct {
     const Frame *frame;
     int mcus_across, mcus_down, mcu_blocks;
+    Part pixels, mcus;               /* those that are wanted, and those that they depend on */
     Twins twins[MAX_MCU_BLOCKS];     /* of two MCUs: luma in rows, then chroma */
     Block blocks[2][MAX_MCU_BLOCKS]; /* for the left MCU and for the right */
     Quantiser quantisers[3];
@@ -38,6 +42,11 @@ typedef struct {
 static int divide_up(int value, int divisor)
 {
     return (value + divisor - 1) / divisor;
+}
+
+static int clamp(int value, int most)
+{
+    return value < 0 ? 0 : value > most ? most : value;
 }
 
 static uint8_t *row_of(const Plane *plane, int y)
@@ -115,11 +124,11 @@ static bool start_interval(Decoder *decoder)
     return decoder->unread != NULL;
 }
 
-INLINE bool read_mcu(Decoder *decoder, int side)
+INLINE bool read_mcu(Decoder *decoder, int side, bool keep)
 {
     if (decoder->mcus_left_in_interval == 0 && !start_interval(decoder))
         return false;
-    if (!read_blocks(&decoder->reader, decoder->blocks[side], decoder->mcu_blocks))
+    if (!(keep ? read_blocks : skip_blocks)(&decoder->reader, decoder->blocks[side], decoder->mcu_blocks))
         return false;
     return --decoder->mcus_left_in_interval > 0 || interval_is_spent(&decoder->reader);
 }
@@ -143,75 +152,111 @@ INLINE bool transform_two_mcus(Decoder *decoder, int mcu_x, int mcu_y)
 
 INLINE bool decode_mcu_row(Decoder *decoder, int mcu_y)
 {
+    const Part *mcus = &decoder->mcus;
     for (int x = 0; x < decoder->mcus_across; x += 2) {
+        bool keep = mcu_y >= mcus->top && x + 1 >= mcus->left && x < mcus->right;
         bool alone = x + 1 == decoder->mcus_across;
-        bool read = read_mcu(decoder, 0) && (alone || read_mcu(decoder, 1));
-        if (!read || !transform_two_mcus(decoder, x, mcu_y))
+        bool read = read_mcu(decoder, 0, keep) && (alone || read_mcu(decoder, 1, keep));
+        if (!read || (keep && !transform_two_mcus(decoder, x, mcu_y)))
             return false;
     }
     return true;
 }
 
-/* A row of chroma with a sample for each pixel. */
+/* A row of chroma with a sample for each wanted pixel, at that pixel's place. */
 INLINE const uint8_t *chroma_row(const Decoder *decoder, int c, int y)
 {
     const Frame *frame = decoder->frame;
     const Plane *plane = &decoder->planes[c];
     uint8_t *out = decoder->upsampled[c - 1];
-    int count = divide_up(frame->width, 2);
+    /* One sample more on each side, since the first and the last are treated as the image's edges. */
+    int all = divide_up(frame->width, 2), first = clamp(decoder->pixels.left / 2 - 1, all);
+    int count = clamp(divide_up(decoder->pixels.right, 2) + 1, all) - first;
     if (frame->across == 1)
         return row_of(plane, y);
     if (frame->down == 1) {
-        upsample_across(row_of(plane, y), count, out);
+        upsample_across(row_of(plane, y) + first, count, out + 2 * first);
         return out;
     }
     int nearer = y / 2, farther = y % 2 ? nearer + 1 : nearer - 1;
     if (farther < 0 || farther == divide_up(frame->height, 2))
         farther = nearer;
-    upsample_both_ways(row_of(plane, nearer), row_of(plane, farther), count, out);
+    upsample_both_ways(row_of(plane, nearer) + first, row_of(plane, farther) + first, count, out + 2 * first);
     return out;
 }
 
 INLINE void write_row(const Decoder *decoder, int y, uint8_t *image)
 {
     const Frame *frame = decoder->frame;
-    const uint8_t *luma = row_of(&decoder->planes[0], y);
-    uint8_t *out = image + (size_t)y * frame->width * frame->channels;
+    int left = decoder->pixels.left, width = decoder->pixels.right - left;
+    const uint8_t *luma = row_of(&decoder->planes[0], y) + left;
+    uint8_t *out = image + ((size_t)y * frame->width + left) * frame->channels;
     if (frame->channels == 1)
-        memcpy(out, luma, frame->width);
+        memcpy(out, luma, width);
     else
-        convert_to_rgb(luma, chroma_row(decoder, 1, y), chroma_row(decoder, 2, y), frame->width, out);
+        convert_to_rgb(luma, chroma_row(decoder, 1, y) + left, chroma_row(decoder, 2, y) + left, width, out);
 }
 
 INLINE bool decode_rows(Decoder *decoder, uint8_t *out)
 {
     const Frame *frame = decoder->frame;
     int waiting = frame->down == 2; /* The last row of pixels needs chroma from the next row of MCUs. */
-    for (int mcu_y = 0, y = 0; mcu_y < decoder->mcus_down; mcu_y++) {
+    for (int mcu_y = 0, y = decoder->pixels.top; mcu_y < decoder->mcus.bottom; mcu_y++) {
         if (!decode_mcu_row(decoder, mcu_y))
             return false;
         bool last = mcu_y + 1 == decoder->mcus_down;
-        for (int ready = last ? frame->height : 8 * frame->down * (mcu_y + 1) - waiting; y < ready; y++)
+        int ready = last ? frame->height : 8 * frame->down * (mcu_y + 1) - waiting;
+        for (; y < ready && y < decoder->pixels.bottom; y++)
             write_row(decoder, y, out);
     }
     return true;
 }
 
-AVX2 bool decode_frame(const Frame *frame, uint8_t *out)
+/* Returns the scratch memory, which the caller gives back; or NULL. */
+static Tables *start(Decoder *decoder)
 {
-    Decoder decoder = {
-        .frame = frame,
-        .mcus_across = divide_up(frame->width, 8 * frame->across),
-        .mcus_down = divide_up(frame->height, 8 * frame->down),
-        .unread = frame->scan,
+    const Frame *frame = decoder->frame;
+    decoder->mcus_across = divide_up(frame->width, 8 * frame->across);
+    decoder->mcus_down = divide_up(frame->height, 8 * frame->down);
+    decoder->mcus_left = decoder->mcus_across * decoder->mcus_down;
+    decoder->unread = frame->scan;
+    return allocate(decoder);
+}
+
+static Part mcus_for(const Frame *frame, Part pixels)
+{
+    int width = 8 * frame->across, height = 8 * frame->down;
+    return (Part){
+        .top = clamp(pixels.top - CHROMA_REACH, frame->height) / height,
+        .left = clamp(pixels.left - CHROMA_REACH, frame->width) / width,
+        .bottom = divide_up(clamp(pixels.bottom + CHROMA_REACH, frame->height), height),
+        .right = divide_up(clamp(pixels.right + CHROMA_REACH, frame->width), width),
     };
-    decoder.mcus_left = decoder.mcus_across * decoder.mcus_down;
-    Tables *tables = allocate(&decoder);
+}
+
+AVX2 bool decode_frame(const Frame *frame, Part part, uint8_t *out)
+{
+    Decoder decoder = {.frame = frame, .pixels = part, .mcus = mcus_for(frame, part)};
+    Tables *tables = start(&decoder);
     if (!tables)
         return false;
     bool done = plan_blocks(&decoder, tables) && decode_rows(&decoder, out);
     return_scratch(tables);
     return done;
+}
+
+/* libjpeg fails on tables and markers. Of bad codes, and of too few or too many bits, it only warns. */
+AVX2 bool is_sound(const Frame *frame)
+{
+    Decoder decoder = {.frame = frame};
+    Tables *tables = start(&decoder);
+    if (!tables)
+        return false;
+    bool sound = plan_blocks(&decoder, tables);
+    while (sound && decoder.mcus_left > 0)
+        sound = start_interval(&decoder);
+    return_scratch(tables);
+    return sound;
 }
 
 #endif

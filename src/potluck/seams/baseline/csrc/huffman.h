@@ -88,6 +88,8 @@ typedef struct {
 } Block;
 
 AVX2 bool read_blocks(Reader *reader, const Block *blocks, int count);
+/* The same, but no coefficient is written. */
+AVX2 bool skip_blocks(Reader *reader, const Block *blocks, int count);
 
 #endif
 #endif

@@ -14,7 +14,8 @@ static bool supported(void)
 #endif
 }
 
-static bool decode(const Py_buffer *file, int width, int height, int channels, uint8_t *out)
+/* With no `out`, only says whether the file is sound. */
+static bool decode(const Py_buffer *file, int width, int height, int channels, Part part, uint8_t *out)
 {
     Frame frame;
     if (!supported() || !read_headers(file->buf, file->len, &frame))
@@ -22,9 +23,9 @@ static bool decode(const Py_buffer *file, int width, int height, int channels, u
     if (frame.width != width || frame.height != height || frame.channels != channels)
         return false;
 #ifdef HAVE_DECODER
-    return decode_frame(&frame, out);
+    return out ? decode_frame(&frame, part, out) : is_sound(&frame);
 #else
-    (void)out;
+    (void)part, (void)out;
     return false;
 #endif
 }
@@ -41,21 +42,44 @@ static bool check_size(const Py_buffer *out, int width, int height, int channels
     return false;
 }
 
+static bool check_part(Part part, int width, int height)
+{
+    if (0 <= part.top && part.top <= part.bottom && part.bottom <= height && 0 <= part.left &&
+        part.left <= part.right && part.right <= width)
+        return true;
+    PyErr_Format(PyExc_ValueError, "Rows %d to %d and columns %d to %d leave an image of width %d and height %d.",
+                 part.top, part.bottom, part.left, part.right, width, height);
+    return false;
+}
+
 static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_buffer file, out;
     int width, height, channels;
-    if (!PyArg_ParseTuple(args, "y*iiiw*:decode", &file, &width, &height, &channels, &out))
+    Part part;
+    if (!PyArg_ParseTuple(args, "y*iiiw*(iiii):decode", &file, &width, &height, &channels, &out, &part.top,
+                          &part.left, &part.bottom, &part.right))
         return NULL;
-    bool valid = check_size(&out, width, height, channels), accepted = false;
+    bool valid = check_size(&out, width, height, channels) && check_part(part, width, height), accepted = false;
     if (valid) {
         Py_BEGIN_ALLOW_THREADS
-        accepted = decode(&file, width, height, channels, out.buf);
+        accepted = decode(&file, width, height, channels, part, out.buf);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&file);
     PyBuffer_Release(&out);
     return valid ? PyBool_FromLong(accepted) : NULL;
+}
+
+static PyObject *py_is_sound(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer file;
+    int width, height, channels;
+    if (!PyArg_ParseTuple(args, "y*iii:is_sound", &file, &width, &height, &channels))
+        return NULL;
+    bool sound = decode(&file, width, height, channels, (Part){0}, NULL);
+    PyBuffer_Release(&file);
+    return PyBool_FromLong(sound);
 }
 
 static PyObject *py_supported(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
@@ -65,6 +89,7 @@ static PyObject *py_supported(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
 
 static PyMethodDef methods[] = {
     {"decode", py_decode, METH_VARARGS, "See baseline.decode."},
+    {"is_sound", py_is_sound, METH_VARARGS, "See baseline.is_sound."},
     {"supported", py_supported, METH_NOARGS, "Whether this CPU can run the decoder."},
     {NULL, NULL, 0, NULL},
 };

@@ -80,7 +80,7 @@ INLINE bool ends_block(size_t k)
 }
 
 /* Needs AC_BITS good bits in the reader. */
-INLINE bool read_ac(Reader *reader, const AcTable *table, int16_t *coefficients)
+INLINE bool read_ac(Reader *reader, const AcTable *table, int16_t *coefficients, bool keep)
 {
     size_t k = 0, first_k, index;
     for (;;) {
@@ -93,8 +93,10 @@ INLINE bool read_ac(Reader *reader, const AcTable *table, int16_t *coefficients)
             uint64_t length = table->lengths[index];
             first_k = k + lookup->first_step;
             k += lookup->step;
-            coefficients[PLACES[first_k]] = (int16_t)lookup->first_value;
-            coefficients[PLACES[k]] = (int16_t)((reader->bits >> (lookup->shift & 63)) + lookup->bias);
+            if (keep) {
+                coefficients[PLACES[first_k]] = (int16_t)lookup->first_value;
+                coefficients[PLACES[k]] = (int16_t)((reader->bits >> (lookup->shift & 63)) + lookup->bias);
+            }
             if (UNLIKELY(k >= 63))
                 goto stopped;
             consume(reader, length);
@@ -113,13 +115,15 @@ INLINE bool read_ac(Reader *reader, const AcTable *table, int16_t *coefficients)
         if (symbol.length == 0)
             return false;
         k = k - NOT_IN_TABLE + symbol.step;
-        coefficients[PLACES[k]] = take_value(reader, symbol);
+        int16_t value = take_value(reader, symbol);
+        if (keep)
+            coefficients[PLACES[k]] = value;
         if (k >= 63)
             return ends_block(k);
     }
 }
 
-INLINE bool read_block(Reader *reader, const Block *block)
+INLINE bool read_block(Reader *reader, const Block *block, bool keep)
 {
     refill(reader);
     Symbol symbol = block->dc->symbols[reader->bits >> (64 - DC_BITS)];
@@ -129,20 +133,31 @@ INLINE bool read_block(Reader *reader, const Block *block)
             return false;
     }
     int dc = *block->predictor += take_value(reader, symbol);
-    if (UNLIKELY(dc != (int16_t)dc || !read_ac(reader, block->ac, block->coefficients)))
+    if (UNLIKELY(dc != (int16_t)dc || !read_ac(reader, block->ac, block->coefficients, keep)))
         return false;
-    block->coefficients[0] = (int16_t)*block->predictor;
+    if (keep)
+        block->coefficients[0] = (int16_t)*block->predictor;
     return bits_left(reader) >= 0;
+}
+
+INLINE bool pass_blocks(Reader *reader, const Block *blocks, int count, bool keep)
+{
+    Reader in_registers = *reader;
+    for (const Block *block = blocks; block < blocks + count; block++)
+        if (UNLIKELY(!read_block(&in_registers, block, keep)))
+            return false;
+    *reader = in_registers;
+    return true;
 }
 
 AVX2 bool read_blocks(Reader *reader, const Block *blocks, int count)
 {
-    Reader in_registers = *reader;
-    for (const Block *block = blocks; block < blocks + count; block++)
-        if (UNLIKELY(!read_block(&in_registers, block)))
-            return false;
-    *reader = in_registers;
-    return true;
+    return pass_blocks(reader, blocks, count, true);
+}
+
+AVX2 bool skip_blocks(Reader *reader, const Block *blocks, int count)
+{
+    return pass_blocks(reader, blocks, count, false);
 }
 
 #endif

@@ -1,0 +1,95 @@
+"""Chains that are read once for a batch. For a small image, reading the steps costs more than running them.
+
+The libraries' classes and modules are taken to stay as they are during a batch. The steps are not.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.modules import module as nn
+
+from potluck.steps.chain import Examined, examine
+from potluck.steps.levels import keeps_subclasses
+from potluck.steps.snapshot import Snapshot
+from potluck.steps.tail import Tail
+from potluck.steps.tally import Tally
+from potluck.steps.view import CHANNELS, Loader
+
+_SMALLEST_BATCH = 8  # Preparing a chain costs as much as reading it a few times.
+_MOST_CHAINS = 16
+
+
+class Prepared:
+    """A chain, or as many of its first steps as have kernels."""
+
+    def __init__(self, known: list[Examined], later: Sequence[Any] = (), start: int = 0) -> None:
+        self.known, self._later, self._start = known, later, start
+        self._tails: dict[str, Tail | None] = {}
+
+    @property
+    def steps(self) -> Iterable[Examined]:
+        return itertools.chain(self.known, rest) if (rest := self.rest()) else self.known
+
+    def rest(self) -> Iterable[Examined] | None:
+        later, start = self._later, self._start
+        return examine(itertools.islice(later, start, None)) if start < len(later) else None
+
+    def tail_for(self, mode: str, load: Loader, tally: Tally) -> Tail | None:
+        """If the prepared steps make a tensor of an image in this mode with one kernel."""
+        if mode not in self._tails:
+            tail = Tail(self.known, mode, load, tally) if mode in CHANNELS else None
+            self._tails[mode] = tail if tail and tail.makes_tensor else None
+        return self._tails[mode]
+
+
+class _Watched:
+    def __init__(self, listed: Sequence[Any]) -> None:
+        self.listed = listed  # Kept, so that its `id` stays its own.
+        self._runs = 0
+        self._state: tuple[Prepared, Snapshot, object] | None = None
+
+    def prepared(self) -> Prepared | None:
+        self._runs += 1
+        if self._runs == 2:  # One that a dataset makes for each sample runs only once.
+            self._prepare()
+        if self._state is None:
+            return None
+        prepared, snapshot, settings = self._state
+        if snapshot.holds() and settings == _settings():
+            return prepared
+        self._state = None  # It probably changes with every sample.
+        return None
+
+    def _prepare(self) -> None:
+        steps: list[Examined] = []
+        count = 0
+        for step in self.listed:
+            found = list(examine([step]))
+            if any(isinstance(verdict, str) for _, verdict in found):
+                break
+            steps, count = steps + found, count + 1
+        if count and (snapshot := Snapshot(self.listed, count)).is_complete:
+            self._state = Prepared(steps, self.listed, count), snapshot, _settings()
+
+
+class Chains:
+    """Those of one batch, where the user's code runs between two samples."""
+
+    def __init__(self, batch_size: int) -> None:
+        self._room = _MOST_CHAINS if batch_size >= _SMALLEST_BATCH else 0
+        self._watched: dict[int, _Watched] = {}
+
+    def prepared(self, listed: Sequence[Any]) -> Prepared | None:
+        if (watched := self._watched.get(id(listed))) is None:
+            if len(self._watched) >= self._room:
+                return None
+            watched = self._watched[id(listed)] = _Watched(listed)
+        return watched.prepared()
+
+
+def _settings() -> object:
+    """Those that a `with` block in a dataset could change."""
+    hooks = len(nn._global_forward_hooks) + len(nn._global_forward_pre_hooks)
+    return torch.get_default_dtype(), torch._C._len_torch_function_stack(), keeps_subclasses(), hooks
