@@ -17,6 +17,7 @@ from potluck.machine import forks
 from potluck.machine.linux import HUGE_PAGE, Mapping, anonymous_file, bytes_at
 
 MOST_UNSENT = 16  # Bounds a worker's descriptors. One more may follow, for the rest of a batch.
+_WELL_USED = 64  # By then, slower writes to small pages have cost as much as dear huge ones would.
 
 # Linux allows a process 65,530 mappings. Batches that are kept beyond this many move to ordinary memory.
 _MOST_KEPT = 8192
@@ -61,6 +62,7 @@ class Buffer:
     mapping: Mapping
     unsent: forks.Descriptor | None
     used_at: int = 0
+    uses: int = 0
     touched: int = 0  # Bytes.
     in_worker: bool = False
     in_loader: bool = False
@@ -95,6 +97,9 @@ class Stock:
             capacity, size
         )
         buffer.in_worker, buffer.used_at, buffer.touched = True, self._batch, max(buffer.touched, size)
+        buffer.uses += 1
+        if buffer.uses == _WELL_USED:
+            buffer.mapping.merge_pages(size)
         return Loan(buffer.mapping, buffer.leave_worker).storage(0, size), buffer
 
     def memory(self) -> int:
@@ -139,9 +144,7 @@ class Stock:
     def _make(self, capacity: int, size: int) -> Buffer:
         file = forks.Descriptor(anonymous_file("potluck-batch", capacity))
         mapping = Mapping(file.fd, capacity, writable=True)
-        for page in range(0, size - HUGE_PAGE + 1, HUGE_PAGE):
-            mapping.use_huge_page(file.fd, page)
-        mapping.populate(0, size)
+        mapping.populate(file.fd, size)
         self._made += 1
         buffer = self._buffers[self._made] = Buffer(self._made, mapping, file)
         return buffer

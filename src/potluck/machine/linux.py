@@ -23,6 +23,8 @@ _PR_SET_PDEATHSIG, _SIGKILL = 1, 9
 
 # Making a huge page takes about a millisecond. Far longer means that the kernel had to compact memory.
 _SLOW_HUGE_PAGE_S = 0.02
+_SMALL_PAGES_S = 0.0015  # For as much memory, until it has been measured.
+_HUGE_PAGE_WORTH = 1.5  # It is also cheaper to read and to free.
 _HUGE_PAGE_STRIKES = 8
 _strikes = 0
 
@@ -133,8 +135,28 @@ class Mapping:
         weakref.finalize(view.obj, libc.munmap, base, reserved).atexit = False
         self.view = view if writable else view.toreadonly()
 
-    def populate(self, start: int, end: int) -> None:
-        """Fault in a writable range at once, which is cheaper than page by page. Best effort."""
+    def populate(self, fd: int, size: int) -> None:
+        """Fault in the start of a new, writable file at once, in pages of whichever size is cheaper.
+
+        Huge ones usually are. But a virtual machine may hand large free blocks back to its host, and getting
+        those again costs four times as much as using the small ones that it has kept.
+        """
+        huge_s, small_s = [0.0, 0.0], _SMALL_PAGES_S
+        for offset in range(0, size - HUGE_PAGE + 1, HUGE_PAGE):
+            began = time.thread_time()
+            if huge := min(huge_s) <= _HUGE_PAGE_WORTH * small_s:
+                self.use_huge_page(fd, offset)
+            self._fault_in(offset, offset + HUGE_PAGE)
+            spent_s = time.thread_time() - began
+            huge_s, small_s = ([huge_s[1], spent_s], small_s) if huge else (huge_s, spent_s)
+        self._fault_in(size - size % HUGE_PAGE, size)
+
+    def merge_pages(self, size: int) -> None:
+        """Make huge pages of the small ones at the start, keeping their content. Best effort."""
+        if _strikes < _HUGE_PAGE_STRIKES and size >= HUGE_PAGE:
+            _libc().madvise(self.address, size - size % HUGE_PAGE, _MADV_COLLAPSE)
+
+    def _fault_in(self, start: int, end: int) -> None:
         _libc().madvise(self.address + start, end - start, _MADV_POPULATE_WRITE)
 
     def use_huge_page(self, fd: int, offset: int) -> None:
