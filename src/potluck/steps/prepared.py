@@ -45,14 +45,14 @@ class Prepared:
 
 
 class _Watched:
-    def __init__(self, listed: Sequence[Any]) -> None:
+    def __init__(self, listed: Sequence[Any], patience: int) -> None:
         self.listed = listed  # Kept, so that its `id` stays its own.
-        self._runs = 0
+        self._runs_to_go = patience
         self._state: tuple[Prepared, Snapshot, object] | None = None
 
     def prepared(self) -> Prepared | None:
-        self._runs += 1
-        if self._runs == 2:  # One that a dataset makes for each sample runs only once.
+        self._runs_to_go -= 1
+        if self._runs_to_go == 0:
             self._prepare()
         if self._state is None:
             return None
@@ -85,7 +85,8 @@ class Chains:
         if (watched := self._watched.get(id(listed))) is None:
             if len(self._watched) >= self._room:
                 return None
-            watched = self._watched[id(listed)] = _Watched(listed)
+            # Any but the first may be one that the dataset makes for each sample, which runs only once.
+            watched = self._watched[id(listed)] = _Watched(listed, 2 if self._watched else 1)
         return watched.prepared()
 
 

@@ -115,8 +115,10 @@ class View:
     def pad(self, border: Border, fill: Fill) -> None:
         self.touch()
         left, top, right, bottom = border
-        plain = self._pixels is None and not self._has_pending()
-        pixels = packed(self._image) if plain else self.carry_out()
+        if callable(pixels := self._pixels) or self._has_pending():
+            pixels = self.carry_out()
+        elif pixels is None:
+            pixels = packed(self._image)
         self._pixels = padded(pixels, (self.height, self.width, self.channels), border, fill)
         self._owns_pixels, self.keeps_info = True, False
         self._reset(top + self.height + bottom, left + self.width + right)
@@ -187,8 +189,8 @@ class View:
         return self._pixels
 
     def _has_pending(self) -> bool:
-        whole = self._box == self._window() == (0, 0, *self._shape)
-        return self._flip_x or self._flip_y or self._is_resized() or not whole
+        whole = self._shape == self._size == self._box[2:] == (self.height, self.width)
+        return self._flip_x or self._flip_y or not whole
 
     def _is_resized(self) -> bool:
         return self._size != self._box[2:]
