@@ -1,5 +1,6 @@
 """Small images in memory: a chain is read once for a batch, and whatever changes it meanwhile is seen."""
 
+import itertools
 import random
 
 import numpy as np
@@ -13,9 +14,10 @@ from torchvision.transforms import v2
 
 from potluck.seams.fetch import current
 from potluck.steps.rows import V1, V2
+from potluck.steps.shifts import Shifts
 from potluck.steps.tail import Tail
 from tests.support.parity import assert_same
-from tests.support.random_steps import random_chain
+from tests.support.random_steps import MODULES, TENSOR_MAKERS, pad, pick, random_chain
 
 COUNT = 24
 NOISE = np.random.default_rng(0).integers(256, size=(COUNT, 3, 12, 14), dtype=np.uint8)
@@ -55,14 +57,16 @@ class Own(torch.utils.data.Dataset):
         return self.chain(Image.fromarray(COLOUR["data"][index])), index
 
 
+def spy(monkeypatch, owner, name, runs):
+    method = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a: runs.append(bool(current.fetch.sealed_chains)) or method(*a))
+    return runs
+
+
 @pytest.fixture
 def short(monkeypatch):
-    """For each image in this process that goes the short way, whether its dataset is sealed."""
-    runs, run_on = [], Tail.run_on
-    monkeypatch.setattr(
-        Tail, "run_on", lambda *a: runs.append(bool(current.fetch.sealed_chains)) or run_on(*a)
-    )
-    return runs
+    """For each image in this process that goes one of the short ways, whether its dataset is sealed."""
+    return spy(monkeypatch, Shifts, "run", spy(monkeypatch, Tail, "run_on", []))
 
 
 def same(make_dataset, workers=0, collate_fn=None, **how):
@@ -158,7 +162,7 @@ def test_an_unknown_last_step_that_adds_another(short):
     assert len(short) >= COUNT - 8
 
 
-def test_a_new_chain_for_each_sample_is_not_prepared(short):
+def test_a_new_chain_for_each_sample(short):
     assert same(lambda: Own(None, lambda own, _: setattr(own, "chain", recipe()))).fused == COUNT
     assert short == []
 
@@ -170,3 +174,39 @@ def test_random_chains(short):
         dataset = torchvisions("MNIST", chain) if seed % 3 == 0 else Own(chain)
         same(lambda dataset=dataset: dataset, collate_fn=list if seed % 3 else None, errors=None, seed=seed)
     assert len(short) > 200
+
+
+def random_shifts(r):
+    """Mostly the recipes that `Shifts` takes, and those that just miss."""
+    module = r.choice([V1, V2])
+    t, sides = MODULES[module], r.choice([r.randint(0, 4), [2, 1], [1, 2, 3, 4]])
+    fill = {name: value for name, value in pad(r).items() if name != "padding"}
+    size = (r.randint(9, 14), r.randint(9, 15))
+    steps = [
+        *[t.Pad(sides, **fill)] * (r.random() < 0.3),
+        *[t.RandomCrop(size, r.choice([None, sides, sides]), r.random() < 0.3, **fill)]
+        * r.choice([0, 1, 1, 1, 2]),
+    ]
+    for flip in r.choices([t.RandomHorizontalFlip(), t.RandomVerticalFlip(0.7)], k=r.randint(0, 3)):
+        steps.insert(r.randint(0, len(steps)), flip)
+    return t.Compose([*steps, pick(TENSOR_MAKERS, module, r)])
+
+
+@pytest.mark.filterwarnings("ignore:The transform `ToTensor")
+def test_random_borders_crops_and_flips(monkeypatch):
+    runs, cases = spy(monkeypatch, Shifts, "run", []), 90
+    for seed in range(cases):
+        chain = random_shifts(random.Random(seed))
+        dataset = torchvisions(["MNIST", "CIFAR10"][seed % 2], chain) if seed % 3 else Own(chain)
+        same(lambda dataset=dataset: dataset, errors=None, seed=seed)
+    assert len(runs) > cases / 4 * (COUNT - 9)
+
+
+def test_images_of_other_sizes_and_modes_among_them(monkeypatch):
+    def chain(image):
+        turn = next(turns) % 6
+        return inner(image.convert("L") if turn == 4 else image.resize((20, 9)) if turn == 5 else image)
+
+    runs, inner, turns = spy(monkeypatch, Shifts, "run", []), recipe(), itertools.count()
+    assert same(lambda: Own(chain), collate_fn=list).fused == COUNT
+    assert len(runs) == 9

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from potluck.machine import forks
-from potluck.machine.linux import HUGE_PAGE, Mapping, anonymous_file, bytes_at
+from potluck.machine.linux import Mapping, anonymous_file, bytes_at
 
 MOST_UNSENT = 16  # Bounds a worker's descriptors. One more may follow, for the rest of a batch.
 _WELL_USED = 64  # By then, slower writes to small pages have cost as much as dear huge ones would.

@@ -21,13 +21,15 @@ def install(cls: type, method: str) -> bool:
         if len(inputs) != 1 or named:
             fetch.tally.leave("Compose", "only chains with a single input have kernels")
             return original(self, *inputs, **named)
+        if (repeat := fetch.repeats.get(id(self))) and (result := repeat(inputs[0])):
+            return result[0]
         if prepared := fetch.sealed_chains.get(id(self)):
-            return repeats.run(prepared, inputs[0], fetch, sealed=True)
+            return repeats.run(self, prepared, inputs[0], fetch, sealed=True)
         if (listed := steps_of(self)) is None:
             fetch.tally.leave("Compose", NOT_A_LIST)
             return original(self, *inputs)
         if prepared := fetch.chains.prepared(listed):
-            return repeats.run(prepared, inputs[0], fetch, sealed=False)
+            return repeats.run(self, prepared, inputs[0], fetch, sealed=False)
         return nodes.run(examine(listed), inputs[0], fetch, sealed=False)
 
     setattr(cls, method, patched)

@@ -38,6 +38,7 @@ class Fetch:
         self.surveyor = surveyor or Surveyor()
         self.skips_headers = False  # Whether a file that the pool knows need not be parsed.
         self.shortcuts: dict[int, Callable[[Any], Any]] = {}  # For such files, by the `id` of their folder.
+        self.repeats: dict[int, Callable[[Any], Any] | None] = {}  # For small images, by their chain's `id`.
         self.reseeds = False  # Whether the generator is seeded afresh after each sample.
         self.shares_draws = False  # Whether the results of random steps may be shared.
         self.sample: int | None = None  # The number of the sample in hand, if its file is to be reported.
@@ -56,6 +57,7 @@ class Fetch:
     def __exit__(self, *_: object) -> None:
         try:
             self.shortcuts.clear()  # They refer back to this, which would keep the batch until a collection.
+            self.repeats.clear()
             self.settle()
         finally:
             current.fetch = self._outer

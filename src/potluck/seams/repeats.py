@@ -1,5 +1,6 @@
 """Running a prepared chain, the short way where the pool and the surveyor have no part in it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from PIL import Image
@@ -9,33 +10,58 @@ from potluck.seams.fetch import Fetch
 from potluck.seams.pillow import packed_pixels
 from potluck.steps.chain import run_chain
 from potluck.steps.prepared import Prepared
-from potluck.steps.view import Loader, packed
+from potluck.steps.shifts import Shifts
+from potluck.steps.view import packed_storage
 
-_SMALL = 64 * 64  # Pixels. Packing all of so few costs less than cutting some out first.
 _LONGEST = 1 << 16
 _STORAGE = type(Image.new("L", (1, 1)).im)
 
 
-def run(prepared: Prepared, value: Any, fetch: Fetch, sealed: bool) -> Any:
-    if (
+def run(compose: Any, prepared: Prepared, value: Any, fetch: Fetch, sealed: bool) -> Any:
+    if not (
         type(value) is Image.Image
         and fetch.surveyor.lets_pass()
-        and (load := _loader_for(value, fetch))
+        and _is_ordinary(value, fetch)
         and (tail := prepared.tail_for(value.mode, packed_pixels, fetch.tally))
     ):
-        fetch.surveyor.meter()
-        tensor = tail.run_on(value, load, fetch.outlet if sealed else None)
-        return (
-            run_chain(rest, tensor, packed_pixels, fetch.tally, None) if (rest := prepared.rest()) else tensor
+        return nodes.run(prepared.steps, value, fetch, sealed)
+    fetch.surveyor.meter()
+    if id(compose) not in fetch.repeats and type(value._im) is _STORAGE:
+        shifts = tail.shifts_for(value.size)
+        fetch.repeats[id(compose)] = (
+            _repeater(compose, prepared, shifts, value, fetch, sealed) if shifts else None
         )
-    return nodes.run(prepared.steps, value, fetch, sealed)
+    return _finish(prepared, tail.run_on(value, fetch.outlet if sealed else None), fetch)
 
 
-def _loader_for(image: Image.Image, fetch: Fetch) -> Loader | None:
-    """None if the image is empty or enormous, or if the pool may hold a node of it."""
+def _is_ordinary(image: Image.Image, fetch: Fetch) -> bool:
+    """Not if it is empty or enormous, or if the pool may hold a node of it."""
     width, height = image.size
-    if not (0 < width <= _LONGEST and 0 < height <= _LONGEST):
-        return None
-    if type(image._im) is _STORAGE:
-        return packed if width * height <= _SMALL else packed_pixels
-    return None if fetch.store and fetch.store.plan.look_up else packed_pixels
+    pooled = type(image._im) is not _STORAGE and fetch.store and fetch.store.plan.look_up
+    return 0 < width <= _LONGEST and 0 < height <= _LONGEST and not pooled
+
+
+def _finish(prepared: Prepared, tensor: Any, fetch: Fetch) -> Any:
+    rest = prepared.rest()
+    return tensor if rest is None else run_chain(rest, tensor, packed_pixels, fetch.tally, None)
+
+
+def _repeater(
+    compose: Any, prepared: Prepared, shifts: Shifts, like: Image.Image, fetch: Fetch, sealed: bool
+) -> Callable[[Any], tuple[Any] | None]:
+    """For the rest of the batch: the chain's result for a like image. Or None, and nothing has been drawn."""
+    mode, size, listed, holds = like.mode, like.size, compose.transforms, prepared.holds
+    outlet, tally, is_whole = fetch.outlet if sealed else None, fetch.tally, prepared.rest() is None
+
+    def repeat(image: Any) -> tuple[Any] | None:
+        if type(image) is not Image.Image or type(storage := image._im) is not _STORAGE:
+            return None
+        if image._size != size or image._mode != mode or compose.transforms is not listed:
+            return None
+        if holds is not None and not holds():
+            return None
+        tensor = shifts.run(packed_storage(storage, mode, size), outlet)
+        tally.fused += 1
+        return (tensor if is_whole else _finish(prepared, tensor, fetch),)
+
+    return repeat

@@ -21,7 +21,7 @@ _UNSUITED = "its size or fill doesn't suit the image"
 _OTHER_SIZE = "its size is not plain positive integers"
 
 
-def _is_v2(step: Any) -> bool:
+def is_v2(step: Any) -> bool:
     return hasattr(type(step), "make_params")
 
 
@@ -30,7 +30,7 @@ def _filter(step: Any) -> int | None:
     if step.antialias is False:  # The library warns about it.
         return None
     if type(mode) is str:
-        return _FILTERS.get(mode) if _is_v2(step) else None
+        return _FILTERS.get(mode) if is_v2(step) else None
     if type(mode) is int:
         return mode if mode in _FILTERS.values() else None
     return _FILTERS.get(mode._value_) if type(mode).__name__ == "InterpolationMode" else None
@@ -84,7 +84,7 @@ def random_resized_crop(step: Any) -> Move | str:
     if not (is_range(step.scale) and is_range(step.ratio) and step.ratio[0] > 1e-6):
         return "its scale or ratio is not a plain range"
     (height, width), scale, ratio = step.size, tuple(step.scale), tuple(step.ratio)
-    log_ratio = step._log_ratio.tolist() if _is_v2(step) else draws.logarithms(*ratio)
+    log_ratio = step._log_ratio.tolist() if is_v2(step) else draws.logarithms(*ratio)
 
     def move(view: View) -> None:
         view.crop(*draws.resized_crop_box(view.height, view.width, scale, ratio, log_ratio))
@@ -110,7 +110,7 @@ def center_crop(step: Any) -> Move | str:
 
 
 def pad(step: Any) -> Move | str:
-    border, fill = read_border(step.padding, parsed=False), read_fill(step, _is_v2(step))
+    border, fill = read_border(step.padding, parsed=False), read_fill(step, is_v2(step))
     if border is None or fill is None:
         return _OTHER_PADDING
     (left, top, right, bottom), levels = border, 0 if isinstance(fill, str) else len(fill)
@@ -127,7 +127,7 @@ def pad(step: Any) -> Move | str:
 def random_crop(step: Any) -> Move | str:
     if not _is_size(step.size):
         return _OTHER_SIZE
-    (height, width), v2 = step.size, _is_v2(step)
+    (height, width), v2 = step.size, is_v2(step)
     if (padding := read_padding(step, v2)) is None:
         return _OTHER_PADDING
     levels = 0 if isinstance(padding.fill, str) else len(padding.fill)

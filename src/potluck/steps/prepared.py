@@ -4,14 +4,10 @@ The libraries' classes and modules are taken to stay as they are during a batch.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
-from torch.nn.modules import module as nn
-
 from potluck.steps.chain import Examined, examine
-from potluck.steps.levels import keeps_subclasses
 from potluck.steps.snapshot import Snapshot
 from potluck.steps.tail import Tail
 from potluck.steps.tally import Tally
@@ -24,7 +20,14 @@ _MOST_CHAINS = 16
 class Prepared:
     """A chain, or as many of its first steps as have kernels."""
 
-    def __init__(self, known: list[Examined], later: Sequence[Any] = (), start: int = 0) -> None:
+    def __init__(
+        self,
+        known: list[Examined],
+        later: Sequence[Any] = (),
+        start: int = 0,
+        holds: Callable[[], bool] | None = None,
+    ) -> None:
+        self.holds = holds  # Whether the steps are still as they were read. None if nothing can change them.
         self.known, self._later, self._start = known, later, start
         self._tails: dict[str, Tail | None] = {}
 
@@ -46,32 +49,30 @@ class Prepared:
 
 class _Watched:
     def __init__(self, listed: Sequence[Any], patience: int) -> None:
-        self.listed = listed  # Kept, so that its `id` stays its own.
+        self._listed = listed  # Kept, so that its `id` stays its own.
         self._runs_to_go = patience
-        self._state: tuple[Prepared, Snapshot, object] | None = None
+        self._prepared: Prepared | None = None
 
     def prepared(self) -> Prepared | None:
         self._runs_to_go -= 1
         if self._runs_to_go == 0:
-            self._prepare()
-        if self._state is None:
-            return None
-        prepared, snapshot, settings = self._state
-        if snapshot.holds() and settings == _settings():
-            return prepared
-        self._state = None  # It probably changes with every sample.
-        return None
+            self._prepared = _prepare(self._listed)
+        elif (prepared := self._prepared) and prepared.holds and not prepared.holds():
+            self._prepared = None  # It probably changes with every sample.
+        return self._prepared
 
-    def _prepare(self) -> None:
-        steps: list[Examined] = []
-        count = 0
-        for step in self.listed:
-            found = list(examine([step]))
-            if any(isinstance(verdict, str) for _, verdict in found):
-                break
-            steps, count = steps + found, count + 1
-        if count and (snapshot := Snapshot(self.listed, count)).is_complete:
-            self._state = Prepared(steps, self.listed, count), snapshot, _settings()
+
+def _prepare(listed: Sequence[Any]) -> Prepared | None:
+    known: list[Examined] = []
+    count = 0
+    for step in listed:
+        found = list(examine([step]))
+        if any(isinstance(verdict, str) for _, verdict in found):
+            break
+        known, count = known + found, count + 1
+    if count and (snapshot := Snapshot(listed, count)).is_complete:
+        return Prepared(known, listed, count, snapshot.holds)
+    return None
 
 
 class Chains:
@@ -88,9 +89,3 @@ class Chains:
             # Any but the first may be one that the dataset makes for each sample, which runs only once.
             watched = self._watched[id(listed)] = _Watched(listed, 2 if self._watched else 1)
         return watched.prepared()
-
-
-def _settings() -> object:
-    """Those that a `with` block in a dataset could change."""
-    hooks = len(nn._global_forward_hooks) + len(nn._global_forward_pre_hooks)
-    return torch.get_default_dtype(), torch._C._len_torch_function_stack(), keeps_subclasses(), hooks

@@ -8,10 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.modules import module as nn
 
 from potluck.steps.known import identify
+from potluck.steps.levels import keeps_subclasses
 
 _FIXED = (type(None), bool, int, float, str, type, torch.dtype, enum.Enum, np.generic)
+# Of the dozen containers in each module, those that don't bear on what calling a step gives.
+_IRRELEVANT = frozenset(vars(nn.Module())) - {"_modules", "_forward_hooks", "_forward_pre_hooks"}
 _DEEPEST = 12
 _MOST_NUMBERS = 64
 
@@ -21,11 +25,12 @@ class Snapshot:
 
     def __init__(self, steps: Collection[Any], count: int) -> None:
         self._filled: list[Collection[Any]] = [steps]
-        self._empty: list[Collection[Any]] = []  # A module has a dozen, mostly for hooks.
+        self._empty: list[Collection[Any]] = [nn._global_forward_hooks, nn._global_forward_pre_hooks]
         self._owners: list[object] = []
         self._arrays: list[Any] = []
         self.is_complete = all(self._follow(step, 0) for step in itertools.islice(steps, count))
         self._objects, self._numbers = self._read_objects(), self._read_numbers()
+        self._settings = _settings()
 
     def holds(self) -> bool:
         """By identity, since 1 equals 1.0, and comparing other objects may run their code."""
@@ -34,6 +39,7 @@ class Snapshot:
             len(objects) == len(self._objects)
             and all(map(is_, objects, self._objects))
             and not any(self._empty)
+            and _settings() == self._settings
             and (not self._arrays or self._read_numbers() == self._numbers)
         )
 
@@ -57,7 +63,8 @@ class Snapshot:
             return False
         if kind is torch.nn.ModuleList or identify(value):
             self._owners.append(value)
-            return self._follow(vars(value), depth + 1)
+            self._filled.append(vars(value).values())
+            return all(self._follow(v, depth + 1) for k, v in vars(value).items() if k not in _IRRELEVANT)
         if not issubclass(kind, list | tuple | set | dict):
             return False
         if not value:
@@ -67,3 +74,8 @@ class Snapshot:
         if kind is not tuple:
             self._filled.append(items)
         return all(self._follow(item, depth + 1) for item in items)
+
+
+def _settings() -> object:
+    """Those that a `with` block in a dataset could change."""
+    return torch.get_default_dtype(), torch._C._len_torch_function_stack(), keeps_subclasses()

@@ -9,6 +9,7 @@ from PIL import Image
 from potluck.steps import levels
 from potluck.steps.chain import Examined, resume_chain
 from potluck.steps.pending import Reading
+from potluck.steps.shifts import Shifts
 from potluck.steps.tally import Tally
 from potluck.steps.view import Loader, Pixels, View
 
@@ -31,6 +32,10 @@ class Tail:
     def makes_tensor(self) -> bool:
         return self._table is not None
 
+    def shifts_for(self, size: tuple[int, int]) -> Shifts | None:
+        steps = [step for step, _ in self._steps[: len(self._moves)]]
+        return Shifts.of(steps, self._mode, size, self._table) if self._table else None
+
     def run(
         self,
         size: tuple[int, int],
@@ -42,8 +47,8 @@ class Tail:
         self._tally.fused += 1
         return self._finish(View.over(self._mode, size, pixels, self._load), outlet, calls)
 
-    def run_on(self, image: Image.Image, load: Loader, outlet: levels.Outlet | None) -> Any:
-        result = self._finish(view := View(image, load), outlet, None)
+    def run_on(self, image: Image.Image, outlet: levels.Outlet | None) -> Any:
+        result = self._finish(view := View(image, self._load), outlet, None)
         self._tally.fused += view.kernel_ran
         return result
 

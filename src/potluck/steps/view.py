@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -11,7 +12,8 @@ from potluck.steps.kernels import Box
 from potluck.steps.padding import Border, Fill, padded
 
 CHANNELS = {"L": 1, "RGB": 3}
-_ENCODED = 1
+_MOST_AT_ONCE = 1 << 28  # Pixels. Pillow's encoder counts bytes in 32 bits.
+_new_encoder = vars(Image)["core"].raw_encoder
 _WIDEST_FILTER = 3  # In pixels to each side, where nothing shrinks. It is that of Lanczos.
 
 # Gives packed pixels, of which only those in the box need be right. They cost less for a small box.
@@ -26,11 +28,15 @@ Wrapper = Callable[[Image.Image, tuple[int, int], memoryview], Image.Image]
 
 def packed(image: Image.Image) -> memoryview:
     """What `tobytes` gives for an RGB or grey image that has been loaded, in a third of the time."""
-    mode, (width, height) = image.mode, image.size
-    encoder = vars(Image)["core"].raw_encoder(mode, mode)
-    encoder.setimage(image.im, (0, 0, width, height))
-    _, status, pixels = encoder.encode(width * height * len(mode))
-    return memoryview(pixels if status == _ENCODED else image.tobytes())
+    if (size := image.size)[0] * size[1] > _MOST_AT_ONCE:
+        return memoryview(image.tobytes())
+    return packed_storage(image.im, image.mode, size)
+
+
+def packed_storage(storage: Any, mode: str, size: tuple[int, int]) -> memoryview:
+    encoder = _new_encoder(mode, mode)
+    encoder.setimage(storage, (0, 0, *size))
+    return memoryview(encoder.encode(size[0] * size[1] * len(mode))[2])
 
 
 class View:
@@ -122,6 +128,10 @@ class View:
         self._pixels = padded(pixels, (self.height, self.width, self.channels), border, fill)
         self._owns_pixels, self.keeps_info = True, False
         self._reset(top + self.height + bottom, left + self.width + right)
+
+    def aim(self, top: int, left: int, flip_x: bool, flip_y: bool) -> None:
+        """Move the crop, and set the flips that follow it."""
+        self._top, self._left, self._flip_x, self._flip_y = top, left, flip_x, flip_y
 
     def flip(self, horizontally: bool) -> None:
         self.touch()
