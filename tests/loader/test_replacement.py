@@ -288,7 +288,7 @@ def test_a_last_batch_that_now_kills_is_not_insisted_on(tmp_path, caplog):
 
     fuse = Fuse(tmp_path, [2])
     assert list(potluck.DataLoader(Made(make, 4), None, num_workers=1)) == [0, 1, 2, 3]
-    assert DIFFERS in caplog.text
+    assert "goes on without that check" in caplog.text
 
 
 @BOTH

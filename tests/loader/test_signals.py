@@ -111,6 +111,7 @@ def test_a_trainer_that_catches_ctrl_c_goes_on_with_the_same_batches(tmp_path):
 def test_ctrl_c_before_a_worker_is_set_up_is_silent(monkeypatch, tmp_path, capfd):
     main, fuse = worker.main, Fuse(tmp_path, ["start"], fault=lambda: signal.raise_signal(signal.SIGINT))
     monkeypatch.setattr(worker, "main", lambda *arguments: fuse("start") or main(*arguments))
+    monkeypatch.setattr(sys, "stderr", sys.__stderr__)
     loader = potluck.DataLoader(Made(int), None, num_workers=1)
     assert (list(loader), loader.stats().workers_replaced) == (list(range(8)), 1)
-    assert "KeyboardInterrupt" not in capfd.readouterr().err
+    assert "Traceback" not in capfd.readouterr().err

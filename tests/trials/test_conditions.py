@@ -20,6 +20,7 @@ from potluck.trials.trainer import Trainer
 from potluck.tuning.record import Trial
 from potluck.tuning.space import Space
 from potluck.tuning.stored import Machine, Setting, StoredResults, Traits
+from tests.support.dying import Fuse
 from tests.support.tuning_datasets import Calling, Logged, Sleepy, Torch, tune
 
 MB = 10**6
@@ -70,6 +71,12 @@ def test_batches_that_would_not_fit_shared_memory_are_not_tried(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=MB))
     loader = Torch(Sleepy(10**8), collate_fn=lambda _: torch.empty(MB, dtype=torch.uint8))
     assert outcomes(tune(loader, max_workers=2)) == {(0, None), (1, "shared memory")}
+
+
+def test_a_setting_that_has_a_worker_killed_is_not_timed_with_its_replacement(tmp_path):
+    fuse = Fuse(tmp_path, [True])
+    loader = potluck.DataLoader(Calling(lambda _: fuse(bool(get_worker_info())), 10**8), share="none")
+    assert outcomes(tune(loader)) == {(0, None), (1, "memory")}
 
 
 def test_a_cap_that_nothing_fits_says_so():

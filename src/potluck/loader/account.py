@@ -7,6 +7,7 @@ from typing import Any
 from potluck.client.home import Home
 from potluck.client.job import Job
 from potluck.client.store import Ticket
+from potluck.loader.deaths import Death
 from potluck.loader.epoch import Epoch, Seed
 from potluck.loader.explain import Explanation, explain, merge
 from potluck.loader.failures import Losses
@@ -47,6 +48,7 @@ class Account:
         self.resumption: State | None = None  # Loaded, for the next iterator.
         self.losses = Losses()
         self.samples = self.replaced = 0
+        self.death: Death | None = None  # Of the last worker that was replaced.
         self.waited_s = 0.0
         self.journal = Journal(self.tally, self.losses)
         self.delivered_at = self._tick_at = self._profile_at = 0.0

@@ -8,7 +8,7 @@ from potluck.loader import board
 from potluck.loader.gauges import Scales, Stopwatch
 from potluck.loader.orders import Answer, Brief, Hire, Left, NewEpoch, Post, Reading, Ready, Retire, Task
 from potluck.loader.slates import IDLE, TAKING, WHOLE
-from potluck.loader.worker import Order, Worker, working
+from potluck.loader.worker import Order, Worker, work
 from potluck.machine.forks import Descriptor
 from potluck.protocol.wire import Wire, wait
 from potluck.steps.tally import Tally
@@ -17,9 +17,9 @@ _RINGS = 64
 
 
 def main(hire: Hire, briefs: list[Brief], tasks: socket.socket, sock: socket.socket) -> None:
-    with working(hire), tasks, contextlib.suppress(EOFError):
+    with tasks, contextlib.suppress(EOFError):
         wire = Wire(sock).disowned_in_children()
-        _AutoWorker(hire, briefs.pop(), wire, tasks).run()
+        work(hire, lambda: _AutoWorker(hire, briefs.pop(), wire, tasks))
 
 
 class _AutoWorker(Worker):

@@ -18,8 +18,9 @@ from potluck.loader.slates import STARTING, Spot
 from potluck.machine.notices import say_once
 from potluck.steps.tally import Tally
 
-# Deaths in a row, with no answer in between and no sample to blame.
-_MOST_FALSE_STARTS, _MOST_FRUITLESS = 3, 16
+# Deaths in a row with no answer in between and no sample to blame: in one way while starting, and in all.
+_MOST_FALSE_STARTS, _MOST_FRUITLESS = 3, 8
+_STUCK = "stuck"
 
 
 class _Proof(NamedTuple):
@@ -35,7 +36,7 @@ class _Seat:
     proof: _Proof | None = None
     is_checking: bool = False
     is_stuck: bool = False  # It has been killed for that.
-    fruitless: int = 0
+    fruitless: tuple[tuple[int, str], ...] = ()  # Where and how those before it have died.
 
 
 class Recovery:
@@ -45,7 +46,7 @@ class Recovery:
         self._crew, self._brief, self._account = crew, brief, account
         self._timed_out = f"DataLoader timed out after {timeout_s} seconds"
         self._seats: defaultdict[int, _Seat] = defaultdict(_Seat)
-        self._strikes: set[tuple[Spot, bool]] = set()
+        self._strikes: dict[int, set[tuple[int, str]]] = {}  # By task: where a worker has died, and how.
         self._fatal: str | None = None
         self.owed: dict[int, tuple[int | None, Task]] = {}  # With its worker, or None for the board.
 
@@ -57,14 +58,15 @@ class Recovery:
     def accept(self, outcome: Outcome, before: Mark | None) -> bool:
         """False for an answer that has been had before, or that is no longer wanted."""
         seat = self._seats[outcome.worker]
+        self._strikes.pop(outcome.number, None)
         if seat.is_checking and seat.proof and outcome.number == seat.proof.task.number:
-            seat.is_checking = False
+            seat.is_checking, seat.fruitless = False, ()
             if outcome.fingerprint != seat.proof.fingerprint:
                 _warn_of_difference()
             return False
         if (owed := self.owed.pop(outcome.number, None)) is None:
             return self._brief.recipe.is_stream
-        seat.fruitless = 0
+        seat.fruitless = ()
         if outcome.fingerprint is not None:
             seat.proof = _Proof(owed[1], before, outcome.fingerprint)
         return True
@@ -98,9 +100,7 @@ class Recovery:
         for key in stuck:
             self._seats[key].is_stuck = True
             self._crew.kill(key)
-        if new := [
-            self._doing(key, spot) for key, spot in stuck.items() if (spot, True) not in self._strikes
-        ]:
+        if new := [self._doing(key, spot) for key, spot in stuck.items() if not self._is_again(spot, _STUCK)]:
             raise RuntimeError(
                 f"{self._timed_out}, while {' and '.join(new)}. The worker is replaced, and another next() "
                 "tries once more. If the sample is only slow, raise timeout."
@@ -109,6 +109,9 @@ class Recovery:
             slow = " and ".join(self._doing(key, spot) for key, spot in busy.items())
             raise RuntimeError(self._timed_out + (slow and f", while {slow}."))
 
+    def _is_again(self, spot: Spot, cause: str) -> bool:
+        return (spot.place, cause) in self._strikes.get(spot.task, ())
+
     def _doing(self, key: int, spot: Spot) -> str:
         proof = self._seats[key].proof
         task = proof.task if proof and proof.task.number == spot.task else None
@@ -116,11 +119,11 @@ class Recovery:
         return doing(task.indices if task else None, spot.place, self._brief.recipe)
 
     def _judge(self, key: int, death: Death, seat: _Seat) -> Outcome | None:
-        spot, strike = death.spot, (death.spot, seat.is_stuck)
+        spot, cause = death.spot, _STUCK if seat.is_stuck else death.cause
         if not spot.is_in_task:
-            seat.fruitless += 1
-        elif strike not in self._strikes:
-            self._strikes.add(strike)
+            seat.fruitless += ((spot.place, cause),)
+        elif not self._is_again(spot, cause):
+            self._strikes.setdefault(spot.task, set()).add((spot.place, cause))
         elif owed := self.owed.pop(spot.task, None):
             what = doing(owed[1].indices, spot.place, self._brief.recipe)
             message = (
@@ -131,7 +134,11 @@ class Recovery:
             return Outcome(spot.task, Tally(), error=Verdict(message), worker=key)
         elif seat.is_checking:
             seat.proof = None
-            _warn_of_difference()
+            say_once(
+                "unchecked",
+                "two replacements have died while making a dead worker's last batch again, so it is not "
+                "known whether this run is still bit for bit. It goes on without that check.",
+            )
         return None
 
     def _refusal(self) -> str | None:
@@ -145,10 +152,11 @@ class Recovery:
         """Returns why not, if the loader can't go on."""
         self._crew.repost(death.spot, [task for worker, task in self.owed.values() if worker is None])
         starting = death.spot.place == STARTING
-        if seat.fruitless >= (_MOST_FALSE_STARTS if starting else _MOST_FRUITLESS):
+        false_starts, count = seat.fruitless.count((STARTING, death.cause)), len(seat.fruitless)
+        if false_starts >= _MOST_FALSE_STARTS or count >= _MOST_FRUITLESS:
             when = "while starting; look at worker_init_fn" if starting else "without making a batch"
             spared = self._crew.do_without(f"one ended with {death.cause}")
-            return None if spared else f"{seat.fruitless} in a row have died {when}."
+            return None if spared else f"{count} in a row have died {when}."
         if (heir := self._crew.replace(key, self._brief, is_needed=not starting or bool(seat.proof))) is None:
             return None
         self._seats[heir] = _Seat(seat.proof, seat.proof is not None, fruitless=seat.fruitless)
@@ -158,8 +166,10 @@ class Recovery:
         self._crew.tell(heir, Restore(mark))
         for task in [task for worker, task in self.owed.values() if worker == key]:
             self._crew.tell(heir, task)
-        self._account.replaced += death.pid is not None
-        if death.pid is not None and not seat.is_stuck:
+        if death.pid is None:
+            return None
+        self._account.replaced, self._account.death = self._account.replaced + 1, death
+        if not seat.is_stuck:
             say_once(
                 f"replaced {death.cause}",
                 f"a worker (pid {death.pid}) has died ({death.cause}). Another makes its batches again. "

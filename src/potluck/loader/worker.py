@@ -13,7 +13,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,18 +49,16 @@ _THRIFT_S = 0.003
 
 def main(hire: Hire, briefs: list[Brief], sock: socket.socket) -> None:
     """The brief comes in a list so that the process object doesn't keep the dataset alive to the very end."""
-    with working(hire):
-        Worker(hire, briefs.pop(), Wire(sock).disowned_in_children()).run()
+    work(hire, lambda: Worker(hire, briefs.pop(), Wire(sock).disowned_in_children()))
 
 
-@contextlib.contextmanager
-def working(hire: Hire) -> Iterator[None]:
+def work(hire: Hire, make_worker: Callable[[], "Worker"]) -> None:
     gc.freeze()  # Collecting would visit, and so copy, every page of objects inherited from the trainer.
     if hire.is_tied:  # Its listener can't act while a sample holds the interpreter's lock.
         die_with_parent()
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        yield
+        make_worker().run()
     except (KeyboardInterrupt, Cancelled):
         pass
     finally:

@@ -97,6 +97,7 @@ class _Measurement:
         self._loader, self._plan, self._link = loader, plan, link
         self._reading = Reading()
         self._feed: Feed | None = None
+        self._twin: Any = None
         if not copies.is_stream(loader):
             self._feed = Feed(loader._index_sampler, loader._auto_collation, plan.skip, plan.window, issued)
         self._batches = self._without_end()
@@ -142,6 +143,8 @@ class _Measurement:
             time.sleep(self._plan.sleep_s)
 
     def _count(self, batch: Any) -> int:
+        if isinstance(self._twin, DataLoader) and (death := self._twin._account.death):
+            raise RuntimeError(death.report("A setting under which workers die is not timed."))
         reading = self._reading
         samples = self._loader.batch_size or 1 if self._feed is None else self._feed.samples_in_next_batch()
         if reading.batches < _SIZED_BATCHES:
@@ -161,7 +164,8 @@ class _Measurement:
 
     def _without_end(self) -> Iterator[Any]:
         """Only a stream, or a subclass that counts its batches, ever has to be started again."""
-        loader, before = self._copy(), -1
+        loader = self._twin = self._copy()
+        before = -1
         while before < self._reading.batches:
             before = self._reading.batches
             yield from self._within_timeout(loader) if self._loader.timeout > loader.timeout else loader
