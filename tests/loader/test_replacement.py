@@ -60,8 +60,9 @@ def read_all(batches):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("keys", [[0], [7, 8, 9], [23]], ids=["first", "in a row", "last"])
-def test_the_batches_are_torchs(keys, persistent, tmp_path, caplog):
+def test_the_batches_are_torchs(persistent, tmp_path, caplog):
+    keys = [0, 7, 8, 9, 23]  # The first, two in one batch and one in the next, and the last.
+
     def build(cls, fuse):
         return cls(Deadly(fuse), 3, num_workers=2, persistent_workers=persistent)
 
