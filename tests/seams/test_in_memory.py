@@ -12,11 +12,12 @@ from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+import potluck
 from potluck.seams.fetch import current
 from potluck.steps.rows import V1, V2
 from potluck.steps.shifts import Shifts
 from potluck.steps.tail import Tail
-from tests.support.parity import assert_same
+from tests.support.parity import assert_same, seed_everything
 from tests.support.random_steps import MODULES, TENSOR_MAKERS, pad, pick, random_chain
 
 COUNT = 24
@@ -87,6 +88,18 @@ def test_torchvisions_classes_are_sealed(short, name):
 def test_in_workers(t, name):
     stats = same(lambda: torchvisions(name, recipe(t)) if name else Own(recipe(t)), workers=1)
     assert (stats.fused, stats.left_alone) == (COUNT, {})
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, lambda step: v1.RandomApply([step], 1)])
+def test_a_sealed_chain_that_draws_from_python_is_seeded_for_each_sample(wrap):
+    def samples(batch_size):
+        seed_everything(0)
+        loader = potluck.DataLoader(dataset, batch_size, share="order")
+        return torch.cat([images for images, _ in loader])
+
+    choice = v1.RandomChoice([v1.RandomVerticalFlip(1), v1.RandomHorizontalFlip(1)])
+    dataset = torchvisions("CIFAR10", v1.Compose([wrap(choice), v1.ToTensor()]))
+    assert samples(5).equal(samples(COUNT))
 
 
 class Rows:

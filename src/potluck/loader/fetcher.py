@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import TensorDataset
 
 from potluck.client.store import PoolStore, Ticket
 from potluck.loader.failures import Skips, shown
@@ -20,10 +20,11 @@ from potluck.loader.seeding import Seeds, seed_all, seed_torch
 from potluck.loader.slates import WHOLE
 from potluck.loader.spares import Spares
 from potluck.loader.stacking import Stacker
+from potluck.loader.subsets import unwrapped, within
 from potluck.loader.timing import Clock
 from potluck.protocol.messages import Report
-from potluck.seams import collate, gather, patches
-from potluck.seams.datasets import opens_plainly, sealed_chains
+from potluck.seams import gather, patches
+from potluck.seams.datasets import seal
 from potluck.seams.fetch import Fetch
 from potluck.steps.prepared import Chains
 from potluck.steps.surveyor import Streak, Surveyor
@@ -156,12 +157,8 @@ class Fetcher:
     def _gather(self, indices: Any) -> Any:
         if self.cancelled:
             raise Cancelled
-        base = gather.base_of(self._dataset)
-        if not (type(base) is TensorDataset and collate.is_default(self._recipe.collate_fn)):
-            return None
-        if not gather.stacks_plainly() or (places := gather.places_in_base(self._dataset, indices)) is None:
-            return None
-        return gather.from_tensors(base, places, self._stacker.allocate if self._stacker else None)
+        allocate = self._stacker.allocate if self._stacker else None
+        return gather.batch_of(self._dataset, indices, self._recipe.collate_fn, allocate)
 
     def _report(self, fetch: Fetch) -> None:
         store, tally = self._store, fetch.tally
@@ -178,22 +175,14 @@ class Fetcher:
 
     def _prepare(self, fetch: Fetch, size: int) -> None:
         fetch.chains = Chains(size)
-        if not (chains := sealed_chains(self._dataset, fetch)) or not collate.is_default(
-            self._recipe.collate_fn
-        ):
-            return
-        fetch.sealed_chains, fetch.skips_headers = chains, self._store is not None and opens_plainly()
-        if self._stacker:
+        if seal(self._dataset, self._recipe.collate_fn, fetch) and self._stacker:
             self._stacker.expect(size)
             fetch.outlet = self._stacker.next_row
 
     def _from_map(self, indices: Any, seeds: Seeds | None, fetch: Fetch) -> Any:
         if not self._recipe.batched:
             return self._each([], self._dataset, [indices], seeds, fetch)[0]
-        dataset, subsets = self._dataset, []
-        while _is_plain_subset(dataset):  # Its `__getitems__` is only a loop.
-            subsets.append(dataset.indices)
-            dataset = dataset.dataset
+        subsets, dataset = unwrapped(self._dataset)
         if getattr(dataset, "__getitems__", None):
             return self._together(subsets, dataset, indices, seeds, fetch)
         return self._each(subsets, dataset, indices, seeds, fetch)
@@ -202,13 +191,13 @@ class Fetcher:
         self, subsets: list[Any], dataset: Any, indices: Any, seeds: Seeds | None, fetch: Fetch
     ) -> list[Any]:
         fetch.reseeds = seeds is not None
-        seed = seed_torch if fetch.sealed_chains else seed_all  # Such chains draw from nothing else.
+        seed = seed_torch if fetch.draws_only_from_torch else seed_all
 
         def load_instead(place: int, index: Any, attempt: int) -> Any:
             self._begin_another(fetch)
             if seeds:
                 seed(seeds.samples[place] ^ attempt << 1)
-            return dataset[_within(subsets, index)]
+            return dataset[within(subsets, index)]
 
         samples, at = [], self.place
         for place, index in enumerate(self.clock.each(indices, fetch)):
@@ -220,7 +209,7 @@ class Fetcher:
                 fetch.sample = seeds.witnesses.get(place)
             fetch.last_file = None
             try:
-                samples.append(dataset[_within(subsets, index) if subsets else index])
+                samples.append(dataset[within(subsets, index) if subsets else index])
             except Exception as error:
                 rescue = self._blame(f"index {shown(index)}", error, fetch)
                 if self._spares is None:
@@ -240,7 +229,7 @@ class Fetcher:
             if seeds:
                 seed_all(seeds.batch)
             try:
-                return dataset.__getitems__([_within(subsets, index) for index in some] if subsets else some)
+                return dataset.__getitems__([within(subsets, index) for index in some] if subsets else some)
             except Exception as error:
                 self._blame(f"one of the indices {shown(some)}", error, fetch)
                 raise
@@ -307,17 +296,6 @@ class Fetcher:
         self._stream, self._position, self._may_be_spent = iter(self._dataset), 0, False
         self.trail.follow(self._stream)
         return self._next_item(fetch)
-
-
-def _within(subsets: list[Any], index: Any) -> Any:
-    for indices in subsets:
-        index = indices[index]
-    return index
-
-
-def _is_plain_subset(dataset: Any) -> bool:
-    own = getattr(dataset, "__getitems__", None)
-    return isinstance(dataset, Subset) and getattr(own, "__func__", None) is Subset.__getitems__
 
 
 def _count(samples: Any, indices: Any) -> int:

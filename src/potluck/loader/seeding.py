@@ -69,7 +69,7 @@ class Seeder:
 
 def name_of(index: Any) -> int:
     """A number for an index of any kind, the same in every process."""
-    simple = plain(index)
+    simple = index if type(index) is int else plain(index)
     if type(simple) is int and 0 <= simple < 1 << 63:
         return simple
     return xxhash.xxh3_64_intdigest(ascii(simple).encode())

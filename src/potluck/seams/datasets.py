@@ -10,15 +10,17 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import ConcatDataset, Subset
 
+from potluck.seams import collate
 from potluck.seams.fetch import Fetch
 from potluck.steps.chain import examine, steps_of
 from potluck.steps.known import identify
 from potluck.steps.originals import Watch, is_original
 from potluck.steps.prepared import Prepared
-from potluck.steps.tokens import Token
+from potluck.steps.tokens import DETERMINISTIC, RANDOM, Token
 
 _GETTERS = ("__getitem__", "__getitems__")
 _MOST_PARTS = 64  # Each is looked at for every batch.
+_TORCH_STEPS = (DETERMINISTIC | RANDOM) - {"RandomApply"}  # That may hold a step that draws from `random`.
 _FOLDERS = "torchvision.datasets.folder"
 _IN_MEMORY = {  # torchvision's classes that make an image of a row of `data`, and where they keep the labels.
     **dict.fromkeys(("CIFAR10", "CIFAR100", "USPS"), "targets"),
@@ -30,7 +32,17 @@ _FROM_ARRAYS = Watch(Image, ("fromarray", "frombuffer", "frombytes"))
 _JPEG = Watch(JpegImageFile, ("_open", "load", "load_prepare", "load_read", "load_end"))
 
 
-def sealed_chains(dataset: Any, fetch: Fetch) -> dict[int, Prepared]:
+def seal(dataset: Any, collate_fn: object, fetch: Fetch) -> bool:
+    """Set the fetch up for a dataset that runs no user code, if this is one."""
+    if not (chains := _sealed_chains(dataset, fetch)) or not collate.is_default(collate_fn):
+        return False
+    fetch.sealed_chains, fetch.skips_headers = chains, fetch.store is not None and _opens_plainly()
+    names = {type(step).__name__ for chain in chains.values() for step, _ in chain.known}
+    fetch.draws_only_from_torch = names <= _TORCH_STEPS
+    return True
+
+
+def _sealed_chains(dataset: Any, fetch: Fetch) -> dict[int, Prepared]:
     """The dataset's chains by `id`, if fetching from it runs no code but the libraries' own.
 
     Then nothing can change a step during a batch, so each is read once. And nothing can keep a sample, so
@@ -47,7 +59,7 @@ def sealed_chains(dataset: Any, fetch: Fetch) -> dict[int, Prepared]:
     return {name: Prepared(steps) for name, steps in chains.items()}
 
 
-def opens_plainly() -> bool:
+def _opens_plainly() -> bool:
     """Whether Pillow would open and convert a JPEG with its own code."""
     functions = (Image.open, Image.Image.convert, Image.Image.copy, *Image.OPEN.get("JPEG", [None]))
     earlier = itertools.takewhile("JPEG".__ne__, Image.ID)  # Those formats are offered the file first.

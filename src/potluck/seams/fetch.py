@@ -40,6 +40,7 @@ class Fetch:
         self.shortcuts: dict[int, Callable[[Any], Any]] = {}  # For such files, by the `id` of their folder.
         self.repeats: dict[int, Callable[[Any], Any] | None] = {}  # For small images, by their chain's `id`.
         self.reseeds = False  # Whether the generator is seeded afresh after each sample.
+        self.draws_only_from_torch = False
         self.shares_draws = False  # Whether the results of random steps may be shared.
         self.sample: int | None = None  # The number of the sample in hand, if its file is to be reported.
         self.in_marked = False  # Whether a marked function is being computed for the pool.

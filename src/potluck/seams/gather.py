@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
+from potluck.seams import collate
 from potluck.steps.originals import Watch
 
 # An empty, contiguous tensor of this shape and type in a batch buffer. Only workers have one.
@@ -29,7 +30,15 @@ def base_of(dataset: Any) -> Any:
     return dataset
 
 
-def places_in_base(dataset: Any, indices: Any) -> list[Any] | None:
+def batch_of(dataset: Any, indices: Any, collate_fn: object, allocate: Allocate | None) -> list[Any] | None:
+    base = base_of(dataset)
+    if not (type(base) is TensorDataset and collate.is_default(collate_fn) and _stacks_plainly()):
+        return None
+    places = _places_in_base(dataset, indices)
+    return None if places is None else _from_tensors(base, places, allocate)
+
+
+def _places_in_base(dataset: Any, indices: Any) -> list[Any] | None:
     """None unless they are plain integers, and each `Subset` on the way only looks them up."""
     while type(indices) is list and indices and _INTEGERS.issuperset(map(type, indices)):
         if type(dataset) is not Subset:
@@ -51,13 +60,13 @@ def _looked_up(items: Any, places: list[int]) -> Any:
     return None
 
 
-def stacks_plainly() -> bool:
+def _stacks_plainly() -> bool:
     """Whether `torch.stack` would only copy."""
     modes = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
     return not (modes or torch.is_autocast_enabled("cpu")) and _STACK.intact()
 
 
-def from_tensors(dataset: TensorDataset, places: list[int], allocate: Allocate | None) -> list[Any] | None:
+def _from_tensors(dataset: TensorDataset, places: list[int], allocate: Allocate | None) -> list[Any] | None:
     tensors = dataset.tensors
     if type(tensors) not in (tuple, list) or not (_TENSORS.intact() and all(map(_is_plain, tensors))):
         return None

@@ -1,6 +1,5 @@
 """Making the checks before a kernel's first use once, in the loader's process, for workers to inherit."""
 
-from collections import deque
 from typing import Any
 
 from PIL import Image
@@ -10,6 +9,8 @@ from potluck.seams import jpeg
 from potluck.steps import kernels
 from potluck.steps.chain import examine
 from potluck.steps.known import identify
+from potluck.steps.tail import Tail
+from potluck.steps.tally import Tally
 from potluck.steps.tokens import Tokens
 
 
@@ -17,7 +18,8 @@ def warm_up(dataset: Any) -> None:
     """Runs none of the user's code. A chain that is not found here is checked by each worker."""
     kernels.unavailable()
     if steps := [value for value in _attributes(dataset) if identify(value)]:
-        deque(examine(steps), maxlen=0)
+        for step in steps:
+            Tail(list(examine([step])), "RGB", lambda _: None, Tally())  # It learns the chain's table.
         Tokens()
         Image.preinit()
         jpeg.check_decoders()
