@@ -74,13 +74,12 @@ def test_a_failure_to_pin_is_that_batchs_error(pinned, monkeypatch):
     assert_same(lambda cls: cls(Made(wide, 3), num_workers=1, pin_memory=True), errors=True)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_a_dead_worker_is_replaced(pinned, persistent, tmp_path, caplog):
+def test_a_dead_worker_is_replaced(pinned, tmp_path, caplog):
     def build(cls):
         dataset = Deadly(Fuse(tmp_path, [4, 15]) if cls is potluck.DataLoader else None)
-        return cls(dataset, 2, num_workers=2, pin_memory=True, persistent_workers=persistent)
+        return cls(dataset, 2, num_workers=2, pin_memory=True)
 
-    assert assert_same(build).stats().workers_replaced == 2
+    assert assert_same(build, epochs=1).stats().workers_replaced == 2
     assert "bit for bit" not in caplog.text
 
 

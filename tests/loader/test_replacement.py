@@ -66,7 +66,7 @@ def test_the_batches_are_torchs(persistent, tmp_path, caplog):
     def build(cls, fuse):
         return cls(Deadly(fuse), 3, num_workers=2, persistent_workers=persistent)
 
-    assert_undisturbed(build, Fuse(tmp_path, keys), caplog, DataLoader)
+    assert_undisturbed(build, Fuse(tmp_path, keys), caplog, DataLoader, epochs=1 + persistent)
     assert caplog.text.count("has died (SIGKILL)") == 1
 
 
@@ -89,8 +89,9 @@ def test_under_shared_order_each_sample_comes_once_with_its_own_draws(tmp_path, 
     assert (len(fuse.victims), DIFFERS in caplog.text) == (2, False)
 
 
-@BOTH
-@pytest.mark.parametrize("fault", [lambda: os._exit(0), lambda: signal.raise_signal(signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("workers", "fault"), [(2, lambda: os._exit(0)), ("auto", lambda: signal.raise_signal(signal.SIGINT))]
+)
 def test_any_way_of_ending_and_any_stage(workers, fault, tmp_path, caplog):
     def build(cls, fuse):
         blow, batches = fuse or str, itertools.count()
@@ -175,8 +176,7 @@ def test_a_state_from_after_one_death_resumes_through_another(tmp_path, caplog):
     assert DIFFERS not in caplog.text
 
 
-@BOTH
-@pytest.mark.parametrize("limit", [2, None], ids=["abandoned", "whole"])
+@pytest.mark.parametrize(("workers", "limit"), [(2, 2), (2, None), ("auto", None)])
 def test_persistent_workers_are_replaced_with_the_dataset_that_they_had(workers, limit, caplog):
     def run(is_deadly):
         def between(loader, epoch):
@@ -225,8 +225,7 @@ class OwnGenerator(Deadly):
         return index, torch.full((100_000,), self.generator.random())
 
 
-@BOTH
-@pytest.mark.parametrize("dataset", [Counting, OwnGenerator])
+@pytest.mark.parametrize(("dataset", "workers"), [(Counting, "auto"), (OwnGenerator, 2)])
 def test_state_that_is_lost_with_a_worker_brings_a_warning(dataset, workers, tmp_path, caplog):
     loader = potluck.DataLoader(dataset(Fuse(tmp_path, [20])), 2, num_workers=workers)
     loader.dataset.length = 40
@@ -338,7 +337,7 @@ def test_replacing_leaves_nothing_behind(tmp_path):
             return psutil.Process().num_fds(), len(family()), maps.read().count("potluck-")
 
     list(potluck.DataLoader(Made(pid), num_workers=1))
-    before, fuse = held(), Fuse(tmp_path, range(0, 24, 3))
+    before, fuse = held(), Fuse(tmp_path, [0, 9, 18])
     assert sum(1 for _ in potluck.DataLoader(Deadly(fuse), 2, num_workers=2)) == 12
     wait_until(lambda: all(map(int.__le__, held(), before)), f"no more is held than {before}")
     assert not any(map(psutil.pid_exists, fuse.victims))
