@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from potluck.client.home import Home
-from potluck.machine.forks import Descriptor
+from potluck.machine.forks import Descriptor, held_off
 from potluck.protocol.messages import DIALECT
 
 if sys.platform != "win32":
@@ -34,7 +34,8 @@ main(*sys.argv[1:7])"""
 def launch(home: Home, memory: int, memory_setting: str, idle_s: float = IDLE_S) -> bool:
     """Start a server. False if the lock is taken: one is running, starting or leaving."""
     home.create()
-    with contextlib.ExitStack() as stack:
+    # A child with a copy of the lock would bar later servers, and `subprocess` would wait for its end.
+    with held_off(), contextlib.ExitStack() as stack:
         address = stack.enter_context(home.socket_address())
         lock = Descriptor(_open_beside(address, home.path("lock"), os.O_RDWR))
         stack.callback(lock.close)

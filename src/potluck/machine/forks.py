@@ -1,14 +1,18 @@
 """Keeping forked children from holding on to their parent's sockets, locks and shared memory."""
 
+import contextlib
 import os
 import sys
+import threading
 import weakref
+from collections.abc import Iterator
 from typing import Protocol
 
 if sys.platform != "win32":
     import fcntl
 
 _STANDARD_ERROR = 2
+_HELD_OFF_S = 10.0  # At most, since a thread that is about to fork holds other libraries' locks.
 
 
 class Inheritable(Protocol):
@@ -18,6 +22,7 @@ class Inheritable(Protocol):
 
 _objects: "weakref.WeakSet[Inheritable]" = weakref.WeakSet()
 _count = 0
+_gate = threading.RLock()
 
 
 def disown_in_children(thing: Inheritable) -> None:
@@ -29,12 +34,36 @@ def count() -> int:
     return _count
 
 
-def _note_fork() -> None:
+@contextlib.contextmanager
+def held_off() -> Iterator[None]:
+    """Other threads wait with their forks, while this one has descriptors that a child would not disown."""
+    try:
+        _gate.acquire(timeout=_HELD_OFF_S)
+        yield
+    finally:
+        _open_gate()
+
+
+def _open_gate() -> None:
+    with contextlib.suppress(RuntimeError):  # This thread has waited for it in vain.
+        _gate.release()
+
+
+def _before_fork() -> None:
     global _count
     _count += 1
+    _gate.acquire(timeout=_HELD_OFF_S)
 
 
-def _disown_all() -> None:
+def _after_fork_in_parent() -> None:
+    global _count
+    _count += 1
+    _open_gate()
+
+
+def _after_fork_in_child() -> None:
+    global _gate
+    _gate = threading.RLock()
     inherited = list(_objects)
     _objects.clear()
     for thing in inherited:
@@ -67,4 +96,6 @@ class Descriptor:
 
 if hasattr(os, "register_at_fork"):
     # Counted on both sides of the fork, for the sake of a thread that reads the count in between.
-    os.register_at_fork(before=_note_fork, after_in_parent=_note_fork, after_in_child=_disown_all)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+    )
