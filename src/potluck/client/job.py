@@ -53,6 +53,7 @@ class Job:
         self._report_at = 0.0
         self._grant: m.Grant | None = None
         self._ungranted = 0
+        self._unused: dict[int, int] = {}  # For each seed that it has had, the first round that it hasn't.
         self.epochs = 0
         self.joins = 0
         self.round: m.Round | None = None  # The group's for this epoch, under `share="all"`.
@@ -70,6 +71,8 @@ class Job:
         epoch, self._unannounced = replace(epoch, unannounced=self._unannounced), 0
         self._announce_at = time.monotonic() + _REPORT_S
         self.round = self._epoch = None
+        if epoch.share == "all":
+            self._unused[epoch.seed] = epoch.round
         try:
             self._listen(0)
         except OSError:
@@ -83,7 +86,7 @@ class Job:
         if self._link is None:
             return None
         with self._minding_loss():
-            if isinstance(reply := self._ask(epoch), m.Round):
+            if isinstance(reply := self._announce(epoch), m.Round):
                 self.round, epoch = reply, replace(epoch, seed=reply.seed, round=reply.number)
         self._epoch = epoch
         return self._ticket()
@@ -145,6 +148,13 @@ class Job:
         with self._minding_loss():
             if link := self._link:
                 link.send(m.EpochFinished())
+
+    def _announce(self, epoch: m.EpochBegan) -> m.Reply | None:
+        """On a new server, a slower job may have brought back a group that this one had left."""
+        reply = self._ask(epoch)
+        if isinstance(reply, m.Round) and reply.number < (unused := self._unused.get(reply.seed, 0)):
+            return self._ask(replace(epoch, seed=reply.seed, round=unused))
+        return reply
 
     def _ticket(self) -> Ticket:
         return Ticket(self._home, self._name, self._dataset, not self._owed)
