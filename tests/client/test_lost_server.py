@@ -1,9 +1,14 @@
 """A server that is killed, stopped or of another release costs some sharing, and leaves no memory behind."""
 
 import itertools
+import multiprocessing
+import os
 import re
 import signal
+import threading
+import time
 
+import psutil
 import pytest
 import torch
 
@@ -11,7 +16,9 @@ import potluck
 from potluck.client import control, job, launch, store
 from potluck.client.job import Job
 from potluck.client.store import PoolStore
+from potluck.machine.linux import discard
 from potluck.machine.sizes import Size
+from potluck.pool import remains
 from potluck.protocol import messages as m
 from tests.support.files import write_image_folder
 from tests.support.neighbours import numbered_folder, small_server
@@ -101,7 +108,7 @@ def test_the_old_pool_is_freed_but_for_pinned_values_though_others_still_map_it(
     server.send_signal(how)
     wait_until(lambda: is_gone(server.pid), "the server is dead")
     busy.refresh()
-    assert allocated(pool) < 4 * 50_000
+    wait_until(lambda: allocated(pool) < 4 * 50_000, "the memory is returned")
     assert all(found.data == value_of(number, 50_000) for number, found in pinned.items())
     assert not any(fetch(idle, number) for number in [3, 5, 101, 101])
 
@@ -167,3 +174,71 @@ def test_a_job_does_not_start_the_server_of_a_release_that_was_installed_after_i
     assert Job(home, "data", None).begin_epoch() is None
     assert str(home.path("log")) in caplog.text
     assert "changed on disk" in home.path("log").read_text()
+
+
+def test_no_round_comes_twice_when_a_neighbour_brings_back_an_old_group(home, server):
+    def begin(one, last):
+        one.begin_epoch(m.EpochBegan("all", seed=last.seed, round=last.number + 1))
+        return one.round
+
+    ahead, behind, new = (Job(home, "data", Size(MEMORY)) for _ in range(3))
+    had = [begin(ahead, m.Round(1, 0))]
+    assert begin(behind, m.Round(1, 0)) == had[0]
+    had.append(begin(ahead, had[-1]))
+    kill(server)
+    begin(new, m.Round(2, 0))
+    had.append(begin(ahead, had[-1]))
+    kill(servers_under(home.folder)[0])
+    wait_until(lambda: behind.count(1) or behind.is_heard(), "the slow job has founded the group")
+    had += [begin(ahead, had[-1])]
+    assert had == [m.Round(1, 1), m.Round(1, 2), m.Round(2, 1), m.Round(1, 3)]
+    assert begin(behind, m.Round(1, 1)) == had[-1]
+
+
+def test_another_threads_fork_neither_holds_up_a_launch_nor_keeps_its_lock(home, monkeypatch):
+    def and_a_fork(function):
+        def call(*arguments):
+            result = function(*arguments)
+            if threading.current_thread() is threading.main_thread():
+                children.append(multiprocessing.get_context("fork").Process(target=time.sleep, args=[20]))
+                threads.append(threading.Thread(target=children[-1].start))
+                threads[-1].start()
+                threads[-1].join(0.1)
+            return result
+
+        return call
+
+    children, threads = [], []
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pipe", and_a_fork(os.pipe))
+        patch.setattr(launch, "_open_beside", and_a_fork(launch._open_beside))
+        assert launch.launch(home, MEMORY, "")
+    for thread in threads:
+        thread.join()
+    try:
+        assert [child.is_alive() for child in children] == [True] * 3
+        kill(psutil.Process(control.status(home).server_pid))
+        wait_until(lambda: launch.launch(home, MEMORY, ""), "another server can start", 10)
+    finally:
+        for child in children:
+            child.kill()
+            child.join()
+
+
+@pytest.mark.parametrize("notice", [PoolStore.refresh, PoolStore.sweep])
+def test_no_worker_waits_for_a_large_pool_to_be_freed(home, server, monkeypatch, notice):
+    def slowly(fd, start, end):
+        assert end - start <= 1 << 20
+        waited.append(allowed.wait(10))
+        discard(fd, start, end)
+
+    _mine, worker, _ = filled(home)
+    pool, allowed, waited = open_pool(server.pid), threading.Event(), []
+    monkeypatch.setattr(remains, "_PIECE", 1 << 20)
+    monkeypatch.setattr("potluck.pool.member._CLEARING_S", 0)
+    monkeypatch.setattr(remains, "discard", slowly)
+    kill(server)
+    notice(worker)
+    allowed.set()
+    wait_until(lambda: not allocated(pool), "the memory is returned")
+    assert all(waited)

@@ -73,7 +73,7 @@ class PoolStore:
 
     def sweep(self) -> None:
         """For another thread, so that a worker with nothing to do keeps no dead server's memory."""
-        if (member := self._member) and time.monotonic() >= self._sweep_at:
+        if (member := self._member) and not member.is_orphan and time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + _SWEEP_S
             member.clear_if_orphaned()
 

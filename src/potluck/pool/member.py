@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -20,9 +21,10 @@ from potluck.pool.layout import (
     round_up,
 )
 from potluck.pool.locks import LEASES, PINS, Locks, claim_position
-from potluck.pool.remains import clear_if_orphaned
+from potluck.pool.remains import clear, is_orphaned
 
 _LAST_SLOT = BUCKET - SLOT.size
+_CLEARING_S = 0.5  # Without huge pages, freeing a large pool takes many seconds. The rest is not waited for.
 
 
 class Pinned:
@@ -77,6 +79,7 @@ class Member:
         self._pins: dict[int, int] = {}  # The kernel doesn't count a process's locks on one byte.
         self._claims: set[bytes] = set()
         self._lease: _Lease | None = None
+        self.is_orphan = False
 
     def find(self, key: bytes) -> Pinned | None:
         start = self._layout.bucket_of(key)
@@ -127,7 +130,16 @@ class Member:
 
     def clear_if_orphaned(self, patience_s: float = 0) -> None:
         """Any thread may call this."""
-        clear_if_orphaned(self._pool.fd, self._layout, patience_s)
+        if not is_orphaned(self._pool.fd, patience_s):
+            return
+        self.is_orphan = True
+        thread = threading.Thread(target=self._clear, name="potluck-clear", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # No more threads can be had.
+            self._clear()
+        else:
+            thread.join(_CLEARING_S)
 
     def has_room(self, size: int) -> bool:
         return self._lease is not None and self._lease.filled + record_size(size) <= self._lease.end
@@ -150,6 +162,9 @@ class Member:
         os.pwrite(fd, RECORD_HEAD.pack(key, lease.generation, size), offset)
         if (slot := self._free_slot(key)) is not None:
             self._tables[slot : slot + SLOT.size] = SLOT.pack(key, offset, lease.generation)
+
+    def _clear(self) -> None:
+        clear(self._pool.fd, self._layout)
 
     def _prepare_pages(self, lease: _Lease, offset: int) -> None:
         """Ask for the huge pages that a record enters first, where they lie wholly within the lease."""

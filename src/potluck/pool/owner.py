@@ -7,7 +7,7 @@ from potluck.machine.forks import Descriptor
 from potluck.machine.linux import Mapping, anonymous_file, discard
 from potluck.pool.layout import BLOCK, GENERATION, SEGMENT_HEAD, Layout, round_up
 from potluck.pool.locks import LEASES, OWNER, PINS, Locks
-from potluck.pool.remains import clear_if_orphaned
+from potluck.pool.remains import clear
 
 
 class Owner:
@@ -66,7 +66,7 @@ class Owner:
 
     def close(self) -> None:
         self._locks.close()
-        clear_if_orphaned(self.fd, self.layout)
+        clear(self.fd, self.layout)
         self._file.close()
 
     def _set_generation(self, start: int, end: int, generation: int) -> None:
