@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import socket
 import struct
 
@@ -58,11 +59,13 @@ def test_it_spares_the_socket_of_a_server_that_has_replaced_it(home):
     assert control.status(home).server_pid == new.pid
 
 
-def test_sigterm_ends_it_tidily(home):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_it_tidily(home, number):
     server = start_server(home)
-    server.terminate()
+    server.send_signal(number)
     wait_until(lambda: is_gone(server.pid), "the server has left")
     assert not home.path("sock").exists()
+    assert "Traceback" not in home.path("log").read_text()
 
 
 def test_it_holds_nothing_of_the_job_that_started_it(home, tmp_path):
