@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import IterDataPipe, MapDataPipe
@@ -220,6 +221,8 @@ class Worker:
     def _listen(self) -> None:
         """Takes tasks off the socket while a batch is being made, and ends the process if the loader goes."""
         parent, forked_by = process_descriptor(self._brief.parent_pid), os.getppid()
+        if parent is None and not psutil.pid_exists(self._brief.parent_pid):
+            os._exit(0)  # It went before anything here was watching.
         watched = [] if parent is None else [parent]
         weigh_at = 0.0
         with contextlib.suppress(OSError):
