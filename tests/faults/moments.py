@@ -1,0 +1,159 @@
+"""Holding a process at a chosen moment, so that a fault lands exactly there.
+
+Each hook is patched into a forked job, whose workers inherit it. The first to get there waits at a gate.
+"""
+
+import contextlib
+import itertools
+import os
+import re
+import socket
+import struct
+from pathlib import Path
+
+from potluck.client import launch
+from potluck.loader import worker
+from potluck.loader.crew import Crew
+from potluck.loader.parallel import ParallelIterator
+from potluck.pool import locks, member
+from potluck.pool.layout import GENERATION, Layout
+from tests.faults.jobs import PATIENCE_S
+
+_IN_SECOND_BATCH = 5  # So that a worker has made a batch, and some draws, before it is hurt.
+_PIXELS = 10_000  # Bytes. Smaller values are notes.
+
+# The server's process knows nothing of the tests, so this is source. Whoever comes first takes the name.
+_WAIT = """
+import os, socket
+try:
+    os.rename({path!r}, {path!r} + "-taken")
+except FileNotFoundError:
+    pass
+else:
+    with socket.socket(socket.AF_UNIX) as gate:
+        folder = os.open(os.path.dirname({path!r}), os.O_RDONLY)
+        gate.connect(f"/proc/self/fd/{{folder}}/gate-taken")
+        os.close(folder)
+        gate.send(b"!")
+        gate.recv(1)
+"""
+
+
+class Gate(contextlib.ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.source = _WAIT.format(path=str(folder / "gate"))
+        self._listener = self.enter_context(socket.socket(socket.AF_UNIX))
+        fd = os.open(folder, os.O_RDONLY)  # Its path may be too long for an address.
+        self._listener.bind(f"/proc/self/fd/{fd}/gate")
+        os.close(fd)
+        self._listener.listen()
+        self._listener.settimeout(PATIENCE_S)
+
+    def wait_here(self):
+        exec(self.source, {})
+
+    def arrival(self):
+        """The process that is waiting."""
+        self._waiter = self.enter_context(self._listener.accept()[0])
+        self._waiter.settimeout(PATIENCE_S)
+        assert self._waiter.recv(1)
+        return struct.unpack("iII", self._waiter.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
+    def open(self):
+        self._waiter.shutdown(socket.SHUT_WR)
+
+
+def _before(owner, name, gate):
+    original = getattr(owner, name)
+
+    def hooked(*arguments):
+        gate.wait_here()
+        return original(*arguments)
+
+    setattr(owner, name, hooked)
+
+
+def _after(owner, name, gate, counts=lambda result: True, skip=0):
+    original, calls = getattr(owner, name), itertools.count()
+
+    def hooked(*arguments):
+        result = original(*arguments)
+        if counts(result) and next(calls) == skip:
+            gate.wait_here()
+        return result
+
+    setattr(owner, name, hooked)
+
+
+def starting_workers(gate):
+    """The trainer, after its first fork."""
+    _after(Crew, "_launch", gate)
+
+
+def just_forked(gate):
+    _before(worker, "working", gate)
+
+
+def starting_as_a_worker(gate):
+    _before(worker.Worker, "_set_up", gate)
+
+
+def starting_the_server(gate):
+    """The trainer, with the home's lock and a socket that nobody serves yet."""
+    _before(launch, "_spawn", gate)
+
+
+def starting_as_the_server(gate):
+    head, imports, rest = launch._BOOTSTRAP.partition("from potluck")
+    launch._BOOTSTRAP = head + gate.source + imports + rest
+
+
+def claiming(gate):
+    _after(member.Member, "claim", gate, bool, _IN_SECOND_BATCH)
+
+
+def writing(gate):
+    """A worker, with half of an image in the pool."""
+    write, calls = member._write, itertools.count()
+
+    def in_halves(fd, data, offset):
+        if data.nbytes > _PIXELS and next(calls) == _IN_SECOND_BATCH:
+            write(fd, memoryview(data.tobytes()[: data.nbytes // 2]), offset)
+            gate.wait_here()
+        return write(fd, data, offset)
+
+    member._write = in_halves
+
+
+def pinning(gate):
+    """A worker, about to read an image from the pool."""
+    _after(member.Member, "find", gate, lambda found: found and found.data.nbytes > _PIXELS, _IN_SECOND_BATCH)
+
+
+def ending_an_epoch(gate):
+    """The trainer, with every batch handed out and the workers still there."""
+    _before(ParallelIterator, "_end_epoch", gate)
+
+
+LOCK_HELD = {claiming: "claim", writing: "lease", pinning: "pin", starting_the_server: "home"}
+_RANGES = {locks.PINS: "pin", locks.LEASES: "lease", locks.CLAIMS: "claim"}
+
+
+def locks_of(pid):
+    """By kind, the file and the position of a lock that the kernel says a process holds."""
+    found = {}
+    for file in Path(f"/proc/{pid}/fdinfo").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            for kind, start in re.findall(r"^lock:.* (FLOCK|OFDLCK) .* (\d+) \w+$", file.read_text(), re.M):
+                name = "home" if kind == "FLOCK" else _RANGES.get(int(start) >> 60 << 60)
+                found[name] = Path(f"/proc/{pid}/fd", file.name), int(start)
+    return found
+
+
+def has_recycled_pin(pid):
+    """Whether the server has taken back the segment in which the process has a value pinned."""
+    path, offset = locks_of(pid)["pin"]
+    with path.open("rb") as pool:
+        entry = Layout(path.stat().st_size).generation_at(offset)
+        return not any(os.pread(pool.fileno(), GENERATION.size, entry))
