@@ -16,7 +16,10 @@ from tests.support.parity import describe
 from tests.support.random_steps import LEVELS, MODULES, TENSOR_MAKERS, make, pick, random_chain, side
 from tests.support.stores import HarshStore, fetching
 
-pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor", "ignore:Scale and ratio")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The transform `ToTensor", "ignore:Scale and ratio"),
+    pytest.mark.usefixtures("one_thread"),
+]
 
 
 def source(r):

@@ -84,6 +84,11 @@ def random_erasing(r):
     return {"value": value, "inplace": r.random() < 0.5} | often(r) | ranges
 
 
+def gaussian_blur(r):
+    size = r.choice([3, 5, 9, 23, (r.randrange(1, 12, 2), r.randrange(1, 12, 2))])
+    return {"kernel_size": size, "sigma": r.choice([(0.1, 2), r.uniform(0.01, 9)])}
+
+
 def timm_crop(r):
     options = random_resized_crop(r) | {"size": r.choice([side(r), (side(r), side(r))])}
     return options | {"interpolation": r.choice(["bilinear", "bicubic", "random"])}
@@ -123,6 +128,7 @@ OPTIONS = {
     "RandomSolarize": lambda r: {"threshold": r.choice([0, 128, 256, r.uniform(-9, 300)])} | often(r),
     "RandomPosterize": lambda r: {"bits": r.randint(1, 8)} | often(r),
     "RandomAdjustSharpness": lambda r: {"sharpness_factor": r.choice([0, 2, r.uniform(0, 3)])} | often(r),
+    "GaussianBlur": gaussian_blur,
     "RandAugment": rand_augment,
     "TrivialAugmentWide": lambda r: {"num_magnitude_bins": r.choice([31, 4, 7])} | warping(r),
     "AutoAugment": lambda r: {"policy": r.choice(list(v1.AutoAugmentPolicy))} | warping(r),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
-from potluck.steps import containers, kernels
+from potluck.steps import containers, kernels, sketch
 from potluck.steps.containers import Mixed
 from potluck.steps.geometry import Move
 from potluck.steps.known import identify, libraries_intact
@@ -54,12 +54,13 @@ def examine(steps: Iterable[Any], depth: int = 0) -> Iterator[Examined]:
                 from potluck.steps import check  # Imports torchvision, which is loaded by now.
 
                 known.matches_library = check.matches_library(step, known.row)
+                known.matches_on_tensors = check.matches_on_tensors(step, known.row)
             if not known.matches_library:
                 verdict = "its kernel differs from torchvision"
             elif known.row.choose:
                 verdict = _look_inside(step, known.row.choose(step), depth)
             else:
-                verdict = read(step, known.row)
+                verdict = read(step, known.row, known.matches_on_tensors)
         yield step, verdict
         if isinstance(verdict, str):
             obstacle = _obstacle()
@@ -121,6 +122,8 @@ def _advance(
             continue
         if isinstance(verdict, str):
             refusal: str | None = verdict
+        elif pending is None and verdict.sketched and sketch.holds_pixels(value):
+            refusal = (pending := Pending.of_tensor(value, tally)).add(step, verdict)
         elif pending is not None or (refusal := _objection_to(value)) is None:
             pending = pending or Pending(View(value, load), tally)
             refusal = pending.add(step, verdict)

@@ -14,6 +14,7 @@ from PIL import Image
 from torch.overrides import TorchFunctionMode
 from torchvision.transforms import functional
 
+from potluck.steps import chances, sketch
 from potluck.steps.containers import Choice
 from potluck.steps.pending import Pending, Reading, read
 from potluck.steps.policies import Part
@@ -72,6 +73,17 @@ def matches_library(step: Any, row: Row) -> bool:
         return False
 
 
+def matches_on_tensors(step: Any, row: Row) -> bool:
+    """The same for a step of v2 that is given a tensor of bytes."""
+    if not (row.sketched and chances.is_v2(step)):
+        return False
+    try:
+        examples = filter(sketch.suits, (type(step)(**arguments) for arguments in row.examples))
+        return all(_agree(example, row, seed, on_bytes=True) for seed, example in enumerate(examples, 5))
+    except Exception:  # As above.
+        return False
+
+
 @functools.cache
 def _noise() -> "np.ndarray[Any, Any]":
     """The channels have different ranges, which gives `autocontrast` something to do."""
@@ -84,15 +96,16 @@ def _start() -> tuple[Image.Image, Pending]:
     return image, Pending(View(image, lambda source: memoryview(source.tobytes())), Tally())
 
 
-def _agree(step: Any, row: Row, seed: int) -> bool:
+def _agree(step: Any, row: Row, seed: int, on_bytes: bool = False) -> bool:
     start, pending = _start()
-    if not (row.move or row.makes_tensor):
-        pending.add(functional.to_tensor, Reading(None, "to_tensor", makes_tensor=True))
-        start = functional.to_tensor(start)
+    if on_bytes or not (row.move or row.makes_tensor):
+        maker = functional.pil_to_tensor if on_bytes else functional.to_tensor
+        pending.add(maker, Reading(None, maker.__name__, makes_tensor=True))
+        start = maker(start)
     with _PrivateDraws(seed) as theirs:
         expected = theirs.adopt(step)(start)
     with _PrivateDraws(seed) as ours:
-        reading = read(step := ours.adopt(step), row)
+        reading = read(step := ours.adopt(step), row, on_bytes)
         if isinstance(reading, str) or pending.add(step, reading) is not None:
             return False
         result = pending.finish()

@@ -36,6 +36,7 @@ class Known:
     def __init__(self, cls: type, row: Row | None) -> None:
         self.row = row
         self.matches_library: bool | None = None  # Not checked yet.
+        self.matches_on_tensors = False
         self._methods = Watch(cls, _METHODS, LIBRARIES | {cls.__module__.partition(".")[0]})
 
     def is_plain(self, step: object) -> bool:

@@ -1,12 +1,18 @@
 """Known steps that have been accepted for an image and not yet carried out."""
 
+import dataclasses
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import Any, NamedTuple, cast
 
-from potluck.steps import levels
+import torch
+
+from potluck.machine.linux import bytes_at
+from potluck.steps import levels, sketch
 from potluck.steps.erasing import Erasure
 from potluck.steps.geometry import Move
 from potluck.steps.rows import Row
+from potluck.steps.sketch import Sketch
 from potluck.steps.tally import Tally
 from potluck.steps.view import View, Wrapper
 
@@ -20,13 +26,14 @@ class Reading(NamedTuple):
     parameters: Hashable = None
     makes_tensor: bool = False
     erase: Erasure | None = None
+    sketched: bool = False  # Whether the move also serves for a tensor of bytes.
 
 
-def read(step: Any, row: Row) -> Reading | str:
+def read(step: Any, row: Row, on_tensors: bool = False) -> Reading | str:
     """Or the reason why the kernels can't stand in for the step."""
     if row.move:
         move = row.move(step)
-        return move if isinstance(move, str) else Reading(move)
+        return move if isinstance(move, str) else Reading(move, sketched=on_tensors and sketch.suits(step))
     if row.erase:
         erase = row.erase(step)
         return erase if isinstance(erase, str) else Reading(None, erase=erase)
@@ -36,34 +43,70 @@ def read(step: Any, row: Row) -> Reading | str:
 
 
 class Pending:
+    """Moves of an image; steps that make a tensor and change its levels, or sketch on it; and erasures."""
+
+    _sketch: Sketch | None = None
+    _sketch_at = 0  # How many of the levels come before it.
+    _tensor: torch.Tensor | None = None  # The input, if it is one. The view shows its memory.
+    _erasures: tuple[tuple[Any, Erasure], ...] = ()  # They draw when they are run.
+
     def __init__(self, view: View, tally: Tally, counted: bool = False) -> None:
         """`counted` is whether the view's owner counts the kernel's run."""
         self._view, self._counted = view, counted
         self._tally = tally
         self._levels: list[Any] = []
         self._parameters: list[Hashable] = []
-        self._erasures: tuple[tuple[Any, Erasure], ...] = ()  # They come last, and draw when they are run.
+
+    @staticmethod
+    def of_tensor(tensor: torch.Tensor, tally: Tally) -> "Pending":
+        """For one that `sketch.holds_pixels`."""
+        pixels, maker = bytes_at(tensor.data_ptr(), tensor.nbytes), sketch.maker_of(tensor)
+        pending = Pending(View.over("RGB", (tensor.shape[2], tensor.shape[1]), pixels, lambda _: None), tally)
+        pending.add(maker, Reading(None, maker.__name__, makes_tensor=True))
+        pending._tensor, pending._sketch_at = tensor, 1
+        return pending
 
     def add(self, step: Any, reading: Reading) -> str | None:
         """Take the step on, making its random draws now; or say why not, having done nothing."""
-        move, parameters, makes_tensor, erase = reading
+        move, parameters, makes_tensor, erase, sketched = reading
+        if self._erasures and erase is None:
+            return "it follows an erasure"
         if (move is not None or makes_tensor) == bool(self._levels):
+            if move and sketched:
+                return self._add_to_sketch(move)
             return ON_A_TENSOR if self._levels else "its input is not a tensor"
         if move is not None:
             return move(self._view)
         if erase is not None:
             self._erasures += ((step, erase),)
             return None
-        if self._erasures:
-            return "it follows an erasure"
         self._levels.append(step)
         self._parameters.append(parameters)
         return None
 
+    def _add_to_sketch(self, move: Move) -> str | None:
+        view = self._view
+        if view.channels != 3 or (table := self._table()) is None or table.dtype is not torch.uint8:
+            return "on a tensor, only bytes of three channels have a kernel"
+        if self._sketch and self._ends_with_level():
+            return "it follows a conversion between two moves"
+        if self._sketch is None:
+            view.touch()
+            self._sketch = Sketch(view.height, view.width, table.layout)
+            self._sketch_at = len(self._levels)
+        try:
+            return move(cast(View, self._sketch))
+        except sketch.NeedsPadding:
+            return "on a tensor, padding has no kernel"
+
+    def _ends_with_level(self) -> bool:
+        return len(self._levels) > self._sketch_at
+
     @property
     def size(self) -> int:
-        """Of the result so far, taking a tensor for one of floats."""
-        return self._view.height * self._view.width * self._view.channels * (4 if self._levels else 1)
+        """Of the result so far, taking a tensor for one of floats unless its pixels have just been moved."""
+        canvas = self._sketch or self._view
+        return canvas.height * canvas.width * canvas.channels * (4 if self._ends_with_level() else 1)
 
     def finish(self, outlet: levels.Outlet | None = None, wrap: Wrapper | None = None) -> Any:
         result = self._to_tensor(outlet) if self._levels else self._view.to_image(wrap)
@@ -72,18 +115,31 @@ class Pending:
             self._tally.leave(*refusal)
         return result
 
-    def _to_tensor(self, outlet: levels.Outlet | None) -> Any:
+    def _table(self) -> levels.Table | None:
         view = self._view
         # The library's strides for a side of one pixel follow no pattern that is worth imitating.
-        if min(view.height, view.width) > 1 and (
-            table := levels.table_for(view.mode, self._levels, tuple(self._parameters))
-        ):
-            tensor = table.apply(view, outlet)
-            for _, erase in self._erasures:
-                tensor = erase(tensor)
-            return tensor
-        value = view.to_image()
-        for step in (*self._levels, *(step for step, _ in self._erasures)):
-            self._tally.leave(type(step).__name__, "no kernel gives this type or shape")
+        if min(view.height, view.width) <= 1:
+            return None
+        return levels.table_for(view.mode, self._levels, tuple(self._parameters))
+
+    def _to_tensor(self, outlet: levels.Outlet | None) -> Any:
+        table, drawn = self._table(), self._sketch
+        if table is None or (drawn and not (drawn.fits and (drawn.is_copy or table.values))):
+            return self._by_library()
+        if drawn:
+            drawn.draw_on(self._view)
+            table = table if table.layout == drawn.layout else dataclasses.replace(table, layout=drawn.layout)
+        tensor = table.apply(self._view, outlet)
+        for _, erase in self._erasures:
+            tensor = erase(tensor)
+        return tensor
+
+    def _by_library(self) -> Any:
+        value = self._view.to_image() if self._tensor is None else self._tensor
+        before = self._levels[self._tensor is not None : self._sketch_at]
+        moves, after = self._sketch.calls if self._sketch else (), self._levels[self._sketch_at :]
+        for step in (*before, *moves, *after, *(step for step, _ in self._erasures)):
+            name = "moving a tensor's pixels" if type(step) is FunctionType else type(step).__name__
+            self._tally.leave(name, "no kernel gives this type or shape")
             value = step(value)
         return value

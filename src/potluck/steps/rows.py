@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from potluck.steps import colour, containers, erasing, geometry, levels, policies, timm_steps
+from potluck.steps import blur, colour, containers, erasing, geometry, levels, policies, timm_steps
 
 V1, V2, TIMM = "torchvision.transforms", "torchvision.transforms.v2", "timm.data.transforms"
 
@@ -23,6 +23,7 @@ class Row:
     move: Callable[[Any], geometry.Move | str] | None = None
     parameters: Callable[[Any], Hashable | None] = levels.no_parameters
     makes_tensor: bool = False
+    sketched: bool = False  # Whether v2's step also has a kernel for a tensor of bytes.
     choose: Callable[[Any], containers.Choice | str] | None = None
     erase: Callable[[Any], erasing.Erasure | str] | None = None
     # Moves that a few draws might miss, each with the library's code for it. They are checked as well.
@@ -47,13 +48,20 @@ ROWS = [
             {"size": 8, "scale": (2, 3), "ratio": (0.5, 0.7)},
         ],
         move=geometry.random_resized_crop,
+        sketched=True,
     ),
     Row(
         "Resize",
         examples=[{"size": 17}, {"size": 20, "max_size": 23}, {"size": (9, 50), "interpolation": 3}],
         move=geometry.resize,
+        sketched=True,
     ),
-    Row("CenterCrop", examples=[{"size": 18}, {"size": (20, 7)}, {"size": 32}], move=geometry.center_crop),
+    Row(
+        "CenterCrop",
+        examples=[{"size": 18}, {"size": (20, 7)}, {"size": 32}],
+        move=geometry.center_crop,
+        sketched=True,
+    ),
     Row(
         "RandomCrop",
         examples=[
@@ -63,6 +71,7 @@ ROWS = [
             {"size": 33, "padding": (1, 2, 3, 4), "padding_mode": "reflect"},
         ],
         move=geometry.random_crop,
+        sketched=True,
     ),
     Row(
         "Pad",
@@ -72,8 +81,8 @@ ROWS = [
         ],
         move=geometry.pad,
     ),
-    Row("RandomHorizontalFlip", examples=_FLIPS, move=geometry.horizontal_flip),
-    Row("RandomVerticalFlip", examples=_FLIPS, move=geometry.vertical_flip),
+    Row("RandomHorizontalFlip", examples=_FLIPS, move=geometry.horizontal_flip, sketched=True),
+    Row("RandomVerticalFlip", examples=_FLIPS, move=geometry.vertical_flip, sketched=True),
     Row(
         "ColorJitter",
         examples=[
@@ -101,6 +110,11 @@ ROWS = [
         "RandomAdjustSharpness",
         examples=[{"sharpness_factor": 0.3}, {"sharpness_factor": 1.7, "p": 1.0}],
         move=colour.random_adjust_sharpness,
+    ),
+    Row(
+        "GaussianBlur",
+        examples=[{"kernel_size": 23}, {"kernel_size": (3, 7), "sigma": 1.2}],
+        move=blur.gaussian_blur,
     ),
     Row("RandAugment", examples=_FILLS, move=policies.rand_augment, parts=policies.parts),
     Row("TrivialAugmentWide", examples=_FILLS, move=policies.trivial_augment, parts=policies.parts),

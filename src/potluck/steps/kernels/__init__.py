@@ -25,6 +25,7 @@ Box = tuple[int, int, int, int]  # top, left, height, width
 Shape = tuple[int, int, int]  # height, width, channels
 BILINEAR = 2
 BICUBIC = 3
+LIKE_TORCH = 16  # Added to either, for the pixels of torch's antialiased resize of bytes.
 TOWARDS_BLACK, TOWARDS_MEAN_GREY, TOWARDS_OWN_GREY = range(3)  # Brightness, contrast and saturation.
 MAX_BLEND_FACTOR = 1000
 
@@ -100,6 +101,15 @@ def can_resize(height: int, width: int, new_height: int, new_width: int) -> bool
     return _pass_order() is not None and min(sides) >= 1 and max(sides) <= _native.MAX_SIDE
 
 
+def can_resize_like_torch(height: int, width: int, new_height: int, new_width: int, resample: int) -> bool:
+    """Also false if a weight lies on a tie, which one build of torch may round up and another down."""
+    return (
+        can_resize(height, width, new_height, new_width)
+        and _native.rounds_clearly(height, new_height, resample)
+        and _native.rounds_clearly(width, new_width, resample)
+    )
+
+
 def render(
     source: Buffer,
     shape: tuple[int, int, int],
@@ -127,7 +137,7 @@ def render(
     order = _pass_order()
     if order is None:
         raise RuntimeError(unavailable())
-    vertical_first = order(box[2], box[3], size[0], size[1])
+    vertical_first = resample < LIKE_TORCH and order(box[2], box[3], size[0], size[1])
     _native.render(
         source, shape, box, size, resample, window, flip_x, flip_y, out, planar, table, vertical_first, _path
     )

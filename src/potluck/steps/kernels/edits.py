@@ -1,4 +1,4 @@
-"""Kernels that change packed pixels in place, each equal to Pillow bit for bit.
+"""Kernels that change packed pixels in place, each equal to Pillow or torchvision bit for bit.
 
 `pixels` is C-contiguous, writable and of exactly `shape`: height, width and 1 or 3 channels. Each function
 releases the GIL, and raises `ValueError` when its arguments don't fit together.
@@ -14,6 +14,7 @@ with contextlib.suppress(ImportError):  # Then `kernels.unavailable` says so, an
     import potluck.steps.kernels._native as _native
 
 NEAREST = 0
+MAX_BLUR_TAPS = 127
 
 
 def sharpen(pixels: Buffer, shape: Shape, factor: float) -> None:
@@ -49,3 +50,13 @@ def can_warp(height: int, width: int, matrix: Sequence[float], resample: int) ->
 def warp(pixels: Buffer, shape: Shape, matrix: Sequence[float], resample: int, fill: Sequence[int]) -> None:
     """`Image.transform` with `AFFINE`, at the same size. `fill` has three levels; grey takes the first."""
     _native.warp(kernels._path, pixels, shape, matrix, resample, fill)
+
+
+def blur(pixels: Buffer, shape: Shape, across: Buffer, down: Buffer) -> None:
+    """Convolve the reflected image with the products of two odd rows of float32 weights, and round."""
+    _native.blur(kernels._path, pixels, shape, across, down)
+
+
+def sums_match(pixels: Buffer, shape: Shape, across: Buffer, down: Buffer, sums: Buffer) -> bool:
+    """Whether the float32 `sums` are exactly those that `blur` would round. Changes nothing."""
+    return _native.sums_match(kernels._path, pixels, shape, across, down, sums)

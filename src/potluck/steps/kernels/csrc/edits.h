@@ -90,4 +90,21 @@ enum { NEAREST = 0 };
 bool can_warp(int height, int width, const Warp *how);
 bool warp(Isa isa, Pixels image, const Warp *how);
 
+/* blur.c. An odd number of weights, none negative, with a sum of about 1 at most, and fewer than twice the
+ * image's side. */
+enum { MAX_BLUR_TAPS = 127 };
+
+typedef struct {
+    int count;
+    float weights[MAX_BLUR_TAPS];
+} Taps;
+
+typedef struct {
+    Taps across, down;
+} Blur;
+
+bool blur(Isa isa, Pixels image, const Blur *how);
+/* Changes nothing. `expected` has a sum for each sample. */
+bool sums_match(Isa isa, Pixels image, const Blur *how, const float *expected, bool *match);
+
 #endif

@@ -1,7 +1,7 @@
 /* What the parts of the kernel share. Only module*.c know Python.
  *
  * module.c checks a request, render.c walks it row by row, weights.c makes the filter weights, and a Path
- * (portable.c, avx2.c) does the arithmetic on single rows. Rows stay packed 8-bit pixels until they are
+ * (portable.c, avx2.c, avx512.c) does the arithmetic on single rows. Rows stay packed 8-bit pixels until they are
  * written out. */
 #ifndef POTLUCK_KERNEL_H
 #define POTLUCK_KERNEL_H
@@ -12,12 +12,13 @@
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HAVE_AVX2_PATH 1
-#define AVX512_FEATURES "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi"
+#define AVX512_FEATURES "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni"
 #endif
 
 enum {
     BILINEAR = 2,
     BICUBIC = 3,
+    LIKE_TORCH = 16, /* Added to a filter, for the coarser weights with which torch resizes bytes. */
     /* Keeps an offset within a row, and a sum of rounded weights times 255, inside 32 bits. */
     MAX_SIDE = 1 << 20,
     WEIGHT_BITS = 22,
@@ -25,8 +26,9 @@ enum {
     LOW_BITS = 8,
     LEVELS = 256,
     CACHE_LINE = 64,
-    /* How far past the end of a row `horizontal` may write, or past its last padded tap read. */
+    /* How far past the end of a row `horizontal` may write, and how far past its last padded tap read. */
     ROW_SLACK = 32,
+    READ_SLACK = 128,
     /* `horizontal` may work on this many outputs at once, so weights are padded to a multiple of it. */
     GROUP = 4,
 };
@@ -62,10 +64,13 @@ typedef struct {
     int32_t *first, *taps;
     int32_t *whole;   /* [output][stride] */
     SplitPair *split; /* [output][stride / 2] */
+    void *plan;       /* from malloc, if the path's `prepare` made one */
 } Weights;
 
 /* Weights for outputs [start, start + outputs) of a resize from `size` to `new_size`. False: no memory. */
 bool weights_init(Weights *weights, int filter, int size, int new_size, int start, int outputs);
+/* Whether every weight of a LIKE_TORCH filter is clear of a tie, which torch's builds might round either way. */
+bool rounds_clearly(int filter, int size, int new_size);
 /* Also accepts zeroed weights. */
 void weights_free(Weights *weights);
 
@@ -95,11 +100,19 @@ typedef struct {
     void (*write)(const uint8_t *in, const OutRow *out);
     /* Makes streamed rows visible to other threads. May be NULL. */
     void (*finish)(void);
+    /* Comes before `horizontal`, which must also work if this makes no plan. May be NULL. */
+    void (*prepare)(Weights *weights, int channels);
 } Path;
+
+/* The first start of a cache line at or after `block`. */
+static inline void *on_a_line(void *block)
+{
+    return (uint8_t *)block + -(uintptr_t)block % CACHE_LINE;
+}
 
 static inline size_t horizontal_reach(const Weights *weights, int channels)
 {
-    return (size_t)(weights->span + weights->stride) * channels + ROW_SLACK;
+    return (size_t)(weights->span + weights->stride) * channels + READ_SLACK;
 }
 
 extern const Path portable_path;

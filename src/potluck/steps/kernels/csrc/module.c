@@ -33,13 +33,19 @@ static bool check_box(const char *name, const Box *box, const char *image, int h
         name, box->top, box->left, box->height, box->width, image, height, width);
 }
 
+static bool check_filter(int filter)
+{
+    int shape = filter & ~LIKE_TORCH;
+    return shape == BILINEAR || shape == BICUBIC ||
+           REFUSE("The kernel resamples with BILINEAR (2) or BICUBIC (3), not %d.", filter);
+}
+
 static bool check_geometry(const Request *request)
 {
     if (request->channels != 1 && request->channels != 3)
         return REFUSE("The kernel takes 1 or 3 channels, not %d.", request->channels);
-    if (request->filter != BILINEAR && request->filter != BICUBIC)
-        return REFUSE("The kernel resamples with BILINEAR (2) or BICUBIC (3), not %d.", request->filter);
-    return check_box("box", &request->box, "source", request->source_height, request->source_width) &&
+    return check_filter(request->filter) &&
+           check_box("box", &request->box, "source", request->source_height, request->source_width) &&
            check_box("window", &request->window, "resized image", request->height, request->width);
 }
 
@@ -129,6 +135,15 @@ static PyObject *py_render(PyObject *Py_UNUSED(module), PyObject *args)
     Py_RETURN_NONE;
 }
 
+static PyObject *py_rounds_clearly(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int size, new_size, filter;
+    if (!PyArg_ParseTuple(args, "O&O&O&:rounds_clearly", bounded, &size, bounded, &new_size, bounded, &filter) ||
+        !check_filter(filter))
+        return NULL;
+    return PyBool_FromLong(size && new_size && rounds_clearly(filter, size, new_size));
+}
+
 static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     PyObject *names = PyList_New(0);
@@ -145,6 +160,7 @@ static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)
 
 static PyMethodDef methods[] = {
     {"render", py_render, METH_VARARGS, "kernels.render, followed by the pass order and the name of a path."},
+    {"rounds_clearly", py_rounds_clearly, METH_VARARGS, "For one axis, see kernels.can_resize_like_torch."},
     {"paths", py_paths, METH_NOARGS, "The paths that this CPU can run, fastest first."},
     {NULL, NULL, 0, NULL},
 };

@@ -150,6 +150,67 @@ static PyObject *py_warp(PyObject *Py_UNUSED(module), PyObject *args)
            warp(call.isa, call.image, &how));
 }
 
+/* An "O&" converter. It copies the weights, so no other thread can change them once they are checked. */
+static int blur_taps(PyObject *object, void *result)
+{
+    Taps *taps = result;
+    Py_buffer view;
+    if (PyObject_GetBuffer(object, &view, PyBUF_SIMPLE) < 0)
+        return false;
+    Py_ssize_t bytes = view.len;
+    bool fits = bytes % (2 * sizeof(float)) == sizeof(float) && (size_t)bytes <= sizeof taps->weights;
+    if (fits)
+        memcpy(taps->weights, view.buf, (size_t)bytes);
+    PyBuffer_Release(&view);
+    if (!fits)
+        return REFUSE("A blur takes an odd number of float32 weights up to %d, not %zd bytes.", MAX_BLUR_TAPS,
+                      bytes);
+    taps->count = (int)(bytes / sizeof(float));
+    double total = 0;
+    for (int i = 0; i < taps->count; i++)
+        total += taps->weights[i] >= 0 ? taps->weights[i] : INFINITY;
+    return total <= 1.0005 || REFUSE("A blur's weights must not be negative, nor add up to more than 1.");
+}
+
+static bool check_reflection(Pixels image, const Blur *how)
+{
+    return (how->across.count / 2 < image.width && how->down.count / 2 < image.height) ||
+           REFUSE("An image of height %d and width %d is too small to reflect for %d by %d weights.",
+                  image.height, image.width, how->down.count, how->across.count);
+}
+
+static PyObject *py_blur(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Call call = {0};
+    Blur how;
+    if (!PyArg_ParseTuple(args, CALL_FORMAT "O&O&:blur", CALL_FIELDS(call), blur_taps, &how.across, blur_taps,
+                          &how.down))
+        return NULL;
+    FINISH(call, begin(&call) && check_reflection(call.image, &how), blur(call.isa, call.image, &how));
+}
+
+static PyObject *py_sums_match(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Call call = {0};
+    Blur how;
+    PyObject *object;
+    Py_buffer sums = {0};
+    if (!PyArg_ParseTuple(args, CALL_FORMAT "O&O&O:sums_match", CALL_FIELDS(call), blur_taps, &how.across,
+                          blur_taps, &how.down, &object))
+        return NULL;
+    bool done = false, match = false;
+    bool checked = begin(&call) && check_reflection(call.image, &how) &&
+                   get_buffer("sums", object, false, call.view.len, sizeof(float), &sums);
+    if (checked) {
+        Py_BEGIN_ALLOW_THREADS
+        done = sums_match(call.isa, call.image, &how, sums.buf, &match);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&call.view);
+    PyBuffer_Release(&sums);
+    return done ? PyBool_FromLong(match) : checked ? PyErr_NoMemory() : NULL;
+}
+
 PyMethodDef edit_methods[] = {
     {"blend", py_blend, METH_VARARGS, "kernels.blend, followed by the name of a path."},
     {"sharpen", py_sharpen, METH_VARARGS, "The name of a path, and the arguments of edits.sharpen."},
@@ -159,5 +220,7 @@ PyMethodDef edit_methods[] = {
     {"spread", py_spread, METH_VARARGS, "The name of a path, and the arguments of edits.spread."},
     {"can_warp", py_can_warp, METH_VARARGS, "See edits.can_warp."},
     {"warp", py_warp, METH_VARARGS, "The name of a path, and the arguments of edits.warp."},
+    {"blur", py_blur, METH_VARARGS, "The name of a path, and the arguments of edits.blur."},
+    {"sums_match", py_sums_match, METH_VARARGS, "The name of a path, and the arguments of edits.sums_match."},
     {NULL, NULL, 0, NULL},
 };

@@ -215,7 +215,7 @@ static void *allocate_scratch(Run *run)
     uint8_t *block = bytes <= PTRDIFF_MAX ? calloc(1, (size_t)bytes) : NULL;
     if (!block)
         return NULL;
-    uint8_t *aligned = block + -(uintptr_t)block % CACHE_LINE;
+    uint8_t *aligned = on_a_line(block);
     run->rows = (const uint8_t **)aligned;
     run->wide[0] = aligned + pointers;
     run->wide[1] = run->wide[0] + wide;
@@ -229,6 +229,8 @@ static void *allocate_scratch(Run *run)
 
 static void run_passes(Run *run)
 {
+    if (run->resize_x && run->path->prepare)
+        run->path->prepare(&run->x, run->request->channels);
     if (run->resize_x && run->resize_y)
         (run->request->vertical_first ? vertical_then_horizontal : horizontal_then_vertical)(run);
     else if (run->resize_x)

@@ -1,0 +1,116 @@
+"""v2's crops, resizes and flips of byte tensors, against torchvision: pixels, types, strides and draws."""
+
+import random
+
+import pytest
+import torch
+from torchvision import tv_tensors
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
+
+from potluck.steps import kernels
+from potluck.steps.rows import ROWS, V2
+from tests.support.files import picture
+from tests.support.image_datasets import left_alone, outcome
+from tests.support.parity import assert_same, describe
+from tests.support.random_steps import ERASURES, LEVELS, pick, side
+from tests.support.stores import fetching
+
+pytestmark = [pytest.mark.filterwarnings("ignore:Scale and ratio"), pytest.mark.usefixtures("one_thread")]
+
+SKETCHED = [row for row in ROWS if row.sketched]
+
+
+def compare(chain, new_input, seed=0):
+    def call():
+        value = new_input()
+        result = chain(value)
+        shared = isinstance(value, torch.Tensor) and storage_of(result) == storage_of(value)
+        return result, result is value, shared, value
+
+    def run():
+        torch.default_generator.manual_seed(seed)
+        return outcome(call), describe(torch.get_rng_state())
+
+    expected = run()
+    with fetching() as tally:
+        assert run() == expected, (seed, chain)
+    assert not left_alone(tally, "differs")
+    return tally
+
+
+def storage_of(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
+def random_steps(r):
+    to_float = [v2.ToDtype(torch.float32, scale=True), pick(LEVELS, V2, r), pick(ERASURES + SKETCHED, V2, r)]
+    moves = [pick(SKETCHED, V2, r) for _ in range(r.randint(1, 3))]
+    if r.random() < 0.3:
+        moves.insert(r.randint(0, len(moves)), r.choice([v2.ToDtype(torch.uint8, True), v2.ToPureTensor()]))
+    return moves + to_float[: r.randint(0, 3)]
+
+
+@pytest.mark.parametrize("start", ["image", "tensor"])
+def test_random_chains(start):
+    cases, whole = 300, 0
+    for seed in range(cases):
+        r = random.Random(f"{start} {seed}")
+        image = picture(seed, side(r) + r.choice([0, 40]), side(r) + r.choice([0, 40]))
+        image = image.convert(r.choice(["RGB"] * 9 + ["L"]))
+        maker = r.choice([v2.ToImage(), v2.PILToTensor()])
+        if start == "image":
+            tally = compare(v2.Compose([maker, *random_steps(r)]), image.copy, seed)
+        else:
+            tally = compare(v2.Compose(random_steps(r)), lambda: maker(image), seed)  # noqa: B023
+        whole += tally.fused > 0 and not tally.left_alone
+    assert whole > cases / 6
+
+
+def test_resizes_equal_torchs_on_every_path():
+    r, matched = random.Random(0), 0
+    for seed in range(150):
+        height, width, *size = (r.randint(2, r.choice([9, 60, 300])) for _ in range(4))
+        resample = r.choice([kernels.BILINEAR, kernels.BICUBIC])
+        if not kernels.can_resize_like_torch(height, width, *size, resample):
+            continue
+        pixels = torch.randint(256, (height, width, 3), generator=torch.Generator().manual_seed(seed)).byte()
+        expected = v2.functional.resize(pixels.permute(2, 0, 1), size, resample).contiguous()
+        geometry = (0, 0, height, width), size, resample + kernels.LIKE_TORCH, (0, 0, *size), False, False
+        for path in kernels.paths():
+            with kernels.forced_path(path):
+                kernels.render(pixels.numpy(), pixels.shape, *geometry, (out := expected * 0).numpy(), True)
+            assert torch.equal(out, expected), (seed, path)
+        matched += 1
+    assert matched > 130
+
+
+def test_a_weight_on_a_tie_is_left_to_the_library():
+    assert not kernels.can_resize_like_torch(9, 1153, 9, 32, kernels.BICUBIC)
+    tally = compare(v2.Compose([v2.ToImage(), v2.Resize((9, 32), 3)]), picture(0, 1153, 9).copy)
+    assert left_alone(tally, "moving a tensor's pixels") == 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "change"),
+    [
+        ([v2.Resize(20, antialias=None)], lambda tensor: tensor),
+        ([v2.Resize(20)], lambda tensor: tensor.contiguous()),
+        ([v2.Resize(20)], lambda tensor: tensor[:, 1:, 1:]),
+        ([v2.Resize(20)], lambda tensor: tensor[None]),
+        ([v2.Resize(20)], lambda tensor: tensor.float()),
+        ([v2.Resize(20)], tv_tensors.Mask),
+        ([v2.RandomCrop(20, padding=2)], lambda tensor: tensor),
+    ],
+)
+def test_other_tensors_and_options_keep_the_librarys_code(steps, change):
+    assert compare(v2.Compose(steps), lambda: change(v2.functional.pil_to_tensor(picture(0)))).fused == 0
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_recipe_that_torchvision_recommends_is_fused_whole(image_folder, workers):
+    steps = [v2.ToImage(), v2.ToDtype(torch.uint8, scale=True), v2.RandomResizedCrop(31, antialias=True)]
+    steps += [v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4], [0.2])]
+    dataset = ImageFolder(image_folder, v2.Compose(steps))
+    stats = assert_same(lambda cls: cls(dataset, 5, shuffle=True, num_workers=workers)).stats()
+    assert (stats.fused, stats.left_alone) == (48, {})
