@@ -26,6 +26,8 @@ def source(r):
     """A function that gives a new, equal image each time: in memory, as an open file, or as a file's copy."""
     image = picture(r.getrandbits(32), side(r), side(r)).convert(r.choice(["RGB", "RGB", "L"]))
     image.info["note"] = "kept by some steps"
+    if r.random() < 0.1:
+        image.info["transparency"] = image.getpixel((0, 0))
     content = encode(image, r.choice(["JPEG", "PNG"]), dpi=(50, 50))
     return r.choice(
         [image.copy, lambda: Image.open(io.BytesIO(content)), lambda: Image.open(io.BytesIO(content)).copy()]

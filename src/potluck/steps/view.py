@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from potluck.steps import kernels
 from potluck.steps.kernels import Box
@@ -119,6 +119,9 @@ class View:
         self.height, self.width = height, width
 
     def pad(self, border: Border, fill: Fill) -> None:
+        if self.has_transparency and not isinstance(fill, str):  # Some releases of Pillow keep it in `info`.
+            self._start_from(ImageOps.expand(self.to_image(), border, fill * (self.channels // len(fill))))
+            return
         self.touch()
         left, top, right, bottom = border
         if callable(pixels := self._pixels) or self._has_pending():
