@@ -1,6 +1,12 @@
 """Profiles of made-up jobs, whose times follow from their costs."""
 
+import xxhash
+
+from potluck.client.link import Link
+from potluck.protocol import messages as m
 from potluck.protocol.profile import Cost, Moment, Profile, Stretch
+from potluck.protocol.survey import DECODE, Step
+from tests.support.pools import MB
 
 SAMPLES, BATCH = 6400, 32
 
@@ -48,3 +54,23 @@ def made(*, workers=2, cpus=8, step_ms=0.1, blocked_ms=0, decode_ms=1, steps=(),
     facts |= {"workers": workers, "prefetch_factor": 2, "cpus": cpus, "free_memory": 16 << 30}
     facts |= {"epoch_batches": SAMPLES // BATCH, "delivered": 50, "recent": (moments[0], moments[-1])}
     return Profile(stretch=stretch, steps=chain, moments=moments, **facts | more)
+
+
+def join(home, name, profile):
+    """A job on the running server, with a worker that has surveyed its steps. It stays while the links do."""
+    loader, worker = Link(home), Link(home)
+    loader.send(m.Join(name, "9:", profile.pid, profile.command, 512 * MB, f"{512 * MB} bytes"))
+    loader.send(profile)
+    loader.send(m.Report(samples=1000, decoded=250, reused=750))
+    loader.send(m.EpochBegan(length=9, luck=name))
+    assert all(loader.receive(30) for _ in range(2))
+    nodes = [DECODE, *(xxhash.xxh3_64_digest(step.node.encode()) for step in profile.steps[1:])]
+    chain = [
+        Step(node, s.name, "fixed", s.cpu_s * 1e6, s.size)
+        for node, s in zip(nodes, profile.steps, strict=True)
+    ]
+    worker.send(m.Attach(name, "9:"))
+    worker.send(m.Survey([tuple(chain)], True))
+    while not isinstance(worker.receive(30)[0], m.Noted):
+        pass
+    return loader, worker
