@@ -36,7 +36,7 @@ LARGE = (2400, 1800)
 @dataclass(frozen=True)
 class Job:
     files: str = "photos"
-    samples: int = 640  # For each epoch.
+    samples: int = 1280  # For each epoch.
     workers: int = 2
     memory: int = 1_000_000_000
     latency_s: float = 0.0  # Of each read. It stands in for a network file system.
@@ -48,8 +48,8 @@ class Job:
 CASES = {
     "storage": (Job(latency_s=0.005), "storage"),
     "large": (Job(files="large", samples=192, memory=100_000_000), "decoding"),
-    "step": (Job(passes=2, workers=1, samples=384), "the step Soften"),
-    "training": (Job(step_s=0.05), "the training step"),
+    "step": (Job(passes=2, workers=1, samples=640), "the step Soften"),
+    "training": (Job(step_s=0.05, samples=640), "the training step"),
 }
 
 

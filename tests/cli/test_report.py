@@ -84,6 +84,7 @@ def test_a_mistake_is_one_line(arguments, words, tmp_path, monkeypatch, capsys):
 def test_a_run_with_no_server_that_fails_still_writes_its_report(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     _, errors = finished(*POTLUCK, "run", "--report", "r.html", "train.py", cwd=tmp_path, status=3)
+    assert "potluck: 12 samples; waited" in errors  # The tuner's trials are not counted.
     assert errors.endswith(f"potluck: the report is in {tmp_path / 'r.html'}.\n")
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
     assert all(words in page for words in ("Slow of 12", "ZeroDivisionError", "Slowest samples", "heat map"))

@@ -126,7 +126,8 @@ def test_piped_it_prints_one_plain_screen(home, capsys):
     result = potluck("top", "--interval", "0.1", PYTHONIOENCODING="ascii", COLUMNS="80")
     assert (result.returncode, result.stderr) == (0, "")
     assert all(line.isprintable() and len(line) <= 80 for line in result.stdout.splitlines())
-    assert all(words in result.stdout for words in (r"\xe9.py", "##........  25%", "|- a", "`- b", "500 us"))
+    for words in (r"\xe9.py", "##........  25%", "|- a", "`- b", "500 us"):
+        assert words in result.stdout
 
 
 def test_the_figures():

@@ -60,8 +60,8 @@ def test_the_server_has_the_profile_of_an_epoch(home, image_folder, workers):
     assert steps["doze"].blocked_s >= 0.0015
     assert steps["Resize"].blocked_s == 0
     assert profile.slowest[0].seconds >= 0.05
-    for slow in profile.slowest:  # Sample 5 ends with the file that stood in for it.
-        assert slow.sample == "index 5" or slow.file == loader.dataset.samples[int(slow.sample[6:])][0]
+    for slow in profile.slowest:
+        assert slow.file == loader.dataset.samples[int(slow.sample[6:])][0]
     assert [(skip.sample, skip.cause) for skip in profile.skips] == [
         (f"index 5, file {loader.dataset.samples[5][0]!r}", "OSError: damaged")
     ]

@@ -89,7 +89,7 @@ def _verdict(profile: Profile, heading: str, name: str) -> Element:
     figures = {
         "samples a second": amount(s.samples / s.seconds) if s.seconds else "-",
         "of the time waiting": f"{s.waited_s / s.seconds:.0%}" if s.seconds else "-",
-        "workers, by auto" if profile.is_tuned else "workers": amount(s.workers),
+        "worker" + "s" * (amount(s.workers) != "1") + ", by auto" * profile.is_tuned: amount(s.workers),
         "of files reused": f"{s.reused / (s.reused + s.decoded):.0%}" if s.reused + s.decoded else "-",
     }
     return tag(

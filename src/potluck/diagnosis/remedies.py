@@ -9,6 +9,8 @@ from potluck.diagnosis.words import amount
 from potluck.machine.sizes import format_size
 from potluck.protocol.profile import Profile
 
+LEAST_GAIN = 1.1
+
 _WORKERS_PER_CPU, _MOST_WORKERS = 8, 256
 _TOLERANCE = 0.08
 _POOL_MARGIN, _MOST_OF_FREE = 1.2, 0.9
@@ -71,7 +73,7 @@ def for_handover(model: Model) -> Iterator[Remedy]:
 
 def for_part(profile: Profile, model: Model, part: Part, parts: list[Part]) -> Iterator[Remedy]:
     """Changes of a setting come first."""
-    yield from _more_workers(profile, model, part)
+    yield from (more_workers := list(_more_workers(profile, model, part)))
     gone, halved = model.gain(model.sped_up(part, math.inf)), model.gain(model.sped_up(part, 2))
     if part.kind == "storage":
         yield Remedy("local", "Copy the data to a local disk that is fast enough not to be waited for.", gone)
@@ -82,17 +84,32 @@ def for_part(profile: Profile, model: Model, part: Part, parts: list[Part]) -> I
         ways = "do it once beforehand, or on the GPU"
         if part.step and part.step.role == "library":
             ways += ", or mark it with potluck.shared if it draws nothing"
-        yield Remedy("no step", f"Take {part.name} out of the loader: {ways}.", gone)
+        yield Remedy(
+            "no step",
+            f"Take {part.name} out of the loader: {ways}.",
+            model.gain(_without(model, part, parts)),
+        )
         yield Remedy("faster step", f"Or make {part.name} twice as fast.", halved)
     else:
         action = "Make __getitem__ and collate_fn twice as fast, perhaps with potluck.shared."
         yield Remedy("faster dataset", action, halved)
-    if part.cpu_s > part.blocked_s and model.workers:
+    if part.cpu_s > part.blocked_s and model.workers and not more_workers:
         doubled = _staffed(profile, replace(model, cpus=2 * model.cpus), 2 * profile.cpus)
         if not profile.is_stream and doubled.seconds < (1 - _TOLERANCE) * _staffed(profile, model).seconds:
             workers = "" if profile.is_tuned else f", with num_workers={doubled.workers:.0f}"
             action = f"Give the job twice the {amount(model.cpus)} CPUs that it can get now{workers}."
             yield Remedy("cpus", action, model.gain(doubled), int(doubled.workers))
+
+
+def _without(model: Model, step: Part, parts: list[Part]) -> Model:
+    """The kernels on either side of it then become one, and the later ones cost next to nothing."""
+    kernels = {part.step.node: part for part in parts if part.step and part.step.role == "kernel"}
+    model, last = model.sped_up(step, math.inf), step.step
+    if last and last.parent in kernels:
+        for part in kernels.values():
+            if part.step and part.step.parent == last.node and "Resize" not in part.name:
+                model, last = model.sped_up(part, math.inf), part.step
+    return model
 
 
 def _staffed(profile: Profile, model: Model, cpus: float = 0.0) -> Model:
@@ -103,7 +120,7 @@ def _staffed(profile: Profile, model: Model, cpus: float = 0.0) -> Model:
 
 def _more_workers(profile: Profile, model: Model, part: Part) -> Iterator[Remedy]:
     staffed = _staffed(profile, model)
-    if profile.is_tuned or staffed.workers <= model.workers:
+    if profile.is_tuned or staffed.workers <= model.workers or model.gain(staffed) < LEAST_GAIN:
         return
     action = f"Raise num_workers from {profile.workers} to {staffed.workers:.0f}"
     if profile.is_stream:

@@ -6,15 +6,15 @@ from typing import Literal
 
 from potluck.diagnosis import remedies
 from potluck.diagnosis.model import MOST_SLACK, Model, Part, parts_of
-from potluck.diagnosis.remedies import Remedy
+from potluck.diagnosis.remedies import LEAST_GAIN, Remedy
 from potluck.diagnosis.words import amount, counted, duration
-from potluck.protocol.profile import Profile
+from potluck.protocol.profile import MOST_LISTED, Profile
 
 FED = 0.05  # Waiting for less of the time than this is not worth acting on.
 
 _FEWEST_BATCHES = 4
-_LEAST_GAIN = 1.1
 _OUTLIER = 2  # A sample that takes so many batches' time holds up those behind it.
+_HICCUP_S = 0.02  # Any sample may lose its CPU for this long.
 
 Limit = Literal[
     "unknown", "training", "start", "uneven", "handover", "storage", "decoding", "step", "dataset"
@@ -77,7 +77,7 @@ def leading(profiles: Sequence[Profile]) -> Profile:
 
 
 def _verdict(limit: Limit, evidence: str, found: Iterable[Remedy], step: str = "") -> Verdict:
-    useful = tuple(remedy for remedy in found if remedy.gain >= _LEAST_GAIN)
+    useful = tuple(remedy for remedy in found if remedy.gain >= LEAST_GAIN)
     return Verdict(limit, _NAMES.get(limit) or f"the step {step}", evidence, useful)
 
 
@@ -101,9 +101,9 @@ def _held_up(profile: Profile, model: Model, waits: str) -> Verdict:
     waits += f" Yet the workers could make {amount(model.slack)} times as many samples."
     batch_s = (model.cpu_s + model.blocked_s) * model.samples / model.batches
     wait_s = profile.stretch.waited_s / model.batches
-    slow = [one.seconds for one in profile.slowest if one.seconds > _OUTLIER * max(batch_s, wait_s)]
-    # A full list is only the tip. A short one must account for the wait: any sample may lose its CPU once.
-    if slow and (len(slow) == len(profile.slowest) or sum(slow) > profile.stretch.waited_s / 2):
+    slow = [one.seconds for one in profile.slowest if one.seconds > max(_OUTLIER * batch_s, _HICCUP_S)]
+    # A full list is only the tip. A shorter one must account for the wait.
+    if len(slow) == MOST_LISTED or sum(slow) > profile.stretch.waited_s / 2:
         evidence = f"{waits} The slowest sample took {duration(slow[0])}, and a batch {duration(batch_s)}."
         return _verdict("uneven", evidence, remedies.for_uneven(profile, model))
     evidence = (
@@ -115,7 +115,7 @@ def _held_up(profile: Profile, model: Model, waits: str) -> Verdict:
 def _limiting(model: Model, parts: list[Part]) -> Part:
     """The longest part, unless the CPUs are what has run out: then waiting for storage costs nothing."""
     unhurried = replace(model, blocked_s=0.0)
-    if model.workers and model.feed_s < _LEAST_GAIN * unhurried.feed_s:
+    if model.workers and model.feed_s < LEAST_GAIN * unhurried.feed_s:
         return max(parts, key=lambda part: part.cpu_s)
     return max(parts, key=lambda part: part.seconds)
 

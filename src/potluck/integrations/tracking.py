@@ -1,6 +1,7 @@
 """Adding up what this process's loaders do, without keeping any of them alive."""
 
 import functools
+import multiprocessing
 import os
 import time
 import weakref
@@ -12,6 +13,7 @@ from potluck.integrations import ledger
 from potluck.loader import DataLoader
 from potluck.loader.account import Account
 from potluck.protocol.profile import Profile
+from potluck.trials import isolation
 
 _MOST_PROFILES = 16  # A script may build a loader for every epoch. Those that ran longest are kept.
 
@@ -76,7 +78,8 @@ def start() -> None:
 
     @functools.wraps(get_iterator)
     def followed(self: Any) -> Any:
-        _totals(os.getpid()).follow(self)
+        if multiprocessing.current_process().name != isolation.PROCESS_NAME:  # The tuner's are no ranks.
+            _totals(os.getpid()).follow(self)
         return get_iterator(self)
 
     DataLoader._get_iterator = followed  # type: ignore[method-assign]

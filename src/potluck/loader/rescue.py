@@ -35,7 +35,7 @@ class Rescue:
     ) -> tuple[Any, Any]:
         """Another index and its sample. `load` is also told which attempt it is."""
         assert self._spares is not None
-        skips = self._record(f"index {shown(batch[place])}", error)
+        skips, file = self._record(f"index {shown(batch[place])}", error), self._fetch.last_file
         for attempt, index in enumerate(self._spares.candidates(place, batch), 1):
             if (name := f"index {shown(index)}") in self._bad:
                 continue
@@ -45,6 +45,7 @@ class Rescue:
                 self._record(name, another)
             else:
                 skips.replaced, self.note = skips.replaced + 1, None
+                self._fetch.last_file = file  # Whose time this was.
                 return index, sample
         skips.hopeless = True
         raise error

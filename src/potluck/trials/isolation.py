@@ -28,6 +28,8 @@ from potluck.trials import family
 if sys.platform != "win32":
     import fcntl
 
+PROCESS_NAME = "potluck-trial"
+
 _EXIT_S = 2.0
 
 
@@ -43,7 +45,7 @@ class Isolated:
         self.link, link = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         context = multiprocessing.get_context("fork")
-        self.process = context.Process(target=self._main, args=(body, link, lifeline), name="potluck-trial")
+        self.process = context.Process(target=self._main, args=(body, link, lifeline), name=PROCESS_NAME)
         with link, lifeline, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
             self.process.start()

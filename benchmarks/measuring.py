@@ -1,0 +1,93 @@
+"""What a loader's measuring of itself costs: epochs with it and with it cut out, in turns.
+
+python -m benchmarks.measuring PHOTOS
+"""
+
+import contextlib
+import os
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils.data import TensorDataset
+from torchvision import datasets
+
+import potluck
+from benchmarks.common import describe_machine, distinct_files, parser
+from potluck.cli.race import private_server
+from potluck.cli.runner import imagenet_recipe
+from potluck.loader.account import Account
+from potluck.loader.timing import Clock
+from potluck.steps.files import SETTLED_S
+
+# A dataset, and the workers.
+CASES = {
+    "photos": ("photos", 2),
+    "photos-alone": ("photos", 0),
+    "list": ("list", 2),
+    "list-alone": ("list", 0),
+    "tensors-alone": ("tensors", 0),
+}
+
+
+@contextlib.contextmanager
+def cut_out() -> Iterator[None]:
+    """Each hook becomes an empty call. Steps are still timed, since sharing needs it."""
+    with (
+        mock.patch.object(Clock, "start", bool),
+        mock.patch.object(Clock, "each", lambda _, indices, fetch: indices),
+        mock.patch.object(Account, "count", bool),
+        mock.patch.object(Account, "_tick", lambda *_, **__: None),
+    ):
+        yield
+
+
+def seconds(loader: Any) -> float:
+    began = time.perf_counter()
+    for _ in loader:
+        pass
+    return time.perf_counter() - began
+
+
+def compare(loader: Any, seconds_in_all: float) -> list[float]:
+    """For each pair of epochs, the share of the rate that measuring took."""
+    seconds(loader)
+    losses, deadline = [], time.monotonic() + seconds_in_all
+    while time.monotonic() < deadline or len(losses) < 4:
+        took = {}
+        for measured in (True, False)[:: 1 if len(losses) % 2 else -1]:
+            with contextlib.nullcontext() if measured else cut_out():
+                took[measured] = seconds(loader)
+        losses.append(1 - took[False] / took[True])
+    return losses
+
+
+def main() -> None:
+    arguments = parser(__doc__, list(CASES))
+    arguments.add_argument("--seconds", type=float, default=30, help="for each case")
+    arguments.set_defaults(files=1000)
+    options = arguments.parse_args()
+    print(describe_machine())
+    rows = torch.rand(20_000, 16), torch.arange(20_000)
+    with distinct_files(options.photos, options.files) as files, private_server() as environment:
+        os.environ.update(environment)
+        time.sleep(SETTLED_S)
+        made = {
+            "photos": datasets.ImageFolder(files.folder, imagenet_recipe()),
+            "list": list(zip(rows[0], range(20_000), strict=True)),
+            "tensors": TensorDataset(*rows),
+        }
+        for case in options.cases:
+            name, workers = CASES[case]
+            loader = potluck.DataLoader(made[name], 32, shuffle=True, num_workers=workers)
+            losses = compare(loader, options.seconds)
+            low, median, high = statistics.quantiles(losses)
+            error = 0.93 * (high - low) / len(losses) ** 0.5  # The median's, were the noise normal.
+            print(f"{case}: {median:+.1%} ± {error:.1%} of the rate, over {len(losses)} pairs", flush=True)
+
+
+if __name__ == "__main__":
+    main()
