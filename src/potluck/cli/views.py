@@ -16,7 +16,7 @@ from potluck.protocol.messages import Branch, Status
 NO_SERVER = "No server is running. The first loader that needs one starts it."
 
 
-_PLAIN = str.maketrans("█░├└│─µ×…", "#.+`|-ux~")
+_PLAIN = str.maketrans("█░├└│─µ×…", "#.|`|-ux~")
 
 
 def fit_to_encoding() -> None:
