@@ -39,7 +39,7 @@ def cut_out() -> Iterator[None]:
     with (
         mock.patch.object(Clock, "start", bool),
         mock.patch.object(Clock, "each", lambda _, indices, fetch: indices),
-        mock.patch.object(Account, "count", bool),
+        mock.patch.object(Account, "count", slice),
         mock.patch.object(Account, "_tick", lambda _, now, describes: None),
     ):
         yield
@@ -68,7 +68,7 @@ def compare(loader: Any, seconds_in_all: float) -> list[float]:
 def main() -> None:
     arguments = parser(__doc__, list(CASES))
     arguments.add_argument("--seconds", type=float, default=30, help="for each case")
-    arguments.set_defaults(files=1000)
+    arguments.set_defaults(files=384)
     options = arguments.parse_args()
     print(describe_machine())
     rows = torch.rand(20_000, 16), torch.arange(20_000)

@@ -51,7 +51,7 @@ class Account:
         self.death: Death | None = None  # Of the last worker that was replaced.
         self.waited_s = 0.0
         self.journal = Journal(self.tally, self.losses)
-        self.delivered_at = self._tick_at = self._profile_at = 0.0
+        self.delivered_at = self._tick_at = self._profile_at = self._ending_at = 0.0
         self._counted = 0  # The samples that the job knows of.
         self._share = "none"
         self._fixed: tuple[int, int] | None = (0, 0)  # The epoch's workers and prefetch, unless tuned.
@@ -138,15 +138,17 @@ class Account:
         for text in tally.warnings:
             say_once(text, text)
 
-    def count(self, samples: int) -> None:
+    def count(self, samples: int, now: float) -> None:
         self.samples += samples
-        self.delivered_at = now = time.monotonic()
+        self.delivered_at = now
         if now >= self._tick_at:
             self._tick(now, describes=now >= self._profile_at)
 
     def finish_epoch(self) -> None:
         self.delivered_at = now = time.monotonic()
-        self._tick(now, describes=True)
+        self._tick(now, describes := now >= self._ending_at)
+        if describes:  # Not for each of many short epochs.
+            self._ending_at = now + _TICK_S
         if job := self._job:
             job.finish_epoch()
 

@@ -73,14 +73,14 @@ class BaseIterator:
         raise NotImplementedError(f"{type(self).__name__} cannot be pickled")
 
     def __next__(self) -> Any:
-        began = time.perf_counter()
+        began = time.monotonic()
         try:
             batch, samples = (
                 self._profiled() if torch._C._autograd._profiler_enabled() else self._next_batch()
             )
         finally:
-            self._account.waited_s += time.perf_counter() - began
-        self._account.count(samples)
+            self._account.waited_s += (now := time.monotonic()) - began
+        self._account.count(samples, now)
         self._account.losses.loaded += samples
         self._num_yielded += 1
         if self._recipe.is_stream and self._stated_length is not None:
