@@ -59,7 +59,10 @@ def test_running_jobs_lead_and_ended_ones_stay(home, tmp_path, monkeypatch, caps
     assert heading(tmp_path / "a.html") == "Storage is the limit."
     assert in_process("report", "--job", "3") == 1
     assert "The server knows 1, 2." in capsys.readouterr().err
-    del second
+    second[0].close()
+    wait_until(lambda: control.profiles(home)[1].ended, "both have ended")
+    assert in_process("report") == 0
+    assert capsys.readouterr().out.startswith("Storage is the limit.")  # They ran side by side.
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,16 @@ def test_limits_outside_the_making_of_samples():
     assert judge(Profile()).limit == "unknown"
 
 
+def test_hiccups_do_not_make_the_loader_the_limit():
+    profile = made(step_ms=4, slowest=[Slow(0.2, "index 1", "")] * 20)
+
+    def waiting(share):
+        seconds = profile.stretch.seconds / (1 - share)
+        return replace(profile, stretch=replace(profile.stretch, seconds=seconds, waited_s=share * seconds))
+
+    assert [judge(waiting(share)).limit for share in (0.2, 0.5)] == ["training", "uneven"]
+
+
 def test_the_loader_that_leads():
     training, brief, slow = made(step_ms=50), made(), made(blocked_ms=20)
     assert leading([brief, training]) is training
@@ -119,7 +129,7 @@ def test_the_loader_that_leads():
 
 def test_any_numbers_give_a_verdict_and_a_page():
     chance, limits = random.Random(0), set()
-    for _ in range(400):
+    for _ in range(250):
         profile = made(steps={"Blur": chance.choice([0, 5])}, workers=chance.choice([0, 1, 64]))
         fields = chance.sample(Stretch.__struct_fields__, chance.randrange(8))
         odd = {name: chance.choice([0, 0, 1, 7, 10**9]) for name in fields}

@@ -8,7 +8,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from potluck.cli.views import tree_lines
-from potluck.diagnosis.verdict import FED, judge
+from potluck.diagnosis.model import FED
+from potluck.diagnosis.verdict import judge
 from potluck.diagnosis.words import amount, counted, duration, printable
 from potluck.machine.sizes import format_size
 from potluck.protocol.messages import Branch, JobStatus, Profiled, Status

@@ -49,7 +49,10 @@ def run_report(path: Path, job: int | None, home: Home, console: Console) -> Non
 
 
 def _current(known: list[Profiled]) -> list[Profiled]:
-    """The loaders of the processes that are running or, if none is, of the last to have had a batch."""
+    """The loaders of the processes that are running or, if none is, of those that ran beside the last."""
     pids = {told.profile.pid for told in known if not told.ended}
-    pids = pids or {min(known, key=lambda told: told.age_s).profile.pid}
+    if not pids:
+        last = min(known, key=lambda told: told.age_s)
+        began_s = last.age_s + max((moment.at for moment in last.profile.moments), default=0.0)
+        pids = {told.profile.pid for told in known if told.age_s <= began_s}
     return [told for told in known if told.profile.pid in pids]

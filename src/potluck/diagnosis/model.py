@@ -9,7 +9,9 @@ _INSTANT_S = 1e-9
 # For a loader that has no workers to measure: starting one, and passing a batch from one to the trainer.
 _LAUNCH_S, _HANDOVER_S = 0.015, 2e-4
 _LEAST_SLACK, MOST_SLACK = 0.7, 1.6
-_PACED = 0.05  # With a longer wait than this, the workers set the pace, and so their real rate is known.
+FED = 0.1  # Waiting for less of the time than this is not worth acting on.
+# Waiting for less than this, beside workers that are so much quicker than the step, is only hiccups.
+_HICCUPS, _QUICKER = 0.25, 1.25
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ class Model:
     step_s: float
     trainer_cpu_s: float
     handover_s: float = 0.0  # Where `step_s` doesn't yet allow for it.
-    slack: float = 1.0  # The workers' measured time over their ideal one.
+    is_fed: bool = True  # Whether the trainer sets the pace, once an epoch has begun.
+    slack: float = 1.0  # The workers' measured time over their ideal one. Unknown while it is fed.
 
     @staticmethod
     def of(profile: Profile) -> "Model":
@@ -95,9 +98,11 @@ class Model:
             trainer_cpu_s=trainer_cpu_s,
             handover_s=handover_s,
         )
-        if not s.workers or s.waited_s - s.start_s < _PACED * (seconds - s.start_s):
+        waiting = (s.waited_s - s.start_s) / max(seconds - s.start_s, _INSTANT_S)
+        if waiting < (_HICCUPS if s.workers and model.step_s > _QUICKER * model.feed_s else FED):
             return model
-        return replace(model, slack=max((seconds - model.start_s) / samples / model.feed_s, _LEAST_SLACK))
+        slack = max((seconds - model.start_s) / samples / model.feed_s, _LEAST_SLACK) if s.workers else 1.0
+        return replace(model, is_fed=False, slack=slack)
 
     @property
     def start_s(self) -> float:

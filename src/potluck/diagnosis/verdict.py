@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from potluck.diagnosis import remedies
-from potluck.diagnosis.model import MOST_SLACK, Model, Part, parts_of
+from potluck.diagnosis.model import FED, MOST_SLACK, Model, Part, parts_of
 from potluck.diagnosis.remedies import LEAST_GAIN, Remedy
 from potluck.diagnosis.words import amount, counted, duration
 from potluck.protocol.profile import MOST_LISTED, Profile
-
-FED = 0.05  # Waiting for less of the time than this is not worth acting on.
 
 _FEWEST_BATCHES = 4
 _OUTLIER = 2  # A sample that takes so many batches' time holds up those behind it.
@@ -55,7 +53,7 @@ def judge(profile: Profile) -> Verdict:
         each = f"Starting the workers took {duration(model.start_s / max(s.epochs, 1))} an epoch."
         if (verdict := _verdict("start", f"{waits} {each}", remedies.for_start(profile, model))).remedies:
             return verdict
-    if s.waited_s - s.start_s < FED * (s.seconds - s.start_s):
+    if model.is_fed:
         return _fed(profile, model, waits)
     if model.slack > MOST_SLACK:
         return _held_up(profile, model, waits)
@@ -83,17 +81,15 @@ def _verdict(limit: Limit, evidence: str, found: Iterable[Remedy], step: str = "
 
 def _fed(profile: Profile, model: Model, waits: str) -> Verdict:
     s = profile.stretch
-    if s.waited_s >= FED * s.seconds:
-        waits = waits.removesuffix(".") + ", nearly all of it for an epoch's first batch."
-    rate = s.samples / s.seconds
-    could = (
-        f" It takes {amount(rate)} samples a second, and the workers could make {amount(1 / model.feed_s)}."
-        if model.workers and 1 / model.feed_s > rate
-        else ""
-    )
-    return _verdict(
-        "training", f"{waits}{could} A faster loader would not help.", remedies.for_training(model)
-    )
+    rate, says = s.samples / s.seconds, [waits]
+    if s.waited_s >= FED * s.seconds and 2 * s.start_s > s.waited_s:
+        says.append("Most of that was for an epoch's first batch.")
+    if model.workers and 1 / model.feed_s > rate:
+        says.append(
+            f"It takes {amount(rate)} samples a second, and the workers could make {amount(1 / model.feed_s)}."
+        )
+    says.append("A faster loader would gain little.")
+    return _verdict("training", " ".join(says), remedies.for_training(model))
 
 
 def _held_up(profile: Profile, model: Model, waits: str) -> Verdict:
