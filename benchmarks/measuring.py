@@ -40,7 +40,7 @@ def cut_out() -> Iterator[None]:
         mock.patch.object(Clock, "start", bool),
         mock.patch.object(Clock, "each", lambda _, indices, fetch: indices),
         mock.patch.object(Account, "count", slice),
-        mock.patch.object(Account, "_tick", lambda _, now, describes: None),
+        mock.patch.object(Account, "_tick", lambda _, now, describes: now),
     ):
         yield
 

@@ -90,7 +90,7 @@ def test_it_follows_a_server_from_before_its_start_to_after_its_end(home):
         lines = terminal.showing("reused/s")
         assert (len(lines), {cell_len(line) for line in lines}) == (24, {80})
         assert lines[3].startswith(f"1   train.py {ESCAPED} 界")
-        assert lines[4].split()[:3] == ["1", "██░░░░░░░░", "25%"]
+        assert lines[4].split()[:3] == ["2", "██░░░░░░░░", "25%"]
         assert any(line.startswith(f"{ESCAPED} ") for line in lines)
         assert re.search(r"Pool .* of 512 MB; 250 decoded, 750 reused", "".join(lines))
         links = [join(home, str(number), made(steps={f"Step{number}": 1})) for number in range(12)]

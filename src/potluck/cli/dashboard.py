@@ -85,7 +85,7 @@ def _job(job: JobStatus, told: Profiled | None) -> Iterator[Text]:
         "" if waiting is None else "green" if waiting < FED else "yellow" if waiting < _STARVED else "red"
     )
     yield _line(
-        f"    {job.epoch:<3} ",
+        f"    {profile.recent[1].epoch if profile.recent else job.epoch:<3} ",  # The one that the bar shows.
         _progress(profile),
         f"{amount(rate):>10}",
         (f"{'-' if waiting is None else f'{waiting:.0%}':>9}", colour),

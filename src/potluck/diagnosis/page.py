@@ -135,7 +135,7 @@ def _details(profile: Profile, surfaces: Sequence[Surface]) -> Iterator[Element]
         yield _section("Over time", timeline, _note("A dashed line marks the start of an epoch."))
     if profile.slowest:
         rows = ([duration(s.seconds), s.sample, s.file or "-"] for s in profile.slowest[:_MOST_SLOWEST])
-        note = _note("The slowest of each timed batch. A worker's first sample also pays for its start.")
+        note = _note("The slowest of each timed batch, leaving out each worker's first sample.")
         yield _section(
             "Slowest samples", table({"time": "figure", "sample": "", "file": "typed"}, rows), note
         )

@@ -86,7 +86,7 @@ def _fed(profile: Profile, model: Model, waits: str) -> Verdict:
         says.append("Most of that was for an epoch's first batch.")
     if model.workers and 1 / model.feed_s > rate:
         says.append(
-            f"It takes {amount(rate)} samples a second, and the workers could make {amount(1 / model.feed_s)}."
+            f"It takes {amount(rate)} samples a second; the workers could make {amount(1 / model.feed_s)}."
         )
     says.append("A faster loader would gain little.")
     return _verdict("training", " ".join(says), remedies.for_training(model))

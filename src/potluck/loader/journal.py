@@ -81,6 +81,8 @@ class Journal:
     def add(self, timing: Timing) -> None:
         for name, amount in zip(("timed", "cpu_s", "blocked_s", "queued_s"), timing[:4], strict=True):
             self._sums[name] += amount
+            if not timing.cold:
+                self._sums[f"warm {name}"] += amount
         if timing.slowest:
             seconds, sample, file = timing.slowest
             self._slowest[sample, file] = max(seconds, self._slowest.get((sample, file), 0.0))
@@ -156,6 +158,8 @@ class Journal:
         def mean(name: str, over: str, otherwise: float = 0.0) -> float:
             return max(counts[name], 0.0) / counts[over] if counts[over] > 0 else otherwise
 
+        # What first batches cost beyond the others is part of the start, unless they are most of the work.
+        warm = "warm " if 2 * counts["warm timed"] >= counts["timed"] else ""
         seconds = max(counts["seconds"], 0.0)
         waited_s = min(max(counts["waited_s"], 0.0), seconds)
         return Stretch(
@@ -171,9 +175,9 @@ class Journal:
             workers=mean("worker_s", "steady_s", self._workers),
             trainer_cpus=mean("trainer_s", "read_s"),
             idle_cpus=mean("idle_s", "read_s"),
-            cpu_s=mean("cpu_s", "timed"),
-            blocked_s=mean("blocked_s", "timed"),
-            queued_s=mean("queued_s", "timed"),
+            cpu_s=mean(f"{warm}cpu_s", f"{warm}timed"),
+            blocked_s=mean(f"{warm}blocked_s", f"{warm}timed"),
+            queued_s=mean(f"{warm}queued_s", f"{warm}timed"),
         )
 
     def _ranked(self) -> list[tuple[tuple[str, str], float]]:

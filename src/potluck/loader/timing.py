@@ -21,6 +21,7 @@ class Clock:
         self._cpu_time = time.process_time if owns_process else time.thread_time
         self._due = 0.0
         self._untimed = 0
+        self._cold = True
         self.is_running = False
 
     def start(self) -> None:
@@ -42,24 +43,27 @@ class Clock:
         queued_before, began, cpu_before = self._marks
         self._due = began + _RARITY * (_BATCH_S + samples * _SAMPLE_S)
         weight, self._untimed = self._untimed + 1, 0
+        cold, self._cold = self._cold, False
         if not samples:
             return None
         cpu_s = min(cpu - cpu_before, now - began)
         off_s = now - began - cpu_s
         queue_s = min(max(queued - queued_before, 0.0), off_s)
         slowest = self._slowest and (self._slowest[0], _name(self._slowest[1]), self._slowest[2] or "")
-        return Timing(weight * samples, weight * cpu_s, weight * (off_s - queue_s), weight * queue_s, slowest)
+        return Timing(
+            weight * samples, weight * cpu_s, weight * (off_s - queue_s), weight * queue_s, slowest, cold
+        )
 
     def _timed(self, indices: Iterable[Any], fetch: Fetch) -> Iterator[Any]:
-        now, longest = time.perf_counter, 0.0
+        now, longest, is_first = time.perf_counter, 0.0, self._cold  # That one is slow whichever it is.
         began = now()
         for index in indices:
             yield index
             ended = now()
-            if ended - began > longest:
+            if ended - began > longest and not is_first:
                 longest = ended - began
                 self._slowest = longest, index, fetch.last_file
-            began = ended
+            began, is_first = ended, False
 
 
 def _name(index: Any) -> str:

@@ -26,6 +26,7 @@ class Timing(NamedTuple):
     blocked_s: float
     queued_s: float
     slowest: tuple[float, str, str] | None  # A sample's seconds, name and file.
+    cold: bool  # Its maker's first, which also pays for imports, checks and page faults.
 
 
 @dataclass
