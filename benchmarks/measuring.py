@@ -26,7 +26,6 @@ from potluck.steps.files import SETTLED_S
 # A dataset, and the workers.
 CASES = {
     "photos": ("photos", 2),
-    "photos-alone": ("photos", 0),
     "list": ("list", 2),
     "list-alone": ("list", 0),
     "tensors-alone": ("tensors", 0),
