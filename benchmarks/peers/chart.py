@@ -27,7 +27,7 @@ def draw(rows: Sequence[Row], caption: str, path: Path) -> None:
     for panel, row in zip(panels.flat, rows, strict=False):
         _bars(panel, row)
     figure.supxlabel(
-        f"{caption} v1 and v2 are torchvision's transforms.", fontsize=8, color="#555555", wrap=True
+        f"{caption}\nv1 and v2 are torchvision's transforms.", fontsize=8, color="#555555", wrap=True
     )
     figure.savefig(path, dpi=110)
 
