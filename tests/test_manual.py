@@ -1,0 +1,94 @@
+"""The manual's samples run, and its links lead somewhere."""
+
+import multiprocessing
+import os
+import re
+import shlex
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+import typer.main
+from torchvision import datasets, transforms
+
+import potluck
+from potluck.cli.commands import app
+from tests.support.files import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def samples(page, language):
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [text for kind, text in fenced if kind == language]
+
+
+def pages_with(*languages):
+    found = [page for page in PAGES if any(samples(page, language) for language in languages)]
+    return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
+
+
+def readers_own_names():
+    """What the samples leave to the reader's script."""
+    dataset = datasets.ImageFolder(
+        "photos", transforms.Compose([transforms.CenterCrop(16), transforms.ToTensor()])
+    )
+    return {
+        "__name__": "__main__",
+        "torch": torch,
+        "potluck": potluck,
+        "Dataset": torch.utils.data.Dataset,
+        "dataset": dataset,
+        "loader": potluck.DataLoader(dataset, batch_size=12),
+        "model": torch.nn.Linear(2, 2),
+        "args": SimpleNamespace(n_mels=80),
+        "path": "checkpoint.pt",
+        "epoch": 0,
+        "epochs": 2,
+    }
+
+
+def run_samples(page, folder):
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    names = readers_own_names()
+    for text in samples(page, "python"):
+        exec(compile(text, page.name, "exec"), names)
+
+
+@pages_with("python")
+def test_a_pages_python_runs(page, tmp_path, image_folder):
+    (tmp_path / "photos").symlink_to(image_folder)
+    reader = multiprocessing.get_context("fork").Process(target=run_samples, args=(page, tmp_path))
+    reader.start()
+    reader.join()
+    assert reader.exitcode == 0
+
+
+@pages_with("sh", "")
+def test_a_pages_commands_parse(page):
+    for text in samples(page, "sh"):
+        subprocess.run(["bash", "-n"], input=text, text=True, check=True)
+    commands = typer.main.get_command(app).commands
+    shell = "".join(samples(page, "sh") + samples(page, ""))
+    for name, rest in re.findall(r"(?:^|bin/|-m )potluck ([a-z]+)\b([^\n\[]*)", shell, re.MULTILINE):
+        command = commands[name]
+        with command.make_context(name, [], resilient_parsing=True) as context:
+            context.resilient_parsing = False
+            command.make_parser(context).parse_args(shlex.split(rest, comments=True))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {link}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {link}"
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in PAGES[0].read_text()] == []
