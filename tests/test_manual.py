@@ -1,5 +1,6 @@
 """The manual's samples run, and its links lead somewhere."""
 
+import functools
 import multiprocessing
 import os
 import re
@@ -52,6 +53,7 @@ def readers_own_names():
 def run_samples(page, folder):
     os.chdir(folder)
     torch.set_num_threads(1)
+    potluck.tune = functools.partial(potluck.tune, seconds=1, trial_seconds=0.1)
     names = readers_own_names()
     for text in samples(page, "python"):
         exec(compile(text, page.name, "exec"), names)
