@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import sys
 
 import pytest
 
@@ -7,6 +9,7 @@ from potluck.client import control
 from potluck.client.home import Home
 from potluck.machine import notices
 from tests.support.files import write_image_folder
+from tests.support.heap import make_forks_cheap
 
 pytest.register_assert_rewrite("tests.support.parity")
 
@@ -15,6 +18,21 @@ pytest.register_assert_rewrite("tests.support.parity")
 def ctrl_c():
     """A shell starts its background commands with SIGINT ignored, and their children inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quiet_heap():
+    """A full collection here would copy every page, which then counts as a forked worker's own memory."""
+    gc.collect()
+    gc.freeze()
+    make_forks_cheap()
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine torch's threads wait for each other far longer than small tensors take."""
+    if torch := sys.modules.get("torch"):  # The tests of the C code alone don't load it.
+        torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

@@ -92,7 +92,7 @@ def starting_workers(gate):
 
 
 def just_forked(gate):
-    _before(worker, "working", gate)
+    _before(worker, "work", gate)
 
 
 def starting_as_a_worker(gate):

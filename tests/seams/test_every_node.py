@@ -78,15 +78,6 @@ STEPS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """On a busy machine, threads make these tiny convolutions a hundred times slower."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return write_image_folder(tmp_path_factory.mktemp("few"), FILES, 20, 16)

@@ -19,7 +19,7 @@ both_versions = pytest.mark.parametrize("t", [v1, v2], ids=["v1", "v2"])
 
 
 @pytest.fixture(autouse=True)
-def unprobed(monkeypatch, one_thread):
+def unprobed(monkeypatch):
     monkeypatch.setattr(blur, "_probes", blur._Probes())
 
 

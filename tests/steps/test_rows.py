@@ -18,7 +18,6 @@ from tests.support.stores import HarshStore, fetching
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:The transform `ToTensor", "ignore:Scale and ratio"),
-    pytest.mark.usefixtures("one_thread"),
 ]
 
 

@@ -16,7 +16,7 @@ from tests.support.parity import assert_same, describe
 from tests.support.random_steps import ERASURES, LEVELS, pick, side
 from tests.support.stores import fetching
 
-pytestmark = [pytest.mark.filterwarnings("ignore:Scale and ratio"), pytest.mark.usefixtures("one_thread")]
+pytestmark = pytest.mark.filterwarnings("ignore:Scale and ratio")
 
 SKETCHED = [row for row in ROWS if row.sketched]
 

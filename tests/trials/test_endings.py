@@ -11,7 +11,7 @@ from tests.support.tuning_datasets import Calling, Sleepy, Stream, Torch, both, 
 
 
 def test_an_error_in_the_step_is_the_callers_own():
-    calls = iter(range(5))
+    calls = iter(())
     with pytest.raises(StopIteration):
         tune(Torch(Sleepy(), 4), step=lambda _: next(calls))
 
