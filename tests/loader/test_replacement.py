@@ -176,6 +176,15 @@ def test_a_state_from_after_one_death_resumes_through_another(tmp_path, caplog):
     assert DIFFERS not in caplog.text
 
 
+def test_a_tuned_loader_with_persistent_workers_gives_its_state_in_an_epoch():
+    first, second = (
+        potluck.DataLoader(range(20), None, num_workers="auto", persistent_workers=True) for _ in range(2)
+    )
+    read = list(itertools.islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    assert [*read, *second] == list(range(20))
+
+
 @pytest.mark.parametrize(("workers", "limit"), [(2, 2), (2, None), ("auto", None)])
 def test_persistent_workers_are_replaced_with_the_dataset_that_they_had(workers, limit, caplog):
     def run(is_deadly):

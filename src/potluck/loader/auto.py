@@ -65,6 +65,9 @@ class AutoIterator(ParallelIterator):
             crew.start_template(brief)
         steering.workers, steering.last_epoch_s = controller.workers, math.inf
 
+    def settle(self) -> None:
+        """Samples are seeded one by one, so an abandoned epoch leaves no draws to wait for."""
+
     def _shutdown_workers(self) -> None:
         super()._shutdown_workers()
         self._forget()
