@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import random
 import signal
+import threading
 
 import psutil
 import pytest
@@ -103,6 +104,16 @@ def test_any_way_of_ending_and_any_stage(workers, fault, tmp_path, caplog):
         return cls(Deadly(), 3, num_workers=workers, collate_fn=collate, worker_init_fn=blow)
 
     assert_undisturbed(build, Fuse(tmp_path, [0, "collate 2"], fault=fault), caplog, epochs=1)
+
+
+def test_a_worker_whose_exit_is_held_up_by_a_thread(tmp_path, monkeypatch):
+    def interrupt():
+        threading.Thread(target=hang).start()
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("potluck.loader.worker.GRACE_S", 0)
+    loader = potluck.DataLoader(Deadly(Fuse(tmp_path, [4], fault=interrupt)), 3, num_workers=1, timeout=20)
+    assert (len(list(loader)), loader.stats().workers_replaced) == (8, 1)
 
 
 @pytest.mark.parametrize(("method", "persistent"), [("spawn", False), ("forkserver", True)])

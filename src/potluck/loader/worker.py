@@ -99,7 +99,10 @@ class Worker:
 
     def run(self) -> None:
         threading.Thread(target=self._listen, name="potluck-listener", daemon=True).start()
-        self._serve()
+        try:
+            self._serve()
+        finally:  # A thread of the user's may hold up the exit, and the loader would wait for ever.
+            self._fetcher.cancelled = True
 
     def _serve(self) -> None:
         self._set_up()
@@ -234,7 +237,7 @@ class Worker:
                         self._deliver(order)
                 if (now := time.monotonic()) >= weigh_at:
                     self._slate.resident, weigh_at = anonymous_memory(), now + _WATCH_S
-                if os.getppid() != forked_by:
+                if os.getppid() != forked_by or self._fetcher.cancelled:
                     break
                 self._fetcher.sweep()
         self._fetcher.cancelled = True
