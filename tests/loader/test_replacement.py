@@ -6,6 +6,8 @@ import os
 import random
 import signal
 import threading
+import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 import potluck
-from potluck.loader import board
+from potluck.loader import auto, board
 from potluck.loader.fingerprints import fingerprint
 from tests.support.auto_loaders import Dial, family
 from tests.support.dying import Deadly, Fuse, be_killed, hang
@@ -376,6 +378,28 @@ def test_a_sample_that_blocks_is_named_and_its_worker_replaced(workers, times, t
     firsts = [int(item[0][0]) for item in read if not isinstance(item, str)]
     assert firsts == [first for first in range(100, 115, 3) if first != 106 or times == 1]
     wait_until(lambda: all(map(is_gone, fuse.victims)), "the stuck workers have gone")
+
+
+def test_a_trainer_that_is_held_up_takes_no_worker_for_stuck(tmp_path, monkeypatch):
+    def make(index):
+        (tmp_path / "busy").touch()
+        wait_until((tmp_path / "go").exists, "it is released")
+        return index
+
+    def hear(self, patience_s):
+        if patience_s and not lost_s:
+            wait_until((tmp_path / "busy").exists, "a worker is in a sample")
+            lost_s.append(100)
+            return None
+        if lost_s:
+            (tmp_path / "go").touch()
+        return real_hear(self, patience_s)
+
+    lost_s, real_hear = [], auto.AutoIterator._hear
+    monkeypatch.setattr(auto, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(lost_s)))
+    monkeypatch.setattr(auto.AutoIterator, "_hear", hear)
+    loader = potluck.DataLoader(Made(make, 2), None, num_workers="auto", timeout=60)
+    assert (list(loader), loader.stats().workers_replaced) == ([0, 1], 0)
 
 
 def test_a_streams_worker_outlives_a_timeout(tmp_path):

@@ -119,7 +119,9 @@ class AutoIterator(ParallelIterator):
             began = time.monotonic()
             left_s = answered_at + self._timeout - began if self._timeout else math.inf
             if spots is None and left_s <= self._timeout / 2:
-                spots = self._crew.spots()
+                # The second half starts now, however long the trainer itself has been held up.
+                spots, left_s = self._crew.spots(), self._timeout / 2
+                answered_at = began - left_s
             if left_s <= 0:
                 self._recovery.time_out(spots or {})
             until_s = left_s - self._timeout / 2 if spots is None else left_s
