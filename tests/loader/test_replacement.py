@@ -49,6 +49,13 @@ def kill(*pids):
     wait_until(lambda: all(map(is_gone, pids)), "they are dead")
 
 
+def kill_and_await_replacement(batches, number):
+    old = batches._workers[number]
+    batches._crew.kill(number)
+    while (new := batches._workers[number]) is old or new.pid is None:
+        batches._hear(0.01)
+
+
 def read_all(batches):
     """With each error's text in its place."""
     read = []
@@ -319,6 +326,15 @@ def test_workers_that_always_die_while_starting(workers):
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"exit code 3\. 3 in a row have died while starting"):
             next(batches)
+
+
+def test_deaths_of_a_worker_that_never_gets_a_task_do_not_add_up(monkeypatch):
+    monkeypatch.setattr("potluck.loader.recovery._MOST_FRUITLESS", 2)
+    loader = potluck.DataLoader([7], None, num_workers=2, persistent_workers=True)
+    for _ in range(2):
+        assert list(loader) == [7]
+        kill_and_await_replacement(loader._iterator, 1)
+    assert list(loader) == [7]
 
 
 def test_no_process_can_be_started(tmp_path, monkeypatch):

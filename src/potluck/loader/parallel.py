@@ -51,6 +51,7 @@ class ParallelIterator(BaseIterator):
         """Start another epoch with persistent workers. They first finish their tasks, and so their draws."""
         if not self._close.alive:
             raise RuntimeError("This loader's persistent workers have been shut down.")
+        self._recovery.start_epoch()
         self._start_epoch(loader, resuming=True)
 
     def _shutdown_workers(self) -> None:

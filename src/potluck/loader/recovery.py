@@ -71,6 +71,11 @@ class Recovery:
             seat.proof = _Proof(owed[1], before, outcome.fingerprint)
         return True
 
+    def start_epoch(self) -> None:
+        """A persistent worker may never get a task, and its deaths must not add up over a whole run."""
+        for seat in self._seats.values():
+            seat.fruitless = ()
+
     def forget(self, key: int) -> None:
         self._seats.pop(key, None)
 
