@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import select
 import signal
 import threading
 import time
@@ -15,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 import potluck
-from potluck.loader import auto, board
+from potluck.loader import auto, board, template
 from potluck.loader.fingerprints import fingerprint
 from tests.support.auto_loaders import Dial, family
 from tests.support.dying import Deadly, Fuse, be_killed, hang
@@ -230,6 +231,26 @@ def test_the_template_may_die_as_well(workers):
     for _ in range(2):
         kill(*family() - others)
         assert describe(list(loader)) == expected
+
+
+def test_a_worker_that_is_slow_to_end_is_not_taken_for_its_replacement(monkeypatch):
+    def start_as_it_ends(self, *arguments):
+        monkeypatch.setattr(template.Template, "start", start)
+        os.kill(slow, signal.SIGKILL)
+        select.select([self._wire.socket], [], [], 60)  # The template has said so.
+        return start(self, *arguments)
+
+    monkeypatch.setattr("potluck.loader.crew._DYING_S", 0)
+    loader = potluck.DataLoader(range(4), None, num_workers=1, persistent_workers=True)
+    list(loader)
+    kill_and_await_replacement(batches := loader._iterator, 0)
+    slow, start = batches._workers[0].pid, template.Template.start
+    os.kill(slow, signal.SIGSTOP)
+    monkeypatch.setattr(batches._workers[0], "kill", lambda: None)
+    monkeypatch.setattr(template.Template, "start", start_as_it_ends)
+    kill_and_await_replacement(batches, 0)
+    assert batches._workers[0].pid != slow
+    assert (list(loader), loader.stats().workers_replaced) == ([0, 1, 2, 3], 2)
 
 
 def test_a_worker_that_dies_with_a_task_that_it_has_not_noted(tmp_path, monkeypatch):

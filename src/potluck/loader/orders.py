@@ -63,7 +63,7 @@ class Post(NamedTuple):
 class Hire(NamedTuple):
     """Who a worker is."""
 
-    serial: int  # Never given twice.
+    serial: int  # Its key in the crew. Only a tuned loader never gives one twice.
     number: int  # For `worker_init_fn`. No other worker has it at the same time.
     seed_offset: int
     epoch: int

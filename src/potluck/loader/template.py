@@ -6,6 +6,7 @@ make workers differ. It also spares the trainer from forking in the middle of an
 
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -71,12 +72,14 @@ class Template:
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
         self._offspring: dict[int, Offspring] = {}
+        self._serials = itertools.count()  # A replacement's own may be that of a worker yet to end.
         self._lock = threading.RLock()  # The collector may close it in a thread that is listening.
         self._there = True
         self.trouble: str | None = None
 
     def start(self, hire: Hire, sock: socket.socket) -> Offspring:
         """Doesn't wait. If the worker can't be started, its socket ends."""
+        hire = hire._replace(serial=next(self._serials))
         offspring = self._offspring[hire.serial] = Offspring(self)
         try:
             self._wire.send(pickle.dumps(hire), [sock.fileno()])
