@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 import potluck
-from potluck.loader import auto, board, template
+from potluck.loader import auto, board, crew, template
 from potluck.loader.fingerprints import fingerprint
 from tests.support.auto_loaders import Dial, family
 from tests.support.dying import Deadly, Fuse, be_killed, hang
@@ -284,6 +284,20 @@ def test_state_that_is_lost_with_a_worker_brings_a_warning(dataset, workers, tmp
     indices = [batch[0][0] if dataset is Counting else batch[0] for batch in itertools.islice(loader, 20)]
     assert torch.cat(indices).tolist() == list(range(40))
     assert caplog.text.count(DIFFERS) == 1
+
+
+def test_a_replacement_that_takes_a_task_from_the_board_first_is_still_checked(tmp_path, monkeypatch, caplog):
+    def tell_late(self, key, order):
+        wait_until(lambda: self.spots()[key].task >= 0, "it has taken a task")
+        tell(self, key, order)
+
+    tell = crew.Crew.tell
+    monkeypatch.setattr(crew.Crew, "tell", tell_late)
+    loader = potluck.DataLoader(Deadly(Fuse(tmp_path, [4])), 2, num_workers="auto")
+    loader.dataset.length, loader.worker_init_fn = 40, lambda number: number and hang()
+    loader.collate_fn = lambda samples: os.getpid()
+    assert len(list(itertools.islice(loader, 19))) == 19
+    assert DIFFERS in caplog.text
 
 
 def test_what_the_trainer_does_to_a_batch_is_no_difference(tmp_path, caplog):

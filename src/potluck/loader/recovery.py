@@ -34,7 +34,7 @@ class _Seat:
     """Passes from a worker to its replacement."""
 
     proof: _Proof | None = None
-    is_checking: bool = False
+    unchecked: _Proof | None = None  # Its predecessor's. A task from the board may be answered first.
     is_stuck: bool = False  # It has been killed for that.
     fruitless: tuple[tuple[int, str], ...] = ()  # Where and how those before it have died.
 
@@ -59,9 +59,9 @@ class Recovery:
         """False for an answer that has been had before, or that is no longer wanted."""
         seat = self._seats[outcome.worker]
         self._strikes.pop(outcome.number, None)
-        if seat.is_checking and seat.proof and outcome.number == seat.proof.task.number:
-            seat.is_checking, seat.fruitless = False, ()
-            if outcome.fingerprint != seat.proof.fingerprint:
+        if (proof := seat.unchecked) and outcome.number == proof.task.number:
+            seat.unchecked, seat.fruitless = None, ()
+            if outcome.fingerprint != proof.fingerprint:
                 _warn_of_difference()
             return False
         if (owed := self.owed.pop(outcome.number, None)) is None:
@@ -118,7 +118,7 @@ class Recovery:
         return (spot.place, cause) in self._strikes.get(spot.task, ())
 
     def _doing(self, key: int, spot: Spot) -> str:
-        proof = self._seats[key].proof
+        proof = self._seats[key].unchecked
         task = proof.task if proof and proof.task.number == spot.task else None
         _, task = self.owed.get(spot.task, (None, task))
         return doing(task.indices if task else None, spot.place, self._brief.recipe)
@@ -137,7 +137,7 @@ class Recovery:
                 else death.report(f"Workers have died twice while {what}, so that batch is given up.")
             )
             return Outcome(spot.task, Tally(), error=Verdict(message), worker=key)
-        elif seat.is_checking:
+        elif seat.unchecked:
             seat.proof = None
             say_once(
                 "unchecked",
@@ -164,7 +164,7 @@ class Recovery:
             return None if spared else f"{count} in a row have died {when}."
         if (heir := self._crew.replace(key, self._brief, is_needed=not starting or bool(seat.proof))) is None:
             return None
-        self._seats[heir] = _Seat(seat.proof, seat.proof is not None, fruitless=seat.fruitless)
+        self._seats[heir] = _Seat(seat.proof, seat.proof, fruitless=seat.fruitless)
         if proof := seat.proof:
             self._crew.tell(heir, Restore(proof.before))
             self._crew.tell(heir, proof.task)
