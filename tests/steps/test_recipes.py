@@ -1,5 +1,6 @@
 """The heavy recipes through both loaders, and the corners of containers and erasures."""
 
+import io
 import random
 
 import pytest
@@ -12,7 +13,7 @@ from torchvision.transforms import v2
 from potluck.client.store import PoolStore
 from potluck.steps import chances
 from tests.support.files import picture
-from tests.support.image_datasets import left_alone
+from tests.support.image_datasets import encode, left_alone
 from tests.support.parity import assert_same, describe, seed_everything
 from tests.support.stores import fetching
 
@@ -139,3 +140,32 @@ def test_a_probability_that_all_but_equals_the_draw(nudge):
     for t in (v1, v2):
         for step in (t.RandomApply([t.Resize(9)], p), t.RandomInvert(p), t.RandomGrayscale(p)):
             assert compare(t.Compose([step]), picture(0)).left_alone == {}
+
+
+def mirror(tensor):
+    return tensor.flip(-1)
+
+
+@both_versions
+@pytest.mark.parametrize("container", ["RandomApply", "RandomChoice", "RandomOrder"])
+def test_an_erasure_draws_before_the_container_after_it(same, t, container):
+    last = [t.RandomErasing(), getattr(t, container)([t.RandomErasing(value="random"), mirror])]
+    assert same(recipe(t, last=last)).fused == SAMPLES
+
+
+@both_versions
+def test_a_conversion_raises_before_the_container_after_it_draws(t):
+    content, container = encode(picture(0), "JPEG"), t.RandomApply([mirror])
+    bad_file = t.Compose([v1.ToTensor(), container]), content[:1500]
+    bad_step = t.Compose([v1.ToTensor(), t.Normalize([0, 0], [1, 1]), container]), content
+
+    def run(chain, data):
+        seed_everything(0)
+        with pytest.raises((OSError, RuntimeError)) as raised:
+            chain(Image.open(io.BytesIO(data)))
+        return str(raised.value), describe(torch.get_rng_state())
+
+    for case in (bad_file, bad_step):
+        expected = run(*case)
+        with fetching():
+            assert [run(*case) for _ in range(12)] == [expected] * 12  # The first runs are timed.

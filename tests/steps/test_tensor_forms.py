@@ -114,3 +114,9 @@ def test_the_recipe_that_torchvision_recommends_is_fused_whole(image_folder, wor
     dataset = ImageFolder(image_folder, v2.Compose(steps))
     stats = assert_same(lambda cls: cls(dataset, 5, shuffle=True, num_workers=workers)).stats()
     assert (stats.fused, stats.left_alone) == (48, {})
+
+
+def test_an_empty_crop_raises_before_the_next_step_draws():
+    steps = [v2.ToImage(), v2.RandomResizedCrop(9, (2, 3), (9, 10)), v2.RandomHorizontalFlip()]
+    assert outcome(v2.Compose(steps), picture(0, 3, 40))[0][0] == "raised"
+    compare(v2.Compose(steps), picture(0, 3, 40).copy)

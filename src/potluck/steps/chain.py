@@ -114,7 +114,8 @@ def _advance(
         if meter:
             meter.start()
         if type(verdict) is Mixed:
-            if meter and pending:  # Or the container would be charged for the steps before it.
+            # A meter would charge the container for the steps before it.
+            if pending and (meter or not pending.lets_draws_pass()):
                 value, pending = _finish(pending, None, None, meter), None
             value, pending = _advance(examine(verdict.choice()), value, pending, load, tally, None)
             if meter:

@@ -84,14 +84,24 @@ class Pending:
         self._parameters.append(parameters)
         return None
 
+    def lets_draws_pass(self) -> bool:
+        """Whether a later step may draw now, as finishing will neither draw nor raise. It loads the file."""
+        if not self._levels:
+            return True
+        if self._erasures or self._table() is None or (self._sketch and not self._sketch.fits):
+            return False
+        self._view.touch()
+        return True
+
     def _add_to_sketch(self, move: Move) -> str | None:
         view = self._view
         if view.channels != 3 or (table := self._table()) is None or table.dtype is not torch.uint8:
             return "on a tensor, only bytes of three channels have a kernel"
         if self._sketch and self._ends_with_level():
             return "it follows a conversion between two moves"
+        if not self.lets_draws_pass():
+            return "it follows a move that has no kernel at this size"
         if self._sketch is None:
-            view.touch()
             self._sketch = Sketch(view.height, view.width, table.layout)
             self._sketch_at = len(self._levels)
         try:
