@@ -62,6 +62,16 @@ def threads(count):
     return setting(torch.get_num_threads, torch.set_num_threads, count)
 
 
+@contextlib.contextmanager
+def precision_of_convolutions(name):
+    conv = torch.backends.mkldnn.conv
+    with (
+        threads(1),
+        setting(lambda: conv.fp32_precision, lambda new: setattr(conv, "fp32_precision", new), name),
+    ):
+        yield
+
+
 MIXING = v1.LinearTransformation(torch.full((12, 12), 0.1), torch.zeros(12))
 SURROUNDINGS = {
     "default type": (
@@ -81,6 +91,10 @@ SURROUNDINGS = {
     "autocast type": (
         [v1.Resize((2, 2)), v1.ToTensor(), MIXING],
         lambda n: torch.autocast("cpu", [torch.bfloat16, torch.float16][n]),
+    ),
+    "precision of convolutions": (
+        [v1.GaussianBlur(3)],
+        lambda n: precision_of_convolutions(["ieee", "bf16"][n]),
     ),
     "inference mode": (
         [v1.ToTensor(), lambda tensor: tensor.mul_(2)],

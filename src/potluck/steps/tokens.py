@@ -157,6 +157,7 @@ def _settings() -> bytes:
         torch._C._get_mkldnn_enabled(),
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.is_inference_mode_enabled(),
+        torch._C._get_fp32_precision_getter("mkldnn", "conv"),
         torch._C._get_fp32_precision_getter("mkldnn", "matmul"),
         torch.get_default_dtype(),
         keeps_subclasses(),
