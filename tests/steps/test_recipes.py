@@ -65,11 +65,32 @@ def test_automatic_augmentation_and_erasure_are_fused_whole(same, t):
     assert (stats.fused, stats.left_alone) == (SAMPLES, {})
 
 
-def test_timms_training_recipe_is_fused_whole(same):
+TIMMS_RECIPES = {
+    "training": {"is_training": True, "interpolation": "random"},
+    "training for the prefetcher": {"is_training": True, "use_prefetcher": True, "grayscale_prob": 0.5},
+    "training with a centre crop": {"is_training": True, "train_crop_mode": "rkrc"},
+    "training with a random crop": {"is_training": True, "train_crop_mode": "rkrr"},
+    "evaluation": {"interpolation": "bicubic"},
+    "evaluation of oblongs": {"input_size": (3, 24, 40)},
+    "evaluation with a border": {"crop_mode": "border"},
+}
+
+
+@pytest.mark.parametrize("options", TIMMS_RECIPES.values(), ids=TIMMS_RECIPES)
+def test_timms_recipes_are_fused_whole(same, options):
     from timm.data import create_transform
 
-    stats = same(create_transform(32, is_training=True, interpolation="random"))
+    stats = same(create_transform(**{"input_size": 32} | options))
     assert (stats.fused, stats.left_alone) == (SAMPLES, {})
+
+
+def test_a_patched_function_of_timms(monkeypatch):
+    from timm.data import transforms
+
+    chain = v1.Compose([transforms.CenterCropOrPad(20), transforms.RandomCropOrPad(9)])
+    assert compare(chain, picture(0)).left_alone == {}
+    monkeypatch.setattr(transforms, "crop_or_pad", lambda image, **_: ImageOps.mirror(image))
+    assert left_alone(compare(chain, picture(0)), "have been patched") == 2
 
 
 @both_versions

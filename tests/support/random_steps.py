@@ -94,6 +94,16 @@ def timm_crop(r):
     return options | {"interpolation": r.choice(["bilinear", "bicubic", "random"])}
 
 
+def timm_resize(r):
+    chances = {name: r.choice([0, 0.5, 1]) for name in ("random_scale_prob", "random_aspect_prob")}
+    options = {name: value for name, value in timm_crop(r).items() if name in ("size", "interpolation")}
+    return options | chances | {"longest": r.choice([0, 1, 0.3]), "random_scale_area": r.random() < 0.5}
+
+
+def timm_crop_or_pad(r):
+    return {name: value for name, value in random_crop(r).items() if name in ("size", "fill", "padding_mode")}
+
+
 def container(name, module, r):
     """Mostly of moves; sometimes with a chain, another container or a step without a kernel among them."""
     steps = [pick(MOVES * 3 + CONTAINERS, module, r) for _ in range(r.randint(1, 3))]
@@ -134,6 +144,8 @@ OPTIONS = {
     "AutoAugment": lambda r: {"policy": r.choice(list(v1.AutoAugmentPolicy))} | warping(r),
     "RandomErasing": random_erasing,
     "RandomResizedCropAndInterpolation": timm_crop,
+    "ResizeKeepRatio": timm_resize,
+    **dict.fromkeys(["CenterCropOrPad", "RandomCropOrPad"], timm_crop_or_pad),
     "ConvertImageDtype": lambda r: {"dtype": r.choice([torch.float32] * 4 + [torch.uint8, torch.float16])},
     "ToDtype": lambda r: {"dtype": r.choice([torch.float32] * 4 + [torch.int32]), "scale": r.random() < 0.7},
     "Normalize": normalize,

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from potluck.steps import draws, kernels
-from potluck.steps.padding import read_border, read_fill, read_padding
+from potluck.steps.padding import Fill, read_border, read_fill, read_padding
 from potluck.steps.view import View
 
 Move = Callable[[View], str | None]
 
 _FILTERS: dict[object, int] = {"bilinear": kernels.BILINEAR, "bicubic": kernels.BICUBIC}
-_LONGEST = 1 << 20  # The kernel's limit on a side.
+LONGEST = 1 << 20  # The kernel's limit on a side.
 _OTHER_FILTER = "only bilinear and bicubic with antialiasing have kernels"
-_OTHER_PADDING = "its padding has no kernel"
-_UNSUITED = "its size or fill doesn't suit the image"
-_OTHER_SIZE = "its size is not plain positive integers"
+OTHER_PADDING = "its padding has no kernel"
+UNSUITED = "its size or fill doesn't suit the image"
+OTHER_SIZE = "its size is not plain positive integers"
 
 
 def is_v2(step: Any) -> bool:
@@ -40,7 +40,7 @@ def _is_length(side: object) -> bool:
     return type(side) is int and side > 0
 
 
-def _is_size(size: Any) -> bool:
+def is_size(size: Any) -> bool:
     return type(size) in (list, tuple) and len(size) == 2 and _is_length(size[0]) and _is_length(size[1])
 
 
@@ -55,19 +55,19 @@ def resize(step: Any) -> Move | str:
     size, limit, resample = step.size, step.max_size, _filter(step)
     if resample is None:
         return _OTHER_FILTER
-    if _is_size(size) and limit is None:
+    if is_size(size) and limit is None:
         height, width = size
         return lambda view: view.resize(height, width, resample)
     side = size[0] if type(size) in (list, tuple) and len(size) == 1 else size
     if not _is_length(side) or not (limit is None or (type(limit) is int and limit > side)):
-        return _OTHER_SIZE
+        return OTHER_SIZE
 
     def move(view: View) -> str | None:
         short, long = side, int(side * max(view.height, view.width) / min(view.height, view.width))
         if limit is not None and long > limit:
             short, long = int(limit * short / long), limit
         if not short:
-            return _OTHER_SIZE
+            return OTHER_SIZE
         height, width = (long, short) if view.width <= view.height else (short, long)
         view.resize(height, width, resample)
         return None
@@ -79,8 +79,8 @@ def random_resized_crop(step: Any) -> Move | str:
     resample = _filter(step)
     if resample is None:
         return _OTHER_FILTER
-    if not _is_size(step.size):
-        return _OTHER_SIZE
+    if not is_size(step.size):
+        return OTHER_SIZE
     if not (is_range(step.scale) and is_range(step.ratio) and step.ratio[0] > 1e-6):
         return "its scale or ratio is not a plain range"
     (height, width), scale, ratio = step.size, tuple(step.scale), tuple(step.ratio)
@@ -94,30 +94,30 @@ def random_resized_crop(step: Any) -> Move | str:
 
 
 def center_crop(step: Any) -> Move | str:
-    if not _is_size(step.size):
-        return _OTHER_SIZE
+    if not is_size(step.size):
+        return OTHER_SIZE
     height, width = step.size
+    return lambda view: crop_centre(view, height, width, (0,))
 
-    def move(view: View) -> None:
-        if height > view.height or width > view.width:
-            down, across = max(0, height - view.height), max(0, width - view.width)
-            view.pad((across // 2, down // 2, (across + 1) // 2, (down + 1) // 2), (0,))
-            if (view.height, view.width) == (height, width):
-                return
-        view.crop(round((view.height - height) / 2), round((view.width - width) / 2), height, width)
 
-    return move
+def crop_centre(view: View, height: int, width: int, fill: Fill) -> None:
+    if height > view.height or width > view.width:
+        down, across = max(0, height - view.height), max(0, width - view.width)
+        view.pad((across // 2, down // 2, (across + 1) // 2, (down + 1) // 2), fill)
+        if (view.height, view.width) == (height, width):
+            return
+    view.crop(round((view.height - height) / 2), round((view.width - width) / 2), height, width)
 
 
 def pad(step: Any) -> Move | str:
     border, fill = read_border(step.padding, parsed=False), read_fill(step, is_v2(step))
     if border is None or fill is None:
-        return _OTHER_PADDING
+        return OTHER_PADDING
     (left, top, right, bottom), levels = border, 0 if isinstance(fill, str) else len(fill)
 
     def move(view: View) -> str | None:
-        if max(top + view.height + bottom, left + view.width + right) > _LONGEST or levels > view.channels:
-            return _UNSUITED
+        if max(top + view.height + bottom, left + view.width + right) > LONGEST or levels > view.channels:
+            return UNSUITED
         view.pad(border, fill)
         return None
 
@@ -125,22 +125,19 @@ def pad(step: Any) -> Move | str:
 
 
 def random_crop(step: Any) -> Move | str:
-    if not _is_size(step.size):
-        return _OTHER_SIZE
+    if not is_size(step.size):
+        return OTHER_SIZE
     (height, width), v2 = step.size, is_v2(step)
     if (padding := read_padding(step, v2)) is None:
-        return _OTHER_PADDING
+        return OTHER_PADDING
     levels = 0 if isinstance(padding.fill, str) else len(padding.fill)
 
     def move(view: View) -> str | None:
         border = padding.border_for((view.height, view.width), height, width)
         left, top, right, bottom = border or (0, 0, 0, 0)
         below, beside = top + view.height + bottom - height, left + view.width + right - width
-        if (
-            not (0 <= below <= _LONGEST - height and 0 <= beside <= _LONGEST - width)
-            or levels > view.channels
-        ):
-            return _UNSUITED
+        if not (0 <= below <= LONGEST - height and 0 <= beside <= LONGEST - width) or levels > view.channels:
+            return UNSUITED
         if border and not v2:  # v1 pads before it draws, which shows when the file is bad.
             view.touch()
         # v1 draws for both axes even if one has no room, and v2 doesn't.

@@ -44,8 +44,10 @@ class Watch:
 class Bypassed:
     """The functions that some steps would call, by module and class. A module counts once it is imported."""
 
-    def __init__(self, functions: Mapping[tuple[str, str | None], Iterable[str]]) -> None:
-        self._functions = functions
+    def __init__(
+        self, functions: Mapping[tuple[str, str | None], Iterable[str]], libraries: Set[str] = LIBRARIES
+    ) -> None:
+        self._functions, self._libraries = functions, libraries
         self._watches: dict[tuple[str, str | None], Watch] = {}
 
     def intact(self) -> bool:
@@ -53,7 +55,8 @@ class Bypassed:
         if len(watches) < len(self._functions):
             for (name, cls), functions in self._functions.items():
                 if (name, cls) not in watches and (module := sys.modules.get(name)):
-                    watches[name, cls] = Watch(getattr(module, cls) if cls else module, functions)
+                    owner = getattr(module, cls) if cls else module
+                    watches[name, cls] = Watch(owner, functions, self._libraries)
         return all([watch.intact() for watch in list(watches.values())])  # noqa: C419 (a generator is slower)
 
 

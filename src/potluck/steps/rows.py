@@ -8,7 +8,7 @@ import torch
 
 from potluck.steps import blur, colour, containers, erasing, geometry, levels, policies, timm_steps
 
-V1, V2, TIMM = "torchvision.transforms", "torchvision.transforms.v2", "timm.data.transforms"
+V1, V2, TIMM = "torchvision.transforms", "torchvision.transforms.v2", timm_steps.MODULE
 
 Arguments = dict[str, Any]
 
@@ -37,6 +37,11 @@ class Row:
 _FLIPS: list[Arguments] = [{"p": 0.0}, {"p": 0.5}, {"p": 1.0}]
 _SOMETIMES: list[Arguments] = [{"p": 0.5}, {"p": 1.0}]
 _FILLS: list[Arguments] = [{"fill": None}, {"fill": [9, 80, 200]}] * 2
+_CROPS_OR_PADS: list[Arguments] = [
+    {"size": 18},
+    {"size": (40, 20), "fill": [9, 8, 7]},
+    {"size": (34, 50), "padding_mode": "reflect"},
+]
 _FLOAT: Arguments = {"dtype": torch.float32}
 
 ROWS = [
@@ -129,6 +134,18 @@ ROWS = [
         examples=[{"size": 16}, {"size": (40, 9), "interpolation": "random"}],
         move=timm_steps.random_resized_crop,
     ),
+    Row(
+        "ResizeKeepRatio",
+        (TIMM,),
+        examples=[
+            {"size": (16, 12)},
+            {"size": 20, "longest": 1, "interpolation": "bicubic"},
+            {"size": 40, "interpolation": "random", "random_scale_prob": 1, "random_aspect_prob": 1},
+        ],
+        move=timm_steps.resize_keep_ratio,
+    ),
+    Row("CenterCropOrPad", (TIMM,), examples=_CROPS_OR_PADS, move=timm_steps.center_crop_or_pad),
+    Row("RandomCropOrPad", (TIMM,), examples=_CROPS_OR_PADS, move=timm_steps.random_crop_or_pad),
     Row("MaybeToTensor", (TIMM,), makes_tensor=True),
     Row("MaybePILToTensor", (TIMM,), makes_tensor=True),
     Row("ToTensor", makes_tensor=True),
