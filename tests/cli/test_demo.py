@@ -33,6 +33,7 @@ def check_report(result):
     assert "equal, bit for bit" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_synthetic_demo(home, scratch):
     result = potluck("demo", "--seconds", "0.3")
     check_report(result)
@@ -41,6 +42,7 @@ def test_the_synthetic_demo(home, scratch):
     assert not list(home.folder.iterdir())
 
 
+@pytest.mark.slow
 def test_the_demo_on_an_untidy_folder_whatever_the_environment_says(tmp_path, scratch):
     folder = write_image_folder(tmp_path / "my [photos]", 2)
     picture(0).convert("P").save(folder / "LOOSE.PNG")

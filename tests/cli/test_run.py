@@ -75,6 +75,7 @@ def test_a_missing_program(tmp_path):
     assert "trian.py is neither a script nor a command" in errors
 
 
+@pytest.mark.slow
 def test_options_and_closing_lines_as_a_rank(write):
     """As `torchrun -m potluck run` starts it. The loaders are gone before the program fails."""
     script = write("""

@@ -121,7 +121,9 @@ def test_a_late_worker_has_the_dataset_that_the_first_ones_got(dial, persistent)
         assert {sample["state"] for sample in samples} == {0 if persistent else epoch}
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    "context", ["fork", *(pytest.param(c, marks=pytest.mark.slow) for c in ("spawn", "forkserver"))]
+)
 def test_workers_come_and_go_under_each_start_method(dial, monkeypatch, context):
     monkeypatch.setattr("potluck.loader.steering._FIRST_WORKERS", 1)
     dial.turn(1)

@@ -19,7 +19,7 @@ from potluck.tuning.stored import Setting, StoredResults, Traits
 from tests.support.auto_loaders import Dial, Tagged, family, pids, read_until, tuned
 from tests.support.files import ROOT
 from tests.support.loader_datasets import Made, wide
-from tests.support.processes import is_gone, start_script, wait_until
+from tests.support.processes import is_gone, run_script, start_script, wait_until
 
 MB = 1 << 20
 
@@ -144,6 +144,7 @@ def test_the_pinning_thread_follows_the_workers(dial, monkeypatch):
             assert batch[0] == index + 1
 
 
+@pytest.mark.slow
 def test_a_killed_trainer_takes_its_template_and_workers_with_it():
     source = """
         import pytest
@@ -210,7 +211,7 @@ class Inheriting(Tagged):
         return super().__getitem__(index)
 
 
-def test_workers_that_grow_are_recycled_within_a_memory_limit(monkeypatch):
+def grow_within_a_limit():
     limit, peaks, workers = 200 * MB, [], set()
 
     def rooms():
@@ -221,10 +222,15 @@ def test_workers_that_grow_are_recycled_within_a_memory_limit(monkeypatch):
         workers.add(read[-1]["pid"])
         return len(read) > 120
 
-    monkeypatch.setattr(steering, "rooms", rooms)
+    steering.rooms = rooms
     samples = read_until(iter(tuned(Inheriting())), has_recycled, "far more than the limit has been copied")
-    assert 50 * MB < max(peaks) < limit
+    assert 50 * MB < max(peaks) < limit, peaks
     assert [sample["index"] for sample in samples] == list(range(len(samples)))
+
+
+def test_workers_that_grow_are_recycled_within_a_memory_limit():
+    """In a new Python. A worker forked from this one's worn heap copies up to 80 MB just by starting."""
+    run_script("from tests.loader.test_auto_workers import grow_within_a_limit; grow_within_a_limit()")
 
 
 def test_the_last_worker_is_not_recycled_before_another_can_start(monkeypatch):

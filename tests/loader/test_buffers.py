@@ -191,6 +191,7 @@ def test_without_workers_batches_are_ordinary_and_resizable():
     assert batch.resize_(4, WIDE)[1].eq(1).all()
 
 
+@pytest.mark.slow
 def test_thousands_of_kept_batches_need_no_descriptors(few_descriptors):
     batches = list(numbered(5000))
     assert all((batch.numpy() == n).all() for n, batch in enumerate(batches))

@@ -106,7 +106,9 @@ HALF_READ = """
 """
 
 
-@pytest.mark.parametrize("killed", [False, True], ids=["exits", "is killed"])
+@pytest.mark.parametrize(
+    "killed", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["exits", "is killed"]
+)
 def test_a_script_with_half_read_loaders_ends_silently_with_its_workers(killed):
     with start_script(HALF_READ, PYTHONWARNINGS="ignore:This DataLoader will create") as script:
         try:

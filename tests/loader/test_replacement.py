@@ -126,7 +126,9 @@ def test_a_worker_whose_exit_is_held_up_by_a_thread(tmp_path, monkeypatch):
     assert (len(list(loader)), loader.stats().workers_replaced) == (8, 1)
 
 
-@pytest.mark.parametrize(("method", "persistent"), [("spawn", False), ("forkserver", True)])
+@pytest.mark.parametrize(
+    ("method", "persistent"), [("spawn", False), pytest.param("forkserver", True, marks=pytest.mark.slow)]
+)
 def test_start_methods(method, persistent, tmp_path, caplog):
     multiprocessing.set_forkserver_preload(["potluck.loader.dataloader"])
 

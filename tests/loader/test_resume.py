@@ -264,6 +264,7 @@ def test_a_state_of_version_1_still_loads():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_lightning_resumes_within_an_epoch_and_after_one(tmp_path):
     lightning = pytest.importorskip("lightning")
     checkpoint = lightning.pytorch.callbacks.ModelCheckpoint

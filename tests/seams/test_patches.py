@@ -42,6 +42,7 @@ def test_a_patch_made_after_the_first_fetch_holds(image_folder, monkeypatch):
     assert same_on_files(paths, rgb).reused == 2 * len(paths)
 
 
+@pytest.mark.slow
 def test_a_patch_made_before_the_first_fetch_holds_until_it_is_undone(image_folder):
     script = """
         import sys

@@ -218,6 +218,7 @@ def test_a_stalled_neighbour_costs_no_sample_and_loses_none(root):
 
 
 @pytest.mark.parametrize("share", ["order", "all"])
+@pytest.mark.slow
 def test_a_server_killed_mid_epoch_costs_no_sample_and_the_next_epoch_shares_again(root, home, server, share):
     folder = numbered_folder(root)
     loaders = [loader_of(folder, 0, share=share), loader_of(folder, 1, 4, share=share, num_workers=1)]

@@ -55,6 +55,7 @@ def test_a_check_that_raises_does_not_reach_the_job(run_unchecked, monkeypatch):
     assert run_unchecked(0).left_alone == {"RandomResizedCrop: its kernel differs from torchvision": 48}
 
 
+@pytest.mark.slow
 def test_without_the_c_extension(image_folder):
     script = """
         import sys

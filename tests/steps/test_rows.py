@@ -57,8 +57,9 @@ def compare(chain, new_image, seed=0):
     ("row", "module"),
     [pytest.param(row, module, id=f"{module}.{row.name}") for row in ROWS for module in row.modules],
 )
-def test_each_row(row, module):
-    cases, whole = 100 if row.move or row.choose else 40, 0
+@pytest.mark.parametrize("cases", [40, pytest.param(100, marks=pytest.mark.slow)])
+def test_each_row(row, module, cases):
+    whole = 0
     for seed in range(cases):
         r = random.Random(f"{module} {row.name} {seed}")
         steps = [make(row, module, r)]

@@ -115,6 +115,7 @@ def test_data_of_the_wrong_length_is_rejected():
             decode(memoryview(damaged))
 
 
+@pytest.mark.slow
 def test_torchvision_is_not_imported():
     script = (
         "import sys, torch; from potluck.steps.values import decode, encode;"

@@ -116,6 +116,7 @@ def _meet():
 def serve():
     from benchmarks.audio import run_job
 
+    torch.set_num_threads(1)  # As in the tests, since it is part of a key.
     for line in sys.stdin:
         order = json.loads(line)
         print(json.dumps(run_job(**order, start=_meet) if order else several_keys()), flush=True)

@@ -36,6 +36,7 @@ def test_ctrl_c_gives_the_best_so_far():
     assert "Ctrl-C" in str(result)
 
 
+@pytest.mark.slow
 def test_a_killed_caller_takes_the_trial_with_it(tmp_path):
     source = """
         import os, time, potluck, torch

@@ -190,6 +190,7 @@ def test_the_last_file_is_named_also_after_a_failure(tmp_path):
             assert current.fetch.last_file == str(path)
 
 
+@pytest.mark.slow
 def test_references_from_before_the_patches_share_pickle_and_keep_their_keys(paths, tmp_path):
     soundfile.write(sound := tmp_path / "a.flac", np.linspace(-1, 1, 999), 8000)
     script = """

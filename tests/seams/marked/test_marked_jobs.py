@@ -37,6 +37,7 @@ def exchange(jobs, orders):
     return [json.loads(job.stdout.readline()) for job in jobs]
 
 
+@pytest.mark.slow
 def test_keys_are_the_same_in_every_process(jobs):
     first, second, third = exchange(jobs, [None] * 3)
     assert first == second == third == marked_functions.several_keys()
@@ -52,6 +53,7 @@ def write_noise(folder):
 
 
 @pytest.mark.parametrize("find_folder", [write_noise, lambda _: real_data("spoken-digits")])
+@pytest.mark.slow
 def test_three_jobs_compute_each_file_about_once(jobs, find_folder, tmp_path):
     folder = str(find_folder(tmp_path))
     environment = {name: os.environ[name] for name in ("POTLUCK_HOME", "POTLUCK_MEMORY")}

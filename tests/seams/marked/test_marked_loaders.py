@@ -65,6 +65,7 @@ def test_workers_reuse_what_other_workers_computed():
     assert counts(stats) == (20, 20)
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_reuses_what_a_forked_one_computed():
     dataset = Calls(scaled)
     expected = describe(list(potluck.DataLoader(dataset, num_workers=1, multiprocessing_context="fork")))
