@@ -5,15 +5,17 @@ import json
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from typer.core import TyperCommand
 
 from potluck.cli import views
 from potluck.client import control
 from potluck.client.home import Home
 from potluck.diagnosis.words import printable
+from potluck.machine.environment import is_address
 from potluck.tuning.rounds import TRIAL_S
 from potluck.tuning.space import MOST_PREFETCH
 
@@ -61,7 +63,23 @@ class Share(enum.Enum):
     none = "none"
 
 
+class _Run(TyperCommand):
+    """Lets `--cluster` stand alone, which typer can't."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        valued = {
+            name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts
+        }
+        at = 0
+        while at < len(args) and args[at].startswith("-"):
+            if args[at] == "--cluster" and not is_address("".join(args[at + 1 : at + 2])):
+                args.insert(at + 1, "auto")
+            at += 2 if args[at] in valued else 1
+        return super().parse_args(ctx, args)
+
+
 @app.command(
+    cls=_Run,
     epilog="Example: potluck run --report report.html torchrun --nproc-per-node 4 train.py",
     context_settings={"allow_interspersed_args": False},
 )
@@ -75,6 +93,12 @@ def run(
         Path | None,
         typer.Option(metavar="FILE", help="At the end, write an HTML page on where the time went."),
     ] = None,
+    cluster: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[HOST:PORT]", help='Let "auto" loaders borrow CPUs from a running Ray cluster.'
+        ),
+    ] = None,
 ) -> None:
     """Run a program unchanged, with Potluck's loader wherever it builds torch's.
 
@@ -82,7 +106,7 @@ def run(
     """
     from potluck.cli.run import launch
 
-    launch(target, arguments or [], module, share.value if share else None, tune, report)
+    launch(target, arguments or [], module, share.value if share else None, tune, report, cluster)
 
 
 @app.command(

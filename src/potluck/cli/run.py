@@ -11,12 +11,19 @@ from typing import NoReturn
 
 from potluck.cli.report import checked_target
 from potluck.integrations import installing, ledger
+from potluck.machine.environment import CLUSTER, checked_address
 
 _DEAF_FLAGS = ("-E", "-I", "-S")  # With these, Python would not run the start-up module.
 
 
 def launch(
-    target: str, arguments: Sequence[str], is_module: bool, share: str | None, tune: bool, report: Path | None
+    target: str,
+    arguments: Sequence[str],
+    is_module: bool,
+    share: str | None,
+    tune: bool,
+    report: Path | None,
+    cluster: str | None,
 ) -> NoReturn:
     command = [*(_python("-m", target) if is_module else _command(target)), *arguments]
     environment = {**os.environ, **installing.passed_on(os.environ), ledger.LAUNCHED: str(os.getpid())}
@@ -24,6 +31,8 @@ def launch(
         environment["POTLUCK_SHARE"] = share
     if tune:
         environment[installing.TUNE] = "1"
+    if cluster is not None:
+        environment[CLUSTER] = checked_address("--cluster", cluster)
     if report:
         environment[ledger.REPORT] = str(checked_target(report))
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # By Python, and a shell would inherit that.

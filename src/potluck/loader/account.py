@@ -14,6 +14,7 @@ from potluck.loader.failures import Losses
 from potluck.loader.journal import Journal
 from potluck.loader.options import checked_device, checked_share, is_tuned
 from potluck.loader.progress import Progress
+from potluck.loader.remote.cluster import Cluster
 from potluck.loader.samples import Samples
 from potluck.loader.state import Place, State
 from potluck.loader.steering import Steering
@@ -32,11 +33,12 @@ class Account:
     """A copy of a loader, pickled or forked, is a job of its own."""
 
     def __init__(self, home: Home, memory: Size | None) -> None:
-        self._home, self._memory = home, memory
+        self._home, self.memory = home, memory
         self._job: Job | None = None
         self._samples: Samples | None = None
         self._transfer: Transfer | None = None
         self._steering: Steering | None = None
+        self._cluster: Cluster | None = None
         self._chains: dict[bytes, tuple[Note, ...]] = {}
         self._outdated = self._pooled = False
         self._uses = 0  # Of the pool, before the latest epoch.
@@ -57,10 +59,10 @@ class Account:
         self._fixed: tuple[int, int] | None = (0, 0)  # The epoch's workers and prefetch, unless tuned.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Account, (self._home, self._memory)
+        return Account, (self._home, self.memory)
 
     def disown(self) -> None:
-        self._job = None
+        self._job = self._cluster = None
 
     @property
     def job(self) -> Job | None:
@@ -70,6 +72,20 @@ class Account:
         if self._steering is None:
             self._steering = Steering(self._home.folder, max(1, loader.prefetch_factor))
         return self._steering
+
+    def cluster(self, address: str) -> Cluster:
+        if self._cluster is None or self._cluster.address != address:
+            self._cluster = Cluster(address)
+            forks.disown_in_children(self)
+        return self._cluster
+
+    @property
+    def remote_workers(self) -> int:
+        return self._cluster.status.actors if self._cluster else 0
+
+    def numbering(self, dataset: Any) -> Samples:
+        self._samples = self._samples or Samples(dataset)
+        return self._samples
 
     def transfer(self, loader: Any) -> Transfer | None:
         if (device := checked_device(loader.device)) is None:
@@ -89,9 +105,9 @@ class Account:
         self, loader: Any, base_seed: int, rank: int, tuned: bool = False
     ) -> tuple[Epoch, Ticket | None]:
         share = checked_share(loader.share)
-        pooled = share != "none" and not (self._memory and not self._memory.amount)
-        if self._samples is None and share != "none":
-            self._samples = Samples(loader.dataset)
+        pooled = share != "none" and not (self.memory and not self.memory.amount)
+        if share != "none":
+            self.numbering(loader.dataset)
         seed = self.seed = self.seed or Seed(base_seed)
         seed.epoch += 1
         samples = self._samples or Samples(())
@@ -101,7 +117,7 @@ class Account:
         if not pooled:
             self._job = None
         elif self._job is None:
-            self._job = Job(self._home, samples.hint, self._memory)
+            self._job = Job(self._home, samples.hint, self.memory)
             forks.disown_in_children(self)
         tally = self.tally
         last, self._uses = self._uses, tally.decoded + tally.reused + tally.computed

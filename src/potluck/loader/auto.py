@@ -179,7 +179,7 @@ class AutoIterator(ParallelIterator):
 
     def _post(self) -> None:
         """An error of the sampler's waits for its turn, so the same batches come before it at any depth."""
-        while self._sampler_end is None and self._schedule.in_flight < self._controller.depth:
+        while self._sampler_end is None and self._schedule.in_flight < self._most_in_flight():
             try:
                 number, work = self._tasks.next()
                 task = Task(next(self._task_numbers), dumps(work))
@@ -192,9 +192,15 @@ class AutoIterator(ParallelIterator):
                 self._numbers[task.number] = number
                 self._schedule.assign(task.number)
                 self._recovery.owed[task.number] = None, task
-                self._crew.board.post(Post(task, *self._crew.epoch))
+                self._put_up(Post(task, *self._crew.epoch), work[0])
         if self._posted > (self._controller.epoch_batches or math.inf):
             self._controller.epoch_batches = None
+
+    def _most_in_flight(self) -> int:
+        return self._controller.depth
+
+    def _put_up(self, post: Post, indices: Any) -> None:
+        self._crew.board.post(post)
 
     def _raise_samplers_error(self) -> None:
         if self._sampler_end is not None and not isinstance(self._sampler_end, StopIteration):

@@ -7,6 +7,7 @@ import time
 from potluck.loader import board
 from potluck.loader.gauges import Scales, Stopwatch
 from potluck.loader.orders import Answer, Brief, Hire, Left, NewEpoch, Post, Reading, Ready, Retire, Task
+from potluck.loader.remote.intake import Intake
 from potluck.loader.slates import IDLE, TAKING, WHOLE
 from potluck.loader.worker import Order, Worker, work
 from potluck.machine.forks import Descriptor
@@ -33,6 +34,7 @@ class _AutoWorker(Worker):
         self._bell, self._bell_pull = socket.socketpair()  # Wakes it when there is something in the inbox.
         self._stopwatch, self._scales = Stopwatch(), Scales()
         self._cold = True
+        self._intake: Intake | None = None
 
     def _serve(self) -> None:
         self._set_up()
@@ -44,11 +46,20 @@ class _AutoWorker(Worker):
                 self._epoch, self._cold = post.epoch, True
                 self._start_epoch(NewEpoch(None, post.ticket))
                 self._start_error = unreported or self._start_error
-            self._answer(post.task, Tally())
+            self._answer_post(post)
+            del post  # Its parts hold a delivery's memory.
         if not self._fetcher.cancelled:
             self._send(Left())
         while not self._fetcher.cancelled:
             self._inbox.get()
+
+    def _answer_post(self, post: Post) -> None:
+        tally = Tally()
+        if post.parts and self._start_error is None:
+            self._intake = self._intake or Intake(self._brief.dataset, self._brief.recipe.batched)
+            self._fetcher.brought = self._intake.admit(post.task.indices, post.parts, tally)
+        self._answer(post.task, tally)
+        self._fetcher.brought = {}
 
     def _next_post(self) -> Post | None:
         """None once it is retired or the loader has gone."""

@@ -7,6 +7,7 @@ lock for a dying worker to hold, and no thread in the trainer's process for them
 import array
 import contextlib
 import errno
+import mmap
 import pickle
 import socket
 from collections import deque
@@ -14,6 +15,7 @@ from collections import deque
 from potluck.loader.orders import Post
 from potluck.machine import forks
 from potluck.machine.linux import anonymous_file
+from potluck.protocol import errands
 
 _LONGEST_PACKET = 32 << 10  # A longer post travels in a file.
 _CAPACITY = 4 << 20  # The kernel gives less, as a rule.
@@ -29,6 +31,11 @@ class Board:
         self._reader.setblocking(False)
         self._unposted: deque[bytes] = deque()
         forks.disown_in_children(self)
+
+    @property
+    def writer(self) -> int:
+        """For a relay, which puts up deliveries."""
+        return self._writer.fileno()
 
     def reader(self) -> socket.socket:
         """For a new process. The caller closes it."""
@@ -83,9 +90,12 @@ def take(reader: socket.socket) -> Post | None:
         raise OSError(errno.EMFILE, "Too many open files to take a task; raise `ulimit -n`")
     if not payload:
         raise EOFError
+    parts: list[errands.Part] = []
     for _, _, packed in rights:
         with open(array.array("i", packed)[0], "rb") as file:
-            file.seek(0)
-            payload = file.read()
+            data = memoryview(
+                mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+            )
+        payload, parts = errands.opened(data) if payload == errands.DELIVERY else (bytes(data), [])
     post: Post = pickle.loads(payload)
-    return post
+    return post._replace(parts=parts) if parts else post

@@ -13,6 +13,7 @@ from potluck.loader.auto import AutoIterator
 from potluck.loader.explain import Explanation
 from potluck.loader.local import LocalIterator
 from potluck.loader.parallel import ParallelIterator
+from potluck.loader.remote.iterator import ClusterIterator
 from potluck.loader.stats import Stats
 from potluck.loader.transfer import Carried
 from potluck.machine.environment import pool_memory
@@ -39,7 +40,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             - `"none"`: nothing. There is no server and no pool, only the kernels.
         on_error: With `"skip"`, a sample that raises is logged and replaced by another of the epoch.
         device: Where batches arrive. For an accelerator they are copied ahead, from page-locked memory.
+        cluster: `"auto"` or the address of a running Ray cluster, whose other nodes help while the local
+            workers can't keep up. It needs `num_workers="auto"`, and gives the same batches.
     """
+
+    cluster: str | None = None  # For a loader that an earlier release has pickled.
 
     def __init__(
         self,
@@ -64,6 +69,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         share: str | None = None,
         on_error: str = "raise",
         device: torch.device | str | int | None = None,
+        cluster: str | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -88,6 +94,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.share = "none" if self._disabled and share is None else options.checked_share(share)
         self.on_error = options.checked_on_error(on_error)
         self.device = options.checked_device(device)
+        self.cluster = options.checked_cluster(cluster, self)
         self._account = Account(Home.from_environment(), None if self._disabled else pool_memory())
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -121,6 +128,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             waited_s=account.waited_s,
             left_alone=dict(tally.left_alone),
             elapsed_s=account.journal.seconds(account.delivered_at),
+            remote_samples=tally.remote,
+            remote_workers=account.remote_workers,
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -153,6 +162,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if reason := unsupported():
             say_once("unsupported", f"using torch's own loader, because {reason}.")
             return self._torchs_iterator()
+        if address := options.cluster_of(self):
+            return ClusterIterator(self, self._account, address)
         if self.num_workers == 0:
             return LocalIterator(self, self._account)
         if options.is_tuned(self):

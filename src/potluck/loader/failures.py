@@ -64,6 +64,14 @@ def with_file(sample: str, error: BaseException, last_file: str | None) -> str:
     return f"{sample}, file {os.fsdecode(file)!r}" if file else sample
 
 
+def summary(error: BaseException) -> str:
+    try:
+        text = str(error).strip().partition("\n")[0][:_LONGEST_CAUSE]
+    except Exception:  # Its `__str__` is the user's code too.
+        text = ""
+    return f"{type(error).__name__}: {text}"
+
+
 class Failure(NamedTuple):
     name: str  # Tells samples apart.
     sample: str  # With its file.
@@ -80,11 +88,7 @@ class Skips:
     hopeless: bool = False  # Nothing that could stand in for a sample would load.
 
     def add(self, name: str, sample: str, error: Exception) -> None:
-        try:
-            text = str(error).strip().partition("\n")[0][:_LONGEST_CAUSE]
-        except Exception:  # Its `__str__` is the user's code too.
-            text = ""
-        self.failures.append(Failure(name, sample, f"{type(error).__name__}: {text}"))
+        self.failures.append(Failure(name, sample, summary(error)))
 
 
 class Losses:

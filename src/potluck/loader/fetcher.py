@@ -42,6 +42,7 @@ class Recipe:
     drop_last: bool
     ranks: tuple[int, int]  # How many there are, and which one this is.
     skips: bool = False
+    collates: bool = True
 
 
 class Cancelled(BaseException):
@@ -60,9 +61,10 @@ class Fetcher:
         self.place: Any = [WHOLE]  # Of the sample in hand. A worker puts its slate's word here.
         self.trail = Trail(dataset)
         self.rescue: Rescue | None = None  # The last batch's, if a sample raised.
+        self.brought: dict[int, Any] = {}  # Samples of the next batch that were made elsewhere, by place.
         self._may_be_spent = False
         self.clock = Clock(owns_process=stacker is not None)
-        self._gathers = recipe.batched and type(gather.base_of(dataset)) is TensorDataset
+        self._gathers = recipe.batched and recipe.collates and type(gather.base_of(dataset)) is TensorDataset
 
     @property
     def note(self) -> str | None:
@@ -146,7 +148,7 @@ class Fetcher:
                 count = _count(samples, indices) if self._recipe.batched else 1
                 if seeds:
                     seed_all(seeds.batch ^ 1)
-                return self._recipe.collate_fn(samples), count
+                return self._recipe.collate_fn(samples) if self._recipe.collates else samples, count
         finally:
             if self._stacker:
                 self._stacker.expect(0)
@@ -175,11 +177,13 @@ class Fetcher:
 
     def _prepare(self, fetch: Fetch, size: int) -> None:
         fetch.chains = Chains(size)
-        if seal(self._dataset, self._recipe.collate_fn, fetch) and self._stacker:
+        if seal(self._dataset, self._recipe.collate_fn, fetch) and self._stacker and not self.brought:
             self._stacker.expect(size)
             fetch.outlet = self._stacker.next_row
 
     def _from_map(self, indices: Any, seeds: Seeds | None, fetch: Fetch) -> Any:
+        if WHOLE in self.brought:
+            return self.brought[WHOLE]
         if not self._recipe.batched:
             return self._each([], self._dataset, [indices], seeds, fetch)[0]
         subsets, dataset = unwrapped(self._dataset)
@@ -199,12 +203,15 @@ class Fetcher:
                 seed(seeds.samples[place] ^ attempt << 1)
             return dataset[within(subsets, index)]
 
-        samples, at = [], self.place
+        samples, at, brought = [], self.place, self.brought
         for place, index in enumerate(self.clock.each(indices, fetch)):
             at[0] = place
             if self.cancelled:
                 raise Cancelled
             if seeds:
+                if place in brought:
+                    samples.append(brought[place])
+                    continue
                 seed(seeds.samples[place])
                 fetch.sample = seeds.witnesses.get(place)
             fetch.last_file = None

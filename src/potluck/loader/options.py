@@ -7,7 +7,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from potluck.machine.cpus import usable_cpus
-from potluck.machine.environment import typed
+from potluck.machine.environment import CLUSTER, checked_address, typed
+from potluck.machine.notices import say_once
 
 SHARES = ("exact", "order", "all", "none")
 ON_ERRORS = ("raise", "skip")
@@ -62,6 +63,32 @@ def checked_device(device: Any) -> torch.device | None:
     except (RuntimeError, TypeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"device must be one such as 'cuda:0', but got {device!r}: {reason}") from None
+
+
+def checked_cluster(cluster: object, loader: Any) -> str | None:
+    if cluster is None:
+        return None
+    if not is_tuned(loader):
+        raise ValueError(f"cluster= {_why_no_cluster(loader)}.")
+    return checked_address("cluster", cluster)
+
+
+def cluster_of(loader: Any) -> str | None:
+    """Its own, or else that of `potluck run --cluster`."""
+    if (cluster := loader.cluster or typed(CLUSTER)) and not is_tuned(loader):
+        option = "cluster=" if loader.cluster else "--cluster"
+        reason = _why_no_cluster(
+            loader, "" if loader.cluster else ", which --tune sets for a positive number"
+        )
+        say_once(reason, f"a loader runs on this machine alone, because {option} {reason}.")
+        return None
+    return checked_address("cluster", cluster) if cluster else None
+
+
+def _why_no_cluster(loader: Any, hint: str = "") -> str:
+    if isinstance(loader.dataset, IterableDataset):
+        return "can't divide an IterableDataset among machines"
+    return f'needs num_workers="auto"{hint}, but it is {loader.num_workers}'
 
 
 def disabled() -> bool:

@@ -1,6 +1,6 @@
 """What a loader and its workers send each other. They are one program, so this is pickled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from potluck.loader.marks import Changes, Mark
 from potluck.loader.packing import Parcel
 from potluck.loader.slates import Slates
 from potluck.loader.transfer import Sent
+from potluck.protocol.errands import Part
 from potluck.steps.tally import Tally
 from potluck.tuning.controller_load import Effort
 
@@ -58,6 +59,7 @@ class Post(NamedTuple):
     task: Task
     epoch: int
     ticket: Ticket | None
+    parts: Sequence[Part] = ()  # Samples of it that other machines have made.
 
 
 class Hire(NamedTuple):

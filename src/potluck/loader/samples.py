@@ -35,6 +35,9 @@ class _Base:
         self.paths = _digest([_real(min(paths)), _real(max(paths))]) if paths else ""
         self._ranks: Numbers | None = None
 
+    def some_files(self, most: int) -> list[str]:
+        return _paths(self._files[:: len(self._files) // most + 1])
+
     def numbers(self, indices: Numbers) -> Numbers:
         if self._files and self._ranks is None:
             paths = _paths(self._files)
@@ -59,6 +62,11 @@ class Samples:
         self.length = self._bases[id(dataset)].size if id(dataset) in self._bases else _size(dataset)
         known = [paths for paths, _, _ in starts if paths]
         self.hint = f"{self.size}:{known[0] if len(known) == 1 else _digest(known) if known else ''}"
+
+    def some_files(self, most: int) -> list[str]:
+        """Spread over those that its bases list."""
+        each = max(1, most // max(1, len(self._bases)))
+        return [path for base in self._bases.values() for path in base.some_files(each)][:most]
 
     def numbers(self, indices: Numbers) -> Numbers | None:
         """None if the indices, or the dataset's parts, are not what they seemed."""

@@ -24,6 +24,8 @@ class Stats:
     left_alone: dict[str, int]  # How often the libraries' own code ran, by step and reason.
     workers_replaced: int = 0  # Workers that died or got stuck, and whose batches another made.
     elapsed_s: float = 0.0  # Time within epochs, each from its start to its latest batch.
+    remote_samples: int = 0  # Made by a cluster's other nodes. The other counts include their work.
+    remote_workers: int = 0  # At work now.
 
     def as_dict(self, prefix: str = "") -> dict[str, float]:
         """Only numbers, under names that any logger accepts. `dict(stats)` is the same with no prefix."""

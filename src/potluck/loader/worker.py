@@ -67,6 +67,21 @@ def work(hire: Hire, make_worker: Callable[[], "Worker"]) -> None:
         torch_worker._worker_info = None
 
 
+def act_as_worker(dataset: Any, number: int, count: int, base_seed: int, seed_offset: int) -> None:
+    """Give this process the threads, the seeds and the `get_worker_info` of one of torch's workers."""
+    torch.set_num_threads(1)
+    if set_opencv_threads := getattr(sys.modules.get("cv2"), "setNumThreads", None):
+        set_opencv_threads(0)
+    keep_freed_memory()
+    seed = base_seed + seed_offset
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(torch_worker._generate_state(base_seed, seed_offset))
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=number, num_workers=count, seed=seed, dataset=dataset
+    )
+
+
 @contextlib.contextmanager
 def _sending() -> Iterator[None]:
     """Linux counts an account's unreceived descriptors against `ulimit -n`. A refused frame stays queued."""
@@ -120,23 +135,13 @@ class Worker:
                 self._answer(order, tally)
 
     def _set_up(self) -> None:
-        brief, seed_offset = self._brief, self._seed_offset
+        brief = self._brief
         self._slate.resident = anonymous_memory()
         torch._C._set_worker_signal_handlers()
         torch.multiprocessing._set_thread_name("pt_data_worker")
-        torch.set_num_threads(1)
-        if set_opencv_threads := getattr(sys.modules.get("cv2"), "setNumThreads", None):
-            set_opencv_threads(0)
-        keep_freed_memory()
+        act_as_worker(brief.dataset, self._number, brief.worker_count, brief.base_seed, self._seed_offset)
         collate.install(self._stacker.stack)
-        seed = brief.base_seed + seed_offset
-        random.seed(seed)
-        torch.manual_seed(seed)
-        np.random.seed(torch_worker._generate_state(brief.base_seed, seed_offset))
         self._seed_pipe(brief.pipe_seed)
-        torch_worker._worker_info = torch_worker.WorkerInfo(
-            id=self._number, num_workers=brief.worker_count, seed=seed, dataset=brief.dataset
-        )
         self._fetcher.use_pool(brief.ticket)
         try:
             if isinstance(brief.dataset, IterDataPipe | MapDataPipe):

@@ -1,8 +1,13 @@
 """Reading settings from the environment."""
 
 import os
+import re
 
 from potluck.machine.sizes import Size, parse_size
+
+CLUSTER = "POTLUCK_RUN_CLUSTER"
+
+_ADDRESS = re.compile(r"auto|(ray://)?([\w.-]+|\[[\w:.%]+\]):\d+")
 
 
 def typed(name: str) -> str:
@@ -13,3 +18,14 @@ def typed(name: str) -> str:
 def pool_memory() -> Size | None:
     value = typed("POTLUCK_MEMORY")
     return parse_size(value, "POTLUCK_MEMORY") if value else None
+
+
+def is_address(text: str) -> bool:
+    return bool(_ADDRESS.fullmatch(text.strip()))
+
+
+def checked_address(name: str, address: object) -> str:
+    """Of a running Ray cluster. Ray would take some other words as an order to start one."""
+    if not isinstance(address, str) or not is_address(address):
+        raise ValueError(f'{name} must be "auto" or a Ray cluster\'s HOST:PORT, but got {address!r}.')
+    return address.strip()

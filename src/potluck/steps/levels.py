@@ -87,6 +87,11 @@ def table_for(mode: str, steps: Sequence[Callable[[Any], Any]], parameters: Hash
         return table
 
 
+def latest_lookups(channels: int, most: int) -> list[memoryview]:
+    lookups = (table.values for table in reversed(_tables.values()) if table and table.values)
+    return [lookup for lookup in lookups if len(lookup) == channels][:most]
+
+
 def keeps_subclasses() -> bool:
     """The state of `tv_tensors.set_return_type`."""
     helpers = sys.modules.get("torchvision.tv_tensors._torch_function_helpers")

@@ -44,6 +44,8 @@ def with_setting(loader: Any, setting: Setting, **attributes: Any) -> Any:
     vars(twin).update(vars(loader), _iterator=None)
     if isinstance(loader, DataLoader):
         twin._account = copy.copy(loader._account)
+        if type(loader) is DataLoader:
+            twin.cluster = None  # A number of workers can't use it.
     if not setting.workers:
         twin.multiprocessing_context = None
         vars(twin).update(persistent_workers=False, timeout=0)

@@ -1,0 +1,65 @@
+"""A local worker's door for samples from other machines.
+
+A node may have other files, module globals or arithmetic. So a worker uses nothing from a node before it has
+made one of that node's samples itself and found it equal, and it goes on checking now and then.
+"""
+
+import pickle
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from potluck.loader.failures import summary
+from potluck.loader.remote import freight
+from potluck.loader.remote.maker import Maker
+from potluck.loader.slates import WHOLE
+from potluck.protocol.errands import Part
+from potluck.steps.tally import Tally
+
+_TRUSTED_PARTS = 64  # Of one node, between two checks.
+_MOST_STRIKES = 3  # In a row. A transform with its own generator can look like one by chance.
+_TRIES = 3
+
+
+class Intake:
+    def __init__(self, dataset: Any, batched: bool) -> None:
+        self._maker = Maker(dataset, batched)
+        self._trust: Counter[str] = Counter()
+        self._strikes: Counter[str] = Counter()
+
+    def admit(self, task: bytes, parts: Sequence[Part], tally: Tally) -> dict[int, Any]:
+        """Samples by their places in the batch."""
+        admitted = {}
+        for node, label, packed in parts:
+            try:
+                samples, count, their_tally = pickle.loads(packed)
+                objection = None if self._trust[node] else self._objection(task, samples)
+            except Exception as error:
+                objection = f"its samples can't be read or made here ({summary(error)})"
+            if objection:
+                self._strike(node, f"node {label} is not used any more, because {objection}.", tally)
+                continue
+            self._strikes[node], self._trust[node] = 0, (self._trust[node] or _TRUSTED_PARTS) - 1
+            admitted.update(samples)
+            tally.add(their_tally)
+            tally.warnings |= their_tally.warnings
+            tally.remote += count
+        return admitted
+
+    def _objection(self, task: bytes, samples: dict[int, Any]) -> str | None:
+        place = next(iter(samples), WHOLE)
+        theirs, ours = freight.likeness(samples[place]), set()
+        for _ in range(_TRIES):
+            ours.add(freight.likeness(self._maker.make(task, [place], Tally())[place]))
+            if theirs in ours or len(ours) > 1:  # A dataset that doesn't repeat itself promises nothing.
+                return None
+        return (
+            "its samples differ from those made here. It may have other files, libraries or CPU "
+            "instructions, or lack a global or an environment variable that the script has set"
+        )
+
+    def _strike(self, node: str, warning: str, tally: Tally) -> None:
+        self._strikes[node] += 1
+        if self._strikes[node] >= _MOST_STRIKES:
+            tally.shunned |= {node}
+            tally.warn(warning)

@@ -1,0 +1,99 @@
+"""Iterating with `cluster`: as under `"auto"`, but tasks reach the board by way of the other nodes."""
+
+import math
+import pickle
+import time
+from typing import Any
+
+import numpy as np
+
+from potluck.loader.account import Account
+from potluck.loader.auto import AutoIterator
+from potluck.loader.orders import Brief, Left, Outcome, Post, Reading, Ready
+from potluck.loader.remote import kit
+from potluck.loader.seeding import name_of
+from potluck.loader.slates import TAKING, Spot
+from potluck.loader.subsets import unwrapped
+from potluck.machine.forks import Descriptor
+from potluck.machine.linux import anonymous_file
+from potluck.protocol import errands as e
+
+_FORGETTING = 0.99
+
+
+class ClusterIterator(AutoIterator):
+    def __init__(self, loader: Any, account: Account, address: str) -> None:
+        self._cluster = account.cluster(address)
+        self._numbering = account.numbering(loader.dataset)
+        self._is_whole = not loader._auto_collation or bool(
+            getattr(unwrapped(loader.dataset)[1], "__getitems__", None)
+        )
+        self._losses = self._cluster.losses
+        self._batch_s = 0.0  # The longest of late.
+        super().__init__(loader, account)
+
+    def _fill_crew(self, brief: Brief) -> None:
+        packed = kit.packed(brief, self._numbering, self._account.memory)
+        self._kit = Descriptor(anonymous_file("potluck-kit", 0))
+        with open(self._kit.fd, "wb", closefd=False) as file:
+            file.write(packed)
+        super()._fill_crew(brief)
+
+    def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
+        cluster, board = self._cluster, self._crew.board.writer
+        if resuming and cluster.kit is self._kit:
+            cluster.send(e.Recall())
+        if cluster.is_checked:
+            cluster.assign(self._kit, board)
+        super()._start_epoch(loader, resuming)
+        if not cluster.is_checked and (owed := next(iter(self._recovery.owed.values()), None)):
+            cluster.check(self._kit, board, owed[1].indices)
+
+    def _next_batch(self) -> tuple[Any, int]:
+        before, cluster = self._delivered_at, self._cluster
+        batch, samples = super()._next_batch()
+        if before is not None:
+            window = cluster.borrowing.window
+            window.elapsed_s += time.monotonic() - before
+            window.waited_s += self._waited_s
+            window.batches += 1
+            window.delivered += samples
+            cluster.borrowing.decide(self._steering.workers, cluster.status.actors, cluster.status.available)
+        return batch, samples
+
+    def _file(self, outcome: Outcome) -> None:
+        self._cluster.borrowing.window.local_samples += outcome.samples - outcome.tally.remote
+        super()._file(outcome)
+
+    def _note(self, serial: int, news: Reading | Ready | Left) -> None:
+        if isinstance(news, Reading):
+            self._cluster.borrowing.window.local_busy_s += news.effort.wall_s
+            self._batch_s = max(news.effort.wall_s, _FORGETTING * self._batch_s)
+        super()._note(serial, news)
+
+    def _tend(self) -> None:
+        self._cluster.tend(self._account.tally.shunned, self._batch_s, self._timeout or math.inf)
+        if self._losses != self._cluster.losses:
+            self._losses = self._cluster.losses
+            self._crew.repost(Spot(-1, TAKING), [task for _, task in self._recovery.owed.values()])
+        super()._tend()
+
+    def _most_in_flight(self) -> int:
+        return super()._most_in_flight() + self._cluster.status.depth
+
+    def _put_up(self, post: Post, indices: Any) -> None:
+        """Of two iterators at once, only the later has the cluster."""
+        if self._cluster.status.actors and self._cluster.kit is self._kit and (names := self._names(indices)):
+            errand = e.Errand(
+                pickle.dumps(post), post.task.indices, self._epoch.number, names, self._is_whole
+            )
+            self._cluster.send(errand)
+        else:
+            super()._put_up(post, indices)
+
+    def _names(self, indices: Any) -> list[int]:
+        """As far as can be told, the same for every job that reads these samples."""
+        names = [name_of(index) for index in indices] if self._recipe.batched else [name_of(indices)]
+        is_numbered = bool(names) and max(names) < self._numbering.length
+        numbers = self._numbering.numbers(np.array(names, np.int64)) if is_numbered else None
+        return names if numbers is None else numbers.tolist()

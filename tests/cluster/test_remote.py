@@ -1,0 +1,228 @@
+"""Remote workers and what crosses the network, with no Ray in between."""
+
+import copy
+import os
+import pickle
+import random
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import IterableDataset, Subset
+from torchvision import datasets, transforms, tv_tensors
+from torchvision.transforms import v2
+
+import potluck
+from potluck.cli import run
+from potluck.loader.fetcher import Recipe
+from potluck.loader.remote import freight, kit
+from potluck.loader.remote.intake import Intake
+from potluck.loader.remote.maker import Maker
+from potluck.loader.remote.worker import RemoteWorker
+from potluck.loader.samples import Samples
+from potluck.loader.seeding import Seeder
+from potluck.loader.slates import WHOLE
+from potluck.protocol.errands import Part
+from potluck.steps import kernels
+from potluck.steps.tally import Tally
+from tests.support.commands import in_process
+from tests.support.parity import describe
+from tests.support.processes import in_a_fork
+
+pytest.importorskip("cloudpickle")
+
+NORMAL = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+CHAINS = {
+    "v1": [transforms.RandomResizedCrop(64), transforms.ToTensor(), transforms.Normalize(*NORMAL)],
+    "v2": [v2.RandomResizedCrop(64), v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize(*NORMAL)],
+    "grey": [transforms.Grayscale(), transforms.Resize((96, 128)), transforms.ToTensor()],
+}
+
+
+def task_of(indices):
+    return pickle.dumps((indices, Seeder((1,), 0).seeds(indices), None))
+
+
+def kit_of(dataset, **changes):
+    recipe = Recipe(False, True, None, False, (1, 0))
+    brief = SimpleNamespace(
+        dataset=dataset, init_fn=None, recipe=recipe, base_seed=0, worker_count=2, ticket=None
+    )
+    return pickle.dumps(pickle.loads(kit.packed(brief, Samples(dataset), None))._replace(**changes))
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+@pytest.mark.parametrize("chain", CHAINS)
+def test_images_cross_as_bytes_and_arrive_as_the_same_floats(image_folder, monkeypatch, chain, has_kernels):
+    dataset = datasets.ImageFolder(image_folder, transforms.Compose(CHAINS[chain]))
+    samples = Maker(dataset, True).make(task_of(list(range(12))), range(8), Tally())
+    packed = freight.packed(samples)
+    assert packed.nbytes < 8 * 64 * 64 * 3 * 1.1
+    if not has_kernels:
+        monkeypatch.setattr(kernels, "can_resize", lambda *_: False)
+    assert describe(pickle.loads(packed)) == describe(samples)
+    for value in (0.123, float("nan")):
+        samples[0][0][0, 5, 5] = value
+        assert freight.likeness(pickle.loads(freight.packed(samples))) == freight.likeness(samples)
+
+
+def test_other_values_cross_whole_and_a_view_leaves_its_storage_behind():
+    boxes = tv_tensors.BoundingBoxes([[0, 1, 2, 3]], format="XYWH", canvas_size=(9, 9))
+    sample = {
+        "row": torch.rand(9999, 6)[7, ::2],
+        "boxes": boxes,
+        "more": (np.arange(3.0), "é", torch.tensor(2)),
+    }
+    packed = freight.packed(sample)
+    assert packed.nbytes < 2000
+    arrived = pickle.loads(packed)
+    assert freight.likeness(arrived) == freight.likeness(sample)
+    assert (type(arrived["boxes"]), vars(arrived["boxes"])) == (type(boxes), vars(boxes))
+    assert torch.equal(arrived["row"], sample["row"])
+    assert arrived["row"].stride() == (2,)
+
+
+class Drawing:
+    offset = 0
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        if index == 13:
+            raise KeyError("unlucky")
+        return index + self.offset, random.random(), np.random.random(), torch.rand(2)
+
+
+class Together(Drawing):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+def made_remotely(dataset, indices, places):
+    def work():
+        worker = RemoteWorker()
+        assert worker.load(kit_of(dataset), 0) is None
+        packed, count, _, trouble = worker.make(task_of(indices), places, len(indices), 0)
+        return bytes(packed), count, trouble
+
+    return in_a_fork(work)
+
+
+def test_any_part_of_a_batch_equals_that_part_of_the_whole_and_a_bad_sample_is_left_out():
+    indices = [5, 13, 5, 9]
+    packed, count, trouble = made_remotely(Drawing(), indices, [1, 2, 3])
+    assert (count, trouble) == (2, "a sample raised there (KeyError: 'unlucky')")
+    admitted = Intake(Drawing(), True).admit(task_of(indices), [Part("n", "n", packed)], tally := Tally())
+    whole = Maker(Drawing(), True).make(task_of([5, 0, 5, 9]), [WHOLE], Tally())[WHOLE]
+    assert describe(sorted(admitted.items())) == describe([(2, whole[2]), (3, whole[3])])
+    assert tally.remote == 2
+
+
+def test_a_batch_that_is_loaded_at_once_is_made_whole():
+    dataset, indices = Subset(Together(), range(50, 100)), [3, 1, 2]
+    packed, count, _ = made_remotely(dataset, indices, [WHOLE])
+    admitted = Intake(dataset, True).admit(task_of(indices), [Part("n", "n", packed)], Tally())
+    assert (count, [sample[0] for sample in admitted[WHOLE]]) == (3, [53, 51, 52])
+
+
+def test_nothing_is_taken_from_a_node_whose_samples_differ():
+    (theirs := Drawing()).offset = 1
+    parts = [Part("n", "far (10.0.0.9)", made_remotely(theirs, [1, 2], [0, 1])[0])]
+    intake, tally = Intake(Drawing(), True), Tally()
+    assert [intake.admit(task_of([1, 2]), parts, tally) for _ in range(3)] == [{}] * 3
+    assert (tally.shunned, tally.remote) == ({"n"}, 0)
+    assert "node far (10.0.0.9) is not used any more, because its samples differ" in tally.warnings.pop()
+
+
+class OwnGenerator(Drawing):
+    def __getitem__(self, index):
+        return os.urandom(8)
+
+
+def test_a_dataset_that_does_not_repeat_itself_is_still_helped():
+    parts = [Part("n", "n", made_remotely(OwnGenerator(), [1, 2], [1])[0])]
+    assert list(Intake(OwnGenerator(), True).admit(task_of([1, 2]), parts, Tally())) == [1]
+
+
+class Opening(Drawing):
+    def __getitem__(self, index):
+        return os.stat(f"/nowhere/{index}")
+
+
+def test_a_node_says_what_it_lacks(image_folder):
+    def probed(dataset, **changes):
+        return in_a_fork(RemoteWorker().probe, kit_of(dataset, **changes), task_of([13]))
+
+    folder = datasets.ImageFolder(image_folder)
+    path = folder.samples[0][0]
+    assert probed(folder) == probed(Drawing()) == (None, None)
+    assert (
+        f"has PIL {sys.modules['PIL'].__version__} and the trainer 9.1"
+        in probed(folder, versions={"PIL": "9.1"})[0]
+    )
+    assert probed(folder, files={path: 1})[0].startswith(f"its copy of {path!r} has")
+    assert probed(Opening())[1] == "/nowhere/13"
+    assert "No module named 'their_code'" in probed(folder, code=b"ctheir_code\nPhotos\n.")[0]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(3))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options", "message"),
+    [
+        (range(3), {"num_workers": 2, "cluster": "auto"}, 'cluster= needs num_workers="auto", but it is 2'),
+        (Stream(), {"num_workers": "auto", "cluster": "auto"}, "can't divide an IterableDataset"),
+        *[(range(3), {"num_workers": "auto", "cluster": bad}, "HOST:PORT") for bad in ("local", "", True)],
+    ],
+)
+def test_what_cannot_work_is_refused(dataset, options, message):
+    with pytest.raises(ValueError, match=message):
+        potluck.DataLoader(dataset, **options)
+
+
+def test_a_dataset_that_cannot_be_pickled_is_refused_before_anything_starts(monkeypatch):
+    monkeypatch.setattr("potluck.loader.remote.cluster.Relay", None)
+    (dataset := Drawing()).rows = (row for row in range(3))
+    loader = potluck.DataLoader(dataset, num_workers="auto", cluster="auto")
+    assert copy.copy(loader).cluster == "auto"
+    with pytest.raises(RuntimeError, match=r"can't be pickled on .*cannot pickle 'generator'"):
+        iter(loader)
+
+
+def test_without_ray_it_says_what_to_install(monkeypatch):
+    monkeypatch.setattr("potluck.loader.remote.relay.find_spec", lambda _: None)
+    with pytest.raises(RuntimeError, match=r"needs ray.*\[ray\]"):
+        iter(potluck.DataLoader(range(3), num_workers="auto", cluster="auto"))
+
+
+@pytest.mark.parametrize(
+    ("typed", "address"),
+    [
+        (["--cluster"], "auto"),
+        (["--cluster", "--tune"], "auto"),
+        (["--share", "all", "--cluster", "auto", "--tune"], "auto"),
+        (["--cluster", "head.lab:6379"], "head.lab:6379"),
+        (["--cluster=[::1]:6379"], "[::1]:6379"),
+        ([], None),
+    ],
+)
+def test_the_launchers_option_stands_with_or_without_an_address(monkeypatch, typed, address):
+    seen = []
+    monkeypatch.setattr(run.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(os, "execve", lambda _, command, variables: seen.append((command, variables)))
+    in_process("run", *typed, __file__, "--cluster", "x")
+    [(command, variables)] = seen
+    assert command[-3:] == [__file__, "--cluster", "x"]
+    assert variables.get("POTLUCK_RUN_CLUSTER") == address
+
+
+def test_under_the_launcher_a_loader_with_a_number_says_why_it_runs_alone(monkeypatch, caplog):
+    monkeypatch.setenv("POTLUCK_RUN_CLUSTER", "auto")
+    assert len(list(potluck.DataLoader(range(3)))) == 3
+    assert '--cluster needs num_workers="auto", which --tune sets' in caplog.text
