@@ -134,8 +134,8 @@ def cost(files: Files, repeats: int) -> None:
     for gigabits in (10, 100):
         rate = gigabits * 1e9 / 8 / size
         print(
-            f"  Calculated for {gigabits} Gbit/s: {rate:,.0f} images/s, from "
-            f"{rate * node_s / NODE_CORES:.1f} nodes of {NODE_CORES} cores, for {rate * cpu_s:.1f} of the trainer's cores"
+            f"  Calculated for {gigabits} Gbit/s: {rate:,.0f} images/s, which takes {rate * cpu_s:.1f} cores "
+            f"of the trainer's and {rate * node_s / NODE_CORES:.1f} nodes of {NODE_CORES} cores"
         )
 
 
