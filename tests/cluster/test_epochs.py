@@ -1,0 +1,146 @@
+"""Whole epochs with `cluster`, against a stand-in for the relay and its node that lives in this process."""
+
+import array
+import functools
+import itertools
+import os
+import pickle
+import random
+import socket
+from collections import deque
+
+import pytest
+import torch
+
+import potluck
+from potluck.client import control
+from potluck.loader import steering
+from potluck.loader.remote import freight
+from potluck.loader.remote.maker import Maker
+from potluck.loader.seeding import generators_restored
+from potluck.loader.slates import WHOLE
+from potluck.machine.linux import anonymous_file
+from potluck.protocol import errands as e
+from potluck.steps.tally import Tally
+from tests.support.parity import describe
+
+pytest.importorskip("cloudpickle")
+
+
+class StandIn:
+    """Its node makes every other sample, from the kit alone."""
+
+    errands_before_death = None
+
+    def __init__(self, address):
+        self.lost, self.is_connected = None, True
+        self._replies = deque([e.Status(actors=1, available=1)])
+        self._errands = itertools.count()
+
+    def send(self, order, files=()):
+        if isinstance(order, e.Assignment):
+            given = pickle.loads(os.pread(files[0], 1 << 24, 0))
+            self._maker, self._board = Maker(pickle.loads(given.code)[0], given.batched), files[1]
+        elif isinstance(order, e.Want):
+            self._replies.append(e.Status(actors=1, available=1))
+        elif isinstance(order, e.Errand):
+            if next(self._errands) == self.errands_before_death:
+                self.give_up("it has died")
+            if not self.lost:
+                self._put_up(e.delivery(order.post, self._parts(order)))
+
+    def _parts(self, errand):
+        places = [WHOLE] if errand.is_whole else range(0, len(errand.names), 2)
+        try:
+            with generators_restored():
+                samples = self._maker.make(errand.task, places, Tally())
+        except KeyError:
+            return []
+        return [e.Part("n", "n", freight.packed((samples, len(samples), Tally())))]
+
+    def _put_up(self, pieces):
+        with (
+            open(anonymous_file("test", 0), "wb") as file,
+            socket.socket(fileno=os.dup(self._board)) as board,
+        ):
+            file.writelines(pieces)
+            file.flush()
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [file.fileno()]))
+            board.sendmsg([e.DELIVERY], [rights])
+
+    def receive(self):
+        return self._replies.popleft() if self._replies and not self.lost else None
+
+    def await_checks(self):
+        return e.Checked(1, [])
+
+    def give_up(self, reason):
+        self.lost = reason
+
+
+@pytest.fixture(autouse=True)
+def stand_in(monkeypatch):
+    monkeypatch.setattr("potluck.loader.remote.cluster.Relay", StandIn)
+    monkeypatch.setattr(steering, "_most_workers", lambda _: 1)
+
+
+class Rows:
+    offset, bad = 0, None
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        if index == self.bad:
+            raise KeyError("a bad sample")
+        return int(index) + self.offset, random.random(), torch.rand(2, 3).T
+
+
+class Together(Rows):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+def loader_of(dataset, cluster, **how):
+    how = {"batch_size": 2, "share": "none", "generator": torch.Generator().manual_seed(0), **how}
+    return potluck.DataLoader(dataset, num_workers="auto", cluster=cluster, **how)
+
+
+def assert_as_alone(story):
+    """`story` gets a maker of loaders, and returns its last loader and all that it saw."""
+    (_, expected), (loader, seen) = (story(functools.partial(loader_of, cluster=c)) for c in (None, "auto"))
+    assert describe(seen) == describe(expected)
+    assert loader.stats().remote_samples
+
+
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [
+        (Rows, {"shuffle": True, "on_error": "skip"}),
+        pytest.param(Rows, {"batch_size": None, "on_error": "skip"}, marks=pytest.mark.slow),
+        pytest.param(Together, {"on_error": "skip", "persistent_workers": True}, marks=pytest.mark.slow),
+        pytest.param(Rows, {"sampler": torch.arange(8, 48)}, marks=pytest.mark.slow),
+        pytest.param(Rows, {"shuffle": True, "on_error": "skip", "share": "all"}, marks=pytest.mark.slow),
+    ],
+)
+def test_overlapping_epochs_each_keep_their_own_dataset(kind, how, home):
+    def story(make):
+        if home.path("sock").exists():  # Or the second loader would join the first one's group.
+            control.stop(home)
+        (dataset := kind()).bad = 7
+        loader = make(dataset, **how)
+        seen = list(itertools.islice(first := iter(loader), 3))
+        dataset.offset = 100
+        return loader, seen + list(zip(loader, first, strict=False))
+
+    assert_as_alone(story)
+
+
+def test_the_errands_of_a_relay_that_dies_are_made_here(monkeypatch, caplog):
+    monkeypatch.setattr(StandIn, "errands_before_death", 12)
+
+    def story(make):
+        return (loader := make(Rows(), prefetch_factor=1)), list(loader)
+
+    assert_as_alone(story)
+    assert "the cluster is lost, because it has died" in caplog.text
