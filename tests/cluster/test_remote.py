@@ -137,6 +137,20 @@ def test_nothing_is_taken_from_a_node_whose_samples_differ():
     assert "node far (10.0.0.9) is not used any more, because its samples differ" in tally.warnings.pop()
 
 
+class Patchy(Drawing):
+    def __getitem__(self, index):
+        return index + self.offset * (index % 2)
+
+
+def test_a_node_that_has_differed_once_is_not_trusted_for_being_right_the_next_time():
+    (theirs := Patchy()).offset = 1
+    intake, tally = Intake(Patchy(), True), Tally()
+    for indices in ([1, 2], [2, 3]):
+        parts = [Part("n", "n", made_remotely(theirs, indices, [0, 1])[0])]
+        assert intake.admit(task_of(indices), parts, tally) == {}
+    assert tally.shunned == {"n"}
+
+
 class OwnGenerator(Drawing):
     def __getitem__(self, index):
         return os.urandom(8)

@@ -17,8 +17,13 @@ from potluck.protocol.errands import Part
 from potluck.steps.tally import Tally
 
 _TRUSTED_PARTS = 64  # Of one node, between two checks.
-_MOST_STRIKES = 3  # In a row. A transform with its own generator can look like one by chance.
-_TRIES = 3
+_MOST_STRIKES = 3  # Errors in a row.
+# Before a sample is said to differ. A transform with its own generator may repeat itself by chance.
+_SAMPLES_TRIED, _LEAST_TRIES = 32, 3
+_DIFFERS = (
+    "its samples differ from those made here. It may have other files, libraries or CPU "
+    "instructions, or lack a global or an environment variable that the script has set"
+)
 
 
 class Intake:
@@ -26,18 +31,25 @@ class Intake:
         self._maker = Maker(dataset, batched)
         self._trust: Counter[str] = Counter()
         self._strikes: Counter[str] = Counter()
+        self._shunned: set[str] = set()
 
     def admit(self, task: bytes, parts: Sequence[Part], tally: Tally) -> dict[int, Any]:
         """Samples by their places in the batch."""
         admitted = {}
         for node, label, packed in parts:
+            if node in self._shunned:
+                continue
             try:
                 samples, count, their_tally = pickle.loads(packed)
-                objection = None if self._trust[node] else self._objection(task, samples)
+                differs = not self._trust[node] and self._differs(task, samples, count)
             except Exception as error:
-                objection = f"its samples can't be read or made here ({summary(error)})"
-            if objection:
-                self._strike(node, f"node {label} is not used any more, because {objection}.", tally)
+                self._strikes[node] += 1
+                if self._strikes[node] >= _MOST_STRIKES:
+                    objection = f"its samples can't be read or made here ({summary(error)})"
+                    self._shun(node, label, objection, tally)
+                continue
+            if differs:  # The next may well be equal, as when a flip hides the difference.
+                self._shun(node, label, _DIFFERS, tally)
                 continue
             self._strikes[node], self._trust[node] = 0, (self._trust[node] or _TRUSTED_PARTS) - 1
             admitted.update(samples)
@@ -46,20 +58,16 @@ class Intake:
             tally.remote += count
         return admitted
 
-    def _objection(self, task: bytes, samples: dict[int, Any]) -> str | None:
+    def _differs(self, task: bytes, samples: dict[int, Any], count: int) -> bool:
         place = next(iter(samples), WHOLE)
         theirs, ours = freight.likeness(samples[place]), set()
-        for _ in range(_TRIES):
+        for _ in range(max(_LEAST_TRIES, _SAMPLES_TRIED // (count if place == WHOLE else 1))):
             ours.add(freight.likeness(self._maker.make(task, [place], Tally())[place]))
             if theirs in ours or len(ours) > 1:  # A dataset that doesn't repeat itself promises nothing.
-                return None
-        return (
-            "its samples differ from those made here. It may have other files, libraries or CPU "
-            "instructions, or lack a global or an environment variable that the script has set"
-        )
+                return False
+        return True
 
-    def _strike(self, node: str, warning: str, tally: Tally) -> None:
-        self._strikes[node] += 1
-        if self._strikes[node] >= _MOST_STRIKES:
-            tally.shunned |= {node}
-            tally.warn(warning)
+    def _shun(self, node: str, label: str, objection: str, tally: Tally) -> None:
+        self._shunned.add(node)
+        tally.shunned |= {node}
+        tally.warn(f"node {label} is not used any more, because {objection}.")
