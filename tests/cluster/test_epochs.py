@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import socket
+import weakref
 from collections import deque
 
 import pytest
@@ -15,7 +16,7 @@ import torch
 import potluck
 from potluck.client import control
 from potluck.loader import steering
-from potluck.loader.remote import freight
+from potluck.loader.remote import freight, kit
 from potluck.loader.remote.maker import Maker
 from potluck.loader.seeding import generators_restored
 from potluck.loader.slates import WHOLE
@@ -144,3 +145,19 @@ def test_the_errands_of_a_relay_that_dies_are_made_here(monkeypatch, caplog):
 
     assert_as_alone(story)
     assert "the cluster is lost, because it has died" in caplog.text
+
+
+def test_a_dataset_that_stops_being_picklable_does_not_end_the_training(caplog):
+    def story(make):
+        seen = list(loader := make(dataset := Rows()))
+        dataset.offset, dataset.handle = 100, (row for row in range(3))
+        return loader, seen + list(loader)
+
+    assert_as_alone(story)
+    assert "goes on without its cluster" in caplog.text
+
+
+def test_workers_do_not_inherit_the_pickled_dataset(monkeypatch):
+    alive, pack = weakref.WeakValueDictionary(), kit.packed
+    monkeypatch.setattr(kit, "packed", lambda *given: alive.setdefault(0, memoryview(pack(*given))))
+    assert list(loader_of(range(2), "auto", collate_fn=lambda _: len(alive))) == [0]

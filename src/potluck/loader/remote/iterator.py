@@ -16,6 +16,7 @@ from potluck.loader.slates import TAKING, Spot
 from potluck.loader.subsets import unwrapped
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import anonymous_file
+from potluck.machine.notices import say_once
 from potluck.protocol import errands as e
 
 _FORGETTING = 0.99
@@ -30,29 +31,49 @@ class ClusterIterator(AutoIterator):
         )
         self._losses = self._cluster.losses
         self._batch_s = 0.0  # The longest of late.
+        self._kit: Descriptor | None = None
         super().__init__(loader, account)
 
     def _fill_crew(self, brief: Brief) -> None:
-        packed = kit.packed(brief, self._numbering, self._account.memory)
-        self._kit = Descriptor(anonymous_file("potluck-kit", 0))
-        with open(self._kit.fd, "wb", closefd=False) as file:
-            file.write(packed)
+        try:
+            self._kit = self._pack(brief)
+        except RuntimeError as error:
+            if not self._cluster.is_checked:
+                raise
+            self._go_alone(str(error))  # Training is under way, and needs no cluster.
         super()._fill_crew(brief)
+
+    def _pack(self, brief: Brief) -> Descriptor:
+        """The bytes are gone before any worker is forked, or each would keep them for life."""
+        packed = kit.packed(brief, self._numbering, self._account.memory)
+        descriptor = Descriptor(anonymous_file("potluck-kit", 0))
+        with open(descriptor.fd, "wb", closefd=False) as file:
+            file.write(packed)
+        return descriptor
+
+    def _go_alone(self, reason: str) -> None:
+        say_once(reason, f"a loader goes on without its cluster, with the same batches. {reason}")
+        self._kit, self._cluster.borrowing.actors = None, 0
+
+    @property
+    def _has_cluster(self) -> bool:
+        """Of two iterators at once, only the later has it."""
+        return self._kit is not None and self._cluster.kit is self._kit
 
     def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
         cluster, board = self._cluster, self._crew.board.writer
-        if resuming and cluster.kit is self._kit:
+        if resuming and self._has_cluster:
             cluster.send(e.Recall())
-        if cluster.is_checked:
+        if self._kit and cluster.is_checked:
             cluster.assign(self._kit, board)
         super()._start_epoch(loader, resuming)
-        if not cluster.is_checked and (owed := next(iter(self._recovery.owed.values()), None)):
+        if self._kit and not cluster.is_checked and (owed := next(iter(self._recovery.owed.values()), None)):
             cluster.check(self._kit, board, owed[1].indices)
 
     def _next_batch(self) -> tuple[Any, int]:
         before, cluster = self._delivered_at, self._cluster
         batch, samples = super()._next_batch()
-        if before is not None:
+        if before is not None and self._kit:
             window = cluster.borrowing.window
             window.elapsed_s += time.monotonic() - before
             window.waited_s += self._waited_s
@@ -82,8 +103,7 @@ class ClusterIterator(AutoIterator):
         return super()._most_in_flight() + self._cluster.status.depth
 
     def _put_up(self, post: Post, indices: Any) -> None:
-        """Of two iterators at once, only the later has the cluster."""
-        if self._cluster.status.actors and self._cluster.kit is self._kit and (names := self._names(indices)):
+        if self._cluster.status.actors and self._has_cluster and (names := self._names(indices)):
             errand = e.Errand(
                 pickle.dumps(post), post.task.indices, self._epoch.number, names, self._is_whole
             )
