@@ -3,6 +3,7 @@
 import array
 import functools
 import itertools
+import mmap
 import os
 import pickle
 import random
@@ -10,6 +11,7 @@ import socket
 import weakref
 from collections import deque
 
+import numpy as np
 import pytest
 import torch
 
@@ -161,3 +163,43 @@ def test_workers_do_not_inherit_the_pickled_dataset(monkeypatch):
     alive, pack = weakref.WeakValueDictionary(), kit.packed
     monkeypatch.setattr(kit, "packed", lambda *given: alive.setdefault(0, memoryview(pack(*given))))
     assert list(loader_of(range(2), "auto", collate_fn=lambda _: len(alive))) == [0]
+
+
+class Relabelled(Rows):
+    def __init__(self, labels):
+        self.labels = labels
+
+    def __getitem__(self, index):
+        return int(self.labels[index])
+
+
+@pytest.mark.parametrize(
+    "shared", [lambda: torch.zeros(48).share_memory_(), lambda: np.frombuffer(mmap.mmap(-1, 48), np.uint8)]
+)
+def test_labels_that_change_in_shared_memory_reach_every_sample(shared, caplog):
+    def story(make):
+        seen = list(loader := make(Relabelled(labels := shared()), persistent_workers=True))
+        seen += loader
+        assert "shared memory" not in caplog.text
+        labels[[10, 20]] = 1
+        return loader, seen + list(loader)
+
+    assert_as_alone(story)
+    assert "in shared memory that has changed" in caplog.text
+
+
+class Staged(Rows):
+    stage = mmap.mmap(-1, 1)
+
+    def __getitem__(self, index):
+        return self.stage[0] if torch.utils.data.get_worker_info() else 0  # The node sees no change.
+
+
+def test_persistent_workers_check_a_node_again_in_each_epoch():
+    def story(make):
+        Staged.stage[0] = 0
+        seen = list(loader := make(Staged(), persistent_workers=True))
+        Staged.stage[0] = 1
+        return loader, seen + list(loader)
+
+    assert_as_alone(story)

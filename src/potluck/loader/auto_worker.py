@@ -44,6 +44,8 @@ class _AutoWorker(Worker):
             if post.epoch != self._epoch:
                 unreported = self._start_error if self._cold else None  # It may have had no task yet.
                 self._epoch, self._cold = post.epoch, True
+                if self._intake:
+                    self._intake.start_epoch()
                 self._start_epoch(NewEpoch(None, post.ticket))
                 self._start_error = unreported or self._start_error
             self._answer_post(post)

@@ -33,6 +33,10 @@ class Intake:
         self._strikes: Counter[str] = Counter()
         self._shunned: set[str] = set()
 
+    def start_epoch(self) -> None:
+        """Scripts tell persistent workers of a new epoch in ways that may not reach a node."""
+        self._trust.clear()
+
     def admit(self, task: bytes, parts: Sequence[Part], tally: Tally) -> dict[int, Any]:
         """Samples by their places in the batch."""
         admitted = {}

@@ -11,6 +11,7 @@ from potluck.loader.account import Account
 from potluck.loader.auto import AutoIterator
 from potluck.loader.orders import Brief, Left, Outcome, Post, Reading, Ready
 from potluck.loader.remote import kit
+from potluck.loader.remote.shared_memory import SharedMemory
 from potluck.loader.seeding import name_of
 from potluck.loader.slates import TAKING, Spot
 from potluck.loader.subsets import unwrapped
@@ -35,17 +36,19 @@ class ClusterIterator(AutoIterator):
         super().__init__(loader, account)
 
     def _fill_crew(self, brief: Brief) -> None:
+        arrays: list[Any] = []
         try:
-            self._kit = self._pack(brief)
+            self._kit = self._pack(brief, arrays if self._persistent else None)
         except RuntimeError as error:
             if not self._cluster.is_checked:
                 raise
             self._go_alone(str(error))  # Training is under way, and needs no cluster.
         super()._fill_crew(brief)
+        self._shared = SharedMemory(arrays) if arrays else None
 
-    def _pack(self, brief: Brief) -> Descriptor:
+    def _pack(self, brief: Brief, arrays: list[Any] | None) -> Descriptor:
         """The bytes are gone before any worker is forked, or each would keep them for life."""
-        packed = kit.packed(brief, self._numbering, self._account.memory)
+        packed = kit.packed(brief, self._numbering, self._account.memory, arrays)
         descriptor = Descriptor(anonymous_file("potluck-kit", 0))
         with open(descriptor.fd, "wb", closefd=False) as file:
             file.write(packed)
@@ -64,6 +67,11 @@ class ClusterIterator(AutoIterator):
         cluster, board = self._cluster, self._crew.board.writer
         if resuming and self._has_cluster:
             cluster.send(e.Recall())
+        if resuming and self._kit and self._shared and self._shared.has_changed():
+            self._go_alone(
+                "Its dataset has a tensor or an array in shared memory that has changed, which other nodes "
+                "can't see. Without persistent_workers, they get the dataset afresh for each epoch."
+            )
         if self._kit and cluster.is_checked:
             cluster.assign(self._kit, board)
         super()._start_epoch(loader, resuming)

@@ -1,11 +1,15 @@
 """The kit: all that a node needs to make a loader's samples, and what it must have in common with us."""
 
 import importlib
+import io
 import os
 import pickle
 import sys
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from potluck.loader.failures import summary
 from potluck.loader.orders import Brief
@@ -37,12 +41,22 @@ class Kit(NamedTuple):
     files: dict[str, int]  # Some of the dataset's, with their sizes.
 
 
-def packed(brief: Brief, samples: Samples, memory: Size | None) -> bytes:
-    """The dataset as it is now, which is how workers that start now would see it."""
+def packed(brief: Brief, samples: Samples, memory: Size | None, arrays: list[Any] | None = None) -> bytes:
+    """The dataset as it is now, which is how workers that start now would see it.
+
+    Its tensors and arrays are added to `arrays`.
+    """
     import cloudpickle
 
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            is_array = isinstance(obj, np.ndarray) or (isinstance(obj, torch.Tensor) and obj.is_cpu)
+            if is_array and arrays is not None:
+                arrays.append(obj)
+            return super().reducer_override(obj)
+
     try:
-        code = cloudpickle.dumps((brief.dataset, brief.init_fn))
+        Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((brief.dataset, brief.init_fn))
     except Exception as error:
         raise RuntimeError(
             "cluster= sends the dataset and worker_init_fn to every other node, but they can't be pickled "
@@ -50,7 +64,7 @@ def packed(brief: Brief, samples: Samples, memory: Size | None) -> bytes:
             "__init__."
         ) from error
     kit = Kit(
-        code,
+        file.getvalue(),
         brief.recipe.batched,
         brief.base_seed,
         brief.worker_count,
