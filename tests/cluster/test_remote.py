@@ -84,6 +84,22 @@ def test_other_values_cross_whole_and_a_view_leaves_its_storage_behind():
     assert arrived["row"].stride() == (2,)
 
 
+@pytest.mark.parametrize(
+    "view",
+    [lambda a: a[:, ::-1], lambda a: a[1:3, 1:4], lambda a: a[None], lambda a: a.transpose(2, 0, 1), np.copy],
+)
+def test_an_array_keeps_its_strides(view):
+    array = view(np.arange(60.0).reshape(4, 5, 3))
+    arrived = pickle.loads(freight.packed(array))
+    assert describe(arrived) == describe(array)
+    assert freight.likeness(arrived) == freight.likeness(array)
+
+
+def test_a_marker_that_collate_fn_knows_by_identity_does_not_cross():
+    with pytest.raises(pickle.PicklingError, match="identity"):
+        freight.packed([object()])
+
+
 class Drawing:
     offset = 0
 

@@ -2,10 +2,12 @@
 
 import functools
 import io
+import math
 import pickle
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 
 from potluck.steps import narrowing, values
@@ -22,6 +24,10 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type) and obj.__module__ == "__main__":  # On a node, that is not the script.
             return _from_script, (obj.__qualname__,)
+        if type(obj) is object:
+            raise pickle.PicklingError("it holds a bare object, which is known only by its identity")
+        if type(obj) is np.ndarray and obj.dtype.kind in "biufc" and obj.strides != _plain_strides(obj):
+            return _decoded, (b"".join(values.encode(obj)),)  # NumPy would not keep them.
         if not isinstance(obj, torch.Tensor):
             return NotImplemented
         if type(obj) is not torch.Tensor or vars(obj):
@@ -31,6 +37,10 @@ class _Pickler(pickle.Pickler):
             table = self._tables.setdefault(id(narrow.table), bytes(narrow.table))  # Pickled only once.
             return narrowing.widened, tuple(narrow._replace(table=table))
         return _decoded, (b"".join(values.encode(obj)),)  # torch would send all that it is a view of.
+
+
+def _plain_strides(array: Any) -> tuple[int, ...]:
+    return tuple(array.itemsize * math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim))
 
 
 def _from_script(name: str) -> Any:
