@@ -121,7 +121,7 @@ def made_remotely(dataset, indices, places):
     def work():
         worker = RemoteWorker()
         assert worker.load(kit_of(dataset), 0) is None
-        packed, count, _, trouble = worker.make(task_of(indices), places, len(indices), 0)
+        packed, count, _, trouble = worker.make(task_of(indices), places, len(indices), 0, 0)
         return bytes(packed), count, trouble
 
     return in_a_fork(work)
@@ -135,6 +135,15 @@ def test_any_part_of_a_batch_equals_that_part_of_the_whole_and_a_bad_sample_is_l
     whole = Maker(Drawing(), True).make(task_of([5, 0, 5, 9]), [WHOLE], Tally())[WHOLE]
     assert describe(sorted(admitted.items())) == describe([(2, whole[2]), (3, whole[3])])
     assert tally.remote == 2
+
+
+def test_a_worker_that_has_missed_a_kit_makes_nothing_from_the_one_before():
+    def work():
+        (worker := RemoteWorker()).load(kit_of(Drawing()), 4)
+        with pytest.raises(RuntimeError, match="has not loaded"):
+            worker.make(task_of([1]), [0], 1, epoch=1, serial=5)
+
+    in_a_fork(work)
 
 
 def test_a_batch_that_is_loaded_at_once_is_made_whole():

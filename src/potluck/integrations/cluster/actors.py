@@ -26,8 +26,8 @@ class Worker:
     def load(self, kit: bytes, serial: int) -> str | None:
         return self._worker.load(kit, serial)
 
-    def make(self, task: bytes, places: Sequence[int], size: int, epoch: int) -> Made:
-        packed, *rest = self._worker.make(task, places, size, epoch)
+    def make(self, task: bytes, places: Sequence[int], size: int, epoch: int, serial: int) -> Made:
+        packed, *rest = self._worker.make(task, places, size, epoch, serial)
         return Made(packed and np.frombuffer(packed, np.uint8), *rest)  # type: ignore[arg-type]
 
 
@@ -70,6 +70,7 @@ class Actor:
         self._awaited: set[asyncio.Future[Made | None]] = set()
         self._heard_at = 0.0
         self._has_started = False
+        self._serial = 0  # Of its latest kit.
         self.load = 0  # Samples that it has been asked for, and has not made.
         self.is_dead = self.is_late = False
 
@@ -83,6 +84,7 @@ class Actor:
 
     def open(self, kit: Any, serial: int) -> Awaitable[str | None]:
         """The result is why it can't work, if that is its node's fault. Later calls queue behind this."""
+        self._serial = serial
         return self._opened(self._handle.load.remote(kit, serial))
 
     async def _opened(self, answer: Awaitable[str | None]) -> str | None:
@@ -111,9 +113,8 @@ class Actor:
             if not awaited.done():
                 awaited.set_result(None if has_failed else answer.result())
 
-        asyncio.wrap_future(self._handle.make.remote(task, places, size, epoch).future()).add_done_callback(
-            hear
-        )
+        call = self._handle.make.remote(task, places, size, epoch, self._serial)
+        asyncio.wrap_future(call.future()).add_done_callback(hear)
         return awaited
 
     def give_up(self) -> None:

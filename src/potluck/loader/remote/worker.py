@@ -28,11 +28,12 @@ class RemoteWorker:
         self._maker: Maker | None = None
         self._job: Job | None = None
         self._job_is_for = ""
-        self._length = 0
+        self._length = self._serial = 0
         self._epoch: int | None = None
 
     def load(self, packed: bytes, serial: int) -> str | None:
         self.unload()
+        self._serial = serial
         given: kit.Kit = pickle.loads(packed)
         kit.import_foundations(given)
         if not gc.get_freeze_count():  # Or each collection in `unload` would take half a second.
@@ -83,10 +84,11 @@ class RemoteWorker:
             self.unload()
 
     def make(
-        self, task: bytes, places: Sequence[int], size: int, epoch: int
+        self, task: bytes, places: Sequence[int], size: int, epoch: int, serial: int
     ) -> tuple[memoryview | None, int, float, str | None]:
         """Those of the samples that it could make, how many they are, its time, and why it lacks others."""
-        assert self._maker is not None
+        if self._maker is None or serial != self._serial:  # Ray may drop one call and deliver the next.
+            raise RuntimeError("it has not loaded the dataset that the task is for")
         if self._job and epoch != self._epoch:
             self._maker.use_pool(self._job.begin_epoch(m.EpochBegan(length=self._length)))
         self._epoch, began, tally = epoch, time.monotonic(), Tally()
