@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import sys
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,7 +30,7 @@ from potluck.steps import kernels
 from potluck.steps.tally import Tally
 from tests.support.commands import in_process
 from tests.support.parity import describe
-from tests.support.processes import in_a_fork
+from tests.support.processes import in_a_fork, run_script
 
 pytest.importorskip("cloudpickle")
 
@@ -191,6 +192,11 @@ class Opening(Drawing):
         return os.stat(f"/nowhere/{index}")
 
 
+class Importing(Drawing):
+    def __getitem__(self, index):
+        return __import__("their_decoder")
+
+
 def test_a_node_says_what_it_lacks(image_folder):
     def probed(dataset, **changes):
         return in_a_fork(RemoteWorker().probe, kit_of(dataset, **changes), task_of([13]))
@@ -204,7 +210,23 @@ def test_a_node_says_what_it_lacks(image_folder):
     )
     assert probed(folder, files={path: 1})[0].startswith(f"its copy of {path!r} has")
     assert probed(Opening())[1] == "/nowhere/13"
+    assert "No module named 'their_decoder'" in str(probed(Importing())[0])
     assert "No module named 'their_code'" in probed(folder, code=b"ctheir_code\nPhotos\n.")[0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
+def test_a_node_that_hangs_in_its_check_is_left_out_alone():
+    source = """
+        import asyncio
+        from unittest import mock
+        from potluck.integrations.cluster import actors
+
+        actors._PROBE_S, actors._prober, actors._on = 0.01, mock.Mock(), str
+        actors._prober.options().remote = lambda *_: asyncio.sleep(5, (None, None))
+        print(asyncio.run(actors.probe("node", None, b"")))
+    """
+    assert "has not made the first batch" in run_script(source, RAY_ENABLE_AUTO_CONNECT="0")[0]
 
 
 class Stream(IterableDataset):

@@ -9,6 +9,8 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+_PROBE_S = 140.0  # The loader waits 180 for all the nodes, of which connecting may take 30.
+
 
 class Made(NamedTuple):
     freight: Any  # An array, which Ray hands over without a copy; or None.
@@ -48,11 +50,12 @@ def _on(node: str) -> NodeAffinitySchedulingStrategy:
 async def probe(node: str, kit: Any, task: bytes) -> tuple[str | None, str | None]:
     """It asks for no CPU, so a node that is full answers too. Ray may make an actor of its process."""
     try:
-        objection, file = await _prober.options(
-            num_cpus=0, max_retries=0, scheduling_strategy=_on(node)
-        ).remote(kit, task)
+        call = _prober.options(num_cpus=0, max_retries=0, scheduling_strategy=_on(node)).remote(kit, task)
+        objection, file = await asyncio.wait_for(call, _PROBE_S)
     except ray.exceptions.RayError as error:
         return failure(error), None
+    except asyncio.TimeoutError:
+        return f"it has not made the first batch in {_PROBE_S:.0f} seconds", None
     return objection, file
 
 

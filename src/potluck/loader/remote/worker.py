@@ -77,6 +77,8 @@ class RemoteWorker:
                 freight.packed(self._maker.make(task, [WHOLE], Tally()))
             except FileNotFoundError as error:
                 return f"it lacks a file ({summary(error)})", error.filename
+            except ImportError as error:
+                return f"it lacks a module ({summary(error)})", None
             except Exception:  # A bad sample is no fault of the node's.
                 return None, None
             return kit.other_version(pickle.loads(packed), kit.LIBRARIES), None
