@@ -18,6 +18,7 @@ from potluck.protocol import errands as e
 from potluck.protocol.wire import Wire, wait
 
 _CONNECT_S, _CHECK_S = 30.0, 180.0
+_SEND_S = 0.05
 
 
 class Relay:
@@ -31,15 +32,20 @@ class Relay:
         self.address = address
         self.lost: str | None = None
         self.is_connected = False
+        self._began = time.monotonic()
         self._log = Descriptor(anonymous_file("potluck-relay", 0))
         self._unsent: list[Descriptor] = []
         self._replies: deque[e.Reply] = deque()
         ours, theirs = socket.socketpair()
         self._wire = Wire(ours).disowned_in_children()
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "RAY_ENABLE_AUTO_CONNECT": "0",  # Or a call to Ray with no connection would start a cluster.
+        }
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-m", "potluck.integrations.cluster", str(theirs.fileno()), address],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -51,8 +57,11 @@ class Relay:
     def send(self, order: e.Order, files: Sequence[int] = ()) -> None:
         if not self.lost:
             self._unsent += (copies := [Descriptor(os.dup(fd)) for fd in files])
+            is_reading = self.is_connected and not self._wire.unsent
             with contextlib.suppress(OSError):  # `receive` finds out why.
                 self._wire.send(e.encode(order), [copy.fd for copy in copies])
+                if is_reading:  # Or the rest would wait for the training step, and count as its silence.
+                    self._wire.drain(_SEND_S)
 
     def receive(self) -> e.Status | e.Checked | None:
         """Never waits."""
@@ -66,14 +75,15 @@ class Relay:
                     self.give_up(reason)
                 case _:
                     return reply
+        if not self.is_connected and time.monotonic() > self._began + _CONNECT_S:
+            self.give_up(f"it has not answered in {_CONNECT_S:.0f} seconds")
         return None
 
     def await_checks(self) -> e.Checked:
         """Raises RuntimeError if the cluster can't be reached."""
-        began = time.monotonic()
         while not isinstance(reply := self.receive(), e.Checked):
-            if time.monotonic() > began + (patience_s := _CHECK_S if self.is_connected else _CONNECT_S):
-                self.give_up(f"it has not answered in {patience_s:.0f} seconds")
+            if time.monotonic() > self._began + _CHECK_S:
+                self.give_up(f"it has not answered in {_CHECK_S:.0f} seconds")
             if self.lost:
                 raise RuntimeError(f"cluster={self.address!r} can't be used, because {self.lost}.")
             wait([self._wire], 0.5)
