@@ -203,3 +203,26 @@ def test_persistent_workers_check_a_node_again_in_each_epoch():
         return loader, seen + list(loader)
 
     assert_as_alone(story)
+
+
+class Repeating:
+    position = 0
+
+    def __iter__(self):
+        while self.position < 48:
+            self.position += 1
+            yield self.position % 4
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def test_a_state_saved_alone_resumes_with_a_cluster():
+    part = torch.utils.data.Subset(Rows(), range(4))
+    batches = iter(alone := loader_of(part, None, sampler=Repeating()))
+    list(itertools.islice(batches, 5))
+    (helped := loader_of(part, "auto", sampler=Repeating())).load_state_dict(alone.state_dict())
+    assert describe(list(helped)) == describe(list(batches))

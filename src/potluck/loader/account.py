@@ -36,6 +36,7 @@ class Account:
         self._home, self.memory = home, memory
         self._job: Job | None = None
         self._samples: Samples | None = None
+        self._numbering: Samples | None = None
         self._transfer: Transfer | None = None
         self._steering: Steering | None = None
         self._cluster: Cluster | None = None
@@ -84,8 +85,9 @@ class Account:
         return self._cluster.status.actors if self._cluster else 0
 
     def numbering(self, dataset: Any) -> Samples:
-        self._samples = self._samples or Samples(dataset)
-        return self._samples
+        """Routing asks for it too, which must not change how `share="none"` counts its samples."""
+        self._numbering = self._numbering or Samples(dataset)
+        return self._numbering
 
     def transfer(self, loader: Any) -> Transfer | None:
         if (device := checked_device(loader.device)) is None:
@@ -107,7 +109,7 @@ class Account:
         share = checked_share(loader.share)
         pooled = share != "none" and not (self.memory and not self.memory.amount)
         if share != "none":
-            self.numbering(loader.dataset)
+            self._samples = self.numbering(loader.dataset)
         seed = self.seed = self.seed or Seed(base_seed)
         seed.epoch += 1
         samples = self._samples or Samples(())
