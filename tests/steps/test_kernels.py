@@ -178,6 +178,18 @@ def between_unreadable_pages(pages):
 
 
 @pytest.mark.usefixtures("path")
+def test_float_planes_of_every_width_stay_inside_their_buffers():
+    with between_unreadable_pages(1) as source, between_unreadable_pages(2) as out:
+        for width in range(60, 200):
+            case = whole_image(2, width, 2, width, 3, BILINEAR, planar=True, floats=True)
+            pixels = case.pixels(width)
+            expected = case.by_pillow(pixels)
+            source[-pixels.nbytes :] = pixels.tobytes()
+            case.render(source[-pixels.nbytes :], out[-len(expected) :])
+            assert bytes(out[-len(expected) :]) == expected, width
+
+
+@pytest.mark.usefixtures("path")
 @pytest.mark.parametrize("at_end", [False, True])
 def test_buffers_flush_against_unreadable_pages(at_end):
     def flush(view, length):

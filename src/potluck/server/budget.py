@@ -63,7 +63,7 @@ class _Dataset:
 
     @property
     def held(self) -> int:
-        return sum(segment.size for segment in self.segments)
+        return sum([segment.end - segment.start for segment in self.segments])
 
 
 class Budget:
@@ -183,9 +183,10 @@ class Budget:
             return []
         room = self._datasets[dataset].window * self._datasets[dataset].held
         count = 0
-        while count < len(sealed) and room > 0:
-            count += 1
-            room -= sealed[-count].size
+        for segment in reversed(sealed):
+            if room <= 0:
+                break
+            count, room = count + 1, room - segment.end + segment.start
         return sealed[-count:][: (count + 1) // 2]
 
     def _readers(self, now: float) -> dict[str, list[_Job]]:

@@ -110,6 +110,6 @@ static bool supported(void)
 }
 
 const Path avx2_path = {
-    "avx2", ISA_AVX2, supported, avx2_horizontal, avx2_vertical, avx2_mirror, avx2_write, avx2_finish, NULL,
+    "avx2", ISA_AVX2, supported, avx2_horizontal, avx2_vertical, avx2_mirror, avx2_write, avx2_finish, NULL, NULL,
 };
 #endif

@@ -9,13 +9,9 @@
 #include <string.h>
 
 #include "avx2.h"
-
-#define AVX512 __attribute__((target(AVX512_FEATURES)))
-#define WIDE static inline __attribute__((target(AVX512_FEATURES), always_inline))
+#include "avx512.h"
 
 enum {
-    LANES = 16,
-    VECTOR = 64,
     QUAD = 4,
     MOST_QUADS = 8,
     MOST_GROUPS = 1024,
@@ -203,6 +199,7 @@ static bool supported(void)
 }
 
 const Path avx512_path = {
-    "avx512", ISA_AVX512, supported, horizontal, vertical, avx2_mirror, avx2_write, avx2_finish, prepare,
+    "avx512", ISA_AVX512, supported, horizontal, vertical, avx2_mirror, avx512_write, avx2_finish, prepare,
+    avx512_prepare_write,
 };
 #endif

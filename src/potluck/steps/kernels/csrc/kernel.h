@@ -81,6 +81,7 @@ typedef struct {
     const float *table;
     int width, channels;
     bool stream; /* the result is too large to be worth keeping in the cache */
+    uint8_t split[3][sizeof(float)][LEVELS]; /* the table byte by byte, if `prepare_write` wants it so */
 } OutRow;
 
 typedef enum { ISA_PORTABLE, ISA_AVX2, ISA_AVX512 } Isa;
@@ -102,6 +103,8 @@ typedef struct {
     void (*finish)(void);
     /* Comes before `horizontal`, which must also work if this makes no plan. May be NULL. */
     void (*prepare)(Weights *weights, int channels);
+    /* Comes before `write`. May be NULL. */
+    void (*prepare_write)(OutRow *out);
 } Path;
 
 /* The first start of a cache line at or after `block`. */

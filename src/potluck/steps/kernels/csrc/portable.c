@@ -130,5 +130,5 @@ static bool supported(void)
 }
 
 const Path portable_path = {
-    "portable", ISA_PORTABLE, supported, horizontal, vertical, mirror, write_row, NULL, NULL,
+    "portable", ISA_PORTABLE, supported, horizontal, vertical, mirror, write_row, NULL, NULL, NULL,
 };

@@ -231,6 +231,8 @@ static void run_passes(Run *run)
 {
     if (run->resize_x && run->path->prepare)
         run->path->prepare(&run->x, run->request->channels);
+    if (run->path->prepare_write)
+        run->path->prepare_write(&run->out);
     if (run->resize_x && run->resize_y)
         (run->request->vertical_first ? vertical_then_horizontal : horizontal_then_vertical)(run);
     else if (run->resize_x)
