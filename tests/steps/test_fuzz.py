@@ -104,6 +104,11 @@ def decode(r):
     ]
 
 
+def tensor_greys(r):
+    _, _, (height, width, _) = arguments = image(r)
+    return [*arguments, np.zeros(height * width, np.float32)]
+
+
 ENTRY_POINTS = {
     native.render: render,
     native.rounds_clearly: lambda r: [side(r), side(r), resample(r)],
@@ -113,6 +118,10 @@ ENTRY_POINTS = {
     native.make_grey: image,
     native.fold: lambda r: [*image(r), r.randint(0, 256), r.randrange(256)],
     native.spread: lambda r: [*image(r), r.random() < 0.5],
+    native.tensor_greys: tensor_greys,
+    native.tensor_fade: lambda r: [*image(r), r.choice([r.uniform(0, 3), 1000]), r.uniform(0, 255)],
+    native.tensor_saturate: lambda r: [*image(r), r.choice([r.uniform(0, 3), 1000])],
+    native.tensor_turn_hue: lambda r: [*image(r), r.uniform(-0.5, 0.5)],
     native.can_warp: lambda r: [side(r), side(r), *warping(r)],
     native.warp: lambda r: [*image(r), *warping(r), tuple(r.randbytes(3))],
     native.blur: blur,

@@ -1,19 +1,23 @@
-"""v2's crops, resizes and flips of byte tensors, against torchvision: pixels, types, strides and draws."""
+"""v2's moves of byte tensors, against torchvision: pixels, types, strides and draws."""
 
+import itertools
 import random
 
 import pytest
 import torch
+from PIL import Image
 from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from potluck.steps import kernels
+from potluck.steps import check, kernels, tensor_colour
+from potluck.steps.chances import as_float32
+from potluck.steps.kernels import edits
 from potluck.steps.rows import ROWS, V2
 from tests.support.files import picture
 from tests.support.image_datasets import left_alone, outcome
 from tests.support.parity import assert_same, describe
-from tests.support.random_steps import ERASURES, LEVELS, pick, side
+from tests.support.random_steps import CONTAINERS, ERASURES, LEVELS, pick, side
 from tests.support.stores import fetching
 
 pytestmark = pytest.mark.filterwarnings("ignore:Scale and ratio")
@@ -45,7 +49,9 @@ def storage_of(tensor):
 
 def random_steps(r):
     to_float = [v2.ToDtype(torch.float32, scale=True), pick(LEVELS, V2, r), pick(ERASURES + SKETCHED, V2, r)]
-    moves = [pick(SKETCHED, V2, r) for _ in range(r.randint(1, 3))]
+    moves = [pick(SKETCHED, V2, r) for _ in range(r.randint(1, 4))]
+    if r.random() < 0.3:
+        moves[-2:] = [getattr(v2, r.choice(CONTAINERS).name)(moves[-2:])]
     if r.random() < 0.3:
         moves.insert(r.randint(0, len(moves)), r.choice([v2.ToDtype(torch.uint8, True), v2.ToPureTensor()]))
     return moves + to_float[: r.randint(0, 3)]
@@ -83,6 +89,70 @@ def test_resizes_equal_torchs_on_every_path():
             assert torch.equal(out, expected), (seed, path)
         matched += 1
     assert matched > 130
+
+
+def assert_like_torch(pixels, function, kernel, factor):
+    expected = function(pixels.permute(2, 0, 1), factor).permute(1, 2, 0)
+    for path in kernels.paths():
+        with kernels.forced_path(path):
+            kernel((changed := pixels.clone()).numpy(), pixels.shape, factor)
+        assert torch.equal(changed, expected), (path, function, factor)
+
+
+@pytest.mark.parametrize("stride", [37, pytest.param(1, marks=pytest.mark.slow)])
+def test_colours_equal_torchs_on_every_path(stride):
+    r, pixels = random.Random(0), torch.empty(256, 256, 3, dtype=torch.uint8)
+    pixels[..., 1], pixels[..., 2] = torch.arange(256)[:, None], torch.arange(256)
+    for red in range(0, 256, stride):
+        pixels[..., 0] = red
+        for turn in (r.uniform(-0.5, 0.5), r.choice([-0.5, -1e-9, 0.0, 0.5])):
+            assert_like_torch(pixels, v2.functional.adjust_hue, edits.tensor_turn_hue, turn)
+        for factor in (0.0, r.uniform(0, 2)):
+            assert_like_torch(pixels, v2.functional.adjust_saturation, edits.tensor_saturate, factor)
+
+
+def test_the_contrast_of_an_image_whose_sum_is_rounded():
+    chain = v2.Compose([v2.ToImage(), v2.ColorJitter(contrast=0.9)])
+    assert all(compare(chain, picture(seed, 701, 533).copy, seed).fused for seed in range(3))
+
+
+def test_a_contrast_that_torch_rounds_in_two_ways():
+    """A flat image's mean is one level below its own, so these factors blend to nearly a whole number."""
+    cases = itertools.product(range(20, 256, 9), [as_float32(2 - k * 3e-6) for k in range(1, 9)])
+    unclear = [
+        (level, factor) for level, factor in cases if not tensor_colour._fades_clearly(factor, level - 1)
+    ]
+    assert unclear
+    for seed, (level, factor) in enumerate(unclear[:60]):
+        planar = [v2.RandomGrayscale(1), v2.RandomInvert(1)] * (seed % 2)
+        flat = Image.new("RGB", (9, 7), (256 - level if planar else level,) * 3)
+        chain = v2.Compose([v2.ToImage(), *planar, v2.ColorJitter(contrast=(factor, factor))])
+        assert compare(chain, flat.copy, seed).fused
+
+
+@pytest.mark.parametrize("row", SKETCHED, ids=lambda row: row.name)
+def test_each_step_passes_its_check_on_tensors(row):
+    assert check.matches_on_tensors(getattr(v2, row.name)(**row.examples[0]), row)
+
+
+def test_blends_are_left_to_a_torch_that_rounds_otherwise(monkeypatch):
+    monkeypatch.setattr(tensor_colour, "_adds_as_kernels_do", lambda: False)
+    tally = compare(v2.Compose([v2.ToImage(), v2.ColorJitter(0.4, 0.4, 0.4)]), picture(0).copy)
+    assert left_alone(tally, "moving a tensor's pixels") == 3
+
+
+def test_simclrs_recipe_is_fused_whole_on_tensors(image_folder):
+    jitter = v2.RandomApply([v2.ColorJitter(0.8, 0.8, 0.8, 0.2)], p=0.8)
+    steps = [
+        v2.ToImage(),
+        v2.RandomResizedCrop(31),
+        v2.RandomHorizontalFlip(),
+        jitter,
+        v2.RandomGrayscale(0.2),
+    ]
+    dataset = ImageFolder(image_folder, v2.Compose([*steps, v2.ToDtype(torch.float32, scale=True)]))
+    stats = assert_same(lambda cls: cls(dataset, 5, shuffle=True, num_workers=2)).stats()
+    assert (stats.fused, stats.left_alone) == (48, {})
 
 
 def test_a_weight_on_a_tie_is_left_to_the_library():

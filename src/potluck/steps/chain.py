@@ -71,13 +71,15 @@ def _look_inside(container: Any, choice: containers.Choice | str, depth: int) ->
     if isinstance(choice, str):
         return choice
     moves: dict[int, list[tuple[Any, Move]]] = {}
+    sketched = True
     for step in {id(step): step for step in container.transforms}.values():
         # A container may hold itself.
         for part, verdict in examine([step], depth + 1) if depth < _DEEPEST else [(step, "")]:
             if isinstance(verdict, str) or verdict.move is None:
                 return Mixed(choice)
             moves.setdefault(id(step), []).append((part, verdict.move))
-    return Reading(containers.one_move(choice, moves))
+            sketched &= verdict.sketched and not verdict.may_refuse
+    return Reading(containers.one_move(choice, moves), sketched=sketched)
 
 
 def run_chain(

@@ -106,8 +106,13 @@ def _agree(step: Any, row: Row, seed: int, on_bytes: bool = False) -> bool:
         expected = theirs.adopt(step)(start)
     with _PrivateDraws(seed) as ours:
         reading = read(step := ours.adopt(step), row, on_bytes)
-        if isinstance(reading, str) or pending.add(step, reading) is not None:
+        if isinstance(reading, str):
             return False
+        if pending.add(step, reading) is not None:
+            return on_bytes and row.may_refuse
+        if on_bytes:  # The library would make a result that is a view.
+            expected = (to_float := functional.convert_image_dtype)(expected)
+            pending.add(to_float, Reading(None, to_float.__name__))
         result = pending.finish()
     return ours.states() == theirs.states() and _describe(result) == _describe(expected)
 

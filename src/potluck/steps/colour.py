@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from PIL import ImageEnhance, ImageFilter
 
-from potluck.steps import chances, draws, kernels
+from potluck.steps import chances, draws, kernels, tensor_colour
 from potluck.steps.chances import is_number
 from potluck.steps.geometry import Move, is_range
 from potluck.steps.kernels import Shape, edits
 from potluck.steps.originals import Bypassed, Watch
+from potluck.steps.sketch import Sketch
 from potluck.steps.view import View
 
 PATCHED = "the colour functions of torchvision or Pillow have been patched"
@@ -94,6 +95,18 @@ def sharpen(view: View, factor: float) -> None:
     edits.sharpen(*own_pixels(view), factor)
 
 
+def _either(on_image: Callable[..., None], on_tensor: Callable[..., None]) -> Callable[..., None]:
+    return lambda view, *more: (on_tensor if type(view) is Sketch else on_image)(view, *more)
+
+
+_blend = _either(View.blend, tensor_colour.blend)
+_turn_hue = _either(turn_hue, tensor_colour.turn_hue)
+_make_grey = _either(make_grey, tensor_colour.make_grey)
+_solarize = _either(solarize, tensor_colour.solarize)
+_posterize = _either(posterize, tensor_colour.posterize)
+_invert = _either(invert, tensor_colour.invert)
+
+
 def color_jitter(step: Any) -> Move | str:
     if not is_intact():
         return PATCHED
@@ -114,9 +127,9 @@ def color_jitter(step: Any) -> Move | str:
         factors = {number: draws.between(*bounds) for number, bounds in ranges.items()}
         for number in filter(factors.__contains__, order):
             if number < len(towards):
-                view.blend(towards[number], factors[number])
+                _blend(view, towards[number], factors[number])
             else:
-                turn_hue(view, factors[number])
+                _turn_hue(view, factors[number])
         return None
 
     return move
@@ -141,23 +154,23 @@ def _sometimes(step: Any, operation: Callable[[View], None], by_item: bool = Tru
 
 
 def random_grayscale(step: Any) -> Move | str:
-    return _sometimes(step, make_grey, by_item=False)
+    return _sometimes(step, _make_grey, by_item=False)
 
 
 def random_solarize(step: Any) -> Move | str:
     if not is_number(threshold := step.threshold, -1e6, 1e6):
         return "its threshold is not a plain number"
-    return _sometimes(step, lambda view: solarize(view, threshold))
+    return _sometimes(step, lambda view: _solarize(view, threshold))
 
 
 def random_posterize(step: Any) -> Move | str:
     if type(bits := step.bits) is not int or not 1 <= bits <= 8:
         return "its number of bits is not from 1 to 8"
-    return _sometimes(step, lambda view: posterize(view, bits))
+    return _sometimes(step, lambda view: _posterize(view, bits))
 
 
 def random_invert(step: Any) -> Move | str:
-    return _sometimes(step, invert)
+    return _sometimes(step, _invert)
 
 
 def random_autocontrast(step: Any) -> Move | str:

@@ -27,13 +27,16 @@ class Reading(NamedTuple):
     makes_tensor: bool = False
     erase: Erasure | None = None
     sketched: bool = False  # Whether the move also serves for a tensor of bytes.
+    may_refuse: bool = False  # Such a tensor.
 
 
 def read(step: Any, row: Row, on_tensors: bool = False) -> Reading | str:
     """Or the reason why the kernels can't stand in for the step."""
     if row.move:
         move = row.move(step)
-        return move if isinstance(move, str) else Reading(move, sketched=on_tensors and sketch.suits(step))
+        if isinstance(move, str):
+            return move
+        return Reading(move, sketched=on_tensors and sketch.suits(step), may_refuse=row.may_refuse)
     if row.erase:
         erase = row.erase(step)
         return erase if isinstance(erase, str) else Reading(None, erase=erase)
@@ -68,7 +71,7 @@ class Pending:
 
     def add(self, step: Any, reading: Reading) -> str | None:
         """Take the step on, making its random draws now; or say why not, having done nothing."""
-        move, parameters, makes_tensor, erase, sketched = reading
+        move, parameters, makes_tensor, erase, sketched, _ = reading
         if self._erasures and erase is None:
             return "it follows an erasure"
         if (move is not None or makes_tensor) == bool(self._levels):

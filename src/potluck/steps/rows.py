@@ -24,6 +24,7 @@ class Row:
     parameters: Callable[[Any], Hashable | None] = levels.no_parameters
     makes_tensor: bool = False
     sketched: bool = False  # Whether v2's step also has a kernel for a tensor of bytes.
+    may_refuse: bool = False  # Whether it may turn such a tensor down, which it can't inside a container.
     choose: Callable[[Any], containers.Choice | str] | None = None
     erase: Callable[[Any], erasing.Erasure | str] | None = None
     # Moves that a few draws might miss, each with the library's code for it. They are checked as well.
@@ -60,12 +61,14 @@ ROWS = [
         examples=[{"size": 17}, {"size": 20, "max_size": 23}, {"size": (9, 50), "interpolation": 3}],
         move=geometry.resize,
         sketched=True,
+        may_refuse=True,
     ),
     Row(
         "CenterCrop",
         examples=[{"size": 18}, {"size": (20, 7)}, {"size": 32}],
         move=geometry.center_crop,
         sketched=True,
+        may_refuse=True,
     ),
     Row(
         "RandomCrop",
@@ -77,6 +80,7 @@ ROWS = [
         ],
         move=geometry.random_crop,
         sketched=True,
+        may_refuse=True,
     ),
     Row(
         "Pad",
@@ -100,15 +104,22 @@ ROWS = [
             {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1},
         ],
         move=colour.color_jitter,
+        sketched=True,
     ),
-    Row("RandomGrayscale", examples=_SOMETIMES, move=colour.random_grayscale),
+    Row("RandomGrayscale", examples=_SOMETIMES, move=colour.random_grayscale, sketched=True),
     Row(
         "RandomSolarize",
         examples=[{"threshold": 128}, {"threshold": 77.5, "p": 1.0}],
         move=colour.random_solarize,
+        sketched=True,
     ),
-    Row("RandomPosterize", examples=[{"bits": 2}, {"bits": 5, "p": 1.0}], move=colour.random_posterize),
-    Row("RandomInvert", examples=_SOMETIMES, move=colour.random_invert),
+    Row(
+        "RandomPosterize",
+        examples=[{"bits": 2}, {"bits": 5, "p": 1.0}],
+        move=colour.random_posterize,
+        sketched=True,
+    ),
+    Row("RandomInvert", examples=_SOMETIMES, move=colour.random_invert, sketched=True),
     Row("RandomAutocontrast", examples=_SOMETIMES, move=colour.random_autocontrast),
     Row("RandomEqualize", examples=_SOMETIMES, move=colour.random_equalize),
     Row(

@@ -1,4 +1,4 @@
-"""Crops, resizes and flips of a tensor of bytes, as in v2's recipes that start with `ToImage`.
+"""Moves of a tensor of bytes, as in v2's recipes that start with `ToImage`.
 
 A move only needs sizes to make its draws, so what it does is noted down. If the kernel can give the same
 pixels and strides, the notes go to a view, whose resize then rounds as torch's does. If not, the library runs
@@ -13,17 +13,31 @@ import torch
 from PIL import Image
 
 from potluck.steps import kernels
+from potluck.steps.kernels import Shape
 from potluck.steps.originals import Bypassed
 from potluck.steps.view import View
 
 _FUNCTIONAL = "torchvision.transforms.v2.functional"
 _FILTERS = {kernels.BILINEAR: "bilinear", kernels.BICUBIC: "bicubic"}
 _KERNELS = ("resize", "crop", "center_crop", "resized_crop", "horizontal_flip", "vertical_flip")
-_BYPASSED = Bypassed({(f"{_FUNCTIONAL}._geometry", None): ("interpolate", *(f"{k}_image" for k in _KERNELS))})
+_COLOUR = (
+    "_blend",
+    "_rgb_to_grayscale_image",
+    "_rgb_to_hsv",
+    "_hsv_to_rgb",
+    "invert_image",
+    "to_dtype_image",
+)
+_BYPASSED = Bypassed(
+    {
+        (f"{_FUNCTIONAL}._geometry", None): ("interpolate", *(f"{name}_image" for name in _KERNELS)),
+        (f"{_FUNCTIONAL}._color", None): _COLOUR,
+    }
+)
 
 
 def suits(step: Any) -> bool:
-    """Of a crop, resize or flip of v2. On a tensor, unlike an image, `antialias=None` means none."""
+    """Of a move of v2. On a tensor, unlike an image, `antialias=None` means none."""
     unpadded = getattr(step, "padding", None) is None and not getattr(step, "pad_if_needed", False)
     return unpadded and getattr(step, "antialias", True) is True and _BYPASSED.intact()
 
@@ -53,7 +67,7 @@ class NeedsPadding(Exception):
 class Sketch:
     """Takes a view's place for moves that `suits` allows."""
 
-    channels = 3
+    channels, has_transparency = 3, False
 
     def __init__(self, height: int, width: int, layout: str) -> None:
         self.height, self.width, self.layout = height, width, layout
@@ -92,6 +106,17 @@ class Sketch:
         self._note(
             lambda view: view.flip(horizontally), "horizontal_flip" if horizontally else "vertical_flip"
         )
+
+    def recolour(
+        self, kernel: Callable[[memoryview, Shape], None], function: str, *arguments: object
+    ) -> None:
+        """`kernel` does in place what the library's `function` does to a copy."""
+        self.is_copy, self._has_gaps, shape = True, False, (self.height, self.width, 3)
+        self._note(lambda view: kernel(view.carry_out(), shape), function, *arguments)
+
+    def repeat_one_plane(self) -> None:
+        """The library's result is a view whose three channels are the same memory."""
+        self.is_copy, self.layout = False, "planar"
 
     def pad(self, *_: object) -> None:
         """Only `CenterCrop` asks, and before it has done anything else."""

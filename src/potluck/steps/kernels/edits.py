@@ -42,6 +42,26 @@ def spread(pixels: Buffer, shape: Shape, equalize: bool) -> None:
     _native.spread(kernels._path, pixels, shape, equalize)
 
 
+def tensor_greys(pixels: Buffer, shape: Shape, greys: Buffer) -> None:
+    """Write v2's whole grey level of each RGB pixel as a float32. Changes no pixel."""
+    _native.tensor_greys(kernels._path, pixels, shape, greys)
+
+
+def tensor_fade(pixels: Buffer, shape: Shape, factor: float, dull: float) -> None:
+    """v2's blend of an RGB tensor with one level."""
+    _native.tensor_fade(kernels._path, pixels, shape, factor, dull)
+
+
+def tensor_saturate(pixels: Buffer, shape: Shape, factor: float) -> None:
+    """v2's `adjust_saturation` of an RGB tensor."""
+    _native.tensor_saturate(kernels._path, pixels, shape, factor)
+
+
+def tensor_turn_hue(pixels: Buffer, shape: Shape, turn: float) -> None:
+    """v2's `adjust_hue` of an RGB tensor."""
+    _native.tensor_turn_hue(kernels._path, pixels, shape, turn)
+
+
 def can_warp(height: int, width: int, matrix: Sequence[float], resample: int) -> bool:
     """Not if a coordinate passes 32,000, nor with `NEAREST` if the matrix only scales or shifts by parts."""
     return _native.can_warp(height, width, matrix, resample)

@@ -71,6 +71,13 @@ bool sharpen(Isa isa, Pixels image, float factor);
 /* hue.c */
 bool turn_hue(Isa isa, Pixels image, uint8_t turn);
 
+/* tensor_colour.c. Each takes three channels. A factor is from 0 to MAX_BLEND_FACTOR, a dull level from 0 to
+ * 255 and a turn from -0.5 to 0.5. */
+bool tensor_greys(Isa isa, Pixels image, float *greys);
+bool tensor_fade(Isa isa, Pixels image, double factor, float dull);
+bool tensor_saturate(Isa isa, Pixels image, double factor);
+bool tensor_turn_hue(Isa isa, Pixels image, float turn);
+
 /* tones.c */
 bool make_grey(Isa isa, Pixels image);
 /* Levels below `threshold`, which is 0 to 256, keep the bits of `mask`. The others are inverted. */

@@ -47,7 +47,7 @@ static bool begin(Call *call)
         return done ? Py_NewRef(Py_None) : checked ? PyErr_NoMemory() : NULL;                               \
     } while (0)
 
-static bool check_factor(float factor)
+static bool check_factor(double factor)
 {
     return (factor >= 0 && factor <= MAX_BLEND_FACTOR) ||
            REFUSE("A blend takes a factor from 0 to %d.", MAX_BLEND_FACTOR);
@@ -121,6 +121,60 @@ static PyObject *py_spread(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, CALL_FORMAT "p:spread", CALL_FIELDS(call), &equalize))
         return NULL;
     FINISH(call, begin(&call), spread(call.isa, call.image, equalize));
+}
+
+static bool begin_rgb(Call *call)
+{
+    return begin(call) && (call->image.channels == 3 || REFUSE("The kernel takes pixels of 3 channels."));
+}
+
+static PyObject *py_tensor_greys(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Call call = {0};
+    PyObject *object;
+    Py_buffer greys = {0};
+    if (!PyArg_ParseTuple(args, CALL_FORMAT "O:tensor_greys", CALL_FIELDS(call), &object))
+        return NULL;
+    bool checked = begin_rgb(&call) && get_buffer("greys", object, true, call.view.len / 3, sizeof(float), &greys);
+    if (checked) {
+        Py_BEGIN_ALLOW_THREADS
+        tensor_greys(call.isa, call.image, greys.buf);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&call.view);
+    PyBuffer_Release(&greys);
+    return checked ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_tensor_fade(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Call call = {0};
+    double factor, dull;
+    if (!PyArg_ParseTuple(args, CALL_FORMAT "dd:tensor_fade", CALL_FIELDS(call), &factor, &dull))
+        return NULL;
+    FINISH(call,
+           begin_rgb(&call) && check_factor(factor) &&
+               ((dull >= 0 && dull <= 255) || REFUSE("The dull level must be from 0 to 255.")),
+           tensor_fade(call.isa, call.image, factor, (float)dull));
+}
+
+static PyObject *py_tensor_saturate(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Call call = {0};
+    double factor;
+    if (!PyArg_ParseTuple(args, CALL_FORMAT "d:tensor_saturate", CALL_FIELDS(call), &factor))
+        return NULL;
+    FINISH(call, begin_rgb(&call) && check_factor(factor), tensor_saturate(call.isa, call.image, factor));
+}
+
+static PyObject *py_tensor_turn_hue(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Call call = {0};
+    double turn;
+    if (!PyArg_ParseTuple(args, CALL_FORMAT "d:tensor_turn_hue", CALL_FIELDS(call), &turn))
+        return NULL;
+    FINISH(call, begin_rgb(&call) && ((turn >= -0.5 && turn <= 0.5) || REFUSE("A turn is from -0.5 to 0.5.")),
+           tensor_turn_hue(call.isa, call.image, (float)turn));
 }
 
 #define WARP_FORMAT "(dddddd)i"
@@ -218,6 +272,10 @@ PyMethodDef edit_methods[] = {
     {"make_grey", py_make_grey, METH_VARARGS, "The name of a path, and the arguments of edits.make_grey."},
     {"fold", py_fold, METH_VARARGS, "The name of a path, and the arguments of edits.fold."},
     {"spread", py_spread, METH_VARARGS, "The name of a path, and the arguments of edits.spread."},
+    {"tensor_greys", py_tensor_greys, METH_VARARGS, "The name of a path, and see edits.tensor_greys."},
+    {"tensor_fade", py_tensor_fade, METH_VARARGS, "The name of a path, and see edits.tensor_fade."},
+    {"tensor_saturate", py_tensor_saturate, METH_VARARGS, "The name of a path, and see edits.tensor_saturate."},
+    {"tensor_turn_hue", py_tensor_turn_hue, METH_VARARGS, "The name of a path, and see edits.tensor_turn_hue."},
     {"can_warp", py_can_warp, METH_VARARGS, "See edits.can_warp."},
     {"warp", py_warp, METH_VARARGS, "The name of a path, and the arguments of edits.warp."},
     {"blur", py_blur, METH_VARARGS, "The name of a path, and the arguments of edits.blur."},
