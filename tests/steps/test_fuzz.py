@@ -41,8 +41,8 @@ def resample(r):
     return r.choice([kernels.BILINEAR, kernels.BICUBIC]) + r.choice([0, kernels.LIKE_TORCH])
 
 
-def image(r):
-    shape = (side(r), side(r), r.choice([1, 3]))
+def image(r, channels=(1, 3)):
+    shape = (side(r), side(r), r.choice(channels))
     return [PATH, noise(r, math.prod(shape)), shape]
 
 
@@ -105,7 +105,7 @@ def decode(r):
 
 
 def tensor_greys(r):
-    _, _, (height, width, _) = arguments = image(r)
+    _, _, (height, width, _) = arguments = image(r, [3])
     return [*arguments, np.zeros(height * width, np.float32)]
 
 
@@ -119,9 +119,9 @@ ENTRY_POINTS = {
     native.fold: lambda r: [*image(r), r.randint(0, 256), r.randrange(256)],
     native.spread: lambda r: [*image(r), r.random() < 0.5],
     native.tensor_greys: tensor_greys,
-    native.tensor_fade: lambda r: [*image(r), r.choice([r.uniform(0, 3), 1000]), r.uniform(0, 255)],
-    native.tensor_saturate: lambda r: [*image(r), r.choice([r.uniform(0, 3), 1000])],
-    native.tensor_turn_hue: lambda r: [*image(r), r.uniform(-0.5, 0.5)],
+    native.tensor_fade: lambda r: [*image(r, [3]), r.choice([r.uniform(0, 3), 1000]), r.uniform(0, 255)],
+    native.tensor_saturate: lambda r: [*image(r, [3]), r.choice([r.uniform(0, 3), 1000])],
+    native.tensor_turn_hue: lambda r: [*image(r, [3]), r.uniform(-0.5, 0.5)],
     native.can_warp: lambda r: [side(r), side(r), *warping(r)],
     native.warp: lambda r: [*image(r), *warping(r), tuple(r.randbytes(3))],
     native.blur: blur,

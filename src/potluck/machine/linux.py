@@ -109,7 +109,13 @@ def keep_freed_memory() -> None:
 
 def bytes_at(address: int, size: int) -> memoryview:
     """A writable view of memory that the caller keeps alive."""
-    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
+    return memoryview(_array_type(size.bit_length()).from_address(address)).cast("B")[:size]
+
+
+@functools.cache
+def _array_type(bits: int) -> Any:
+    """A class for each size would cost as much as copying a photo."""
+    return ctypes.c_ubyte * (1 << bits)
 
 
 class Mapping:

@@ -97,10 +97,10 @@ def _by_simplejpeg(content: bytes, mode: str, size: tuple[int, int], out: NDArra
 def _agrees_with_pillow(decoder: _Decoder) -> bool:
     """Pillow may be built on another JPEG library, whose pixels differ."""
     try:
-        samples = _samples()
+        files = samples()
     except OSError:  # This Pillow has no JPEG support, and will say so itself.
         return False
-    for content, mode, expected in samples:
+    for content, mode, expected in files:
         out = _room_for(mode, _SAMPLE_SIZE)
         if not decoder(content, mode, _SAMPLE_SIZE, out) or out.tobytes() != expected:
             return False
@@ -108,7 +108,7 @@ def _agrees_with_pillow(decoder: _Decoder) -> bool:
 
 
 @functools.cache
-def _samples() -> list[tuple[bytes, str, bytes]]:
+def samples() -> list[tuple[bytes, str, bytes]]:
     """A file of each ordinary kind, with its mode and Pillow's pixels."""
     kinds = [("RGB", name) for name in _LUMA_SAMPLINGS.values()] + [("L", "4:4:4")]
     fetch, current.fetch = current.fetch, None

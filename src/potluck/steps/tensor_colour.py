@@ -50,34 +50,42 @@ def blend(sketch: Sketch, towards: int, factor: float) -> None:
     sketch.fits &= _adds_as_kernels_do()
     layout = sketch.layout
     if towards == kernels.TOWARDS_BLACK:
-        sketch.recolour(lambda *pixels: edits.tensor_fade(*pixels, factor, 0), "adjust_brightness", factor)
+        sketch.recolour(
+            lambda data, shape: edits.tensor_fade(data, shape, factor, 0), "adjust_brightness", factor
+        )
     elif towards == kernels.TOWARDS_MEAN_GREY:
-        sketch.recolour(lambda *pixels: _change_contrast(*pixels, factor, layout), "adjust_contrast", factor)
+        sketch.recolour(
+            lambda data, shape: _change_contrast(data, shape, factor, layout), "adjust_contrast", factor
+        )
     else:
-        sketch.recolour(lambda *pixels: edits.tensor_saturate(*pixels, factor), "adjust_saturation", factor)
+        sketch.recolour(
+            lambda data, shape: edits.tensor_saturate(data, shape, factor), "adjust_saturation", factor
+        )
 
 
 def turn_hue(sketch: Sketch, factor: float) -> None:
-    sketch.recolour(lambda *pixels: edits.tensor_turn_hue(*pixels, factor), "adjust_hue", factor)
+    sketch.recolour(lambda data, shape: edits.tensor_turn_hue(data, shape, factor), "adjust_hue", factor)
     sketch.layout = "planar"
 
 
 def make_grey(sketch: Sketch) -> None:
     sketch.fits &= _adds_as_kernels_do()
-    sketch.recolour(lambda *pixels: edits.tensor_saturate(*pixels, 0), "rgb_to_grayscale", 3)
+    sketch.recolour(lambda data, shape: edits.tensor_saturate(data, shape, 0), "rgb_to_grayscale", 3)
     sketch.repeat_one_plane()
 
 
 def solarize(sketch: Sketch, threshold: float) -> None:
     sketch.fits &= 0 <= threshold <= 255
     first = math.ceil(as_float32(threshold))
-    sketch.recolour(lambda *pixels: edits.fold(*pixels, first, 255), "solarize", threshold)
+    sketch.recolour(lambda data, shape: edits.fold(data, shape, first, 255), "solarize", threshold)
 
 
 def posterize(sketch: Sketch, bits: int) -> None:
     if bits < 8:
-        sketch.recolour(lambda *pixels: edits.fold(*pixels, 256, 256 - (256 >> bits)), "posterize", bits)
+        sketch.recolour(
+            lambda data, shape: edits.fold(data, shape, 256, 256 - (256 >> bits)), "posterize", bits
+        )
 
 
 def invert(sketch: Sketch) -> None:
-    sketch.recolour(lambda *pixels: edits.fold(*pixels, 0, 255), "invert")
+    sketch.recolour(lambda data, shape: edits.fold(data, shape, 0, 255), "invert")

@@ -1,5 +1,6 @@
 """Decoders that are torch operators, from a tensor of bytes and some numbers to a tensor of pixels."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,9 @@ def is_unobserved() -> bool:
 
 
 class Operator:
-    def __init__(self, name: str, build: str) -> None:
+    def __init__(self, name: str, build: str, quick: Callable[..., Any] = lambda *_: None) -> None:
+        """`quick` is as for a `Call`, with the operator and the flags before the bytes."""
+        self._quick = quick
         layout = (media.is_whole_image, arrays.pack_tensor, arrays.unpack_tensor)
         self.decoder = Decoder(name, build, media.image_refusal, *layout)
         self._by_mode = {mode: Decoder(name, build, partial(_refusal, mode), *layout) for mode in _MODES}
@@ -42,7 +45,8 @@ class Operator:
         def decode(content: bytes) -> Any:
             return operator(torch.frombuffer(bytearray(content), dtype=torch.uint8), *flags)
 
-        return Call(fetch, self._by_mode.get(flags[0], self.decoder), flags, own, decode)
+        decoder = self._by_mode.get(flags[0], self.decoder)
+        return Call(fetch, decoder, flags, own, decode, partial(self._quick, operator, flags))
 
 
 def _refusal(mode: int, head: bytes, size: int) -> str | None:

@@ -84,6 +84,7 @@ class Call:
     """`flags` is all besides the bytes that decides the result, and is known by its `repr`.
 
     `own` makes the caller's own call. `decode` makes the same of the given bytes; it may raise or give None.
+    `quick` is tried before either, and gives None for the bytes that it leaves to them.
     """
 
     def __init__(
@@ -93,10 +94,12 @@ class Call:
         flags: object,
         own: Callable[[], Any],
         decode: Callable[[bytes], Any],
+        quick: Callable[[bytes], Any] = lambda _: None,
     ) -> None:
         assert fetch.store is not None
         self._store: Store = fetch.store
         self._fetch, self._decoder, self._own, self._decode = fetch, decoder, own, decode
+        self._quick = quick
         self._recipe = f"{decoder.name} {decoder.build} {flags!r}"
 
     def of_path(self, path: str) -> Any:
@@ -177,7 +180,8 @@ class Call:
         try:
             wanted = self._store.would_take(source.key, self._room(source))
             began = time.thread_time() if self._fetch.surveyor.times(self._decoder.node) else None
-            value = self._attempt(source.content) if wanted else self._own()
+            if (value := self._quick(source.content)) is None:
+                value = self._attempt(source.content) if wanted else self._own()
             cost_s = None if began is None else time.thread_time() - began
             parts = None if value is None else self._decoder.pack(value)
             if wanted and parts:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.jit._builtins import _register_builtin
 
+from potluck.seams.decoders import tensor_jpeg
 from potluck.seams.decoders.operators import Operator, is_unobserved
 from potluck.seams.decoders.pooling import build_of
 from potluck.seams.fetch import Fetch
@@ -42,9 +43,9 @@ def install(module: Any) -> bool:
     if not all(type(packet) is torch._ops.OpOverloadPacket for packet in packets.values()):
         return False
     build = build_of(module, sys.modules["torchvision"].__version__, torch.__version__)
-    seam = _Seam(module, Operator("torchvision.io.decode_image", build))
+    seam = _Seam(module, Operator("torchvision.io.decode_image", build, tensor_jpeg.decode))
     for name in _BY_FORMAT:
-        _patch(packets[name], Operator(f"torchvision.io.{name}", build))
+        _patch(packets[name], Operator(f"torchvision.io.{name}", build, tensor_jpeg.decode))
     _patch(packets["decode_image"], seam.decode_image)
     _patch(packets["read_file"], seam.read_file)
     return True

@@ -102,27 +102,40 @@ LOOP bool tensor_saturate_loop(Pixels image, double factor)
 
 BUILD_FOR_EACH_ISA(tensor_saturate, (Pixels image, double factor), (image, factor))
 
+/* Nested choices become branches, which the compiler doesn't vectorise. */
+LOOP float choose(bool condition, float yes, float no)
+{
+    union {
+        float value;
+        int32_t bits;
+    } a = {yes}, b = {no};
+    a.bits = b.bits ^ ((a.bits ^ b.bits) & -(int32_t)condition);
+    return a.value;
+}
+
 LOOP void turn_planes(Planes *planes, size_t count, float turn)
 {
     const float to_unit = (float)(1.0 / 255.0), to_level = (float)(256.0 - 1e-3);
     for (size_t i = 0; i < count; i++) {
         float r = planes->red[i] * to_unit, g = planes->green[i] * to_unit, b = planes->blue[i] * to_unit;
         float high = larger(r, larger(g, b)), range = high - smaller(r, smaller(g, b));
-        float depth = range / (range > 0.0f ? high : 1.0f), span = range > 0.0f ? range : 1.0f;
-        float behind = (high - (r == high ? b : g == high ? r : g)) / span;
-        float ahead = (high - (r == high ? g : g == high ? b : r)) / span;
-        float hue = (behind + (r == high ? 0.0f : g == high ? 2.0f : 4.0f) - ahead) * (float)(1.0 / 6.0) + 1.0f;
+        float depth = range / choose(range > 0.0f, high, 1.0f), span = choose(range > 0.0f, range, 1.0f);
+        float behind = (high - choose(r == high, b, choose(g == high, r, g))) / span;
+        float ahead = (high - choose(r == high, g, choose(g == high, b, r))) / span;
+        float primary = choose(r == high, 0.0f, choose(g == high, 2.0f, 4.0f));
+        float hue = (behind + primary - ahead) * (float)(1.0 / 6.0) + 1.0f;
         hue = hue - whole(hue) + turn;
-        hue = hue < 0.0f ? hue + 1.0f : hue - whole(hue);
+        hue -= choose(hue < 0.0f, -1.0f, whole(hue));
 
-        float sixth = whole(hue * 6.0f), drop = depth * (hue * 6.0f - sixth);
-        float low = (1.0f - depth) * high, falling = (1.0f - drop) * high;
-        float rising = (drop + (1.0f - depth)) * high;
-        sixth = sixth == 6.0f ? 0.0f : sixth;
-        r = sixth == 1.0f ? falling : sixth == 4.0f ? rising : fabsf(sixth - 2.5f) < 1.0f ? low : high;
-        g = sixth == 3.0f ? falling : sixth == 0.0f ? rising : sixth > 3.0f ? low : high;
-        b = sixth == 5.0f ? falling : sixth == 2.0f ? rising : sixth < 2.0f ? low : high;
-        planes->red[i] = r * to_level, planes->green[i] = g * to_level, planes->blue[i] = b * to_level;
+        int32_t sixth = (int32_t)(hue * 6.0f); /* A 6 stands for 0. */
+        float drop = depth * (hue * 6.0f - (float)sixth), low = 1.0f - depth;
+        float middle = choose(sixth & 1, 1.0f - drop, drop + low) * high;
+        float first = choose(sixth & 1, middle, high), second = choose(sixth & 1, high, middle);
+        bool early = (sixth & 6) == 2, late = (sixth & 6) == 4;
+        low *= high;
+        planes->red[i] = choose(early, low, choose(late, second, first)) * to_level;
+        planes->green[i] = choose(early, first, choose(late, low, second)) * to_level;
+        planes->blue[i] = choose(early, second, choose(late, first, low)) * to_level;
     }
 }
 
