@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.soak_jobs import Job, descendants, is_alive, send
 from benchmarks.soak_memory import shared_files
-from benchmarks.soak_report import Record
+from benchmarks.soak_report import SHARING_S, Record
 from potluck.client.home import Home
 from potluck.client.link import Link
 from potluck.protocol import messages as m
@@ -110,16 +110,23 @@ def _watch_pool(inode: int | None, since: float, record: Record) -> Steps:
 
 def _watch_sharing(home: Home, dead: psutil.Process, jobs: list[Job], since: float, record: Record) -> Steps:
     """Until values are reused from a new pool, and every job that has not been hurt since is using it."""
-    statuses = _statuses(home)
+    statuses, last = _statuses(home), "the first reuse"
 
     def all_share() -> bool:
+        nonlocal last
         if (status := next(statuses)) is None or status.server_pid == dead.pid or not status.reused:
             return False
         using = {job.pid for job in status.jobs if job.decoded or job.reused}
         excused = [job for job in jobs if job.is_leaving or job.was_victim(since, math.inf)]
-        return all(job.process.pid in using or job in excused for job in jobs)
+        late = [job for job in jobs if job.process.pid not in using and job not in excused]
+        for job in late:
+            joined = any(other.pid == job.process.pid for other in status.jobs)
+            last = f"{job.course}, {'joined' if joined else 'not joined'}, at its batch {job.batches}"
+        return not late
 
-    record.sharing_s.append((yield from until(all_share, since)))
+    record.sharing_s.append(took_s := (yield from until(all_share, since)))
+    if took_s > SHARING_S / 2:
+        record.late.append(f"sharing took {took_s:.1f} s, and waited last for {last}")
 
 
 def _statuses(home: Home) -> Iterator[m.Status | None]:

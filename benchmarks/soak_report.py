@@ -26,6 +26,7 @@ class Record:
     failures: list[str] = field(default_factory=list)
     stalls: list[tuple[float, str]] = field(default_factory=list)  # Each longer than those before it.
     sharing_s: list[float] = field(default_factory=list)
+    late: list[str] = field(default_factory=list)  # What the slowest of those waited for.
     pool_returned_s: list[float] = field(default_factory=list)
     workers_gone_s: list[float] = field(default_factory=list)
     interrupted_s: list[float] = field(default_factory=list)
@@ -47,7 +48,7 @@ def show(record: Record, minutes: float) -> bool:
     verdicts = list(_verdicts(record, minutes))
     for text, met in verdicts:
         print(f"{text}: {'not measured' if met is None else 'met' if met else 'MISSED'}")
-    for line in [*record.wrong[:10], *record.failures[:10], *record.leftovers[:10]]:
+    for line in [*record.wrong[:10], *record.failures[:10], *record.leftovers[:10], *record.late[:10]]:
         print(f"  {line}")
     return all(met is not False for _, met in verdicts)
 
