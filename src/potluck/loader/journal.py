@@ -24,7 +24,7 @@ from potluck.steps.tally import Note, Tally, Timing
 _RECENT_S, _RECENT_MOMENTS = 5.0, 64
 _SPACING_S = 0.2
 # The kernel counts idle time in hundredths of a second, and is slow to list it for many CPUs.
-_READING_S = max(0.1, (os.cpu_count() or 1) / 100)
+_READING_S = max(0.2, (os.cpu_count() or 1) / 100)
 _TELLING_S = 2.0  # Later epochs are judged by themselves once one is over, or they have lasted this long.
 _LARGEST = 1 << 60
 

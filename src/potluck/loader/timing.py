@@ -10,8 +10,8 @@ from potluck.seams.fetch import Fetch
 from potluck.steps.tally import Timing
 
 # About what timing costs, with its report. Quick batches go untimed, so that it takes one part in `_RARITY`.
-_BATCH_S, _SAMPLE_S = 40e-6, 0.2e-6
-_RARITY = 400
+_BATCH_S, _SAMPLE_S = 120e-6, 0.2e-6
+_RARITY = 300
 
 
 class Clock:
