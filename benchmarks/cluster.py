@@ -21,6 +21,8 @@ from benchmarks.common import Files, describe_machine, distinct_files, parser
 
 NODE_CPUS = 4
 WINDOW_S = 8
+WAIT_S, SHORT_WAIT_S = 0.05, 0.01  # For each file. With the second, actors start late in the epoch.
+NOTICED_S = 45  # By when Ray knows that a node has gone.
 NODE_CORES = 32  # Of the node in the calculation.
 
 Totals = dict[str, float]
@@ -36,6 +38,10 @@ class Job:
     def totals(self) -> Totals | None:
         lines = self._log.read_text().split("\n")[:-1]
         return json.loads(lines[-1]) if lines else None
+
+    def unaided_s(self) -> float:
+        rows = map(json.loads, self._log.read_text().splitlines())
+        return max(totals["elapsed_s"] for totals in rows if not totals["remote_samples"])
 
     def until(self, condition: Callable[[Totals], bool]) -> Totals:
         deadline = time.monotonic() + 240
@@ -76,11 +82,13 @@ def compare(title: str, fewer: list[float], more: list[float]) -> None:
 
 
 def scaling(files: Files, repeats: int) -> None:
-    slow = ("--wait", 0.05)
+    slow = ("--wait", WAIT_S)
     with machines.ray_cluster([0, NODE_CPUS, NODE_CPUS], POTLUCK_MEMORY="200MB") as (trainer, _, second):
         with job(trainer, files, *slow, "--cluster", "auto") as helped:
             two = helped.rates(1, 2 * NODE_CPUS, repeats)
-            second.close()
+        second.close()
+        time.sleep(NOTICED_S)
+        with job(trainer, files, *slow, "--cluster", "auto") as helped:
             one = helped.rates(1, NODE_CPUS, repeats)
         compare("One local worker, with one other node and with two", one, two)
         with job(trainer, files, *slow, "--cap", NODE_CPUS) as alone:
@@ -91,18 +99,26 @@ def scaling(files: Files, repeats: int) -> None:
 
 
 def sharing(files: Files, _: int) -> None:
+    for wait_s in (WAIT_S, SHORT_WAIT_S):
+        share_an_epoch(files, wait_s)
+
+
+def share_an_epoch(files: Files, wait_s: float) -> None:
     with contextlib.ExitStack() as stack:
         memory = f"{files.decoded_bytes * 2 // 3}B"
         trainer, *_ = cluster = stack.enter_context(machines.ray_cluster([0, 3, 3], POTLUCK_MEMORY=memory))
-        options = ("--wait", 0.01, "--cluster", "auto", "--epochs", 1, "--seed")
+        options = ("--wait", wait_s, "--cluster", "auto", "--epochs", 1, "--seed")
         jobs = [stack.enter_context(job(trainer, files, *options, seed)) for seed in range(3)]
         if any(each.process.wait() for each in jobs):
             raise SystemExit("A job has failed.")
         decodes = [machine.status().decoded for machine in cluster]
         remote = statistics.mean(each.totals()["remote_samples"] / files.count for each in jobs)
+        epoch_s = statistics.mean(each.totals()["elapsed_s"] for each in jobs)
+        unaided_s = statistics.mean(each.unaided_s() for each in jobs)
         print(
-            f"Three jobs, one epoch: {sum(decodes) / files.count:.3f} decodes a file, target 1.2; "
-            f"by machine {decodes}; {remote:.0%} of the samples were remote",
+            f"Three jobs, waits of {wait_s * 1e3:.0f} ms: {sum(decodes) / files.count:.3f} decodes a file, "
+            f"target 1.2; by machine {decodes}; {remote:.0%} of the samples were remote, "
+            f"and none in the first {unaided_s:.0f} s of {epoch_s:.0f}",
             flush=True,
         )
 
