@@ -226,3 +226,15 @@ def test_a_state_saved_alone_resumes_with_a_cluster():
     list(itertools.islice(batches, 5))
     (helped := loader_of(part, "auto", sampler=Repeating())).load_state_dict(alone.state_dict())
     assert describe(list(helped)) == describe(list(batches))
+
+
+def test_a_loaded_state_outlasts_a_cluster_that_fails_its_checks(monkeypatch):
+    batches = iter(first := loader_of(Rows(), None, shuffle=True))
+    next(batches)
+    state = first.state_dict()
+    (second := loader_of(Rows(), "auto", shuffle=True)).load_state_dict(state)
+    answers = iter([e.Checked(0, ["It lacks a file."]), e.Checked(1, [])])
+    monkeypatch.setattr(StandIn, "await_checks", lambda _: next(answers))
+    with pytest.raises(RuntimeError, match="no node that can help"):
+        iter(second)
+    assert describe(list(second)) == describe(list(batches))

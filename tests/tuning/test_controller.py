@@ -225,6 +225,13 @@ def test_eight_ranks_with_big_batches_keep_to_one_byte_budget():
     assert all(job.controller.workers >= 3 for job in jobs)
 
 
+@pytest.mark.parametrize(("batch_bytes", "least", "most"), [(MB, 128, math.inf), (500 * MB, 0, 8)])
+def test_the_depth_to_spare_for_a_cluster_fits_in_memory(batch_bytes, least, most):
+    machine, job = started(2, Work(0.1, step_s=0.01, batch_bytes=batch_bytes), memory=16 * GB)
+    machine.run(20)
+    assert least <= job.controller.spare_depth <= most
+
+
 @pytest.mark.parametrize(("largest", "recycles"), [(170 * MB, False), (600 * MB, True)])
 def test_a_worker_that_only_catches_up_has_no_other_replaced(largest, recycles):
     footprints, sizes = Footprints(), [10 * MB, 90 * MB, *[170 * MB] * 60]

@@ -61,6 +61,7 @@ class Controller:
         """`prefetch` is also the least that it chooses, memory permitting."""
         self.workers, self.prefetch = workers, prefetch
         self.footprints = Footprints()
+        self.spare_depth = math.inf  # Batches beyond `depth` that would fit in memory.
         self.start_s = 0.0  # What it costs to start a worker.
         self.epoch_batches: int | None = None  # If known.
         self.restarts = False  # Whether each epoch starts its own workers.
@@ -111,7 +112,9 @@ class Controller:
         elif len(self._window.efforts) > 8 * MOST_DEPTH and self._since is None:
             self._window = Window()  # A worker's start is taking very long.
         self._resize(max(1, min(self.workers, limits.workers, self._affordable(now, limits.memory))))
-        self.prefetch = min(self._wanted_prefetch, self._fitting_prefetch(now, limits.memory))
+        fitting = self._fitting_prefetch(now, limits.memory)
+        self.prefetch = int(min(self._wanted_prefetch, fitting))
+        self.spare_depth = self.workers * (fitting - self.prefetch)
 
     def to_recycle(self, staying: Collection[int], limits: Limits) -> list[int]:
         """The workers to replace. It allows for a full queue, which is what a pause of the trainer brings."""
@@ -236,8 +239,8 @@ class Controller:
             else self.workers
         )
 
-    def _fitting_prefetch(self, now: float, memory: float) -> int:
+    def _fitting_prefetch(self, now: float, memory: float) -> float:
         if not (each := self.workers * (self._batch_bytes + self.footprints.growth)):
-            return self._wanted_prefetch
+            return math.inf
         left = memory - self.workers * self.footprints.size(now) - _IN_USE * self._batch_bytes - each
-        return int(max(1, min(left / each, 2 + _MOST_IN_FLIGHT * memory / each, MOST_DEPTH)))
+        return max(1, min(left / each, 2 + _MOST_IN_FLIGHT * memory / each, MOST_DEPTH))

@@ -1,5 +1,6 @@
 """Iterating with `cluster`: as under `"auto"`, but tasks reach the board by way of the other nodes."""
 
+import copy
 import math
 import pickle
 import time
@@ -33,7 +34,13 @@ class ClusterIterator(AutoIterator):
         self._losses = self._cluster.losses
         self._batch_s = 0.0  # The longest of late.
         self._kit: Descriptor | None = None
-        super().__init__(loader, account)
+        resumption, seed = account.resumption, copy.copy(account.seed)
+        try:
+            super().__init__(loader, account)
+        except BaseException:
+            if resumption is not None:  # The check comes after the epoch has taken it.
+                account.resumption, account.seed, account.progress = resumption, seed, None
+            raise
 
     def _fill_crew(self, brief: Brief) -> None:
         arrays: list[Any] = []
@@ -108,7 +115,7 @@ class ClusterIterator(AutoIterator):
         super()._tend()
 
     def _most_in_flight(self) -> int:
-        return super()._most_in_flight() + self._cluster.status.depth
+        return super()._most_in_flight() + int(min(self._cluster.status.depth, self._controller.spare_depth))
 
     def _put_up(self, post: Post, indices: Any) -> None:
         if self._cluster.status.actors and self._has_cluster and (names := self._names(indices)):
