@@ -14,6 +14,7 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
+from torchvision import datasets, transforms
 
 import potluck
 from potluck.client import control
@@ -59,7 +60,7 @@ class StandIn:
                 samples = self._maker.make(errand.task, places, Tally())
         except KeyError:
             return []
-        return [e.Part("n", "n", freight.packed((samples, len(samples), Tally())))]
+        return [e.Part("n", "n", freight.packed((samples, len(samples), Tally(decoded=len(samples)))))]
 
     def _put_up(self, pieces):
         with (
@@ -137,6 +138,14 @@ def test_overlapping_epochs_each_keep_their_own_dataset(kind, how, home):
         return loader, seen + list(zip(loader, first, strict=False))
 
     assert_as_alone(story)
+
+
+def test_decodes_on_a_node_count_for_the_job_and_not_for_this_machine(home, image_folder):
+    photos = datasets.ImageFolder(image_folder, transforms.PILToTensor())
+    list(loader := loader_of(photos, "auto", share="exact", collate_fn=len))
+    stats = loader.stats()
+    assert stats.remote_samples
+    assert 0 < control.status(home).decoded <= stats.decoded - stats.remote_samples
 
 
 def test_the_errands_of_a_relay_that_dies_are_made_here(monkeypatch, caplog):

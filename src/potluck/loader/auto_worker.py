@@ -35,6 +35,7 @@ class _AutoWorker(Worker):
         self._stopwatch, self._scales = Stopwatch(), Scales()
         self._cold = True
         self._intake: Intake | None = None
+        self._elsewhere: Tally | None = None  # Kept from this machine's server, since the nodes tell theirs.
 
     def _serve(self) -> None:
         self._set_up()
@@ -56,12 +57,12 @@ class _AutoWorker(Worker):
             self._inbox.get()
 
     def _answer_post(self, post: Post) -> None:
-        tally = Tally()
         if post.parts and self._start_error is None:
             self._intake = self._intake or Intake(self._brief.dataset, self._brief.recipe.batched)
-            self._fetcher.brought = self._intake.admit(post.task.indices, post.parts, tally)
-        self._answer(post.task, tally)
-        self._fetcher.brought = {}
+            self._elsewhere = Tally()
+            self._fetcher.brought = self._intake.admit(post.task.indices, post.parts, self._elsewhere)
+        self._answer(post.task, Tally())
+        self._fetcher.brought, self._elsewhere = {}, None
 
     def _next_post(self) -> Post | None:
         """None once it is retired or the loader has gone."""
@@ -89,6 +90,9 @@ class _AutoWorker(Worker):
         return post
 
     def _hand_in(self, answer: Answer, files: list[Descriptor]) -> None:
+        if self._elsewhere:
+            answer.tally.add(self._elsewhere)
+            answer.tally.warnings |= self._elsewhere.warnings
         private = self._scales.private()
         effort = self._stopwatch.lap(answer.samples, answer.parcel.size if answer.parcel else 0, self._cold)
         self._cold = False
