@@ -106,6 +106,14 @@ def test_a_trainer_that_is_never_fed_gets_all_and_both_sides_stay_busy():
     assert plant.borrowing.actors == 12
 
 
+@pytest.mark.parametrize("handling_s", [0.00005, 0.00015, 0.0004])
+def test_a_lone_local_worker_does_not_hold_up_many_actors(handling_s):
+    plant = Plant(workers=1, appetite=10**6, available=8, handling_s=handling_s)
+    plant.run(40)
+    best = (9 - 8 * handling_s / plant.cost_s) / plant.cost_s
+    assert sum(plant.run(1) for _ in range(50)) / 50 > 0.96 * best
+
+
 def test_samples_that_cost_more_to_take_in_than_to_make_stay_at_home():
     plant = Plant(appetite=10**6, cost_s=0.0001, handling_s=0.0003)
     assert plant.run(40) > 0.9 * plant.workers / plant.cost_s

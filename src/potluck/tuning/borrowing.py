@@ -14,7 +14,7 @@ _STRIDE = 4  # An actor takes seconds to start, so few rounds must do.
 _SHORT_WINDOWS, _HARMFUL_WINDOWS = 2, 6
 _PATIENCE, _MOST_PATIENCE = 6, 200  # Windows before giving actors back.
 _HOLD_OFF = 120  # Windows before borrowing again, after it did no good.
-_DRIFT = 1.15  # A smaller change of weight would move samples between pools for nothing.
+_WORTH_MOVING = 0.03  # Of the rate. For less, a new weight would move samples between pools in vain.
 _LEAST_OWN = 0.02  # Of the samples. With none, nothing would tell what the local workers can do.
 
 
@@ -45,6 +45,11 @@ class Window:
     def appetite(self) -> float:
         """The rate of a trainer that never waits."""
         return self.delivered / max(self.elapsed_s - self.waited_s, 1e-6)
+
+
+def _loss(weight: float, worth: float, actors: int) -> float:
+    """The share of the best rate that a wrong weight costs. Too much holds up every actor."""
+    return 1 - (weight + actors) / (worth + actors) * min(worth / weight, 1)
 
 
 class Borrowing:
@@ -94,9 +99,8 @@ class Borrowing:
         if self._harmful >= _HARMFUL_WINDOWS:
             self.actors, self._harmful, self._short = 0, 0, -_HOLD_OFF
             return
-        weight = max((self.own_weight + at_home * cost_s) / 2, _LEAST_OWN * ready)
-        if not 1 / _DRIFT < at_home * cost_s / self.own_weight < _DRIFT:
-            self.own_weight = weight
+        if _loss(self.own_weight, at_home * cost_s, ready) > _WORTH_MOVING:
+            self.own_weight = max((self.own_weight + at_home * cost_s) / 2, _LEAST_OWN * ready)
 
         def needed(slack: float) -> int:
             return max(0, math.ceil((slack * window.appetite - at_home) * cost_s))
