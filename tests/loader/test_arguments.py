@@ -1,5 +1,6 @@
 """Each of torch's arguments, on map-style datasets."""
 
+import contextlib
 import inspect
 import warnings
 
@@ -54,7 +55,9 @@ def test_start_methods(method):
 @pytest.mark.parametrize("loader_class", BOTH)
 def test_a_lambda_under_spawn_names_its_cause(loader_class):
     loader = loader_class(Made(lambda index: index), num_workers=1, multiprocessing_context="spawn")
-    with pytest.warns(UserWarning, match="Got pickle error when"), pytest.raises(Exception, match="lambda"):
+    warning = pytest.warns(UserWarning, match="Got pickle error when")
+    is_silent = loader_class is data.DataLoader and torch.__version__ < "2.14"  # Seen of torch 2.9.
+    with contextlib.nullcontext() if is_silent else warning, pytest.raises(Exception, match="lambda"):
         iter(loader)
 
 
@@ -124,7 +127,8 @@ def test_a_bad_argument_gets_torchs_error(options):
             list(cls(Noisy(), **options))
         return raised.type, str(raised.value)
 
-    assert error_of(potluck.DataLoader) == error_of(data.DataLoader)
+    ours, (kind, text) = error_of(potluck.DataLoader), error_of(data.DataLoader)
+    assert ours == (kind, text or ours[1])  # Some of torch 2.9's assertions have no text.
 
 
 def test_too_many_workers_warn_as_under_torch(monkeypatch):

@@ -39,7 +39,8 @@ def install(_: object) -> bool:
 
     def create(fetch: Fetch, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         frames = original(*args, **kwargs)
-        still = len(args) == 1 and type(args[0]) is bytes and frames.get_info()[3] == 1
+        count = frames.get_info()[-2]  # From the end, since Pillow 11.0 gives the size as two items.
+        still = len(args) == 1 and type(args[0]) is bytes and count == 1
         return Still(decoder, frames, args[0], original) if still else frames
 
     standins.replace(_webp, "WebPAnimDecoder", create)
