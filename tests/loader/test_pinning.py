@@ -1,16 +1,20 @@
 """`pin_memory=True`. Without an accelerator, the pinning thread runs against a pretended one."""
 
+import contextlib
 import gc
 import os
+import queue
 import signal
 import threading
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import potluck
+from potluck.loader.pinning import Pinner
 from tests.support.dying import Deadly, Fuse
 from tests.support.loader_datasets import Made, Stream, buffer_of, pid, wide, wide_and_random
 from tests.support.parity import assert_same
@@ -38,6 +42,21 @@ def pinned(monkeypatch):
     threads = torch.get_num_threads()
     yield calls
     torch.set_num_threads(threads)
+
+
+@pytest.mark.timeout(30)
+def test_a_wait_for_a_pinned_batch_ends_however_short_it_is(pinned):
+    made = queue.Queue()
+
+    def receive(timeout_s):
+        with contextlib.suppress(queue.Empty):
+            return made.get(timeout=timeout_s)
+
+    with contextlib.closing(Pinner(SimpleNamespace(receive=receive), 0, str)) as pinner:
+        for number in range(500):
+            made.put(SimpleNamespace(batch=number))
+            assert pinner.receive(None).batch == str(number)
+            assert pinner.receive(number % 5 * 1e-7) is None
 
 
 @pytest.mark.parametrize("workers", [0, 1])

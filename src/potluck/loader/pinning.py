@@ -48,7 +48,8 @@ class Pinner:
     def __init__(self, crew: Crew, device: int, stage: Callable[[Any], Any]) -> None:
         self._crew = crew
         self._device, self._stage = device, stage
-        self._pinned: queue.SimpleQueue[Outcome | BaseException] = queue.SimpleQueue()
+        # Not a SimpleQueue, whose `get` can wait for ever if its timeout runs out at the wrong moment.
+        self._pinned: queue.Queue[Outcome | BaseException] = queue.Queue()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="potluck-pinner", daemon=True)
         self._thread.start()
