@@ -92,7 +92,6 @@ class _AutoWorker(Worker):
     def _hand_in(self, answer: Answer, files: list[Descriptor]) -> None:
         if self._elsewhere:
             answer.tally.add(self._elsewhere)
-            answer.tally.warnings |= self._elsewhere.warnings
         private = self._scales.private()
         effort = self._stopwatch.lap(answer.samples, answer.parcel.size if answer.parcel else 0, self._cold)
         self._cold = False

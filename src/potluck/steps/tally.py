@@ -66,6 +66,8 @@ class Tally:
         self.remote += other.remote
         if other.shunned:
             self.shunned |= other.shunned
+        if other.warnings:
+            self.warnings |= other.warnings
         if other.hits:
             self.hits.update(other.hits)
         if other.left_alone:

@@ -99,8 +99,9 @@ class Borrowing:
         if self._harmful >= _HARMFUL_WINDOWS:
             self.actors, self._harmful, self._short = 0, 0, -_HOLD_OFF
             return
-        if _loss(self.own_weight, at_home * cost_s, ready) > _WORTH_MOVING:
-            self.own_weight = max((self.own_weight + at_home * cost_s) / 2, _LEAST_OWN * ready)
+        worth = at_home * cost_s
+        if _loss(self.own_weight, worth, ready) > _WORTH_MOVING:
+            self.own_weight = max((self.own_weight + worth) / 2, _LEAST_OWN * ready)
 
         def needed(slack: float) -> int:
             return max(0, math.ceil((slack * window.appetite - at_home) * cost_s))

@@ -58,7 +58,6 @@ class Intake:
             self._strikes[node], self._trust[node] = 0, (self._trust[node] or _TRUSTED_PARTS) - 1
             admitted.update(samples)
             tally.add(their_tally)
-            tally.warnings |= their_tally.warnings
             tally.remote += count
         return admitted
 
