@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from potluck.cli import photos
+from potluck.cli.race import Race
 from tests.support.commands import SCRIPT, in_process, potluck
 from tests.support.files import picture, write_image_folder
 from tests.support.pools import servers_under
@@ -54,6 +55,25 @@ def test_the_demo_on_an_untidy_folder_whatever_the_environment_says(tmp_path, sc
     assert "synthetic" not in result.stdout
     assert " 0 reused" not in result.stdout
     assert not left_behind(scratch)
+
+
+def test_a_job_that_is_being_started_ends_with_an_interrupted_race(monkeypatch):
+    started, start = [], subprocess.Popen
+
+    def start_and_interrupt(*args, **kwargs):
+        started.append(start(*args, **kwargs))
+        signal.raise_signal(signal.SIGINT)
+        return started[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", start_and_interrupt)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Race(1)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    with started[0] as job:
+        assert job.returncode == -signal.SIGTERM
 
 
 def test_a_demo_that_is_ended_leaves_nothing_behind(scratch):

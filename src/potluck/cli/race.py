@@ -3,6 +3,7 @@
 import contextlib
 import os
 import selectors
+import signal
 import subprocess
 import sys
 import tempfile
@@ -66,13 +67,29 @@ class Result:
         return [[lap.digest for lap in job] for job in self.laps]
 
 
+@contextlib.contextmanager
+def _endings_put_off() -> Iterator[None]:
+    """By handlers, because children would inherit a signal mask."""
+    caught: list[int] = []
+    handled = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if callable(signal.getsignal(n))]
+    before = {ending: signal.signal(ending, lambda number, _: caught.append(number)) for ending in handled}
+    try:
+        yield
+    finally:
+        for ending, handler in before.items():
+            signal.signal(ending, handler)
+        if caught:
+            signal.raise_signal(caught[0])
+
+
 class Race:
     """The jobs have imported torch and listed their files before the clock starts."""
 
     def __init__(self, jobs: int, module: str = "potluck.cli.runner") -> None:
         self._stack = contextlib.ExitStack()
         try:
-            self._jobs = [self._start(module) for _ in range(jobs)]
+            with _endings_put_off():  # Or one could come between a job's start and its entry in the stack.
+                self._jobs = [self._start(module) for _ in range(jobs)]
             self._await_all(jobs, lambda job, update: None)
         except BaseException:
             self.close()
