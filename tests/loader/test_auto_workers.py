@@ -133,7 +133,8 @@ def test_two_iterators_of_one_loader(dial):
 
 
 def test_the_pinning_thread_follows_the_workers(dial, monkeypatch):
-    monkeypatch.setattr("potluck.loader.iterator.device_to_pin_for", lambda _: 0)
+    monkeypatch.setattr("potluck.loader.iterator.pins_memory", lambda _: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 1)

@@ -17,7 +17,7 @@ from potluck.loader.generators import capture, restore
 from potluck.loader.lookahead import is_torchs
 from potluck.loader.marks import Marks
 from potluck.loader.options import checked_on_error
-from potluck.loader.pinning import device_to_pin_for
+from potluck.loader.pinning import pins_memory
 from potluck.loader.progress import Progress, Tasks
 from potluck.loader.reader import Reader, generators_of
 from potluck.loader.reorder import sampler_of
@@ -45,7 +45,7 @@ class BaseIterator:
             (state.generators or capture(generators_of(loader))) if state and state.place else None
         )
         self._seed_pipe(loader)
-        self._pin_device = device_to_pin_for(loader)
+        self._pin_memory = pins_memory(loader)
         # An epoch that is resumed, or a later one of persistent workers, has made its first draws before.
         base_seed = state.base_seed if state and (state.place or loader.persistent_workers) else None
         self._goes_on = base_seed is not None or self._place is not None

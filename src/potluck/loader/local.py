@@ -45,7 +45,7 @@ class LocalIterator(BaseIterator):
             self._account.add(tally)
         if self._transfer and self._transfer.runs_ahead:
             return self._transfer.carry(batch), samples
-        batch = batch if self._pin_device is None else pin(batch)
+        batch = pin(batch) if self._pin_memory else batch
         return (self._transfer.carry(batch) if self._transfer else batch), samples
 
     def _fetch(self, tally: Tally) -> tuple[Any, int]:

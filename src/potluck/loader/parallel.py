@@ -75,8 +75,8 @@ class ParallelIterator(BaseIterator):
             self._fill_crew(brief)
             if (transfer := self._transfer) and transfer.runs_ahead:
                 self._pinners.append(Pinner(self._crew, transfer.device.index, transfer.stage))
-            elif self._pin_device is not None:
-                self._pinners.append(Pinner(self._crew, self._pin_device, pin))
+            elif self._pin_memory:
+                self._pinners.append(Pinner(self._crew, torch.accelerator.current_device_index(), pin))
         except BaseException:
             self._close()
             raise

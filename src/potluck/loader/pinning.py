@@ -17,10 +17,13 @@ from potluck.loader.orders import Outcome
 _POLL_S = 0.05
 
 
-def device_to_pin_for(loader: Any) -> int | None:
-    """The accelerator's index, or None if nothing is pinned. Scripts filter torch's wording."""
+def pins_memory(loader: Any) -> bool:
+    """Whether the loader's batches are pinned. It warns in torch's words, which scripts filter.
+
+    It must not start the accelerator, which workers that are forked afterwards could not use.
+    """
     if not loader.pin_memory:
-        return None
+        return False
     if loader.pin_memory_device:
         warnings.warn(
             "pin_memory_device is deprecated, the current accelerator will be used as the device,"
@@ -32,9 +35,9 @@ def device_to_pin_for(loader: Any) -> int | None:
     elif getattr(torch.accelerator.current_accelerator(), "type", None) == "mps":
         reason = "not supported on MPS now, device pinned memory won't be used."
     else:
-        return torch.accelerator.current_device_index()
+        return True
     warnings.warn(f"'pin_memory' argument is set as true but {reason}", stacklevel=2)
-    return None
+    return False
 
 
 def pin(batch: Any) -> Any:
