@@ -53,6 +53,7 @@ def readers_own_names():
 def run_samples(page, folder):
     os.chdir(folder)
     torch.set_num_threads(1)
+    torch.cuda.is_available = lambda: False  # This is a fork of a process that may have used CUDA.
     potluck.tune = functools.partial(potluck.tune, seconds=1, trial_seconds=0.1)
     names = readers_own_names()
     for text in samples(page, "python"):

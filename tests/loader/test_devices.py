@@ -9,8 +9,10 @@ import torch
 
 import potluck
 from potluck.loader.transfer import Transfer
-from tests.support.loader_datasets import Made, buffer_of, identity, wide
+from tests.support.gpus import PretendedGpus
+from tests.support.loader_datasets import Made, identity, wide
 from tests.support.processes import wait_until
+from tests.support.tuning_datasets import tune
 
 Pair = namedtuple("Pair", "first second")
 
@@ -43,57 +45,21 @@ def test_the_datasets_own_containers_are_untouched():
     assert [part["x"].is_meta for part in (*batch, *sample)] == [True, True, False, False]
 
 
-def test_a_missing_device_is_named():
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_missing_device_is_named(workers):
     with pytest.raises(RuntimeError, match="device='cuda:99' can't be used"):
-        iter(potluck.DataLoader([1], device="cuda:99"))
+        iter(potluck.DataLoader([1], num_workers=workers, device="cuda:99"))
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """An event is the number of the last batch that was copied before it."""
-    calls, inside, to = [], [], torch.Tensor.to
+def gpus(monkeypatch):
+    with PretendedGpus(monkeypatch) as gpus:
+        yield gpus
 
-    class Side:
-        def __init__(self, _):
-            pass
 
-        def __enter__(self):
-            inside.append(self)
-
-        def __exit__(self, *_):
-            inside.pop()
-
-        def record_event(self):
-            return next(number for name, number in reversed(calls) if name == "copy")
-
-    def pin_memory(tensor):
-        (pinned := tensor.clone()).pinned = True
-        return pinned
-
-    def copy_to(tensor, device, non_blocking=False):
-        if getattr(device, "type", None) != "cuda":
-            return to(tensor, device, non_blocking=non_blocking)
-        if getattr(tensor, "arrived", False):
-            return tensor
-        assert (len(inside), non_blocking, tensor.pinned, buffer_of(tensor)) == (1, True, True, None)
-        calls.append(("copy", int(tensor.max())))
-        (copy := tensor.clone()).arrived = True
-        return copy
-
-    trainers = SimpleNamespace(wait_event=lambda event: calls.append(("wait", event)))
-    answers = {"is_available": True, "current_accelerator": torch.device("cuda"), "device_count": 1}
-    answers |= {"current_device_index": 0, "set_device_index": None, "current_stream": trainers}
-    for name, answer in answers.items():
-        monkeypatch.setattr(torch.accelerator, name, lambda *_, answer=answer, **__: answer)
-    monkeypatch.setattr(torch, "Stream", Side)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
-    monkeypatch.setattr(torch.Tensor, "to", copy_to)
-    monkeypatch.setattr(
-        torch.Tensor, "record_stream", lambda t, s: s is trainers and calls.append(("record", int(t.max())))
-    )
-    threads = torch.get_num_threads()
-    yield calls
-    torch.set_num_threads(threads)
+@pytest.fixture
+def calls(gpus):
+    return gpus.calls
 
 
 @pytest.mark.parametrize("workers", [0, 2, "auto"])
@@ -126,14 +92,39 @@ def test_tune_copes():
     assert [batch.is_meta for batch in tuning.loader()] == [True] * 20
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("workers", [0, 2])
-def test_on_a_real_device_behind_a_slow_step(workers):
-    means = []
-    for batch in potluck.DataLoader(Made(wide, 200), num_workers=workers, device="cuda"):
-        torch.cuda._sleep(1_000_000)
-        means.append(batch.mean())
-    assert torch.stack(means).tolist() == list(range(200))
+@pytest.mark.parametrize(("workers", "disabled"), [(0, "0"), (1, "0"), ("auto", "0"), (1, "1")])
+def test_only_the_named_gpu_gets_a_context(gpus, workers, disabled, monkeypatch):
+    monkeypatch.setenv("POTLUCK_DISABLE", disabled)
+    assert len(list(potluck.DataLoader(Made(wide), num_workers=workers, device="cuda:1"))) == 8
+    assert gpus.contexts == {1}
+
+
+@pytest.mark.parametrize(("workers", "disabled"), [(2, "0"), ("auto", "0"), (2, "1")])
+@pytest.mark.parametrize("option", [{"device": "cuda"}, {"pin_memory": True}], ids=["device", "pinned"])
+def test_workers_are_forked_before_the_accelerator_starts(gpus, workers, disabled, option, monkeypatch):
+    monkeypatch.setenv("POTLUCK_DISABLE", disabled)
+    dataset = Made(lambda _: gpus.started, 4)
+    assert not any(potluck.DataLoader(dataset, None, num_workers=workers, **option))
+    assert gpus.started
+
+
+def test_auto_counts_pinned_blocks_at_their_real_size(gpus):
+    dataset = Made(lambda index: {"x": torch.full((5000,), float(index)), "y": [torch.ones(3), "text"]})
+    batches = iter(potluck.DataLoader(dataset, None, num_workers="auto", pin_memory=True))
+    assert len(list(batches)) == 8
+    blocks, rest = divmod(batches._controller.footprints.pinned, 32768 + 16)
+    assert (blocks > 0, rest) == (True, 0)
+
+
+def test_tune_uses_the_loaders_transfer_and_waits_for_every_gpu_in_use(gpus):
+    def step(batch):
+        assert batch.pop("x").arrived
+        gpus.contexts.add(3)
+
+    loader = potluck.DataLoader(Made(lambda index: {"x": wide(index)}, 40), device="cuda:1")
+    tune(loader, step=step)
+    assert {gpu for name, gpu in gpus.calls if name == "synchronize"} == gpus.contexts == {1, 3}
+    assert {name for name, _ in gpus.calls} == {"copy", "wait", "record", "synchronize"}
 
 
 def test_a_buffer_that_is_already_pinned_is_not_sent_itself(calls, monkeypatch):

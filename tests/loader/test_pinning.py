@@ -117,13 +117,3 @@ def test_a_streams_dead_worker_is_reported_and_the_others_go_with_the_iterator(p
     gc.collect()
     wait_until(lambda: is_gone(other), "the other worker is gone")
     assert not pinning_threads()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("workers", [0, 2])
-def test_non_blocking_copies_to_a_real_device(workers):
-    copies = []
-    for batch in potluck.DataLoader(Made(wide, 200), num_workers=workers, pin_memory=True):
-        assert batch.is_pinned()
-        copies.append(batch.cuda(non_blocking=True))
-    assert [copy.unique().tolist() for copy in copies] == [[n] for n in range(200)]

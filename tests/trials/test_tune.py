@@ -157,13 +157,3 @@ def test_pinning_is_done_by_the_caller(monkeypatch):
     monkeypatch.setattr(trainer, "pin", lambda batch: pinned.append(threading.current_thread().name) or batch)
     tune(Torch(Sleepy(), 4, pin_memory=True), device="cpu")
     assert {name.startswith("potluck-pinner") for name in pinned} == {False, True}
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_may_be_in_use_already():
-    weights, devices = torch.ones(4, device="cuda"), set()
-    state = torch.cuda.get_rng_state()
-    step = lambda batch: devices.add((batch[0] * torch.rand_like(weights)).device.type)  # noqa: E731
-    tune(Torch(Sleepy(), 4, pin_memory=True), step=step, device="cuda")
-    assert devices == {"cuda"}
-    assert torch.equal(torch.cuda.get_rng_state(), state)

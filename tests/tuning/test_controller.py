@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from potluck.tuning.controller import Controller, Limits
+from potluck.tuning.controller_load import Effort
 from potluck.tuning.controller_memory import Footprints
 from potluck.tuning.stored import Setting
 from tests.support.auto_simulation import GB, MB, Job, Machine, Work, best_fixed
@@ -241,3 +243,16 @@ def test_a_worker_that_only_catches_up_has_no_other_replaced(largest, recycles):
     for batch, size in enumerate([10 * MB, 90 * MB, largest]):
         footprints.note(5, 20 + batch / 5, size, 0, start_s=0.05)
     assert bool(footprints.to_recycle(range(6), 1080 * MB, 14, 0)) == recycles
+
+
+@pytest.mark.parametrize(("pinned", "workers"), [(0, 8), (256 * MB, 2)])
+def test_pinned_copies_count_against_the_memory(pinned, workers):
+    controller = Controller(8, 2, lambda _: None)
+    controller.note_batch(Effort(0, 1, 1, 0, 256, 150 * MB, False))
+    controller.footprints.note(0, 1, 10 * MB, 150 * MB, 0.1)
+    controller.note_pinned(pinned, waiting=3)
+    assert controller.footprints.held == 160 * MB + 3 * pinned
+    for now in (1, 3):
+        controller.decide(now, Limits(8, 4 * GB, 32), staffed=False)
+    assert controller.workers == workers
+    assert (controller.depth + 2) * (150 * MB + pinned) <= 4 * GB

@@ -13,6 +13,7 @@ from typing import Any
 from potluck.client.store import Ticket
 from potluck.loader.account import Account
 from potluck.loader.auto_crew import AutoCrew
+from potluck.loader.batches import pinned_size_of
 from potluck.loader.lookahead import Lookahead
 from potluck.loader.orders import Brief, Left, Outcome, Post, Reading, Ready, Task
 from potluck.loader.packing import dumps
@@ -139,6 +140,8 @@ class AutoIterator(ParallelIterator):
 
     def _file(self, outcome: Outcome) -> None:
         self._schedule.complete(outcome.number, outcome)
+        if self._pinners:
+            self._controller.note_pinned(pinned_size_of(outcome.batch), self._schedule.waiting)
 
     def _note(self, serial: int, news: Reading | Ready | Left) -> None:
         controller = self._controller

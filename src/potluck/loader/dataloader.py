@@ -153,7 +153,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _torchs_iterator(self) -> Any:
         if self.on_error == "skip":
             self._lacks('on_error="skip"')
-        transfer, batches = self._account.transfer(self), super()._get_iterator()
+        batches = super()._get_iterator()  # It forks before the transfer starts CUDA.
+        transfer = self._account.transfer(self)
         return Carried(batches, transfer) if transfer else batches
 
     def _get_iterator(self) -> Any:

@@ -36,7 +36,6 @@ class BaseIterator:
         is_pipe = isinstance(self._dataset, IterDataPipe)
         self._pipe_group: Any = dist.new_group(backend="gloo") if distributed and is_pipe else None
         self._pipe_seed: int | None = None
-        self._transfer = account.transfer(loader)
         state = self._resumption = account.resumption
         self._place = state.place if state else None
         self._marks = Marks(state.marks if state else {})

@@ -20,6 +20,7 @@ class LocalIterator(BaseIterator):
         super().__init__(loader, account)
         if loader.timeout != 0:
             raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
+        self._transfer = account.transfer(loader)
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             apply_sharding(self._dataset, *self._recipe.ranks)
         self._fetcher = Fetcher(self._dataset, self._recipe)

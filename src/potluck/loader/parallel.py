@@ -73,7 +73,9 @@ class ParallelIterator(BaseIterator):
         self._close = weakref.finalize(self, _close, self._crew, self._pinners)
         try:
             self._fill_crew(brief)
-            if (transfer := self._transfer) and transfer.runs_ahead:
+            # Only now may CUDA start: a worker that is forked afterwards can't use it.
+            transfer = self._transfer = self._account.transfer(loader)
+            if transfer and transfer.runs_ahead:
                 self._pinners.append(Pinner(self._crew, transfer.device.index, transfer.stage))
             elif self._pin_memory:
                 self._pinners.append(Pinner(self._crew, torch.accelerator.current_device_index(), pin))

@@ -31,6 +31,11 @@ class Schedule(Generic[Result]):
         return len(self._worker_of)
 
     @property
+    def waiting(self) -> int:
+        """How many results have come and not been taken."""
+        return len(self._results)
+
+    @property
     def oldest(self) -> int:
         return next(iter(self._worker_of))
 

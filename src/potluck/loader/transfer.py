@@ -25,21 +25,28 @@ class Sent(NamedTuple):
 
 
 class Transfer:
-    """Lasts as long as its loader, since torch caches device memory for each stream apart."""
+    """Copies batches to one device. It lasts as long as its loader, as torch caches memory for each stream.
+
+    Making one starts the accelerator, so it must wait until the workers have been forked.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._stream = torch.Stream(device) if device.type in _WITH_STREAMS else None
+        # Not `torch.Stream`: its events set the thread's device when they are freed, which makes a context.
+        self._api: Any = torch.get_device_module(device) if device.type in _WITH_STREAMS else None
+        self._stream = self._api.Stream(device) if self._api else None
 
     @property
     def runs_ahead(self) -> bool:
         return self._stream is not None
 
     def stage(self, batch: Any) -> Any:
-        """The only method that another thread may call."""
-        return _mapped(batch, lambda item: _pinned_copy(item) if _is_plain(item) else item)
+        """Copy a batch to page-locked memory. The only method that another thread may call."""
+        with self._on_device():
+            return _mapped(batch, lambda item: _pinned_copy(item) if _is_plain(item) else item)
 
     def send(self, staged: Any) -> Sent:
+        """Start copying a staged batch on the side stream."""
         assert self._stream is not None
         copies = []
 
@@ -49,21 +56,25 @@ class Transfer:
             copies.append(item.to(self.device, non_blocking=True))
             return copies[-1]
 
-        with self._stream:
-            batch = _mapped(staged, start_copy)
-        return Sent(batch, copies, self._stream.record_event())
+        with self._on_device(), self._api.stream(self._stream):
+            return Sent(_mapped(staged, start_copy), copies, self._stream.record_event())
 
     def arrive(self, sent: Sent) -> Any:
-        """Waits for this batch's copies only: the next one's may be on the side stream already."""
-        stream = torch.accelerator.current_stream(self.device)
-        stream.wait_event(sent.done)
-        for tensor in sent.copies:
-            tensor.record_stream(stream)  # Or its memory could go to a later copy while a step reads it.
-        return self._moved(sent.batch)
+        """Make the current stream wait for this batch's copies, but not for the next batch's."""
+        with self._on_device():
+            stream = self._api.current_stream(self.device)
+            stream.wait_event(sent.done)
+            for tensor in sent.copies:
+                tensor.record_stream(stream)  # Or its memory could go to a later copy while a step reads it.
+            return self._moved(sent.batch)
 
     def carry(self, batch: Any) -> Any:
-        """All at once."""
+        """Stage, send and receive a batch in one call."""
         return self.arrive(self.send(self.stage(batch))) if self.runs_ahead else self._moved(batch)
+
+    def _on_device(self) -> Any:
+        """Pinning and switching streams would otherwise make a context on the thread's current device."""
+        return self._api.device(self.device)
 
     def _moved(self, batch: Any) -> Any:
         """On the caller's stream, and blocking, which is safe for any memory."""

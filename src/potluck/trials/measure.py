@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from potluck.client.home import Home
 from potluck.loader import DataLoader
 from potluck.loader.account import Account
+from potluck.loader.batches import size_of
 from potluck.machine.cpus import queued_s
 from potluck.machine.environment import pool_memory
 from potluck.trials import copies, family
-from potluck.trials.batches import size_of
 from potluck.trials.feed import Counter, Feed
 from potluck.tuning.rounds import Stopwatch
 from potluck.tuning.stored import Setting

@@ -15,20 +15,28 @@ from typing import Any
 
 import torch
 
+from potluck.loader.batches import in_new_containers
 from potluck.loader.pinning import pin
 from potluck.loader.seeding import generators_restored
-from potluck.trials.batches import moved
+from potluck.loader.transfer import Sent, Transfer, resolved
 
 Step = Callable[[Any], object] | float | None
 
 
 class Trainer:
+    """Pins and transfers batches as a loader does, and runs the step on them."""
+
     def __init__(self, step: Step, device: torch.device | str | int | None, pin_memory: bool) -> None:
         self._step = step if callable(step) else None
         self.sleep_s = 0.0 if step is None or callable(step) else _checked_time(step)
-        self.device = None if device is None else _checked_device(device)
-        self._pins = pin_memory and self.device is not None and torch.accelerator.is_available()
+        self._transfer = None if device is None else Transfer(resolved(_checked_device(device)))
+        self._stage: Callable[[Any], Any] | None = None
+        if self._transfer and self._transfer.runs_ahead:
+            self._stage = self._transfer.stage
+        elif pin_memory and self.takes_batches and torch.accelerator.is_available():
+            self._stage = pin
         self._specimens: Iterator[tuple[Any, Any]] = iter(())
+        self._ahead: Sent | None = None
 
     @property
     def has_step(self) -> bool:
@@ -36,28 +44,28 @@ class Trainer:
 
     @property
     def takes_batches(self) -> bool:
-        return self._step is not None or self.device is not None
+        return self._step is not None or self._transfer is not None
 
     def rehearse(self, specimens: list[Any]) -> float:
         """Returns the seconds for each batch, once the step has done what it does only the first time."""
         if not self.takes_batches:
             return self.sleep_s
-        self._specimens = itertools.cycle([(one, pin(one) if self._pins else one) for one in specimens])
+        self._specimens = itertools.cycle([(one, self._staged(one)) for one in specimens])
         for _ in specimens:
-            self.consume(in_background=False)
+            self.consume(in_background=True)
         began = time.perf_counter()
         self.consume(in_background=True)
         return time.perf_counter() - began + self.sleep_s
 
     def consume(self, in_background: bool) -> None:
-        """A loader with workers pins a batch `in_background`, while the trainer is busy with the last."""
-        plain, pinned = next(self._specimens)
-        if not (self._pins and in_background):
-            self._train(pin(plain) if self._pins else plain)
+        """A loader with workers pins and sends a batch `in_background`, during the step on the last one."""
+        plain, staged = next(self._specimens)
+        if not (self._stage and in_background):
+            self._train(self._delivered(self._staged(plain), ahead=False))
             return
         with ThreadPoolExecutor(1, "potluck-pinner") as pinner:  # It ends before the next trial forks.
-            pinner.submit(pin, plain)
-            self._train(pinned)
+            pinner.submit(self._stage, plain)
+            self._train(self._delivered(staged, ahead=True))
 
     @contextlib.contextmanager
     def generators_kept(self) -> Iterator[None]:
@@ -65,14 +73,35 @@ class Trainer:
         with generators_restored(), torch.random.fork_rng(gpus, enabled=bool(gpus)):
             yield
 
+    def _staged(self, batch: Any) -> Any:
+        return self._stage(batch) if self._stage else batch
+
+    def _delivered(self, staged: Any, ahead: bool) -> Any:
+        """The batch as a loader hands it out. The step may take it apart."""
+        batch = in_new_containers(staged)
+        if (transfer := self._transfer) is None:
+            return batch
+        if not transfer.runs_ahead:
+            return transfer.carry(batch)
+        if not ahead:
+            return transfer.arrive(transfer.send(batch))
+        arrived = transfer.arrive(self._ahead or transfer.send(in_new_containers(staged)))
+        self._ahead = transfer.send(batch)
+        return arrived
+
     def _train(self, batch: Any) -> None:
-        batch = moved(batch, self.device)
         if self._step is not None:
             self._step(batch)
-        if self.device is not None and self.device.type not in ("cpu", "meta"):
-            torch.accelerator.synchronize(self.device)
-        elif torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        for gpu in _gpus_in_use():
+            torch.cuda.synchronize(gpu)
+        if self._transfer and self._transfer.device.type not in ("cpu", "meta", "cuda"):
+            torch.accelerator.synchronize(self._transfer.device)
+
+
+def _gpus_in_use() -> list[int]:
+    """The GPUs on which this process has a context. Waiting for any other would make one there."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [gpu for gpu in range(count) if torch._C._cuda_hasPrimaryContext(gpu)]
 
 
 def _checked_time(step: object) -> float:

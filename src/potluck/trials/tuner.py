@@ -75,7 +75,7 @@ def tune(
     if reason := unsupported():
         raise RuntimeError(f"tune() can't run here: {reason}.")
     own = loader.device if isinstance(loader, DataLoader) else None
-    trainer = Trainer(step, own if device is None else device, loader.pin_memory or own is not None)
+    trainer = Trainer(step, own if device is None else device, loader.pin_memory)
     bench = Bench(loader, trainer, options.cap(), trial_seconds)
     with contextlib.closing(bench), trainer.generators_kept():
         return _Tuner(loader, options, trainer, bench, progress).run()

@@ -71,7 +71,8 @@ class Controller:
         self._loads: list[Load] = []
         self._load: Load | None = None
         self._slowest: deque[float] = deque(maxlen=_SLOWEST_WINDOWS)
-        self._batch_bytes = 0
+        self._batch_bytes = self._pinned_bytes = 0
+        self._most_pinned = 0  # Batches that have been pinned at one time.
         self._since: float | None = -math.inf  # None while workers are starting or leaving.
         self._surplus: list[int] = []  # What would have done, in each of the last windows.
         self._patience, self._has_shrunk = _PATIENCE, False
@@ -82,9 +83,23 @@ class Controller:
     def depth(self) -> int:
         return min(self.workers * self.prefetch, MOST_DEPTH)
 
+    @property
+    def _batch_memory(self) -> int:
+        """What a batch in flight takes. While the trainer pauses, a pinned one also keeps its buffer."""
+        return self._batch_bytes + self._pinned_bytes
+
     def note_batch(self, effort: Effort) -> None:
         self._window.efforts.append(effort)
         self._batch_bytes = max(effort.batch_bytes, self._batch_bytes * 63 // 64)
+
+    def note_pinned(self, size: int, waiting: int) -> None:
+        """A batch has been copied to `size` bytes of page-locked memory, and so many now wait there.
+
+        torch never frees those blocks. As many as the depth can use are memory that the loader holds.
+        """
+        self._pinned_bytes = max(size, self._pinned_bytes * 63 // 64)
+        self._most_pinned = max(self._most_pinned, waiting)
+        self.footprints.pinned = min(self._most_pinned, self.depth) * self._pinned_bytes
 
     def note_step(self, step_s: float) -> None:
         """The trainer's time between two batches of an epoch.
@@ -118,14 +133,14 @@ class Controller:
 
     def to_recycle(self, staying: Collection[int], limits: Limits) -> list[int]:
         """The workers to replace. It allows for a full queue, which is what a pause of the trainer brings."""
-        return self.footprints.to_recycle(staying, limits.memory, self.depth + _IN_USE, self._batch_bytes)
+        return self.footprints.to_recycle(staying, limits.memory, self.depth + _IN_USE, self._batch_memory)
 
     def wants(self, now: float, most_workers: int) -> Wants | None:
         """What it would use if nobody else needed it. None until it has measured."""
         if (load := self._load) is None:
             return None
         workers = min(1.1 * load.workers_to_feed, most_workers, self._worthwhile(load))
-        each = self.footprints.size(now) + (self._wanted_prefetch + 1) * self._batch_bytes
+        each = self.footprints.size(now) + (self._wanted_prefetch + 1) * self._batch_memory
         memory = math.ceil(min(workers, 2 * self.workers)) * each
         cpus = min(1.1 / load.step_s, workers / load.service_s) * load.cpu_s
         return Wants(cpus, int(max(memory, self.footprints.held)))
@@ -232,15 +247,15 @@ class Controller:
 
     def _fitting(self, memory: float, size: float) -> int:
         """Workers, each with two batches in flight and one in the making."""
-        each = size + 3 * (self._batch_bytes + self.footprints.growth)
+        each = size + 3 * (self._batch_memory + self.footprints.growth)
         return (
-            int(min((memory - _IN_USE * self._batch_bytes) / max(each, 1), MOST_DEPTH))
+            int(min((memory - _IN_USE * self._batch_memory) / max(each, 1), MOST_DEPTH))
             if size
             else self.workers
         )
 
     def _fitting_prefetch(self, now: float, memory: float) -> float:
-        if not (each := self.workers * (self._batch_bytes + self.footprints.growth)):
+        if not (each := self.workers * (self._batch_memory + self.footprints.growth)):
             return math.inf
-        left = memory - self.workers * self.footprints.size(now) - _IN_USE * self._batch_bytes - each
+        left = memory - self.workers * self.footprints.size(now) - _IN_USE * self._batch_memory - each
         return max(1, min(left / each, 2 + _MOST_IN_FLIGHT * memory / each, MOST_DEPTH))

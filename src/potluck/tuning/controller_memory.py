@@ -30,10 +30,11 @@ class Footprints:
         self._workers: dict[int, _Worker] = {}
         self._past_size, self._past_at = 0.0, 0.0
         self.growth = 0.0  # Bytes that a worker adds with each batch.
+        self.pinned = 0  # Bytes of page-locked memory for batches, in the trainer's process.
 
     @property
     def held(self) -> int:
-        return sum(worker.private + worker.buffers for worker in self._workers.values())
+        return self.pinned + sum(worker.private + worker.buffers for worker in self._workers.values())
 
     def note(self, number: int, now: float, private: int, buffers: int, start_s: float) -> None:
         """After each batch. `start_s` is what it costs to start a worker."""
