@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from potluck.diagnosis.page import write_report
-from potluck.diagnosis.words import printable
+from potluck.machine.notices import printable
 from potluck.protocol.profile import Skipped, Slow
 from potluck.tuning.surfaces import Cell, Surface, Surfaces
 from tests.support.browser import chromium

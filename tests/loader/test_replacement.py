@@ -467,3 +467,26 @@ def test_a_streams_worker_outlives_a_timeout(tmp_path):
     (tmp_path / "go").touch()
     batches._timeout = 60
     assert list(batches) == [0]
+
+
+@BOTH
+def test_ctrl_c_during_a_replacement_is_raised_after_it_and_the_loader_goes_on(monkeypatch, workers):
+    loader = potluck.DataLoader(range(100), 2, num_workers=workers, persistent_workers=True)
+    batches, bury = iter(loader), crew.Crew.bury
+    next(batches)
+    kill(batches._workers[0].pid)
+    with monkeypatch.context() as patch:
+        patch.setattr(crew.Crew, "bury", lambda *all: (signal.raise_signal(signal.SIGINT), bury(*all))[1])
+        with pytest.raises(KeyboardInterrupt):
+            list(batches)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert [torch.cat(list(loader)).tolist() for _ in range(2)] == [list(range(100))] * 2
+
+
+def test_auto_goes_on_when_its_template_dies_while_the_last_workers_retire():
+    batches = iter(potluck.DataLoader(range(400), 2, num_workers="auto", persistent_workers=True))
+    first = next(batches)
+    for serial in batches._crew.staying:
+        batches._crew.retire(serial)
+    kill(batches._crew._children[-1].pid)
+    assert torch.cat([first, *batches]).tolist() == list(range(400))

@@ -130,3 +130,13 @@ def test_a_damaged_image_among_rows_that_kernels_write(tmp_path, caplog):
 def test_wrong_arguments(how):
     with pytest.raises(ValueError, match=f"{next(iter(how))} must be"):
         potluck.DataLoader([1], **how)
+
+
+def test_control_characters_of_an_error_are_escaped_in_the_log(caplog):
+    def load(index):
+        if index == 3:
+            raise ValueError("cannot read \x1b[2J\u202e.jpg\x07")
+        return index
+
+    list(potluck.DataLoader(Made(load), 4, on_error="skip"))
+    assert caplog.messages == [r"potluck: skipped index 3: ValueError: cannot read \x1b[2J\u202e.jpg\x07"]

@@ -14,8 +14,8 @@ from typer.core import TyperCommand
 from potluck.cli import views
 from potluck.client import control
 from potluck.client.home import Home
-from potluck.diagnosis.words import printable
 from potluck.machine.environment import is_address
+from potluck.machine.notices import printable
 from potluck.tuning.rounds import TRIAL_S
 from potluck.tuning.space import MOST_PREFETCH
 

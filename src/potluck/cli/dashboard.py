@@ -10,7 +10,8 @@ from rich.text import Text
 from potluck.cli.views import tree_lines
 from potluck.diagnosis.model import FED
 from potluck.diagnosis.verdict import judge
-from potluck.diagnosis.words import amount, counted, duration, printable
+from potluck.diagnosis.words import amount, counted, duration
+from potluck.machine.notices import printable
 from potluck.machine.sizes import format_size
 from potluck.protocol.messages import Branch, JobStatus, Profiled, Status
 from potluck.protocol.profile import Moment, Profile

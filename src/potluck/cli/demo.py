@@ -11,9 +11,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from potluck.cli import photos
 from potluck.cli.race import Heat, Race, Result, private_server, usable_cores
-from potluck.diagnosis.words import printable
 from potluck.machine.environment import pool_memory
 from potluck.machine.linux import unsupported
+from potluck.machine.notices import printable
 from potluck.steps import kernels
 
 _JOBS = 3

@@ -21,7 +21,7 @@ _MOST_INCHES = 60
 def check(path: Path) -> None:
     """Before the trials, so that they are not run in vain."""
     if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib: pip install 'potluck[plots]'")
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in _SUFFIXES or path.is_dir():
         raise ValueError(f"--plot needs a file ending in {', '.join(_SUFFIXES)}, but got {path}.")
     if not path.parent.is_dir():

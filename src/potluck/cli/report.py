@@ -9,7 +9,7 @@ from potluck.client import control
 from potluck.client.home import Home
 from potluck.diagnosis.page import write_report
 from potluck.diagnosis.verdict import judge, leading
-from potluck.diagnosis.words import printable
+from potluck.machine.notices import printable
 from potluck.protocol.messages import Profiled
 
 _NO_JOB = (

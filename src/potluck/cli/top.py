@@ -17,7 +17,7 @@ from potluck.cli.dashboard import Reading, dashboard
 from potluck.cli.views import NO_SERVER
 from potluck.client import control
 from potluck.client.home import Home
-from potluck.diagnosis.words import printable
+from potluck.machine.notices import printable
 
 _WINDOW = 6  # Readings. Workers report a batch at a time, so a rate needs a few seconds.
 _LONGEST_LOOK_S = 1.0

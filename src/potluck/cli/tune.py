@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, W
 
 from potluck.cli import heatmap
 from potluck.cli.capture import Found, with_loaders
-from potluck.diagnosis.words import printable
+from potluck.machine.notices import printable
 from potluck.trials import tune
 from potluck.trials.result import Tuning
 

@@ -9,7 +9,7 @@ import msgspec
 from rich.console import Console
 from rich.table import Column, Table
 
-from potluck.diagnosis.words import printable
+from potluck.machine.notices import printable
 from potluck.machine.sizes import format_size
 from potluck.protocol.messages import Branch, Status
 

@@ -13,6 +13,8 @@ import platformdirs
 from potluck.machine.environment import typed
 from potluck.protocol.messages import DIALECT
 
+_NOWHERE = Path("/proc/no-home-folder")  # It doesn't exist, and not even root can make it.
+
 
 @dataclass(frozen=True)
 class Home:
@@ -20,7 +22,10 @@ class Home:
 
     @staticmethod
     def from_environment() -> "Home":
-        folder = os.path.expanduser(typed("POTLUCK_HOME")) or platformdirs.user_state_dir("potluck")
+        try:
+            folder = os.path.expanduser(typed("POTLUCK_HOME")) or platformdirs.user_state_dir("potluck")
+        except RuntimeError:  # No HOME and no passwd entry, as in a container that runs with a random uid.
+            return Home(_NOWHERE)
         return Home(Path(os.path.abspath(folder)))
 
     def path(self, kind: str) -> Path:
@@ -29,6 +34,8 @@ class Home:
         return self.folder / f"{host}-{DIALECT}.{kind}"
 
     def create(self) -> None:
+        if self.folder == _NOWHERE:
+            raise FileNotFoundError("this user has no home folder; set POTLUCK_HOME")
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     @contextlib.contextmanager

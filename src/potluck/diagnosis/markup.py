@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element
 
-from potluck.diagnosis.words import printable
+from potluck.machine.notices import printable
 
 Child = Element | str | None
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element
 
 from potluck.diagnosis.markup import tag
-from potluck.diagnosis.words import duration, printable
+from potluck.diagnosis.words import duration
+from potluck.machine.notices import printable
 from potluck.machine.sizes import format_size
 from potluck.protocol.profile import Cost, Profile
 

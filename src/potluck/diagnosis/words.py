@@ -1,9 +1,4 @@
-"""Amounts and the user's text, as people read them."""
-
-
-def printable(text: str) -> str:
-    """Paths and commands are the user's text, and must not steer a terminal or reorder a line."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+"""Amounts and durations, as people read them."""
 
 
 def duration(seconds: float) -> str:

@@ -45,7 +45,7 @@ def _patch(torch: ModuleType) -> None:
     """Imports nothing yet: the rest of Potluck may be what is importing torch."""
     from torch.utils.data import dataloader
 
-    construct, begin = dataloader.DataLoader.__init__, dataloader._BaseDataLoaderIter.__init__
+    construct = dataloader.DataLoader.__init__
     tunes = bool(os.environ.get(TUNE))
 
     @functools.wraps(construct)
@@ -56,6 +56,15 @@ def _patch(torch: ModuleType) -> None:
             construct(adoption.behind(self), *arguments, **options)
             adoption.finish(self, tunes)
 
+    dataloader.DataLoader.__init__ = constructor  # type: ignore[method-assign]
+    if base := getattr(dataloader, "_BaseDataLoaderIter", None):
+        _note_iterators(base)
+
+
+def _note_iterators(base: Any) -> None:
+    """Patch the base class of torch's iterators, to say which loaders bypass Potluck's."""
+    begin = base.__init__
+
     @functools.wraps(begin)
     def iterator(self: Any, loader: Any, *arguments: Any, **options: Any) -> None:
         from potluck.integrations import adoption
@@ -63,5 +72,4 @@ def _patch(torch: ModuleType) -> None:
         adoption.note_torch_iterator(loader)
         begin(self, loader, *arguments, **options)
 
-    dataloader.DataLoader.__init__ = constructor  # type: ignore[method-assign]
-    dataloader._BaseDataLoaderIter.__init__ = iterator  # type: ignore[method-assign]
+    base.__init__ = iterator

@@ -7,7 +7,7 @@ import msgspec
 
 from potluck.client.home import Home
 from potluck.diagnosis.verdict import judge, leading
-from potluck.diagnosis.words import printable
+from potluck.machine.notices import printable
 from potluck.protocol.profile import Profile
 
 

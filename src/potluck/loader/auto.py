@@ -177,7 +177,7 @@ class AutoIterator(ParallelIterator):
         if crew.can_hire:
             for serial in controller.to_recycle(crew.staying, limits):
                 crew.recycle(serial)
-        crew.resize(controller.workers)
+        crew.resize(controller.workers, self._recovery.brief)
         steering.workers = controller.workers if crew.can_hire else len(crew.staying)
 
     def _post(self) -> None:

@@ -57,14 +57,14 @@ class AutoCrew(Crew):
             super().start_template(brief, reader)
         self._can_hire = True
 
-    def resize(self, count: int) -> None:
+    def resize(self, count: int, brief: Brief) -> None:
         """A worker on its way out keeps its place until it has gone, since it still has its memory."""
         for serial in self.staying[count:]:
             self.retire(serial)
         while self._can_hire and len(self.serials) < count and len(self._starting) < _MOST_STARTING:
             self._hire()
         if not self._members and not self._can_hire:
-            raise RuntimeError(f"DataLoader has no workers left, and can't start one ({self._trouble()}).")
+            self.start_first(brief)  # The last workers were retiring when the template ended.
 
     def retire(self, serial: int) -> None:
         self._retiring.add(serial)
@@ -151,7 +151,7 @@ class AutoCrew(Crew):
         self._stop_hiring(self._trouble(_NO_TEMPLATE))
         return None
 
-    def _trouble(self, otherwise: str = "see the earlier warning") -> str:
+    def _trouble(self, otherwise: str) -> str:
         return (self._template and self._template.trouble) or otherwise
 
     def _stop_hiring(self, reason: str) -> None:

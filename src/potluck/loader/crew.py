@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
 from typing import Any, Protocol
 
-from torch._utils import ExceptionWrapper
-
 from potluck.client.store import Ticket
 from potluck.loader import launching, template, worker
 from potluck.loader.buffers import Shelf
@@ -24,6 +22,7 @@ from potluck.loader.slates import STARTING, Slate, Slates, Spot
 from potluck.machine.forks import Descriptor
 from potluck.protocol.wire import Wire, wait
 from potluck.steps.tally import Tally
+from potluck.steps.torch_internals import ExceptionWrapper
 
 _CHECK_S = 0.5  # A dead worker's socket stays open if a process that it started has inherited it.
 _SEND_S = 0.05
@@ -41,6 +40,7 @@ class Process(Protocol):
     def exitcode(self) -> int | None: ...
     def is_alive(self) -> bool: ...
     def join(self, timeout: float | None = None) -> None: ...
+    def terminate(self) -> None: ...
     def kill(self) -> None: ...
 
 
@@ -73,6 +73,7 @@ class Crew:
         self._owner_pid = os.getpid()
         self._members: dict[int, Member] = {}
         self._children: list[BaseProcess] = []
+        self._closed: list[Process] = []
         self._outcomes: deque[Outcome] = deque()
         self._check_at = 0.0
 
@@ -82,7 +83,8 @@ class Crew:
 
     @property
     def processes(self) -> list[Process]:
-        return [member.process for member in self._members.values()]
+        """The workers' processes. They stay listed after `close`, as torch's do."""
+        return [member.process for member in self._members.values()] or self._closed
 
     @property
     def is_owned(self) -> bool:
@@ -199,6 +201,7 @@ class Crew:
 
     def close(self, patience_s: float = QUICK_EXIT_S) -> None:
         """Workers that are still busy with a sample after `patience_s` are seen off in the background."""
+        self._closed = self.processes
         members, self._members = list(self._members.values()), {}
         if not self.is_owned:
             return

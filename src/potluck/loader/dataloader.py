@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from potluck.client.home import Home
-from potluck.loader import options, resume
+from potluck.loader import options, requirements, resume
 from potluck.loader.account import Account
 from potluck.loader.auto import AutoIterator
 from potluck.loader.explain import Explanation
@@ -17,9 +17,9 @@ from potluck.loader.remote.iterator import ClusterIterator
 from potluck.loader.stats import Stats
 from potluck.loader.transfer import Carried
 from potluck.machine.environment import pool_memory
-from potluck.machine.linux import unsupported
 from potluck.machine.notices import say_once
 from potluck.protocol.survey import DECODE
+from potluck.steps.torch_internals import untraced
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -44,8 +44,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             workers can't keep up. It needs `num_workers="auto"`, and gives the same batches.
     """
 
-    cluster: str | None = None  # For a loader that an earlier release has pickled.
-
+    @untraced
     def __init__(
         self,
         dataset: Dataset[T_co],
@@ -146,9 +145,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             resume.load(self, self._account, state_dict)
 
     def _lacks(self, feature: str) -> bool:
-        if reason := "POTLUCK_DISABLE is set" if self._disabled else unsupported():
+        if reason := "POTLUCK_DISABLE is set" if self._disabled else self._unmet():
             say_once(feature, f"{feature} does nothing, because {reason}.")
         return bool(reason)
+
+    def _unmet(self) -> str | None:
+        return requirements.unmet(self.num_workers, self.multiprocessing_context)
 
     def _torchs_iterator(self) -> Any:
         if self.on_error == "skip":
@@ -157,11 +159,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         transfer = self._account.transfer(self)
         return Carried(batches, transfer) if transfer else batches
 
+    @untraced
     def _get_iterator(self) -> Any:
         if self._disabled:
             return self._torchs_iterator()
-        if reason := unsupported():
-            say_once("unsupported", f"using torch's own loader, because {reason}.")
+        if reason := self._unmet():
+            say_once(reason, f"using torch's own loader, because {reason}.")
             return self._torchs_iterator()
         if address := options.cluster_of(self):
             return ClusterIterator(self, self._account, address)

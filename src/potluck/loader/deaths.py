@@ -4,13 +4,12 @@ import pickle
 import signal
 from typing import Any, NamedTuple, NoReturn
 
-from torch._utils import ExceptionWrapper
-
 from potluck.loader.failures import shown
 from potluck.loader.fetcher import Recipe
 from potluck.loader.slates import Spot
 from potluck.machine.memory import rooms
 from potluck.machine.sizes import format_size
+from potluck.steps.torch_internals import ExceptionWrapper
 
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from potluck.machine.notices import printable
 from potluck.machine.sizes import format_size
 from potluck.protocol.survey import DECODE, MOST_CHAINS
 from potluck.steps.tally import Note
@@ -50,7 +51,7 @@ def explain(
 
 def _text(lines: list[str]) -> Explanation:
     """Names, and reasons that quote them, are the user's text, and must not steer the terminal."""
-    return Explanation("\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines))
+    return Explanation("\n".join(map(printable, lines)))
 
 
 def _row(

@@ -8,10 +8,10 @@ import reprlib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
-from torch._utils import ExceptionWrapper
-
 from potluck.loader.seeding import plain
+from potluck.machine.notices import printable
 from potluck.protocol.profile import MOST_LISTED
+from potluck.steps.torch_internals import ExceptionWrapper
 
 MOST_FAILURES, _MOST_SHARE = 100, 0.05
 _MOST_REMEMBERED = 100_000
@@ -128,4 +128,5 @@ class Losses:
             self._logged.add(failure.sample)
             if len(self.listed) < MOST_LISTED:
                 self.listed.append(failure)
-            logging.getLogger("potluck").warning("potluck: skipped %s: %s", failure.sample, failure.cause)
+            sample, cause = printable(failure.sample), printable(failure.cause)
+            logging.getLogger("potluck").warning("potluck: skipped %s: %s", sample, cause)

@@ -21,6 +21,8 @@ from potluck.loader.pinning import pins_memory
 from potluck.loader.progress import Progress, Tasks
 from potluck.loader.reader import Reader, generators_of
 from potluck.loader.reorder import sampler_of
+from potluck.loader.requirements import draw_seed
+from potluck.steps.torch_internals import untraced
 
 
 class BaseIterator:
@@ -30,7 +32,7 @@ class BaseIterator:
 
     def __init__(self, loader: Any, account: Account) -> None:
         self._account = account
-        self._dataset = loader.dataset
+        self._dataset, self._num_workers = loader.dataset, int(loader.num_workers)
         self._index_sampler = loader._index_sampler
         distributed = dist.is_available() and dist.is_initialized()
         is_pipe = isinstance(self._dataset, IterDataPipe)
@@ -52,7 +54,7 @@ class BaseIterator:
             self._start_sampler(loader)
         elif not self._goes_on:
             iter(self._index_sampler)  # torch drops its first iterator, which may have drawn.
-        self._base_seed = _draw_seed(loader.generator) if base_seed is None else base_seed
+        self._base_seed = draw_seed(loader.generator) if base_seed is None else base_seed
         self._recipe = Recipe(
             is_stream=isinstance(self._dataset, IterableDataset),
             batched=loader._auto_collation,
@@ -71,6 +73,7 @@ class BaseIterator:
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError(f"{type(self).__name__} cannot be pickled")
 
+    @untraced
     def __next__(self) -> Any:
         began = time.monotonic()
         try:
@@ -135,7 +138,7 @@ class BaseIterator:
     def _seed_pipe(self, loader: Any) -> None:
         """A data pipe shuffles alike in every worker of every rank."""
         if isinstance(self._dataset, IterDataPipe):
-            seed = torch.tensor(_draw_seed(loader.generator))
+            seed = torch.tensor(draw_seed(loader.generator))
             if self._pipe_group is not None:
                 dist.broadcast(seed, src=0, group=self._pipe_group)
             saved = self._place.pipe_seed if self._place else None
@@ -150,7 +153,3 @@ class BaseIterator:
                 f"{self._num_yielded} have been fetched. Each worker must yield only its own part.",
                 stacklevel=3,
             )
-
-
-def _draw_seed(generator: torch.Generator | None) -> int:
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())

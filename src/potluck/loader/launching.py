@@ -1,6 +1,7 @@
 """Starting a process with a wire to it, and seeing processes off."""
 
 import contextlib
+import os
 import pickle
 import signal
 import socket
@@ -22,7 +23,7 @@ def launch(context: Any, main: Callable[..., None], *arguments: object) -> tuple
     with theirs:
         process = context.Process(target=main, args=(*arguments, theirs), daemon=True)
         try:
-            with _ctrl_c_put_off() if context.get_start_method() == "fork" else contextlib.nullcontext():
+            with _sigint_blocked() if context.get_start_method() == "fork" else contextlib.nullcontext():
                 process.start()
         except BaseException as error:
             wire.close()
@@ -37,13 +38,39 @@ def launch(context: Any, main: Callable[..., None], *arguments: object) -> tuple
 
 
 @contextlib.contextmanager
-def _ctrl_c_put_off() -> Iterator[None]:
+def _sigint_blocked() -> Iterator[None]:
     """In the middle of a fork Python would print the exception and carry on. The child unblocks it itself."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
+def ctrl_c_deferred() -> Iterator[None]:
+    """Run the handler of a SIGINT only when the block has ended.
+
+    Blocking the signal would not do: another thread would take it, and Python would still raise in this one.
+    """
+    handler, pid, caught = signal.getsignal(signal.SIGINT), os.getpid(), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def defer(*arguments: Any) -> None:
+        if os.getpid() == pid:
+            caught.append(arguments)
+        else:  # A worker that was forked inside the block never leaves it.
+            handler(*arguments)
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
 
 
 def see_off(processes: list[BaseProcess], patience_s: float) -> None:

@@ -13,6 +13,7 @@ from potluck.loader.iterator import BaseIterator
 from potluck.loader.pinning import pin
 from potluck.loader.seeding import generators_restored
 from potluck.steps.tally import Tally
+from potluck.steps.torch_internals import untraced
 
 
 class LocalIterator(BaseIterator):
@@ -30,6 +31,15 @@ class LocalIterator(BaseIterator):
         self._start_tasks(loader, self._sampler_iter)
         if self._recipe.is_stream:
             self._progress.trail = self._fetcher.trail
+
+    @untraced
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """Start another epoch, as torch's method of this name does."""
+        self._start_sampler(loader)
+        self._seed_pipe(loader)
+        self._fetcher.use_pool(self._begin_epoch(loader))
+        self._fetcher.start_epoch()
+        self._start_tasks(loader, self._sampler_iter)
 
     def _next_batch(self) -> tuple[Any, int]:
         tally, samples, clock = Tally(), 0, self._fetcher.clock

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch._utils import ExceptionWrapper
-
 from potluck.client.store import Ticket
 from potluck.loader.failures import Skips
 from potluck.loader.fetcher import Recipe
@@ -15,6 +13,7 @@ from potluck.loader.slates import Slates
 from potluck.loader.transfer import Sent
 from potluck.protocol.errands import Part
 from potluck.steps.tally import Tally
+from potluck.steps.torch_internals import ExceptionWrapper
 from potluck.tuning.controller_load import Effort
 
 

@@ -12,6 +12,7 @@ from potluck.client.store import Ticket
 from potluck.loader.account import Account
 from potluck.loader.crew import Crew, Process
 from potluck.loader.iterator import BaseIterator
+from potluck.loader.launching import ctrl_c_deferred
 from potluck.loader.orders import Brief, NewEpoch, Outcome, Task
 from potluck.loader.packing import dumps
 from potluck.loader.pinning import Pinner, pin
@@ -22,10 +23,11 @@ from potluck.loader.transfer import Transfer
 from potluck.loader.worker import GRACE_S
 from potluck.machine import forks
 from potluck.seams.warming import warm_up
+from potluck.steps.torch_internals import untraced
 
 
 class ParallelIterator(BaseIterator):
-    """`_reset`, `_shutdown_workers` and `_workers` have torch's names, because other code uses them."""
+    """An iterator with worker processes. Its first four private names are torch's: other code uses them."""
 
     def __init__(self, loader: Any, account: Account) -> None:
         super().__init__(loader, account)
@@ -47,7 +49,12 @@ class ParallelIterator(BaseIterator):
     def _workers(self) -> list[Process]:
         return self._crew.processes
 
-    def _reset(self, loader: Any) -> None:
+    @property
+    def _shutdown(self) -> bool:
+        return not self._close.alive
+
+    @untraced
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """Start another epoch with persistent workers. They first finish their tasks, and so their draws."""
         if not self._close.alive:
             raise RuntimeError("This loader's persistent workers have been shut down.")
@@ -198,8 +205,9 @@ class ParallelIterator(BaseIterator):
                 self._file(outcome)
         elif self._is_missed(outcome.worker):
             forks.disown_in_children(self)
-            if given_up := self._recovery.mend(outcome.worker, mark):
-                self._file(given_up)
+            with ctrl_c_deferred():  # A replacement that stopped halfway would leave the loader unusable.
+                if given_up := self._recovery.mend(outcome.worker, mark):
+                    self._file(given_up)
         return outcome
 
     def disown(self) -> None:

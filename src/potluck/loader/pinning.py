@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._utils import ExceptionWrapper
-from torch.utils.data._utils import pin_memory as torch_pinning
 
 from potluck.loader.crew import Crew
 from potluck.loader.orders import Outcome
+from potluck.steps.torch_internals import ExceptionWrapper, torch_pinning
 
 _POLL_S = 0.05
 

@@ -43,7 +43,7 @@ class Recovery:
     """For the iterator's own thread, so that no other ever starts a process."""
 
     def __init__(self, crew: Crew, brief: Brief, account: Account, timeout_s: float) -> None:
-        self._crew, self._brief, self._account = crew, brief, account
+        self._crew, self.brief, self._account = crew, brief, account
         self._timed_out = f"DataLoader timed out after {timeout_s} seconds"
         self._seats: defaultdict[int, _Seat] = defaultdict(_Seat)
         self._strikes: dict[int, set[tuple[int, str]]] = {}  # By task: where a worker has died, and how.
@@ -65,7 +65,7 @@ class Recovery:
                 _warn_of_difference()
             return False
         if (owed := self.owed.pop(outcome.number, None)) is None:
-            return self._brief.recipe.is_stream
+            return self.brief.recipe.is_stream
         seat.fruitless = ()
         if outcome.fingerprint is not None:
             seat.proof = _Proof(owed[1], before, outcome.fingerprint)
@@ -99,7 +99,7 @@ class Recovery:
         It raises, unless each of their batches is now given up, and so will raise in its turn.
         """
         busy = {key: spot for key, spot in self._crew.spots().items() if spot.is_in_task}
-        if self._brief.recipe.is_stream:
+        if self.brief.recipe.is_stream:
             raise RuntimeError(self._timed_out)
         stuck = {key: spot for key, spot in busy.items() if earlier.get(key) == spot}
         for key in stuck:
@@ -121,7 +121,7 @@ class Recovery:
         proof = self._seats[key].unchecked
         task = proof.task if proof and proof.task.number == spot.task else None
         _, task = self.owed.get(spot.task, (None, task))
-        return doing(task.indices if task else None, spot.place, self._brief.recipe)
+        return doing(task.indices if task else None, spot.place, self.brief.recipe)
 
     def _judge(self, key: int, death: Death, seat: _Seat) -> Outcome | None:
         spot, cause = death.spot, _STUCK if seat.is_stuck else death.cause
@@ -130,7 +130,7 @@ class Recovery:
         elif not self._is_again(spot, cause):
             self._strikes.setdefault(spot.task, set()).add((spot.place, cause))
         elif owed := self.owed.pop(spot.task, None):
-            what = doing(owed[1].indices, spot.place, self._brief.recipe)
+            what = doing(owed[1].indices, spot.place, self.brief.recipe)
             message = (
                 f"{self._timed_out}, for the second time while {what}. That batch is given up."
                 if seat.is_stuck
@@ -147,7 +147,7 @@ class Recovery:
         return None
 
     def _refusal(self) -> str | None:
-        if self._brief.recipe.is_stream:
+        if self.brief.recipe.is_stream:
             return "It can't be replaced, because its place in the IterableDataset is lost with it."
         if multiprocessing.util.is_exiting():
             return "It is not replaced, because Python is exiting."
@@ -162,7 +162,7 @@ class Recovery:
             when = "while starting; look at worker_init_fn" if starting else "without making a batch"
             spared = self._crew.do_without(f"one ended with {death.cause}")
             return None if spared else f"{count} in a row have died {when}."
-        if (heir := self._crew.replace(key, self._brief, is_needed=not starting or bool(seat.proof))) is None:
+        if (heir := self._crew.replace(key, self.brief, is_needed=not starting or bool(seat.proof))) is None:
             return None
         self._seats[heir] = _Seat(seat.proof, seat.proof, fruitless=seat.fruitless)
         if proof := seat.proof:

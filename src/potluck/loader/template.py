@@ -51,11 +51,17 @@ class Offspring:
         self.template.listen()
         return self.code
 
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
     def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
         """Without the template its pid may be another's by now, and it leaves by itself."""
         if self.is_alive() and self.pid is not None:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
+                os.kill(self.pid, number)
 
     def is_alive(self) -> bool:
         return self.template.listen() and not self.ended

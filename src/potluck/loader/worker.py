@@ -19,9 +19,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from torch._utils import ExceptionWrapper
 from torch.utils.data import IterDataPipe, MapDataPipe
-from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
 
 from potluck.loader import thrift
@@ -39,6 +37,7 @@ from potluck.machine.memory import anonymous_memory
 from potluck.protocol.wire import Wire, wait
 from potluck.seams import collate
 from potluck.steps.tally import Tally
+from potluck.steps.torch_internals import ExceptionWrapper, torch_worker
 
 Order = Task | NewEpoch | Restore | Retire
 

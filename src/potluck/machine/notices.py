@@ -1,4 +1,4 @@
-"""Telling the user something once. With no logging set up, Python prints it on standard error."""
+"""Telling the user something once, in text that is safe to show. It goes to the `potluck` logger."""
 
 import logging
 
@@ -8,4 +8,9 @@ _said: set[str] = set()
 def say_once(topic: str, message: str) -> None:
     if topic not in _said:
         _said.add(topic)
-        logging.getLogger("potluck").warning("potluck: %s", message)
+        logging.getLogger("potluck").warning("potluck: %s", printable(message))
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a user's path or error can't steer a terminal or reorder a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data._utils import collate
 
-from potluck.seams.fetch import current
+from potluck.seams.fetch import active_fetch
 from potluck.steps.originals import is_original
+from potluck.steps.torch_internals import torch_collate as collate
 
 # Returns None to leave the tensors to torch.
 Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
@@ -29,7 +29,7 @@ def install(stack: Stack) -> None:
         return
 
     def collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
-        stacked = stack(batch) if current.fetch and _caller() == owner else None
+        stacked = stack(batch) if active_fetch() and _caller() == owner else None
         return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map) if stacked is None else stacked
 
     collate.default_collate_fn_map[torch.Tensor] = collate_tensors

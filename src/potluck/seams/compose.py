@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from potluck.seams import nodes, repeats
-from potluck.seams.fetch import current
+from potluck.seams.fetch import active_fetch
 from potluck.steps.chain import NOT_A_LIST, examine, steps_of
 from potluck.steps.originals import is_original
 
@@ -16,7 +16,7 @@ def install(cls: type, method: str) -> bool:
 
     @functools.wraps(original)
     def patched(self: Any, *inputs: Any, **named: Any) -> Any:
-        if (fetch := current.fetch) is None:
+        if (fetch := active_fetch()) is None:
             return original(self, *inputs, **named)
         if len(inputs) != 1 or named:
             fetch.tally.leave("Compose", "only chains with a single input have kernels")

@@ -15,6 +15,7 @@ from PIL import Image
 
 from potluck.seams.entry import Entry
 from potluck.steps.store import Held
+from potluck.steps.torch_internals import untraced
 from potluck.steps.view import Later, Pixels
 
 # The dataset may hand an image to a thread of its own, and any thread may fork.
@@ -36,6 +37,7 @@ class Deferred:
         self.mode, self.size = source.mode, source.size
         self._core: Any = None
 
+    @untraced
     def core(self) -> Any:
         with _lock:
             if self.source is not None:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import xxhash
 from PIL import Image
 
@@ -19,6 +20,7 @@ from potluck.steps.store import Store
 from potluck.steps.surveyor import Surveyor
 from potluck.steps.tally import Tally
 from potluck.steps.tokens import Tokens
+from potluck.steps.torch_internals import eval_frame
 
 # Each one may hold a pin, and every pin on the machine makes all the others slower.
 _MOST_DEFERRED = 8
@@ -29,6 +31,16 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+def active_fetch() -> "Fetch | None":
+    """Return the fetch that a patch should serve: this thread's, unless `torch.compile` runs the caller.
+
+    Compiled code gets the libraries' own functions, so Dynamo traces what it would trace without Potluck.
+    """
+    if torch.compiler.is_dynamo_compiling() or (fetch := current.fetch) is None:
+        return None
+    return None if eval_frame.get_eval_frame_callback() is not None else fetch
 
 
 class Fetch:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from potluck.seams.fetch import Fetch, current
+from potluck.seams.fetch import Fetch, active_fetch
 from potluck.seams.shortcut import Shortcut
 from potluck.steps.originals import is_original
 from potluck.steps.pending import Reading
@@ -18,7 +18,7 @@ def install(cls: Any) -> bool:
 
     @functools.wraps(original)
     def patched(self: Any, index: Any) -> Any:
-        if (fetch := current.fetch) is None or not fetch.skips_headers:
+        if (fetch := active_fetch()) is None or not fetch.skips_headers:
             return original(self, index)
         if (shortcut := fetch.shortcuts.get(id(self))) is None:
             shortcut = fetch.shortcuts[id(self)] = _shortcut_for(self, fetch)

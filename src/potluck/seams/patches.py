@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 
 from potluck.machine import forks
+from potluck.machine.notices import say_once
 from potluck.seams import compose, folders, pillow
 from potluck.seams.decoders import DECODERS, Row
 from potluck.steps.rows import V1, V2
@@ -43,5 +44,14 @@ def install() -> None:
         if module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False):
             with _patches.lock:
                 # A patch declines while someone else's is in its place, which may be only for a while.
-                if (patch := _patches.waiting.get(name)) and patch():
+                if (patch := _patches.waiting.get(name)) and _apply(name, patch):
                     del _patches.waiting[name]
+
+
+def _apply(name: str, patch: Callable[[], bool]) -> bool:
+    """Return whether the patch is done with: it is in, or this release of the library doesn't take it."""
+    try:
+        return patch()
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
+        say_once(name, f"{name} runs its own code, because this release of it has changed ({error!r}).")
+        return True

@@ -9,7 +9,7 @@ from PIL import Image, ImageFile
 from potluck.seams import decode
 from potluck.seams.decoders.webp import Still
 from potluck.seams.deferred import Decoded, Deferred
-from potluck.seams.fetch import Fetch, current
+from potluck.seams.fetch import Fetch, active_fetch
 from potluck.seams.formats import FORMATS
 from potluck.seams.names import name_of
 from potluck.steps.originals import is_original
@@ -36,7 +36,7 @@ def install() -> bool:
 
     @functools.wraps(load)
     def patched_load(self: Any) -> Any:
-        if (fetch := current.fetch) and (refusal := _load_through_pool(self, fetch)):
+        if (fetch := active_fetch()) and (refusal := _load_through_pool(self, fetch)):
             fetch.tally.leave(f"decoding {self.format}", refusal)
         return load(self)  # Its result gives access to the pixels, so they are copied into the image here.
 
@@ -48,7 +48,7 @@ def install() -> bool:
     @functools.wraps(convert)
     def patched_convert(self: Any, mode: Any = None, *args: Any, **kwargs: Any) -> Any:
         if (
-            current.fetch
+            active_fetch()
             and not (args or kwargs)
             and mode == self.mode
             and type(self).copy is patched_copy  # Pillow would call it, and it may have been replaced.
@@ -69,7 +69,7 @@ def _name_opened_files() -> None:
         return
 
     def patched(file: Any) -> Any:
-        if (fetch := current.fetch) and sys._getframe(1).f_code.co_name == "open":
+        if (fetch := active_fetch()) and sys._getframe(1).f_code.co_name == "open":
             fetch.last_file = name_of(file)
         return is_path(file)
 
@@ -86,7 +86,7 @@ def packed_pixels(image: Image.Image) -> Pixels | None:
 
 def deferred_source(image: Any) -> Decoded | None:
     """Loads the image if it is one of the pool's formats."""
-    if (fetch := current.fetch) is None or _pillow_load is None:
+    if (fetch := active_fetch()) is None or _pillow_load is None:
         return None
     if type(image) in FORMATS:
         _load_through_pool(image, fetch)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from potluck.seams.fetch import Fetch, current
+from potluck.seams.fetch import Fetch, active_fetch
 
 # Is given the fetch, the library's own function, and the call's arguments.
 Handler = Callable[[Fetch, Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -25,7 +25,7 @@ class StandIn:
         self.__doc__ = original.__doc__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (fetch := current.fetch) is None:
+        if (fetch := active_fetch()) is None:
             return self.__wrapped__(*args, **kwargs)
         return self._handler(fetch, self.__wrapped__, args, kwargs)
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, IterDataPipe
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from potluck.loader import DataLoader
 from potluck.loader.iterator import BaseIterator
@@ -53,6 +52,6 @@ def with_setting(loader: Any, setting: Setting, **attributes: Any) -> Any:
     vars(twin).update(attributes)
     # Ultralytics' and timm's subclasses keep one iterator for all epochs, which must not be shared.
     for name, value in list(vars(twin).items()):
-        if isinstance(value, _BaseDataLoaderIter | BaseIterator):
+        if isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter | BaseIterator):
             vars(twin)[name] = twin._get_iterator()
     return twin

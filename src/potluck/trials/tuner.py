@@ -14,8 +14,8 @@ from potluck.client.home import Home
 from potluck.loader import DataLoader
 from potluck.loader.host import this_machine
 from potluck.loader.journal import identity_of
+from potluck.loader.requirements import unmet
 from potluck.loader.samples import Samples
-from potluck.machine.linux import unsupported
 from potluck.trials import copies, notes, result
 from potluck.trials.bench import Bench, nothing_fits
 from potluck.trials.options import Options
@@ -72,7 +72,7 @@ def tune(
     """
     copies.check(loader)
     options = Options(search, memory, seconds, trial_seconds, max_workers, max_prefetch)
-    if reason := unsupported():
+    if reason := unmet(1, loader.multiprocessing_context):
         raise RuntimeError(f"tune() can't run here: {reason}.")
     own = loader.device if isinstance(loader, DataLoader) else None
     trainer = Trainer(step, own if device is None else device, loader.pin_memory)

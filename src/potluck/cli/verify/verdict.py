@@ -13,9 +13,9 @@ from potluck.cli.verify.passes import Pass, run_pass
 from potluck.cli.verify.steps import find_step
 from potluck.client import control
 from potluck.client.home import Home
-from potluck.diagnosis.words import printable
 from potluck.integrations import adoption
 from potluck.loader import DataLoader, options
+from potluck.machine.notices import printable
 from potluck.trials import copies
 
 _REPEATS = 2  # Of torch's pass, before a difference is laid at Potluck's door.

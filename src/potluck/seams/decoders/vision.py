@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.jit._builtins import _register_builtin
 
 from potluck.seams.decoders import tensor_jpeg
 from potluck.seams.decoders.operators import Operator, is_unobserved
@@ -53,7 +52,8 @@ def install(module: Any) -> bool:
 
 def _patch(packet: Any, handler: Handler) -> None:
     stand_in = StandIn(packet._op, handler, packet._op.__module__, packet.__name__)
-    _register_builtin(stand_in, packet._qualified_op_name)  # TorchScript knows an operator by its `_op`.
+    # TorchScript knows an operator by its `_op`.
+    torch.jit._builtins._register_builtin(stand_in, packet._qualified_op_name)
     packet._op = stand_in
 
 

@@ -12,7 +12,7 @@ import PIL
 from potluck.seams import standins
 from potluck.seams.decoders import arrays, media
 from potluck.seams.decoders.pooling import Call, Decoder, build_of
-from potluck.seams.fetch import Fetch, current
+from potluck.seams.fetch import Fetch, active_fetch
 
 try:  # Now, because Pillow imports it only in the middle of a fetch.
     from PIL import _webp
@@ -57,7 +57,7 @@ class Still:
 
     def get_next(self) -> Any:
         """Pillow asks again only after a failure, which libwebp's own decoder has then met."""
-        content, self._content, fetch = self._content, None, current.fetch
+        content, self._content, fetch = self._content, None, active_fetch()
         if content is None or fetch is None or not self._decoder.attends(fetch):
             return self._frames.get_next()
         call = Call(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from potluck.seams.fetch import current
+from potluck.seams.fetch import active_fetch
 from potluck.seams.marked import packages, watch
 from potluck.seams.marked.calls import Call, Record
 from potluck.seams.marked.keys import Mark
@@ -51,7 +51,7 @@ class Shared(Mark):
         vars(self).update(own, __module__=getattr(function, "__module__", None), __doc__=function.__doc__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        fetch = current.fetch
+        fetch = active_fetch()
         # Inside another marked function it just runs, so that the outer one's guard sees all that happens.
         if fetch is None or fetch.store is None or watch.active.watch is not None:
             return self.__wrapped__(*args, **kwargs)
