@@ -22,15 +22,19 @@ def opened(path):
 
 
 def traced_files():
-    return {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+    codes = [code for reference in torch._dynamo.convert_frame.input_codes.seen if (code := reference())]
+    return {code.co_filename for code in codes if torch._dynamo.eval_frame._debug_get_cache_entry_list(code)}
 
 
 def compiled_epochs(image_folder, workers, persistent):
+    def step(total, images):
+        return total + images.sum()
+
     def epochs(loader):
         total = torch.zeros(())
         for _ in range(2):
             for images, _ in loader:
-                total = total + images.sum()
+                total = step(total, images)
         return total
 
     dataset = datasets.ImageFolder(image_folder, recipe())
@@ -61,10 +65,7 @@ def with_a_compiled_transform(image_folder, workers, kind):
     loader, transform = {
         "whole graph": (io.decode_image, torch.compile(tensors, backend=backend, fullgraph=True)),
         "Pillow": (datasets.folder.pil_loader, torch.compile(recipe(), backend=backend)),
-        "opening": (
-            str,
-            torch.compile(lambda path: recipe()(Image.open(path).convert("RGB")), backend=backend),
-        ),
+        "opening": (str, torch.compile(opened, backend=backend)),
     }[kind]
     dataset = datasets.ImageFolder(image_folder, transform, loader=loader)
     list(potluck.DataLoader(datasets.ImageFolder(image_folder, recipe())))  # The patches are in now.

@@ -15,6 +15,7 @@ import torch
 
 from potluck.machine import forks
 from potluck.machine.linux import Mapping, anonymous_file, bytes_at
+from potluck.steps.torch_internals import untraced
 
 MOST_UNSENT = 16  # Bounds a worker's descriptors. One more may follow, for the rest of a batch.
 _WELL_USED = 64  # By then, slower writes to small pages have cost as much as dear huge ones would.
@@ -44,6 +45,7 @@ class Loan:
         return storage
 
 
+@untraced
 def _return_unless_forked(fork_count: int, on_return: Callable[[], object]) -> None:
     if forks.count() == fork_count:
         on_return()

@@ -64,7 +64,7 @@ class Watcher:
 
     def _look_at_numpy(self) -> bytes | None:
         """`np.random.get_state` costs as much as a cheap batch."""
-        twister = np.random.get_bit_generator()
+        twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(twister) is not np.random.MT19937:
             return None
         if twister is not self._twister:

@@ -235,6 +235,7 @@ class ParallelIterator(BaseIterator):
         self._finish_epoch()
 
 
+@untraced
 def _close(crew: Crew, pinners: list[Pinner], *patience_s: float) -> None:
     while pinners:
         pinners.pop().close()
