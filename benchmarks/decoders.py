@@ -73,6 +73,7 @@ def write_files(case: Case, photos: list[Path], folder: str, count: int) -> list
             (image.resize((case.side, case.side)) if case.side else image).save(
                 path, quality=90, icc_profile=None
             )
+    os.sync()
     time.sleep(SETTLED_S)
     return paths
 

@@ -73,6 +73,7 @@ def main() -> None:
     rows = torch.rand(20_000, 16), torch.arange(20_000)
     with distinct_files(options.photos, options.files) as files, private_server() as environment:
         os.environ.update(environment)
+        os.sync()
         time.sleep(SETTLED_S)
         made = {
             "photos": datasets.ImageFolder(files.folder, imagenet_recipe()),

@@ -110,6 +110,7 @@ def write_files(photos: Path, root: Path, cases: list[str]) -> None:
         contents = list(_contents(originals[: 8 if size else count], size, root / "draft.jpg"))
         for number in range(count):
             (folder / f"{number:05}.jpg").write_bytes(contents[number % len(contents)] + b"%d" % number)
+    os.sync()
     time.sleep(SETTLED_S)
 
 

@@ -8,6 +8,7 @@ import contextlib
 import ctypes.util
 import dataclasses
 import json
+import os
 import time
 from importlib import metadata
 from pathlib import Path
@@ -113,6 +114,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         counts = (options.files, _FEW_FILES)
         files = [stack.enter_context(distinct_files(options.photos, count)) for count in counts]
+        os.sync()
         settled = time.monotonic() + SETTLED_S
         race = stack.enter_context(contextlib.closing(Race(jobs, "benchmarks.peers.job")))
         time.sleep(max(0, settled - time.monotonic()))  # A dataset's files were not written a moment ago.

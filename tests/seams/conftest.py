@@ -1,3 +1,4 @@
+import os
 import threading
 import time
 
@@ -7,6 +8,7 @@ from torchvision.datasets import folder
 from potluck.client.job import Job
 from potluck.client.store import PoolStore, Ticket
 from potluck.loader import fetcher
+from potluck.machine import filesystems
 from potluck.seams.fetch import current
 from potluck.steps import files
 from potluck.steps.surveyor import Surveyor
@@ -63,10 +65,15 @@ def few_paths(few_photos):
 
 @pytest.fixture
 def settle(monkeypatch):
-    """Waits until the files' times are trusted, which here takes a few ticks of the kernel's clock."""
+    """Writes files back and waits until their status is trusted, which here takes a few clock ticks."""
     monkeypatch.setattr(files, "SETTLED_S", 0.03)
 
     def wait(paths):
+        for path in paths:
+            with path.open("rb") as file:
+                os.fdatasync(file)
+                if filesystems.local_mount_id(file.fileno()) is None:
+                    pytest.skip("no status proves a file's content on this kernel or file system")
         changed = max(path.stat().st_ctime for path in paths)
         wait_until(lambda: time.time() > changed + 2 * files.SETTLED_S, "the files have settled")
         return paths

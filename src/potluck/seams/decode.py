@@ -7,17 +7,17 @@ from typing import Any
 
 from potluck.seams import formats
 from potluck.seams.deferred import Decoded
-from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, clean_note, plain_header, read_note, recipe_digest
+from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, Header, clean_note, plain_header, recipe_digest
 from potluck.seams.fetch import Fetch
 from potluck.seams.formats import Format
+from potluck.seams.names import is_plain_file
 from potluck.seams.partial import Undecoded
 from potluck.seams.reuse import LaterDecode, reused
-from potluck.steps.files import SettledFile
-from potluck.steps.store import Held, Store, content_key
+from potluck.steps.files import File
+from potluck.steps.store import Held, Store, content_key, derived_key, read_value
 from potluck.steps.view import CHANNELS
 
 _METADATA_ALLOWANCE = 4 << 20  # A file that is far longer than its pixels is not read whole to be hashed.
-_SMALLEST_NOTED = io.DEFAULT_BUFFER_SIZE  # Pillow has read all of a smaller file along with its header.
 _UNREADABLE = "the file is unreadable, or mostly not an image"
 
 
@@ -43,19 +43,22 @@ class _Loading:
         return None
 
     def through(self, store: Store) -> str | None:
-        recipe, file = formats.recipe(self._image, self._form), _settled(self._image.fp, self._longest)
-        name = file.name(formats.note_purpose(self._form)) if file else None
-        if name and (note := FileNote.find(store, name)):
+        recipe = formats.recipe(self._image, self._form)
+        file, name = self._identify()
+        if file and name and (note := FileNote.find(store, name)):
             name = None  # There is one note for a file, even if this job decodes it in another way.
-            if file and note.recipe == recipe_digest(recipe) and self._recall(store, file, note, recipe):
+            if note.recipe == recipe_digest(recipe) and self._recall(store, file, note, recipe):
                 return None
-        if (content := file.read() if file else None) is None:
-            name, content = None, _read(self._image.fp, self._longest)
+        try:
+            content = file.read() if file else _read(self._image.fp, self._longest)
+        except OSError:
+            content = None
         if content is None:
             return _UNREADABLE
-        entry, poolable = Entry(store, content_key(content, recipe)), self._form.may_pool(content)
+        key = derived_key(file.digest(), recipe) if file else content_key(content, recipe)
+        entry, poolable = Entry(store, key), self._form.may_pool(content)
         if name and poolable and len(summary := self._form.summarise(content)) < NOTE_ROOM // 2:
-            header = plain_header(self._image) if self._fetch.skips_headers else None
+            header = self._header(content, recipe) if self._fetch.skips_headers else None
             entry.file_note = (name, FileNote(entry.key, recipe_digest(recipe), summary, header))
         try:
             if not self._reuse(store, entry, content):
@@ -66,17 +69,35 @@ class _Loading:
                 entry.unclaim()
         return None
 
-    def _recall(self, store: Store, file: SettledFile, note: FileNote, recipe: str) -> bool:
+    def _identify(self) -> tuple[File | None, bytes | None]:
+        """The image's file, if it is a plain one; and the name of its note, if that would spare any work."""
+        opened = self._image.fp  # Any other kind of file may give bytes that are not its descriptor's.
+        try:
+            if not is_plain_file(opened) or (file := File(opened.fileno())).size > self._longest:
+                return None, None
+            opened.seek(0, io.SEEK_END)  # Where reading it would leave it.
+            if not (file.proof or self._fetch.skips_headers):
+                return file, None
+            return file, derived_key(file.identity(), formats.note_purpose(self._form))
+        except (OSError, ValueError):
+            return None, None
+
+    def _header(self, content: bytes, recipe: str) -> Header | None:
+        """The header of the bytes that were hashed. The file may have changed since it was opened."""
+        image = formats.open_jpeg(content)
+        return plain_header(image) if image and formats.recipe(image, self._form) == recipe else None
+
+    def _recall(self, store: Store, file: File, note: FileNote, recipe: str) -> bool:
         """Do without reading the file."""
         if source := store.find(note.key) or self._put_off(store, file, note.key, recipe):
             self._adopt(Entry(store, note.key, vouched=True), source, self._form.expand(note.summary))
         return source is not None
 
-    def _put_off(self, store: Store, file: SettledFile, key: bytes, recipe: str) -> LaterDecode | None:
+    def _put_off(self, store: Store, file: File, key: bytes, recipe: str) -> LaterDecode | None:
         if not self._may_put_off(store):
             return None
         try:
-            read = file.reader()
+            read = file.later_reader()
         except OSError:
             return None
         return LaterDecode(lambda: now if content_key(now := read(), recipe) == key else None, self._image)
@@ -99,7 +120,7 @@ class _Loading:
             return False
         if entry.file_note and (note := FileNote.find(store, entry.file_note[0])) and note.key == entry.key:
             entry.file_note, entry.vouched = None, True
-        entry.vouched = entry.vouched or bool(read_note(store, clean_note(entry.key)))
+        entry.vouched = entry.vouched or bool(read_value(store, clean_note(entry.key)))
         return entry.vouched
 
     def _may_put_off(self, store: Store) -> bool:
@@ -144,20 +165,6 @@ class _Loading:
             entry.withheld = True
         else:
             entry.publish(self._size, lambda: decoded.data if decoded else memoryview(image.tobytes()))
-
-
-def _settled(file: Any, longest: int) -> SettledFile | None:
-    """Only for a plain open file: any other kind may give bytes that are not its descriptor's."""
-    try:
-        if type(file) is not io.BufferedReader or type(file.raw) is not io.FileIO:
-            return None
-        settled = SettledFile.of(file.fileno())
-        if settled is None or not _SMALLEST_NOTED < settled.size <= longest:
-            return None
-        file.seek(0, io.SEEK_END)  # Where reading it would leave it.
-    except (OSError, ValueError):
-        return None
-    return settled
 
 
 def _read(file: Any, most: int) -> bytes | None:

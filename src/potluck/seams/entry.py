@@ -1,8 +1,8 @@
 """One file's place in the pool: its decode, and the notes that spare later readers some work.
 
-A *file note* gives the key of a settled file's decode, so that the file need not be read. A *clean note* says
-that bytes with this key have decoded without error. Either one lets a decode be put off until its pixels are
-needed, which they aren't if a later node is in the pool.
+A *file note* gives the key of a file's decode, so that the file need not be read or parsed. A *clean note*
+says that bytes with this key have decoded without error. Either one lets a decode be put off until its pixels
+are needed, which they aren't if a later node is in the pool.
 """
 
 import threading
@@ -12,26 +12,13 @@ from typing import Any
 import msgspec
 import xxhash
 
-from potluck.steps.store import Held, Store
+from potluck.steps.store import Held, Store, copied
 
 NOTE_ROOM = 4 << 10
 
 
 def clean_note(key: bytes) -> bytes:
     return xxhash.xxh3_128_digest(key + b"decodes cleanly")
-
-
-def read_note(store: Store, name: bytes) -> bytes | None:
-    return _copied(store.find(name))
-
-
-def _copied(held: Held | None) -> bytes | None:
-    if held is None:
-        return None
-    try:
-        return bytes(held.data)
-    finally:
-        held.release()
 
 
 class Header(msgspec.Struct, array_like=True):
@@ -67,8 +54,7 @@ class FileNote(msgspec.Struct, array_like=True):
 
     @staticmethod
     def of(held: Held | None) -> "FileNote | None":
-        content = _copied(held)
-        return _FILE_NOTES.decode(content) if content else None
+        return _FILE_NOTES.decode(copied(held)) if held else None
 
 
 _FILE_NOTES = msgspec.msgpack.Decoder(FileNote)
@@ -108,10 +94,10 @@ class Entry:
 
     def vouch(self) -> None:
         """A later node is in the pool, so tell those who wait for the decode that they can do without."""
-        self.publish_file_note()
-        if not self.vouched:
+        if not self.vouched:  # Even beside a file note, which is lost when the file's identity changes.
             self._store.publish(clean_note(self.key), b"\1")
             self.vouched = True
+        self.publish_file_note()
         self.unclaim()
 
     def unclaim(self) -> None:

@@ -12,6 +12,7 @@ from PIL import Image
 
 from potluck.protocol.survey import DECODE
 from potluck.seams.deferred import Decoded, Deferred
+from potluck.seams.names import name_of
 from potluck.steps.chain import Examined
 from potluck.steps.levels import Outlet
 from potluck.steps.prepared import Chains, Prepared
@@ -55,7 +56,8 @@ class Fetch:
         self.draws_only_from_torch = False
         self.shares_draws = False  # Whether the results of random steps may be shared.
         self.sample: int | None = None  # The number of the sample in hand, if its file is to be reported.
-        self.in_marked = False  # Whether a marked function is being computed for the pool.
+        # While a marked function is computed for the pool: is told each path that a C library is to open.
+        self.on_open: Callable[[Any], None] | None = None
         self.last_file: str | None = None  # The last that a decoder was asked for. The loader resets it.
         self.routes: dict[int, tuple[Route, list[Examined]]] = {}  # Of the sealed chains, with their tails.
         self.outlet: Outlet | None = None
@@ -78,6 +80,12 @@ class Fetch:
     @functools.cached_property
     def tokens(self) -> Tokens:
         return Tokens()
+
+    def report_open(self, file: Any) -> None:
+        """Say that a decoder is about to open this path, or read this file object."""
+        self.last_file = name_of(file)
+        if self.on_open is not None and isinstance(file, str | bytes | os.PathLike):
+            self.on_open(file)
 
     def count_reuse(self, key: bytes) -> None:
         self.tally.reused += 1

@@ -82,6 +82,17 @@ def format_of(image: Any) -> Format | str:
     return form if standard else "the decoder has been patched or redirected"
 
 
+def open_jpeg(content: bytes) -> Any:
+    """An unloaded image of these bytes; or None unless it is a JPEG that opens with no error or warning."""
+    try:
+        if not content.startswith(b"\xff\xd8\xff") or jpeg.may_warn(content):
+            return None
+        image = JpegImagePlugin.JpegImageFile(io.BytesIO(content))
+    except Exception:  # Whoever opens the file for the dataset meets the same fault, and raises it.
+        return None
+    return None if isinstance(format_of(image), str) else image
+
+
 def packed_size(image: Any) -> int:
     return int((image.width * _BITS[image.mode] + 7) // 8 * image.height)
 

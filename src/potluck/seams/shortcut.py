@@ -5,7 +5,6 @@ parsed. Anything out of the ordinary, and each run that is to be timed, is left 
 """
 
 import functools
-import io
 import math
 import os
 from collections.abc import Callable
@@ -23,9 +22,9 @@ from potluck.seams.partial import Undecoded
 from potluck.seams.pillow import packed_pixels
 from potluck.steps import records
 from potluck.steps.chain import Examined
-from potluck.steps.files import SettledFile
+from potluck.steps.files import File
 from potluck.steps.route import Stop
-from potluck.steps.store import Store, content_key
+from potluck.steps.store import Held, Store, derived_key
 from potluck.steps.tail import Tail
 from potluck.steps.view import Pixels, View
 
@@ -33,6 +32,7 @@ _MODE, _CHANNELS = "RGB", 3
 _JPEG = formats.FORMATS[JpegImageFile]
 _LONGEST_FILE = 32 << 20
 _SECONDS_PER_FILE_BYTE = 1e-8
+_OTHER_FORMATS = (".png", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff")  # Not worth opening here.
 
 
 class _Node(NamedTuple):
@@ -57,7 +57,7 @@ class Shortcut:
 
     def make(self, path: Any) -> Any:
         """The sample; or None, and nothing has been drawn."""
-        if not self._fetch.surveyor.lets_pass():
+        if str(path).lower().endswith(_OTHER_FORMATS) or not self._fetch.surveyor.lets_pass():
             return None
         try:
             fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
@@ -72,14 +72,14 @@ class Shortcut:
 
     def _from_file(self, fd: int) -> Any:
         try:
-            if (file := SettledFile.of(fd)) is None or not file.head.startswith(b"\xff\xd8\xff"):
+            if (file := File(fd)).size > _LONGEST_FILE:
                 return None
+            name = derived_key(file.identity(), self._purpose)
         except OSError:
             return None
         self._fetch.tidy()
         if self._store.plan is not self._plan:
             self._follow(self._store.plan)
-        name = file.name(self._purpose)
         draws = records.draws_to_come() if self._nodes and self._nodes[0].stop.random else b""
         try:
             # Claiming the note spares those who come meanwhile from reading and parsing the file.
@@ -88,17 +88,19 @@ class Shortcut:
         finally:
             self._store.unclaim(name)
 
-    def _from_note(self, note: FileNote, file: SettledFile, draws: bytes) -> Any:
+    def _from_note(self, note: FileNote, file: File, draws: bytes) -> Any:
         if (header := note.header) is None or not self._allows(header):
             return None
         if (sample := self._from_nodes(note.key, header, draws)) is not None:
             return sample
-        if (held := self._store.find(note.key)) is None:
-            return self._anew(file, None, draws)
+        held = self._store.find(note.key)
+        return self._from_pool(held, note.key, header) if held else self._anew(file, None, draws)
+
+    def _from_pool(self, held: Held, key: bytes, header: Header) -> Any:
         try:
             if self._to_publish:  # The usual way claims the node.
                 return None
-            self._fetch.count_reuse(note.key)
+            self._fetch.count_reuse(key)
             return self._whole.run(header.size, held.data, self._fetch.outlet)
         finally:
             held.release()
@@ -123,20 +125,23 @@ class Shortcut:
         self._fetch.tally.hits[node.stop.node] += 1
         return node.tail.run(record.size, record.body, self._fetch.outlet)
 
-    def _anew(self, file: SettledFile, name: bytes | None, draws: bytes) -> Any:
+    def _anew(self, file: File, name: bytes | None, draws: bytes) -> Any:
         """`name` is that of the file's note, if it has none yet."""
-        if not self._has_simple_plan() or (opened := _open(file)) is None:
+        try:
+            if not self._has_simple_plan() or (image := formats.open_jpeg(content := file.read())) is None:
+                return None
+        except OSError:
             return None
-        image, content = opened
         if (header := plain_header(image)) is None or not self._allows(header):
             return None
         recipe, size = formats.recipe(image, _JPEG), image.width * image.height * _CHANNELS
-        entry = Entry(self._store, content_key(content, recipe), vouched=name is None)
+        entry = Entry(self._store, derived_key(file.digest(), recipe), vouched=name is None)
         entry.file_note = (name, FileNote(entry.key, recipe_digest(recipe), b"", header)) if name else None
         room = NOTE_ROOM + (0 if self._plan.withhold_decodes else size)
         try:
             if held := self._store.find_or_claim(entry.key, room, size * _JPEG.seconds_per_byte):
-                return held.release()
+                entry.publish_file_note()
+                return self._from_pool(held, entry.key, header)
             # Whoever held the claim may have published a node.
             if (sample := self._from_nodes(entry.key, header, draws)) is not None:
                 entry.vouch()
@@ -195,15 +200,3 @@ class Shortcut:
                 last_draws = len(stops) == len(self._steps) and not any(later.draws for later in stops[done:])
                 self._nodes.insert(0, _Node(stop, done, tail, stop.node in plan.publish, last_draws))
         self._to_publish = [node for node in self._nodes if node.published]
-
-
-def _open(file: SettledFile) -> tuple[JpegImageFile, bytes] | None:
-    """Only a file that raises no error and no warning, since the usual way may open it again."""
-    try:
-        content = file.read() if file.size <= _LONGEST_FILE else None
-        if content is None or jpeg.may_warn(content):
-            return None
-        image = JpegImageFile(io.BytesIO(content))
-    except Exception:  # The usual way meets the same fault, and raises it.
-        return None
-    return (image, content) if formats.format_of(image) is _JPEG else None

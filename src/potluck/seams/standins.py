@@ -13,7 +13,7 @@ from potluck.seams.fetch import Fetch, active_fetch
 # Is given the fetch, the library's own function, and the call's arguments.
 Handler = Callable[[Fetch, Any, tuple[Any, ...], dict[str, Any]], Any]
 
-_replaced: dict[int, str] = {}  # Where each compiled function was, by its `id`. Its stand-in keeps it alive.
+_replaced: dict[int, "StandIn"] = {}  # By the `id` of the compiled function, which its stand-in keeps alive.
 
 
 class StandIn:
@@ -46,6 +46,11 @@ def original_of(thing: Any) -> Any:
     return thing.__wrapped__ if type(thing) is StandIn else thing
 
 
+def stand_in_for(thing: object) -> StandIn | None:
+    """For a reference to a compiled function that was taken before the patch, and so goes around it."""
+    return _replaced.get(id(thing))
+
+
 def replace(module: ModuleType, name: str, handler: Handler) -> StandIn:
     """For a function that only its own library refers to."""
     stand_in = vars(module)[name] = StandIn(vars(module)[name], handler, module.__name__, name)
@@ -56,8 +61,7 @@ def replace_compiled(module: ModuleType, name: str, handler: Handler) -> None:
     """Also in the modules that have imported it by its name. Other references stay the original."""
     original = vars(module)[name]
     _pickle_replaced_by_name()
-    _replaced[id(original)] = f"{module.__name__}:{name}"
-    stand_in = replace(module, name, handler)
+    stand_in = _replaced[id(original)] = replace(module, name, handler)
     for other in list(sys.modules.values()):
         if type(other) is ModuleType and vars(other).get(name) is original:
             vars(other)[name] = stand_in
@@ -69,8 +73,9 @@ def _pickle_replaced_by_name() -> None:
     earlier: Any = copyreg.dispatch_table.get(BuiltinFunctionType, BuiltinFunctionType.__reduce__)
 
     def reduce(function: Any) -> Any:
-        place = _replaced.get(id(function))
-        return (pkgutil.resolve_name, (place,)) if place else earlier(function)
+        if (stand_in := stand_in_for(function)) is None:
+            return earlier(function)
+        return pkgutil.resolve_name, (f"{stand_in.__module__}:{stand_in.__name__}",)
 
     copyreg.pickle(BuiltinFunctionType, reduce)
 

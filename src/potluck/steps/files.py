@@ -1,60 +1,118 @@
-"""Recognising a file without reading all of it."""
+"""The identity of an open file: its status where that proves its content, and else a hash of its bytes.
 
+A status proves the content only if every later write is sure to change it. That takes all of these:
+
+- A local disk file system. On tmpfs a write through a mapping may never set the times; FUSE, network and
+  overlay file systems report whatever their source tells them.
+- A mount ID that the kernel never reuses. Device and inode numbers repeat from one mount to the next.
+- Times older than `SETTLED_S`. They are coarse, so a second write may get the same ones as the first.
+- No dirty page. A write through a mapping sets the times only when it finds the page clean.
+"""
+
+import errno
 import os
 import stat
 import time
 from collections.abc import Callable
 
-from potluck.machine.forks import Descriptor
-from potluck.steps.store import content_key
+import xxhash
 
-# Some file systems keep times to two seconds, so a file changed more recently could change again unseen.
+from potluck.machine import filesystems
+from potluck.machine.forks import Descriptor
+from potluck.steps.store import Store, derived_key, read_value
+
 SETTLED_S = 3.0
 
-_HEAD = 2048
+_SMALLEST = 8 << 10  # Hashing a file of this size costs no more than examining its status.
+_CHUNK = 4 << 20
+_MOST_REMEMBERED = 1024
+
+_clean: set[bytes] = set()  # Statuses of large files that had no dirty page, which is slow to find out.
 
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+class File:
+    """An open regular file, whose descriptor the caller closes. Its position is never moved.
 
+    Making one, and whatever reads it, raises `OSError` if the file is unreadable or is seen to change.
+    """
 
-class SettledFile:
-    """An open file whose status is old enough to stand for its content."""
-
-    def __init__(self, fd: int, status: os.stat_result) -> None:
-        self._fd = fd
-        self._identity = _identity(status)
-        self._head: bytes | None = None
-        self.size = status.st_size
-
-    @staticmethod
-    def of(fd: int) -> "SettledFile | None":
+    def __init__(self, fd: int) -> None:
         status = os.fstat(fd)
-        settled = max(status.st_mtime, status.st_ctime) < time.time() - SETTLED_S
-        # Files in /proc and /sys have no size, or no blocks, and change under unchanging times.
-        real = stat.S_ISREG(status.st_mode) and status.st_size and status.st_blocks
-        return SettledFile(fd, status) if settled and real else None
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(errno.EINVAL, "not a regular file")
+        self._fd, self._stamp, self.size = fd, stamp_of(status), status.st_size
+        self._content: bytes | None = None
+        self._digest: bytes | None = None
+        self.proof = _proof(fd, status)  # Its status as bytes, if that proves its content.
 
-    @property
-    def head(self) -> bytes:
-        if self._head is None:
-            self._head = os.pread(self._fd, _HEAD, 0)
-        return self._head
+    def identity(self) -> bytes:
+        """Bytes that no other content ever has. Reads the file unless its status proves the content."""
+        return self.proof or self.digest()
 
-    def name(self, purpose: str) -> bytes:
-        """A key for a note about this file. Its first bytes count too, as mounts reuse device numbers."""
-        return content_key(self.head, f"file {self._identity} {purpose}")
+    def digest(self) -> bytes:
+        """The hash of the content, which copies of the file have too. Always reads the file."""
+        if self._digest is None:
+            whole = self._content is not None or 0 < self.size <= _CHUNK
+            self._digest = xxhash.xxh3_128_digest(self.read()) if whole else self._digest_in_chunks()
+        return self._digest
 
-    def reader(self) -> Callable[[], bytes]:
-        """Gives the content as it then is, even after the file's owner has closed or deleted it.
+    def pooled_digest(self, store: Store) -> bytes:
+        """The same as `digest`, but a file whose status proves its content is read only once for all jobs."""
+        if self.proof is None:
+            return self.digest()
+        if (digest := read_value(store, key := derived_key(self.proof, "digest"))) is None:
+            store.publish(key, digest := self.digest())
+        return digest
 
-        The file is opened anew, because a duplicate would keep the owner's `flock`. Raises OSError.
+    def read(self) -> bytes:
+        """The content. It is read once, and from then on `digest` is the hash of these very bytes."""
+        if self._content is None:
+            content = os.pread(self._fd, self.size + 1, 0)  # A cached status may understate the size.
+            self._check_unchanged(len(content) == self.size)
+            self._content, self._digest = content, None
+        return self._content
+
+    def later_reader(self) -> Callable[[], bytes]:
+        """A function that gives the content as it then is, even after the file has been closed or deleted.
+
+        The file is opened anew, because a duplicate would keep the owner's `flock`.
         """
+        if (content := self._content) is not None:
+            return lambda: content
         kept, size = Descriptor(os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY | os.O_CLOEXEC)), self.size
         return lambda: os.pread(kept.fd, size, 0) if kept.fd >= 0 else b""
 
-    def read(self) -> bytes | None:
-        """All of the content, or None if the file has changed."""
-        content = os.pread(self._fd, self.size, 0)
-        unchanged = len(content) == self.size and _identity(os.fstat(self._fd)) == self._identity
-        return content if unchanged else None
+    def _digest_in_chunks(self) -> bytes:
+        """Also for the files in /proc, whose size is given as 0."""
+        digest, position = xxhash.xxh3_128(), 0
+        while chunk := os.pread(self._fd, _CHUNK, position):
+            digest.update(chunk)
+            position += len(chunk)
+        self._check_unchanged(self.size in (0, position))
+        return digest.digest()
+
+    def _check_unchanged(self, complete: bool) -> None:
+        # Without a proof nothing rests on the status: keys are made from the bytes that were read.
+        if not complete or (self.proof and stamp_of(os.fstat(self._fd)) != self._stamp):
+            raise OSError(errno.ESTALE, "the file changed while it was read")
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """The fields of a status that tell files, and most versions of one file, apart."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _proof(fd: int, status: os.stat_result) -> bytes | None:
+    if status.st_size <= _SMALLEST or max(status.st_mtime, status.st_ctime) >= time.time() - SETTLED_S:
+        return None
+    if (mount := filesystems.local_mount_id(fd)) is None:
+        return None
+    proof = b"status %d %d %d %d %d %d " % (mount, *stamp_of(status))
+    if proof not in _clean:
+        if filesystems.has_dirty_pages(fd):
+            return None
+        if status.st_size > _CHUNK:
+            if len(_clean) >= _MOST_REMEMBERED:
+                _clean.clear()
+            _clean.add(proof)
+    return proof

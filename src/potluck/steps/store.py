@@ -38,6 +38,24 @@ class Store(Protocol):
     def unclaim(self, key: bytes) -> None: ...
 
 
+def read_value(store: Store, key: bytes) -> bytes | None:
+    """A copy of a small value, or None if the pool lacks it."""
+    return copied(held) if (held := store.find(key)) else None
+
+
+def copied(held: Held) -> bytes:
+    """Copy the value out of the pool, and release it."""
+    try:
+        return bytes(held.data)
+    finally:
+        held.release()
+
+
 def content_key(content: bytes, recipe: str) -> bytes:
     """The key of what `recipe` makes of `content`. The recipe names all else that the result depends on."""
-    return xxhash.xxh3_128_digest(xxhash.xxh3_128_digest(content) + recipe.encode())
+    return derived_key(xxhash.xxh3_128_digest(content), recipe)
+
+
+def derived_key(identity: bytes, recipe: str) -> bytes:
+    """The key of what `recipe` makes of the input that has this hash, key or file identity."""
+    return xxhash.xxh3_128_digest(identity + recipe.encode())

@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 import potluck
 from potluck.seams.decoders import media, pooling
 from potluck.seams.fetch import current
-from potluck.steps.files import SettledFile
+from potluck.steps.files import File
 from tests.support.decoders import odd_images
 from tests.support.files import picture, real_data, write_image_folder
 from tests.support.image_datasets import Files, encode, left_alone, outcome, rgb, write_files
@@ -80,7 +80,7 @@ def test_a_settled_file_is_not_read_again_until_it_changes(read, tmp_path, settl
     with fetching(store):
         expected = read(str(path))
     with monkeypatch.context() as patch, fetching(store) as tally:
-        patch.delattr(SettledFile, "read")
+        patch.delattr(File, "read")
         patch.delattr(pooling.Call, "of_buffer")
         assert (read(str(path)) == expected).all()
     assert tally.reused == 1

@@ -18,7 +18,7 @@ from PIL import Image
 from torchvision import transforms
 
 import potluck
-from potluck.seams.marked import packages, paths
+from potluck.seams.marked import packages
 from potluck.seams.marked.keys import key_of
 from potluck.steps import files
 from potluck.steps.values import Unshareable
@@ -283,12 +283,12 @@ def test_folders_pipes_and_parts_of_paths_are_refused(tmp_path):
     key(lambda x: x.split("/")[-1].split("."), "and/or\0")
 
 
-def test_a_settled_file_is_hashed_once(tmp_path, monkeypatch):
-    (path := tmp_path / "file").write_bytes(b"one")
+def test_a_settled_file_is_hashed_once(tmp_path, monkeypatch, settle):
+    (path := tmp_path / "file").write_bytes(b"one" * 5000)
     fresh, store, marked = key(len, path), MemoryStore(), potluck.shared(len)
-    monkeypatch.setattr(files, "SETTLED_S", -10)
+    settle([path])
     assert key_of(marked, [path], {}, store).digest.hex() == fresh
-    monkeypatch.delattr(paths, "_hash")
+    monkeypatch.delattr(files.File, "digest")
     assert key_of(marked, [path], {}, store).digest.hex() == fresh
 
 

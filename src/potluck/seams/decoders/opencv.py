@@ -46,10 +46,10 @@ class _Seam:
 
     def imread(self, fetch: Fetch, imread: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = args[0] if args else kwargs.get("filename")
-        path = fetch.last_file = given if type(given) is str else path_of(given)
+        fetch.report_open(given)
         if not self._files.attends(fetch):
             return imread(*args, **kwargs)
-        bound = standins.bind(("filename", "flags"), args, kwargs)
+        path, bound = path_of(given), standins.bind(("filename", "flags"), args, kwargs)
         flags = None if bound is None else self._key_of(bound.get("flags", self._cv2.IMREAD_COLOR))
         if path is None or flags is None or not (type(given) is str or self._takes_paths):
             self._files.leave(fetch, UNUSUAL)

@@ -20,17 +20,15 @@ from potluck.machine.linux import anonymous_file
 from potluck.protocol.survey import DECODE
 from potluck.seams.decoders.arrays import Parts
 from potluck.seams.decoders.media import HEAD
-from potluck.seams.entry import read_note
 from potluck.seams.fetch import Fetch
-from potluck.steps.files import SettledFile
-from potluck.steps.store import Held, Store, content_key
+from potluck.steps.files import File
+from potluck.steps.store import Held, Store, content_key, derived_key
 from potluck.steps.surveyor import Streak
 
 UNUSUAL = "the call has arguments that are not shared"
 
 _UNREADABLE = "the file is unreadable, changing or very long"
 _LONGEST = 256 << 20  # Of a file that is read whole to be hashed.
-_SMALLEST_NOTED = 16 << 10  # Hashing a smaller file takes no longer than finding a note of it.
 _SECONDS_PER_BYTE = 1e-7  # Of a file, generously. Bounds the wait for another worker's decode.
 # After this many calls in a row that were left to the library, ever fewer are looked at. A look costs as
 # much as decoding a small image.
@@ -61,7 +59,7 @@ class Decoder:
     def attends(self, fetch: Fetch) -> bool:
         """Whether to look at this call. A marked function's result is pooled in place of its decodes."""
         if (streak := fetch.surveyor.streaks.get(self.name)) is None or not streak.unseen:
-            return fetch.store is not None and not fetch.in_marked
+            return fetch.store is not None and fetch.on_open is None
         streak.unseen -= 1  # Not through `leave`: the call itself may take microseconds.
         fetch.tally.left_alone[streak.label] += 1
         return False
@@ -77,7 +75,6 @@ class Decoder:
 class _Source(NamedTuple):
     key: bytes
     content: bytes
-    note: bytes | None  # The name under which a settled file's key is to be published.
 
 
 class Call:
@@ -119,28 +116,23 @@ class Call:
         if reason := self._decoder.refusal(bytes(buffer[:HEAD]), len(buffer)):
             return self._leave(reason)
         content = bytes(buffer)  # Another thread or process may write to a buffer.
-        return self._finish(_Source(content_key(content, self._recipe), content, None))
+        return self._finish(_Source(content_key(content, self._recipe), content))
 
     def _look_at(self, fd: int) -> str | _Source | tuple[bytes, Held]:
         """A reason to leave the file alone; or its content; or, without reading that, its pooled result."""
         try:
-            status = os.fstat(fd)
-            if not stat.S_ISREG(status.st_mode) or (size := status.st_size) > _LONGEST:
+            if (file := File(fd)).size > _LONGEST:
                 return _UNREADABLE
-            if reason := self._decoder.refusal(os.pread(fd, HEAD, 0), size):
+            if reason := self._decoder.refusal(os.pread(fd, HEAD, 0), file.size):
                 return reason
-            file = SettledFile.of(fd) if size >= _SMALLEST_NOTED else None
-            note = file.name(self._recipe) if file else None
-            if note and (key := read_note(self._store, note)):
+            if file.proof:
+                key = derived_key(file.pooled_digest(self._store), self._recipe)
                 if held := self._store.find(key):
                     return key, held
-                note = None
-            content = file.read() if file else os.pread(fd, size + 1, 0)
+            content = file.read()
+            return _Source(derived_key(file.digest(), self._recipe), content)
         except OSError:  # The library meets the same fault, and reports it in its own way.
             return _UNREADABLE
-        if content is None or len(content) != size:
-            return _UNREADABLE
-        return _Source(content_key(content, self._recipe), content, note)
 
     def _finish(self, found: str | _Source | tuple[bytes, Held]) -> Any:
         if isinstance(found, str):
@@ -153,11 +145,7 @@ class Call:
             self._fetch.tidy()  # Nobody should wait for this worker's images while it waits.
             cost_s = len(found.content) * _SECONDS_PER_BYTE
             held = self._store.find_or_claim(found.key, self._room(found), cost_s)
-        if held is None:
-            return self._compute(found)
-        value = self._reuse(found.key, held)
-        self._publish_note(found)
-        return value
+        return self._reuse(found.key, held) if held else self._compute(found)
 
     def _leave(self, reason: str) -> Any:
         self._decoder.leave(self._fetch, reason)
@@ -186,7 +174,6 @@ class Call:
             parts = None if value is None else self._decoder.pack(value)
             if wanted and parts:
                 self._store.publish(source.key, *parts)
-                self._publish_note(source)
         finally:
             self._store.unclaim(source.key)
         if parts:
@@ -201,10 +188,6 @@ class Call:
             return self._decode(content)
         except Exception:  # The caller's own call follows, and raises it with the right file's name.
             return None
-
-    def _publish_note(self, source: _Source) -> None:
-        if source.note:
-            self._store.publish(source.note, source.key)
 
     def _account(self, key: bytes, cost_s: float | None, size: int) -> None:
         decoder, surveyor = self._decoder, self._fetch.surveyor

@@ -46,11 +46,11 @@ class _Seam:
 
     def read(self, fetch: Fetch, read: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         file: Any = args[0] if args else kwargs.get("file")
-        name = fetch.last_file = name_of(file)
+        fetch.report_open(file)
         if not self._decoder.attends(fetch):
             return read(*args, **kwargs)
         options, path = _options(standins.bind(_NAMES, args, kwargs)), path_of(file)
-        headerless = name is not None and name.lower().endswith(".raw")
+        headerless = (name_of(file) or "").lower().endswith(".raw")
         if options is None or headerless or not (path or _is_at_start(file)) or not self._is_intact():
             self._decoder.leave(fetch, UNUSUAL)
             return read(*args, **kwargs)

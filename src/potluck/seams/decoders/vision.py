@@ -65,7 +65,8 @@ class _Seam:
         self._read, self._packet = torch.ops.image.read_file._op, torch.ops.image.decode_image
 
     def read_file(self, fetch: Fetch, read: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        path = fetch.last_file = path_of(args[0]) if len(args) == 1 and not kwargs else None
+        fetch.report_open(given := args[0] if args else next(iter(kwargs.values()), None))
+        path = path_of(given) if len(args) == 1 and not kwargs else None
         # While files are being left to the library, they are read as usual and judged by their bytes.
         hopeful = fetch.store is not None and self._operator.decoder.name not in fetch.surveyor.streaks
         if not (path and hopeful and self._goes_to_decoder() and _is_readable(path)):

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from potluck.seams import patches
 from potluck.seams.fetch import Fetch
 from potluck.seams.marked.keys import Key, Mark, key_of
 from potluck.seams.marked.watch import Watch
-from potluck.steps.store import Held, Store, content_key
+from potluck.steps.store import Store, content_key, copied, read_value
 from potluck.steps.values import Unshareable, decode, encode
 
 FIRST_RECHECKS = 3
@@ -63,6 +64,7 @@ class Call:
     _reason: str | None = None
 
     def result(self) -> Any:
+        patches.install()  # A decoder imported during this batch must report the files that it opens.
         try:
             key = self._usable_key()
             return self._run_unshared() if key is None else self._through_pool(key)
@@ -80,8 +82,8 @@ class Call:
             self._reason = str(refusal)
             return None
         self._identity = key.identity
-        if held := self.store.find(_marker(key)):
-            self._reason = record.caught = _copied(held).decode()
+        if verdict := read_value(self.store, _marker(key)):
+            self._reason = record.caught = verdict.decode()
             return None
         return key
 
@@ -91,7 +93,7 @@ class Call:
         # One slow key means little: the first has to find versions and read code.
         previous_s, record.key_s = record.key_s, time.thread_time() - started
         slow = record.cost_s is not None and min(previous_s, record.key_s) > max(record.cost_s, _SLOW_KEY_S)
-        if slow and not key.reached.files.stamps:  # A file is slow to hash only once.
+        if slow and not key.reached.files.hashed_once:
             raise Unshareable("checking all that it reaches takes longer than calling it")
         return key
 
@@ -103,7 +105,7 @@ class Call:
             return self._compute(key)
         record.size = len(held.data)
         if record.is_due_a_recheck(key.identity):
-            return self._recheck(key, _copied(held))
+            return self._recheck(key, copied(held))
         try:
             value = decode(held.data)
         except ValueError:
@@ -152,12 +154,12 @@ class Call:
     def _run_watched(self, key: Key) -> tuple[Any, Parts | None]:
         """The result, and its encoding if the call may be shared."""
         watch = Watch(key.reached.files)
-        self.fetch.in_marked = True
+        self.fetch.on_open = watch.hear_decoder
         try:
             with watch:
                 value = self._run()
         finally:
-            self.fetch.in_marked = False
+            self.fetch.on_open = None
         if watch.drew_from:
             self._catch(key, f"it draws from {watch.drew_from} global random generator")
             return value, None
@@ -170,7 +172,7 @@ class Call:
     def _encoded(self, value: object, key: Key, watch: Watch) -> Parts:
         if watch.strayed:
             raise Unshareable(watch.strayed)
-        if not key.matches(key_of(self.mark, self.args, self.kwargs, self.store)):
+        if watch.imported_a_decoder or not key.matches(key_of(self.mark, self.args, self.kwargs, self.store)):
             self.record.changes += 1
             raise Unshareable(_CHANGED)
         try:
@@ -209,10 +211,3 @@ def _warning(name: str, reason: str, caught: bool) -> str:
 def _marker(key: Key) -> bytes:
     """Where the pool says why this function's values are not to be trusted."""
     return content_key(key.identity, "caught")
-
-
-def _copied(held: Held) -> bytes:
-    try:
-        return bytes(held.data)
-    finally:
-        held.release()

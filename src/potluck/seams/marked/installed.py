@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from potluck.seams.marked import classes, packages, unstable
-from potluck.seams.standins import original_of
+from potluck.seams.standins import original_of, stand_in_for
 from potluck.steps.values import Unshareable
 
 Token = tuple[object, ...]
@@ -47,6 +47,8 @@ def token(thing: Any) -> Token | None:
         return ("logger",)
     if unstable.is_global_generator(thing):
         return "global generator", kind.__name__
+    if stand_in_for(thing) and thing.__name__ == "imread":
+        raise Unshareable("it calls cv2.imread by another name, which hides the files that it opens")
     if (name := _name(thing)) is not None:
         if len(_named) >= _MOST_KEPT:
             _named.clear()

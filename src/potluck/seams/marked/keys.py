@@ -14,6 +14,7 @@ from potluck.seams.marked.bytecode import WHOLE, Route
 from potluck.seams.marked.classes import MISSING
 from potluck.seams.marked.contents import Contents
 from potluck.seams.marked.paths import Files
+from potluck.seams.standins import stand_in_for
 from potluck.steps.store import Store
 from potluck.steps.values import Unshareable
 
@@ -76,7 +77,7 @@ class _Walk(Contents):
             return self.callee(target.func, (*target.args, *args), {**target.keywords, **kwargs})
         if method := classes.called_method(target):
             return self.callee(method, (target, *args), kwargs)
-        self.add(target)
+        self.add(stand_in_for(target) or target)  # Called directly, it opens only the file that it is given.
         function = target if classes.is_users(target) else None
         self.arguments(function, 0, args, kwargs)
         return function, len(args)

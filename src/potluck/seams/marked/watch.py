@@ -1,6 +1,6 @@
 """Seeing what a call does behind its key's back: drawing random numbers, and reaching outside the process.
 
-The second is seen through an audit hook, so only what goes through Python shows; a C library's reads don't.
+The second is seen through an audit hook and the patched decoders, so other C libraries' reads don't show.
 """
 
 import functools
@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from potluck.seams.decoders import DECODERS
 from potluck.seams.marked.paths import Files
+from potluck.steps.files import File
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _EVENTS = {
@@ -25,7 +27,14 @@ _EVENTS = {
     **dict.fromkeys(("socket.connect", "sqlite3.connect"), "it opens a connection"),
 }
 # What these do in the course of a call has no bearing on its result.
-_BYSTANDERS = ("importlib._bootstrap", "_frozen_importlib", "linecache", "logging", "potluck.client")
+_BYSTANDERS: tuple[str, ...] = (
+    "importlib._bootstrap",
+    "_frozen_importlib",
+    "linecache",
+    "logging",
+    "potluck.client",
+)
+_BYSTANDERS += (File.__module__,)  # It reopens a file whose decode is put off.
 
 
 class _Active(threading.local):
@@ -36,20 +45,28 @@ active = _Active()
 
 
 class Watch:
+    """Observes one call of a marked function, as a context manager."""
+
     def __init__(self, files: Files) -> None:
         self._files = files
         self.drew_from: str | None = None
         self.strayed: str | None = None
+        self.imported_a_decoder = False  # Which then ran unpatched, and may have opened any file.
 
     def __enter__(self) -> None:
         _install()
-        self._states = _generator_states()
+        self._states, self._decoders = _generator_states(), _imported_decoders()
         active.watch = self
 
     def __exit__(self, *_: object) -> None:
         active.watch = None
-        after = _generator_states()
+        after, self.imported_a_decoder = _generator_states(), _imported_decoders() != self._decoders
         self.drew_from = next((name for name in after if after[name] != self._states[name]), None)
+
+    def hear_decoder(self, path: Any) -> None:
+        """A decoder is about to open the path in C, where the audit hook doesn't see it."""
+        if not self._files.covers(path):
+            self.strayed = _EVENTS["open"]
 
     def hear(self, event: str, details: tuple[Any, ...], frame: FrameType | None) -> None:
         reason = _EVENTS[event]
@@ -63,6 +80,10 @@ class Watch:
                 return
         if not _is_bystander(frame):
             self.strayed = reason
+
+
+def _imported_decoders() -> list[bool]:
+    return [row.module in sys.modules for row in DECODERS]
 
 
 def _is_bystander(frame: FrameType | None) -> bool:
