@@ -8,14 +8,12 @@ from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-import PIL
 import torch
 from torch.utils.data import dataloader
 
 from potluck.machine.linux import unsupported
+from potluck.seams import pillow
 from potluck.steps.torch_internals import changed_name, torch_worker
-
-_OLDEST_PILLOW = 11  # The first in which an image's storage is a property, which Potluck patches.
 
 
 def unmet(workers: int, context: Any) -> str | None:
@@ -39,8 +37,8 @@ def _foreign(context: Any) -> str | None:
 
 @functools.cache
 def _unknown_library() -> str | None:
-    if int(PIL.__version__.partition(".")[0]) < _OLDEST_PILLOW:
-        return f"it needs Pillow {_OLDEST_PILLOW} or newer, and this is {PIL.__version__}"
+    if reason := pillow.too_old():
+        return reason
     if name := changed_name():
         return f"torch {torch.__version__} has changed {name}"
     try:

@@ -4,6 +4,7 @@ import functools
 import sys
 from typing import Any
 
+import PIL
 from PIL import Image, ImageFile
 
 from potluck.seams import decode
@@ -15,7 +16,16 @@ from potluck.seams.names import name_of
 from potluck.steps.originals import is_original
 from potluck.steps.view import Pixels
 
+_OLDEST = 11  # The first release in which an image's storage is a property.
+
 _pillow_load: Any = None  # Pillow's own, once the patches are in.
+
+
+def too_old() -> str | None:
+    """Return why Potluck can't work with the installed Pillow, or None if it can."""
+    if int(PIL.__version__.partition(".")[0]) < _OLDEST:
+        return f"it needs Pillow {_OLDEST} or newer, and this is {PIL.__version__}"
+    return None
 
 
 def install() -> bool:
