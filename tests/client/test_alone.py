@@ -115,7 +115,7 @@ def test_a_server_killed_in_mid_epoch(home, monkeypatch, build, notices):
     assert "the server has gone" in notice
 
 
-def test_workers_that_cannot_map_the_pool(home, monkeypatch, image_folder, notices):
+def test_workers_with_no_room_to_map_the_pool_still_share(home, monkeypatch, image_folder, notices):
     def limit_address_space(_):
         limit = psutil.Process().memory_info().vms + 400 * MB
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
@@ -126,6 +126,5 @@ def test_workers_that_cannot_map_the_pool(home, monkeypatch, image_folder, notic
     monkeypatch.setattr(job, "_ANSWER_S", 30)
     monkeypatch.setattr(store, "_ANSWER_S", 30)
     options = {"num_workers": 2, "worker_init_fn": limit_address_space}
-    assert assert_same(lambda cls: make_loader(cls, image_folder, **options)).stats().reused == 0
-    [notice] = notices()
-    assert all(words in notice for words in ("can't use the pool", "mmap", "POTLUCK_MEMORY"))
+    assert assert_same(lambda cls: make_loader(cls, image_folder, **options)).stats().reused == 24
+    assert notices() == []

@@ -21,6 +21,14 @@ V1 = {"memory.limit_in_bytes": 1000, "memory.usage_in_bytes": 700, "memory.stat"
         (b"2:memory:/docker/not-mounted-here", {"memory": V1}, [350]),
         (b"0::/", {"": v2(1000, 700, "not two columns")}, [300]),
         (b"\nnonsense\n0::/caf\xe9:1", {"": v2(1000, 700)}, [300]),
+        (b"0::/", {"": v2("max", 700) | {"memory.high": 900}}, [200]),
+        (b"0::/", {"": v2(800, 700) | {"memory.high": 900}}, [100]),
+        (b"0::/", {"": v2(800, 700) | {"memory.high": "max"}}, [100]),
+        (
+            b"2:memory:/task/container",
+            {"memory": V1 | {"memory.stat": "hierarchical_memory_limit 900"}},
+            [200],
+        ),
         (None, {}, []),
     ],
 )

@@ -73,7 +73,7 @@ def test_a_segment_is_sealed_only_once_its_writer_is_dead_and_its_values_survive
     with other_process(pool, action) as writer:
         pause(writer.pid)
         assert pool.seal(*segment) is None
-    assert pool.seal(*segment) == segment[0] + 2 * BLOCK
+    assert pool.seal(*segment) == (segment[0] + 2 * BLOCK, 0)
     assert member_of(pool).find(KEY).data == b"x" * 20_000
 
 
@@ -127,7 +127,7 @@ def test_a_forked_child_can_neither_release_its_parents_pin_nor_write_to_its_seg
 
 def test_a_segment_that_was_taken_back_before_it_arrived_is_not_written(pool):
     segment = lend(pool, None)
-    assert pool.seal(*segment) == segment[0]
+    assert pool.seal(*segment) == (segment[0], 0)
     lend(pool, None)
     late = member_of(pool)
     late.accept(*segment)

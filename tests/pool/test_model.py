@@ -1,5 +1,6 @@
 """Seeded histories of a real pool, against the rule that a key gives its own bytes or nothing."""
 
+import os
 import random
 from collections import Counter
 
@@ -71,10 +72,10 @@ class History:
         self.lender.budget.begin_epoch(job, self.now)
 
     def tear_slots(self, _):
-        layout, tables = self.lender.pool.layout, self.lender.pool._tables
+        layout, fd = self.lender.pool.layout, self.lender.pool.fd
         one, other = (layout.index + SLOT.size * self.random.randrange(16 * layout.buckets) for _ in "ab")
         cut = self.random.choice([8, 16, 17, 24])
-        tables[one : one + cut] = tables[other : other + cut].tobytes()
+        os.pwrite(fd, os.pread(fd, cut, other), one)
 
     def step(self):
         self.now += 0.01

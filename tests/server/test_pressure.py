@@ -1,5 +1,6 @@
 """The pool's real memory stays within its size, the machine's memory and each writer's cgroups."""
 
+import errno
 import mmap
 import os
 import random
@@ -12,9 +13,10 @@ from potluck.client import job, store
 from potluck.machine.cgroups import MACHINE, Room
 from potluck.machine.sizes import Size
 from potluck.pool import member as member_module
+from potluck.pool import owner
 from potluck.pool.layout import BLOCK, segment_size
 from potluck.protocol import messages as m
-from potluck.server import gauges
+from potluck.server import gauges, pressure
 from potluck.server.state import Peer, State
 from tests.support.neighbours import small_server
 from tests.support.pools import MB, allocated, check_blocks, fetch, key_of, member_of, open_pool, value_of
@@ -26,15 +28,15 @@ PAGE = mmap.PAGESIZE
 class Machine:
     """A model of the kernel's accounts around a real pool: a page is charged to whoever first wrote it."""
 
-    def __init__(self, memory, limits, cgroups):
-        self.state, self.limits = State(memory, ""), limits
+    def __init__(self, memory, limits, cgroups, setting=""):
+        self.state, self.limits = State(memory, setting), limits
         self.pool = self.state.lender.pool
         self.own = dict.fromkeys(limits, 0)  # What the jobs themselves take.
         self.payers = {}
         self.workers = []
         for number, cgroup in enumerate(cgroups):
             peer = Peer(payers=frozenset([cgroup, MACHINE]))
-            self.state.handle(Peer(), m.Join(str(number), "data", 1, "", memory, ""), 0)
+            self.state.handle(Peer(), m.Join(str(number), "data", 1, "", memory, setting), 0)
             self.state.handle(peer, m.Attach(str(number), "data"), 0)
             self.workers.append((peer, member_of(self.pool)))
         self.tick()
@@ -131,6 +133,63 @@ def test_a_cgroup_that_is_short_gets_back_its_own_newest_pages_and_later_fills_t
     for number in range(0, 120, 2):
         machine.holds(number) or machine.publish(0, number)
     assert all(map(machine.holds, range(120)))
+
+
+def test_a_default_pool_under_a_small_limit_fits_beside_the_job_without_giving_way():
+    machine = Machine(60 * MB, {"a": 300 * MB}, "aa", m.DEFAULT_SETTING)
+    for number in range(30):
+        machine.publish(number % 2, number, 500_000)
+        machine.tick()
+        assert machine.holds(number)
+    assert 3 * MB < machine.charged("a") < 0.1 * 300 * MB - 20 * MB  # The server needs some too.
+
+
+@pytest.mark.parametrize("huge", [0, 0.9])
+@pytest.mark.parametrize("limit", [10**9, 16 * 10**9, 10**12])
+@pytest.mark.parametrize("fill_rate", [16e9, 128e9])
+def test_the_allowance_is_freed_before_the_fastest_allocation_needs_it(limit, huge, fill_rate, monkeypatch):
+    def read():
+        holding = pressure.Holding(held, int(huge * held))
+        model.note([Room("a", limit, int(limit - own - held))], {"a": holding}, can_free=True)
+        model.cautious.add("a")
+        return holding
+
+    monkeypatch.setattr(pressure, "_FILL_RATE", fill_rate)
+    model, own, held = pressure.Pressure(), 0.1 * limit, 0
+    while read() and (spare := min(model.spare(frozenset("a")), limit // 4 - held)):
+        held += spare
+    assert held > 0.05 * limit
+    if huge and limit / fill_rate > 0.1:
+        assert held > 0.1 * limit
+    spent_s = model.tick_s() + 0.025  # The allocation begins just after a reading, and the server is late.
+    while (own := min(own + spent_s * fill_rate, 0.9 * limit)) < 0.9 * limit:
+        assert own + held < limit
+        rate, freed = read().free_rate, min(model.shortfalls().get("a", 0), held, 1 << 30)
+        held, spent_s = held - freed, freed / rate if freed else model.tick_s()
+    assert own + held < limit
+
+
+@pytest.mark.parametrize("fails_from", ["the start", "later"])
+def test_memory_that_cannot_be_freed_is_not_counted_as_freed(monkeypatch, fails_from):
+    def refuse(*_):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    if fails_from == "the start":
+        monkeypatch.setattr(owner, "discard", refuse)
+    machine = Machine(32 * MB, {"a": 4 * MB}, "aa")
+    monkeypatch.setattr(owner, "discard", refuse)
+    for number in range(400):
+        machine.publish(0, number)
+        assert machine.free("a") > 0
+    assert machine.state.watch([Room("a", 4 * MB, 0)], 0) == 0
+    assert sum(map(machine.holds, range(400))) > 50
+
+
+def test_looking_for_values_takes_no_memory():
+    pool = State(2000 * MB, "").lender.pool
+    member = member_of(pool)
+    assert not any(member.find(key_of(number)) for number in range(2000))
+    assert allocated(pool) < MB
 
 
 def test_jobs_in_a_small_cgroup_still_have_a_window():

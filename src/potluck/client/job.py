@@ -14,7 +14,8 @@ from potluck.client.home import Home
 from potluck.client.launch import launch
 from potluck.client.link import NO_SERVER, DeniedError, Link
 from potluck.client.store import Ticket
-from potluck.machine.memory import available_memory
+from potluck.machine.linux import largest_file
+from potluck.machine.memory import available_memory, rooms
 from potluck.machine.sizes import Size
 from potluck.protocol import messages as m
 from potluck.protocol.profile import Profile
@@ -111,6 +112,8 @@ class Job:
         """The server's proposal. Empty if it has none, or gives none in time."""
         with self._minding_loss():
             if isinstance(reply := self._ask(m.Next(count)), m.Chosen):
+                if reply.lacks_memory:
+                    notices.say_order_is_too_large()
                 return reply.samples
         return b""
 
@@ -229,11 +232,12 @@ class Job:
 
     def _introduction(self) -> m.Join:
         command = m.text(shlex.join(map(str, getattr(sys, "argv", []))))
-        setting = str(self._memory or DEFAULT_MEMORY)
+        setting = str(self._memory or m.DEFAULT_SETTING)
         # What is available now may still lack the pool that is being replaced.
         last = self._welcome
         memory = last.memory if last and last.memory_setting == setting else self._pool_size()
-        return m.Join(self._name, self._dataset, os.getpid(), command, memory, setting)
+        limits = [room.name for room in rooms()][:64]
+        return m.Join(self._name, self._dataset, os.getpid(), command, memory, setting, limits)
 
     def _ask(self, request: m.Join | m.EpochBegan | m.Next) -> m.Reply | None:
         """A server that has been waited for in vain is not waited for again until it has caught up."""
@@ -277,4 +281,4 @@ class Job:
         wanted, most = (self._memory or DEFAULT_MEMORY).of(available), int(available * _MOST_OF_AVAILABLE)
         if wanted > most:
             notices.say_pool_is_cut(wanted, available, most)
-        return min(wanted, most)
+        return min(wanted, most, largest_file())

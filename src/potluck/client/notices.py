@@ -27,7 +27,7 @@ def say_trouble(reason: str) -> None:
     say_once(
         "trouble",
         f"a worker can't use the pool ({reason}), so it runs alone, with the same batches. "
-        "If memory is short or `ulimit -v` is set, lower POTLUCK_MEMORY.",
+        "If memory is short, lower POTLUCK_MEMORY.",
     )
 
 
@@ -48,6 +48,14 @@ def say_pool_is_cut(wanted: int, available: int, given: int) -> None:
         "too much",
         f"POTLUCK_MEMORY asks for {format_size(wanted)}, but {format_size(available)} is available. "
         f"A new pool gets {format_size(given)}.",
+    )
+
+
+def say_order_is_too_large() -> None:
+    say_once(
+        "large order",
+        "this job keeps its own order, because the server has too little memory to share it. The server runs "
+        "under the limit of the job that started it: run `potluck stop`, and start the largest job first.",
     )
 
 

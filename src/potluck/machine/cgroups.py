@@ -9,10 +9,10 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 ROOT = Path("/sys/fs/cgroup")
 MACHINE = "machine"
 
-# The files with a cgroup's limit and its use, and the statistics that count its reclaimable page cache.
+# The file with a cgroup's use of memory, and the statistics that count its reclaimable page cache.
 _MEMORY_FILES = {
-    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
-    2: ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    1: ("memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
+    2: ("memory.current", ("inactive_file", "active_file")),
 }
 _NO_LIMIT = 1 << 60  # Version 1 says so with a huge number.
 
@@ -62,23 +62,34 @@ def cgroups(controller: str, membership: Path = MEMBERSHIP, root: Path = ROOT) -
 
 
 def memory_room(group: Cgroup, below: int = _NO_LIMIT) -> Room | None:
-    """None unless it has a limit below that."""
-    limit_file, use_file, cache_names = _MEMORY_FILES[group.version]
-    limit = group.number(limit_file)
-    if limit is None or limit >= below or (used := group.number(use_file)) is None:
+    """The cgroup's limit and the free memory under it. None unless it has a limit below `below`."""
+    use_file, cache_names = _MEMORY_FILES[group.version]
+    limit = _memory_limit(group)
+    if limit >= min(below, _NO_LIMIT) or (used := group.number(use_file)) is None:
         return None
-    return Room(group.name, limit, max(0, limit - used + _page_cache(group, cache_names)))
+    statistics = _statistics(group)
+    return Room(group.name, limit, max(0, limit - used + sum(statistics.get(n, 0) for n in cache_names)))
 
 
 def memory_limiters() -> list[Path]:
     """The folders of the cgroups that limit this process's memory."""
-    limits = ((group.folder, group.number(_MEMORY_FILES[group.version][0])) for group in cgroups("memory"))
-    return [folder for folder, limit in limits if limit is not None and limit < _NO_LIMIT]
+    return [group.folder for group in cgroups("memory") if _memory_limit(group) < _NO_LIMIT]
 
 
-def _page_cache(group: Cgroup, names: tuple[str, ...]) -> int:
+def _memory_limit(group: Cgroup) -> int:
+    if group.version == 2:  # Above `memory.high` and without swap, a job all but stops.
+        limits = [group.number("memory.max"), group.number("memory.high")]
+    else:
+        limits = [group.number("memory.limit_in_bytes")]
+        # A container doesn't see the cgroups above its own. The real root has none, and is slow to read.
+        if not os.path.exists(group.folder / "release_agent"):
+            limits.append(_statistics(group).get("hierarchical_memory_limit"))
+    return min((limit for limit in limits if limit is not None), default=_NO_LIMIT)
+
+
+def _statistics(group: Cgroup) -> dict[str, int]:
     try:
-        statistics = dict(line.split() for line in (group.folder / "memory.stat").read_text().splitlines())
-        return sum(int(statistics.get(name, 0)) for name in names)
+        lines = (group.folder / "memory.stat").read_text().splitlines()
+        return {name: int(value) for name, value in map(str.split, lines)}
     except (OSError, ValueError):  # Some sandboxes give a limit but no statistics.
-        return 0
+        return {}

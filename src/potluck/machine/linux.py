@@ -3,18 +3,22 @@
 import ctypes
 import errno
 import functools
+import mmap
 import os
 import sys
 import time
 import weakref
 from typing import Any
 
+if sys.platform != "win32":
+    import resource
+
 HUGE_PAGE = 2 << 20
 
 _PROT_NONE, _PROT_READ, _PROT_WRITE = 0, 1, 2
 _MAP_SHARED, _MAP_PRIVATE, _MAP_FIXED, _MAP_ANONYMOUS = 0x01, 0x02, 0x10, 0x20
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_MADV_DONTDUMP, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 16, 23, 25
+_MADV_REMOVE, _MADV_DONTDUMP, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 9, 16, 23, 25
 _MFD_CLOEXEC = 1
 _FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _SYS_PIDFD_OPEN = 434
@@ -74,6 +78,17 @@ def anonymous_file(name: str, size: int) -> int:
     return fd
 
 
+def largest_file() -> int:
+    """The size that `ulimit -f` allows a file, anonymous ones included."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def has_address_limit() -> bool:
+    """Whether `ulimit -v` is set. Under it even untouched mappings take room from the user's code."""
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+
+
 def discard(fd: int, start: int, end: int) -> None:
     """Free a range's memory. From then on it reads as zeros, in every mapping."""
     mode = _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE
@@ -102,9 +117,15 @@ def die_with_parent() -> None:
 
 def keep_freed_memory() -> None:
     """Stop glibc from returning each batch's samples to the kernel and faulting them in again."""
-    if mallopt := getattr(_libc(), "mallopt", None):
+    if (mallopt := getattr(_libc(), "mallopt", None)) and not has_address_limit():
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+def return_freed_memory() -> None:
+    """Have glibc give the kernel what `keep_freed_memory` has made it keep."""
+    if malloc_trim := getattr(_libc(), "malloc_trim", None):
+        malloc_trim(ctypes.c_size_t(0))
 
 
 def bytes_at(address: int, size: int) -> memoryview:
@@ -162,18 +183,25 @@ class Mapping:
         if _strikes < _HUGE_PAGE_STRIKES and size >= HUGE_PAGE:
             _libc().madvise(self.address, size - size % HUGE_PAGE, _MADV_COLLAPSE)
 
+    def discard(self, start: int, end: int) -> None:
+        """Free the pages that lie wholly within a range, in every process. Best effort."""
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if start < end:
+            _libc().madvise(self.address + start, end - start, _MADV_REMOVE)
+
     def _fault_in(self, start: int, end: int) -> None:
         _libc().madvise(self.address + start, end - start, _MADV_POPULATE_WRITE)
 
-    def use_huge_page(self, fd: int, offset: int) -> None:
+    def use_huge_page(self, fd: int, offset: int) -> bool:
         """Try to back the huge page at `offset` with one page. The caller owns it, and its content is lost.
 
         That halves the cost of first writing it and removes the faults of every process that reads it.
         """
         global _strikes
         if _strikes >= _HUGE_PAGE_STRIKES:
-            return
+            return False
         os.pwrite(fd, b"\0", offset)  # The kernel won't collapse a range with no page in it.
         began = time.thread_time()
         failed = _libc().madvise(self.address + offset, HUGE_PAGE, _MADV_COLLAPSE)
         _strikes = _strikes + 1 if failed or time.thread_time() - began > _SLOW_HUGE_PAGE_S else 0
+        return not failed

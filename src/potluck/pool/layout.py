@@ -4,7 +4,7 @@
     marks         1 byte a block    readers   set when a value there is read; the server clears them
     index         32 bytes a slot   writers   key, offset, generation; 16 slots a bucket
     segments      whole blocks      the one worker that has borrowed each
-        head      64 bytes                    generation, and the offset up to which it is filled
+        head      64 bytes                    generation, the offset up to which it is filled, its huge pages
         records   64 bytes and the value      key, generation, length
 
 The index is written without locks and is only a hint. A value counts as found when, with its record pinned,
@@ -20,7 +20,7 @@ KEY_SIZE = 16
 
 GENERATION = struct.Struct("=Q")
 SLOT = struct.Struct("=16sQQ")
-SEGMENT_HEAD = struct.Struct("=QQ48x")
+SEGMENT_HEAD = struct.Struct("=QQQ40x")
 RECORD_HEAD = struct.Struct("=16sQQ32x")
 
 BUCKET = 16 * SLOT.size

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from potluck.machine.forks import Descriptor
-from potluck.machine.linux import HUGE_PAGE, Mapping
+from potluck.machine.linux import HUGE_PAGE, Mapping, has_address_limit
 from potluck.pool.layout import (
     BLOCK,
     BUCKET,
@@ -60,6 +60,7 @@ class _Lease:
     end: int
     generation: int
     filled: int
+    huge_pages: int = 0
 
 
 class Member:
@@ -70,11 +71,12 @@ class Member:
         self._layout = Layout(size := os.fstat(pool.fd).st_size)
         if self._layout.size != size:
             raise OSError(errno.EINVAL, f"a file of {size:,} bytes is not a pool")
-        self._tables = Mapping(pool.fd, self._layout.segments, writable=True).view
+        self._tables = Mapping(pool.fd, self._layout.index, writable=True).view
         self._generations = self._tables[: self._layout.marks].cast("Q")  # By block.
-        self._values = Mapping(pool.fd, self._layout.size, writable=False)
+        # Under `ulimit -v` the mapping would take the room of the user's code, so values are copied out.
+        self._values = None if has_address_limit() else Mapping(pool.fd, size, writable=False)
         # Each stretch of the mapping that has been read takes a page table.
-        self._touched: set[int] | None = set() if size > MOST_MAPPED else None
+        self._touched: set[int] | None = set() if self._values and size > MOST_MAPPED else None
         self._locks = Locks(pool.fd)
         self._pins: dict[int, int] = {}  # The kernel doesn't count a process's locks on one byte.
         self._claims: set[bytes] = set()
@@ -82,8 +84,8 @@ class Member:
         self.is_orphan = False
 
     def find(self, key: bytes) -> Pinned | None:
-        start = self._layout.bucket_of(key)
-        slots, position = self._tables[start : start + BUCKET].tobytes(), -1
+        # Through a mapping, merely looking would charge this job for each page of a large pool's index.
+        slots, position = os.pread(self._pool.fd, BUCKET, self._layout.bucket_of(key)), -1
         while 0 <= (position := slots.find(key, position + 1)) <= _LAST_SLOT:
             _, offset, generation = SLOT.unpack_from(slots, position)
             if self._is_current(offset, generation) and (found := self._pin(key, offset, generation)):
@@ -158,10 +160,10 @@ class Member:
         for part in parts:
             position += _write(fd, memoryview(part), position)
         # In this order, a writer that dies at any point leaves nothing that a reader would take.
-        os.pwrite(fd, SEGMENT_HEAD.pack(lease.generation, lease.filled), lease.start)
+        os.pwrite(fd, SEGMENT_HEAD.pack(lease.generation, lease.filled, lease.huge_pages), lease.start)
         os.pwrite(fd, RECORD_HEAD.pack(key, lease.generation, size), offset)
         if (slot := self._free_slot(key)) is not None:
-            self._tables[slot : slot + SLOT.size] = SLOT.pack(key, offset, lease.generation)
+            os.pwrite(fd, SLOT.pack(key, offset, lease.generation), slot)
 
     def _clear(self) -> None:
         clear(self._pool.fd, self._layout)
@@ -170,15 +172,15 @@ class Member:
         """Ask for the huge pages that a record enters first, where they lie wholly within the lease."""
         untouched = lease.start if offset == lease.start + SEGMENT_HEAD.size else offset
         for page in range(round_up(untouched, HUGE_PAGE), lease.filled, HUGE_PAGE):
-            if page + HUGE_PAGE <= lease.end:
-                self._values.use_huge_page(self._pool.fd, page)
+            if self._values and page + HUGE_PAGE <= lease.end:
+                lease.huge_pages += self._values.use_huge_page(self._pool.fd, page)
 
     def _free_slot(self, key: bytes) -> int | None:
         start = self._layout.bucket_of(key)
-        for slot in range(start, start + BUCKET, SLOT.size):
-            _, offset, generation = SLOT.unpack_from(self._tables, slot)
+        slots = SLOT.iter_unpack(os.pread(self._pool.fd, BUCKET, start))
+        for number, (_, offset, generation) in enumerate(slots):
             if not generation or not self._is_current(offset, generation):
-                return slot
+                return start + number * SLOT.size
         return None
 
     def _is_current(self, offset: int, generation: int) -> bool:
@@ -192,21 +194,28 @@ class Member:
         self._pins[offset] = self._pins.get(offset, 0) + 1
         # The server invalidates and then looks for pins, so this check must follow the pin.
         if self._is_current(offset, generation):
-            found_key, found_generation, size = RECORD_HEAD.unpack_from(self._values.view, offset)
+            found_key, found_generation, size = RECORD_HEAD.unpack(self._read(offset, start))
             end = start + size
             if (found_key, found_generation) == (key, generation) and self._is_current(end - 1, generation):
                 marks = self._tables[self._layout.marks_of(offset, end)]
                 marks[:] = b"\1" * len(marks)
                 if self._touched is not None:
                     self._touch(self._touched, range(offset // HUGE_PAGE, (end - 1) // HUGE_PAGE + 1))
-                return Pinned(self, offset, self._values.view[start:end])
+                if len(data := self._read(start, end)) == size:
+                    return Pinned(self, offset, data)
         self.unpin(offset)
         return None
+
+    def _read(self, start: int, end: int) -> memoryview:
+        """A range of the pool. A copy falls short if it is over 2 GB."""
+        if self._values:
+            return self._values.view[start:end]
+        return memoryview(os.pread(self._pool.fd, end - start, start))
 
     def _touch(self, touched: set[int], stretches: range) -> None:
         """Only unmapping frees page tables. The old mapping goes with the last value that is read from it."""
         touched.update(stretches)
         if len(touched) * HUGE_PAGE > MOST_MAPPED:
             touched.intersection_update(stretches)
-            with contextlib.suppress(OSError):  # `ulimit -v` leaves no room for two.
+            with contextlib.suppress(OSError):  # The old one still serves.
                 self._values = Mapping(self._pool.fd, self._layout.size, writable=False)

@@ -1,10 +1,9 @@
 """The server's side of the pool: opening segments to a writer, and taking them back safely."""
 
-import contextlib
 import os
 
 from potluck.machine.forks import Descriptor
-from potluck.machine.linux import Mapping, anonymous_file, discard
+from potluck.machine.linux import HUGE_PAGE, Mapping, anonymous_file, discard
 from potluck.pool.layout import BLOCK, GENERATION, SEGMENT_HEAD, Layout, round_up
 from potluck.pool.locks import LEASES, OWNER, PINS, Locks
 from potluck.pool.remains import clear
@@ -15,10 +14,17 @@ class Owner:
         self.layout = Layout(memory)
         self._file = Descriptor(anonymous_file("potluck-pool", self.layout.size))
         self.fd = self._file.fd
-        self._tables = Mapping(self.fd, self.layout.segments, writable=True).view
+        self._tables = Mapping(self.fd, self.layout.index, writable=True).view
         self._locks = Locks(self.fd)
         if not self._locks.exclude(OWNER):
             raise OSError("the kernel has no room for another lock")
+        self.can_free = True  # Some sandboxes can't punch holes. The pool then never shrinks.
+        self.discard(0, BLOCK)
+
+    @property
+    def allocated(self) -> int:
+        """The memory that the segments and holes really have, or a little less."""
+        return os.fstat(self.fd).st_blocks * 512 - self.layout.segments
 
     def open(self, start: int, end: int) -> int:
         """Make a segment of free blocks, and return its generation."""
@@ -27,19 +33,22 @@ class Owner:
         self.take_marks(start, end)
         return generation
 
-    def seal(self, start: int, end: int, generation: int) -> int | None:
-        """Where a segment's values end; the blocks after that are invalidated. None while it has a writer."""
+    def seal(self, start: int, end: int, generation: int) -> tuple[int, int] | None:
+        """Invalidate a segment's unused rest and return its `progress`. None while it has a writer."""
         if not self._locks.exclude(LEASES + start, end - start):
             return None
-        filled = self.filled(start, end, generation)
+        filled, huge = self.progress(start, end, generation)
         self._set_generation(filled, end, 0)
         self._locks.unlock(LEASES + start, end - start)
-        return filled
+        return filled, huge
 
-    def filled(self, start: int, end: int, generation: int) -> int:
-        """How far a segment's writer has come, in whole blocks."""
-        written_in, filled = SEGMENT_HEAD.unpack(os.pread(self.fd, SEGMENT_HEAD.size, start))
-        return min(max(round_up(filled, BLOCK), start), end) if written_in == generation else start
+    def progress(self, start: int, end: int, generation: int) -> tuple[int, int]:
+        """How far a segment's writer has come, in whole blocks, and how many bytes are in huge pages."""
+        written_in, filled, huge_pages = SEGMENT_HEAD.unpack(os.pread(self.fd, SEGMENT_HEAD.size, start))
+        if written_in != generation:
+            return start, 0
+        # The last huge page is split when the rest of the segment is freed.
+        return min(max(round_up(filled, BLOCK), start), end), max(0, huge_pages - 1) * HUGE_PAGE
 
     def invalidate(self, start: int, end: int) -> None:
         """Hide the values in a sealed range from every reader that has not pinned them yet."""
@@ -54,8 +63,10 @@ class Owner:
 
     def discard(self, start: int, end: int) -> None:
         """Give the memory of a range that may be reused back to the system."""
-        with contextlib.suppress(OSError):  # Some sandboxes can't. The pool then only stops growing.
+        try:
             discard(self.fd, start, end)
+        except OSError:
+            self.can_free = False
 
     def take_marks(self, start: int, end: int) -> float:
         """The share of the range that has been read since the last call."""

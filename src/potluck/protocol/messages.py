@@ -9,7 +9,7 @@ from potluck.protocol.profile import Profile
 from potluck.protocol.survey import MOST_CHAINS, Chain, NodeId, Plan
 from potluck.protocol.wire import ProtocolError
 
-VERSION = 3  # Raise it when a message, the pool's layout or the form of a value changes between two releases.
+VERSION = 4  # Raise it when a message, the pool's layout or the form of a value changes between two releases.
 DIALECT = f"v{VERSION}-{sys.modules['potluck'].__version__}"  # In the socket's name, so that no two meet.
 
 MAX_FRAME = 1 << 20
@@ -17,6 +17,7 @@ MOST_JOBS, MOST_WORKERS = 256, 4096
 MOST_SAMPLES = 1 << 28  # In a dataset whose order is shared.
 MOST_CHOSEN = 1 << 16
 MOST_CPUS = 1 << 14
+DEFAULT_SETTING = "default"  # The `memory_setting` of a job without POTLUCK_MEMORY.
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 Increment = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]  # Small, so that totals stay within 64 bits.
@@ -39,6 +40,7 @@ class Join(Message, frozen=True):
     command: str
     memory: Count  # The pool's size, should this job be the only one.
     memory_setting: Name  # What `memory` was worked out from.
+    limits: Annotated[list[Name], msgspec.Meta(max_length=64)] = []  # Those on its memory, by name.
 
 
 class Attach(Message, frozen=True):
@@ -164,6 +166,7 @@ class Round(Message, frozen=True):
 
 class Chosen(Message, frozen=True):
     samples: bytes  # Empty if the server has no order for the job.
+    lacks_memory: bool = False  # Whether that is because the order would not fit under the server's limit.
 
 
 class Advice(Message, frozen=True):

@@ -32,6 +32,7 @@ class Segment:
     stale: bool = False
     clock: int = 0  # Its dataset's when it was lent.
     payers: frozenset[str] = frozenset()  # Whose memory it takes.
+    huge: int = 0  # Bytes of it that are in huge pages.
 
     @property
     def size(self) -> int:
@@ -164,8 +165,8 @@ class Budget:
         ]
         return [segment for *_, segment in sorted(ranked, key=lambda entry: entry[:2])]
 
-    def payers(self) -> set[str]:
-        return {name for d in self._datasets.values() for segment in d.segments for name in segment.payers}
+    def all_segments(self) -> list[Segment]:
+        return [segment for dataset in self._datasets.values() for segment in dataset.segments]
 
     def _excess(self, dataset: str, size: int, fair_share: int) -> Iterator[Segment]:
         if sum(segment.size for segment in self.segments(dataset)) + size > fair_share:

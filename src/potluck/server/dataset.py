@@ -27,6 +27,10 @@ class Job:
     fitted: bool = False  # The pool had room for all that its last epoch published.
     refuted: set[str] = field(default_factory=set)  # Datasets that turned out not to be its own.
     order_parts: bytearray = field(default_factory=bytearray)
+    order_length: int = 0  # Of the last order that it has sent, as far as that has been kept.
+    order_size: int = 0  # Of the dataset, by that order.
+    is_sending: bool = False  # More parts of an order are to come.
+    lacks_memory: bool = False  # The server had no room for its last order.
     plan: Plan = field(default_factory=Plan)
     advised: bool = False
     counted_from: tuple[int, int] = (0, 0)  # Its decodes and reuses when the jobs last changed.
@@ -111,6 +115,14 @@ class Dataset:
         if self.order is not None:
             self.order.leave(job.name)
             self.order = self.order if len(self.order) else None
+
+    def order_memory(self) -> int:
+        """The most that shared order takes for this dataset, with the orders that are still arriving."""
+        jobs = [job for job in self.jobs.values() if job.is_sending or job.name in (self.order or ())]
+        width = 1 << max(0, (len(jobs) - 1).bit_length() - 3)  # Bytes that have a bit for each job.
+        # Two tables, and two more and two of flags while an epoch begins.
+        tables = max((job.order_size for job in jobs), default=0) * (4 * width + 2)
+        return tables + sum(4 * job.order_length + len(job.order_parts) for job in jobs)
 
     def samples_in_flight(self) -> int:
         return sum(job.epoch.in_flight for job in self.jobs.values() if self.order and job.name in self.order)

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from potluck.machine.cgroups import MACHINE, Cgroup, Room, memory_room
+from potluck.machine.cgroups import MACHINE, Cgroup, Room, cgroups, memory_room
 from potluck.machine.forks import Descriptor
 
 _MEMINFO = Path("/proc/meminfo")
@@ -33,6 +33,11 @@ class Gauges:
         self._groups = {name: group for name, group in self._groups.items() if name in wanted}
         rooms = [*(memory_room(group) for group, _ in self._groups.values()), _machine()]
         return [room for room in rooms if room]
+
+
+def own_rooms() -> list[Room]:
+    """The limits that the server itself is under, which are those of the job that started it."""
+    return [room for room in (*map(memory_room, cgroups("memory")), _machine()) if room]
 
 
 def _machine() -> Room | None:

@@ -1,6 +1,6 @@
 """Carrying out the budget on a real pool, within the memory that the machine and each cgroup can spare."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from potluck.machine.cgroups import Room
@@ -8,7 +8,7 @@ from potluck.machine.linux import HUGE_PAGE
 from potluck.pool.layout import BLOCK, round_up
 from potluck.pool.owner import Owner
 from potluck.server.budget import Budget, Segment
-from potluck.server.pressure import Payers, Pressure, shortfall
+from potluck.server.pressure import Holding, Payers, Pressure
 from potluck.server.space import Space
 
 _USUAL_SEGMENT = 32 << 20  # About a batch of photos, so a worker asks about once a batch.
@@ -29,7 +29,7 @@ class Lender:
         self.budget = Budget(self.capacity)
         self.space = Space(self.pool)
         self.holes = self.space.holes
-        self._pressure = Pressure()
+        self.pressure = Pressure()
         self._open: set[Segment] = set()
         self._returned: list[Segment] = []  # Their writers may still be writing.
 
@@ -38,7 +38,7 @@ class Lender:
         return self.capacity - self.holes.total - self.space.aside_size
 
     def room(self, payers: Payers) -> int:
-        return min(self.holes.largest()[1], int(self.capacity * _LARGEST_VALUE), self._pressure.spare(payers))
+        return min(self.holes.largest()[1], int(self.capacity * _LARGEST_VALUE), self.pressure.spare(payers))
 
     def lend(
         self, dataset: str, size: int, writers: int, now: float, payers: Payers = _NOBODY
@@ -48,10 +48,10 @@ class Lender:
         if size > self.capacity * _LARGEST_VALUE:
             return None
         self.settle(now)
-        usual = self._usual_size(size, writers)
-        if short := self._pressure.short_of(size, payers):
+        usual = min(self._usual_size(size, writers), self.pressure.most_open(payers) // writers)
+        if (short := self.pressure.short_of(size, payers)) and self.pool.can_free:
             self._trade(dataset, max(size, usual // 2), short, now)
-        if (spare := self._pressure.spare(payers)) < size:
+        if (spare := self.pressure.spare(payers)) < size:
             return None
         usual = min(usual, spare)
         if self.holes.largest()[1] >= size:
@@ -65,7 +65,7 @@ class Lender:
         segment = Segment(start, end, self.pool.open(start, end), dataset, payers=payers)
         self.budget.add(segment)
         self._open.add(segment)
-        self._pressure.charge(payers, segment.size)
+        self.pressure.charge(payers, segment.size)
         return segment
 
     def take_back(self, segment: Segment) -> None:
@@ -77,19 +77,21 @@ class Lender:
         self.space.settle()
 
     def payers(self) -> set[str]:
-        return self.budget.payers() | (self.space.warm_for or _NOBODY)
+        return set(self.space.warm_for or _NOBODY).union(*{s.payers for s in self.budget.all_segments()})
 
     def watch(self, rooms: Sequence[Room], now: float) -> int:
         """Shrink for each that is short of memory. Returns the size of the values given up."""
         self.settle(now)
         promised: Counter[str] = Counter()  # Lent, and not yet written.
+        unwritten = 0
         for segment in self._open:
-            filled = self.pool.filled(segment.start, segment.end, segment.generation)
+            filled, segment.huge = self.pool.progress(segment.start, segment.end, segment.generation)
             promised.update(dict.fromkeys(segment.payers, segment.end - filled))
+            unwritten += segment.end - filled
         rooms = [room._replace(free=room.free - promised[room.name]) for room in rooms]
-        self._pressure.note(rooms)
-        freed: Counter[str] = Counter()
-        return sum(self._shrink(room, freed, now) for room in rooms if shortfall(room))
+        self.pressure.note(rooms, self._holdings(unwritten), self.pool.can_free)
+        shortfalls = self.pressure.shortfalls()
+        return self._shrink(shortfalls, now) if shortfalls and self.pool.can_free else 0
 
     def allow_for_page_tables(self, members: int, now: float) -> None:
         """They count towards the pool's size. The allowance only grows, as workers come and go each epoch."""
@@ -105,16 +107,33 @@ class Lender:
         for segment in self.budget.segments(dataset):
             self._note_reads(segment, now)
 
-    def _shrink(self, room: Room, freed: Counter[str], now: float) -> int:
-        """`freed` is what each payer has got back since the reading."""
+    def _holdings(self, unwritten: int) -> dict[str, Holding]:
+        """What each payer pays for: its segments, and the pages that the holes have kept."""
+        groups: defaultdict[Payers, Holding] = defaultdict(Holding)
+        for segment in self.budget.all_segments():
+            group = groups[segment.payers]
+            group.size += segment.end - segment.start
+            group.huge += segment.huge
+        written = sum(group.size for group in groups.values()) - unwritten
+        groups[self.space.warm_for or _NOBODY].size += max(0, self.pool.allocated - written)
+        holdings: defaultdict[str, Holding] = defaultdict(Holding)
+        for payers, group in groups.items():
+            for name in payers:
+                holdings[name].size += group.size
+                holdings[name].huge += group.huge
+        return holdings
+
+    def _shrink(self, shortfalls: dict[str, int], now: float) -> int:
         self.space.cool()
+        owed = {name: min(size, _MOST_AT_ONCE) for name, size in shortfalls.items()}
         total = 0
         for victim in self.budget.expendable(now):
-            if room.name in victim.payers and freed[room.name] < min(shortfall(room), _MOST_AT_ONCE):
+            if self.pool.can_free and any(owed.get(name, 0) > 0 for name in victim.payers):
                 total += victim.size
                 if self._evict(victim):
-                    freed.update(dict.fromkeys(victim.payers, victim.size))
-        return total
+                    self.pressure.charge(victim.payers, -victim.size)
+                    owed = {name: size - victim.size * (name in victim.payers) for name, size in owed.items()}
+        return total if self.pool.can_free else 0
 
     def _note_reads(self, segment: Segment, now: float) -> None:
         self.budget.note_reads(segment, self.pool.take_marks(segment.start, segment.end), now)
@@ -143,9 +162,9 @@ class Lender:
         for victim in self._victims(dataset, size, now):
             if short <= victim.payers:
                 self.budget.recycle(victim, dataset, now)
-                if self.space.retire(victim.start, victim.end, None):
-                    self._pressure.charge(victim.payers, -victim.size)
-                if self._pressure.spare(short) >= size:
+                if self.space.retire(victim.start, victim.end, None) and self.pool.can_free:
+                    self.pressure.charge(victim.payers, -victim.size)
+                if self.pressure.spare(short) >= size or not self.pool.can_free:
                     return
 
     def _make_room(self, dataset: str, size: int, usual: int, now: float) -> bool:
@@ -174,12 +193,12 @@ class Lender:
 
     def _evict(self, victim: Segment) -> bool:
         self.budget.remove(victim)
-        return self.space.retire(victim.start, victim.end, None)
+        return self.space.retire(victim.start, victim.end, None) and self.pool.can_free
 
     def _seal(self, segment: Segment, now: float) -> bool:
-        filled = self.pool.seal(segment.start, segment.end, segment.generation)
-        if filled is None:
+        if (progress := self.pool.seal(segment.start, segment.end, segment.generation)) is None:
             return False
+        filled, segment.huge = progress
         self._open.remove(segment)
         self.space.add(filled, segment.end, segment.payers)  # Nothing there was published, or is read.
         segment.end, segment.sealed, segment.read_at = filled, True, now

@@ -6,7 +6,7 @@ A job's hint is `SIZE:PATHS`, where PATHS is a hash of its file names, or empty 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-_MOST_WITNESSES = 1 << 16
+_MOST_WITNESSES = 1 << 13  # They take 1.5 MB of the memory of the job that started the server.
 _LEAST_CONFLICTS = 3
 
 

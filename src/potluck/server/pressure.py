@@ -1,10 +1,19 @@
 """How much more memory the pool may take, and how much it must give back, under each limit. Pure.
 
 A page of the pool is charged to the cgroups of the worker that first wrote it, its *payers*, and stays so
-until it is freed. The machine counts as one more payer.
+until it is freed. The machine counts as one more payer. The kernel can't reclaim such pages and gives an
+ordinary user no way to hold a job up, so they must be gone before the job needs them. There are two rules:
+
+1. Under every limit, the pool leaves a reserve free.
+2. Under the limits of a job that has not chosen the pool's size, the pool keeps to an *allowance*: a share so
+   small that it fits beside a job at 90% of the limit, plus what the server can free in the time that the
+   fastest allocation would need to get there. Small limits leave no such time, and get only the share.
 """
 
-from collections.abc import Iterable
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from potluck.machine.cgroups import Room
 
@@ -14,29 +23,108 @@ Payers = frozenset[str]
 _RESERVE, _LARGEST_RESERVE = 0.05, 4 << 30
 _UNLIMITED = 1 << 60
 
+_JOBS_SHARE, _SAFE_SHARE = 0.9, 0.08
+_SERVER_SIZE = 16 << 20  # It may be under the same limit.
+_GROWTH = 7 / 8  # Of the allowance. The rest absorbs the changes in the job's own size.
 
-def _reserve(room: Room) -> int:
-    return min(int(room.limit * _RESERVE), _LARGEST_RESERVE)
+# Bytes a second. One core was measured to fill 2 GB/s of small pages and 17 GB/s of huge ones, and to free
+# 3.5 and 90 GB/s of the pool's. The memory's bandwidth bounds what many cores fill together.
+_FILL_RATE = min(max(8e9 * (os.cpu_count() or 1), 16e9), 128e9)
+_SMALL_FREE_RATE, _HUGE_FREE_RATE = 2e9, 30e9
+_LATENESS_S = 0.03  # For so long the server may be waiting for a CPU, or answering a job.
+SHORTEST_TICK_S, LONGEST_TICK_S = 0.01, 0.25  # Between two readings of the free memory.
 
 
-def shortfall(room: Room) -> int:
-    return 2 * _reserve(room) - room.free if room.free < _reserve(room) else 0
+@dataclass
+class Holding:
+    """The bytes of the pool that one payer pays for, and how many of them are in huge pages."""
+
+    size: int = 0
+    huge: int = 0
+
+    @property
+    def free_rate(self) -> float:
+        huge = min(self.huge / max(self.size, 1), 1)
+        return 1 / (huge / _HUGE_FREE_RATE + (1 - huge) / _SMALL_FREE_RATE)
+
+
+@dataclass
+class _Account:
+    limit: int
+    free: int
+    held: int
+    free_rate: float
+
+    @property
+    def reserve(self) -> int:
+        return min(int(self.limit * _RESERVE), _LARGEST_RESERVE)
+
+    @property
+    def safe(self) -> int:
+        return max(0, int(self.limit * _SAFE_SHARE) - _SERVER_SIZE)
+
+    @property
+    def time_s(self) -> float:
+        """How long the server would have to free memory, if the job began to allocate now."""
+        own = self.limit - self.free - self.held
+        return (self.limit * _JOBS_SHARE - own) / _FILL_RATE - _LATENESS_S
+
+    def allowance(self, after_s: float = 0) -> int:
+        return self.safe + int(max(0, self.time_s - after_s) * self.free_rate)
+
+    @property
+    def target(self) -> int:
+        return int(_GROWTH * self.allowance(SHORTEST_TICK_S))
 
 
 class Pressure:
-    def __init__(self) -> None:
-        self._spare: dict[str, int] = {}
+    """The last reading of each limit, and what has been lent and freed under it since."""
 
-    def note(self, rooms: Iterable[Room]) -> None:
-        self._spare = {room.name: max(0, room.free - 2 * _reserve(room)) for room in rooms}
+    def __init__(self) -> None:
+        self._accounts: dict[str, _Account] = {}
+        self.cautious: set[str] = set()  # The payers to which the allowance applies.
+
+    def note(self, rooms: Iterable[Room], holdings: Mapping[str, Holding], can_free: bool) -> None:
+        self._accounts = {}
+        for name, limit, free in rooms:
+            holding = holdings.get(name, Holding())
+            self._accounts[name] = _Account(limit, free, holding.size, holding.free_rate * can_free)
+        self.cautious &= self._accounts.keys()
 
     def spare(self, payers: Payers) -> int:
-        return max(0, min((self._spare.get(name, _UNLIMITED) for name in payers), default=_UNLIMITED))
+        return max(0, min(map(self._spare, payers), default=_UNLIMITED))
 
     def short_of(self, size: int, payers: Payers) -> Payers:
-        return frozenset(name for name in payers if self._spare.get(name, _UNLIMITED) < size)
+        return frozenset(name for name in payers if self._spare(name) < size)
+
+    def most_open(self, payers: Payers) -> int:
+        """How much may lie in segments that are being filled, which the server can't take back."""
+        cautious = payers & self.cautious & self._accounts.keys()
+        return min((self._accounts[name].safe // 2 for name in cautious), default=_UNLIMITED)
+
+    def shortfalls(self) -> dict[str, int]:
+        """What must be freed now, by payer."""
+        return {
+            name: -self._spare(name)
+            for name, account in self._accounts.items()
+            if account.free < account.reserve
+            or (name in self.cautious and account.held > account.allowance())
+        }
+
+    def tick_s(self) -> float:
+        """How long after the last reading the next is due."""
+        at_risk = (a for a in self._accounts.values() if a.held > a.safe and a.free_rate)
+        slack_s = min((a.time_s - (a.held - a.safe) / a.free_rate for a in at_risk), default=math.inf)
+        return min(max(slack_s, SHORTEST_TICK_S), LONGEST_TICK_S)
 
     def charge(self, payers: Payers, size: int) -> None:
         """Until the next reading. A negative size is a refund."""
-        for name in payers & self._spare.keys():
-            self._spare[name] -= size
+        for name in payers & self._accounts.keys():
+            self._accounts[name].free -= size
+            self._accounts[name].held += size
+
+    def _spare(self, name: str) -> int:
+        if (account := self._accounts.get(name)) is None:
+            return _UNLIMITED
+        allowed = account.target - account.held if name in self.cautious else _UNLIMITED
+        return min(account.free - 2 * account.reserve, allowed)

@@ -82,19 +82,34 @@ class Registry:
         job, dataset = self.jobs[name], self._dataset_of[name]
         return dataset.advice_for(job) if self._budget.pace(dataset.name).short_at > -math.inf else None
 
-    def add_to_order(self, name: str, part: m.OrderPart) -> None:
-        job = self.jobs[name]
+    def order_memory(self) -> int:
+        return sum(dataset.order_memory() for dataset in self._datasets.values())
+
+    def add_to_order(self, name: str, part: m.OrderPart, most_memory: float = math.inf) -> None:
+        """An order that takes all the orders past `most_memory` is dropped, and its job keeps its own."""
+        job, dataset = self.jobs[name], self._dataset_of[name]
         if len(job.order_parts) + len(part.samples) > 4 * part.size:
             raise ProtocolError("an epoch's order is longer than its dataset")
-        job.order_parts += part.samples
-        if part.last:
-            samples, job.order_parts = job.order_parts, bytearray()
-            self._dataset_of[name].begin_order(job, part.size, samples)
+        job.lacks_memory &= job.is_sending
+        if not job.lacks_memory:
+            job.is_sending, job.order_size = True, part.size
+            job.order_parts += part.samples
+            if self.order_memory() > most_memory:
+                job.lacks_memory, job.order_parts, job.order_length, job.order_size = True, bytearray(), 0, 0
+                dataset.leave_order(job)
+        job.is_sending = not part.last
+        if part.last and not job.lacks_memory:
+            samples, job.order_parts, job.order_length = (
+                job.order_parts,
+                bytearray(),
+                len(job.order_parts) // 4,
+            )
+            dataset.begin_order(job, part.size, samples)
 
     def choose(self, name: str, count: int) -> m.Chosen:
         job, dataset = self.jobs[name], self._dataset_of[name]
         if dataset.order is None or name not in dataset.order:
-            return m.Chosen(b"")
+            return m.Chosen(b"", job.lacks_memory)
         pace = self._budget.pace(dataset.name)
         # Where the pool holds everything, jobs share it all in any order, and keep their own.
         fits = job.fitted and pace.short_at < job.began_at

@@ -13,11 +13,11 @@ from potluck.machine.cgroups import MACHINE
 from potluck.machine.forks import Descriptor
 from potluck.protocol import messages as m
 from potluck.protocol.wire import ProtocolError, Wire, peer_of, wait
-from potluck.server.gauges import Gauges
+from potluck.server.gauges import Gauges, own_rooms
 from potluck.server.socket_file import SocketFile
 from potluck.server.state import Peer, State
 
-_TICK_S = 0.25  # Between two looks at the free memory.
+_LOG_S = 1.0  # Between two lines about memory.
 _LONGEST_LOG = 1 << 20
 _MOST_UNSENT = 4 * m.MAX_FRAME
 
@@ -32,17 +32,17 @@ class Shell:
         self._idle_s = idle_s
         self._peers: dict[Wire, Peer] = {}  # Oldest first, so a status counts the reports sent before it.
         self._gauges = Gauges()
-        self._watch_at = 0.0
+        self._watched_at = self._log_at = 0.0
+        self._unlogged = 0  # Bytes that the pool has given back.
         self._stopping = False
 
     def run(self) -> str:
         """Serve until there is a reason to leave, and return it."""
         busy_at = time.monotonic()
         while not self._stopping:
-            ready = wait(self._peers, min(_TICK_S, self._idle_s), also=[self._listener.fileno()])
-            if time.monotonic() >= self._watch_at:
-                self._watch()
+            ready = wait(self._peers, min(self._watch_if_due(), self._idle_s), also=[self._listener.fileno()])
             for wire in [wire for wire in self._peers if wire.socket.fileno() in ready]:
+                self._watch_if_due()
                 self._serve(wire)
             if self._state.in_use:
                 busy_at = time.monotonic()
@@ -54,11 +54,20 @@ class Shell:
                 return "its socket was removed"
         return "asked to stop"
 
+    def _watch_if_due(self) -> float:
+        """Returns the time until the next reading of the free memory."""
+        if time.monotonic() >= self._watched_at + self._state.lender.pressure.tick_s():
+            self._watch()
+        return self._watched_at + self._state.lender.pressure.tick_s() - time.monotonic()
+
     def _watch(self) -> None:
-        freed = self._state.watch(self._gauges.read(self._state.payers()), time.monotonic())
-        self._watch_at = time.monotonic() + _TICK_S
-        if freed:
-            log(f"memory is short: the pool gave back {freed:,} bytes")
+        now = time.monotonic()
+        freed = self._state.watch(self._gauges.read(self._state.payers()), now)
+        self._watched_at = 0.0 if freed else now  # A job may be allocating, so look again at once.
+        self._unlogged += freed
+        if self._unlogged and not freed and now >= self._log_at:
+            log(f"memory is short: the pool gave back {self._unlogged:,} bytes")
+            self._unlogged, self._log_at = 0, now + _LOG_S
 
     def _accept(self) -> None:
         try:
@@ -134,7 +143,7 @@ def main(
         if dialect != m.DIALECT:
             log("not starting: Potluck was changed on disk after the job began; restart the job to share")
             return
-        state = State(int(memory), memory_setting)
+        state = State(int(memory), memory_setting, own_rooms)
         log(f"started with a pool of {int(memory):,} bytes")
         shell = Shell(socket.socket(fileno=int(listener_fd)), file, state, float(idle_s))
         try:

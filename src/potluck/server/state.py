@@ -1,9 +1,10 @@
 """The server's answer to each request. Knows nothing of sockets."""
 
 import itertools
+import math
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from potluck.machine.cgroups import MACHINE, Room
@@ -20,6 +21,7 @@ from potluck.server.profiles import Profiles
 from potluck.server.registry import Registry
 
 _LONGEST_COMMAND = 200
+_NEIGHBOURS_SHARE = 0.02  # Of a limit on the server, for the orders of jobs that are not under that limit.
 
 
 @dataclass(eq=False)
@@ -32,8 +34,10 @@ class Peer:
 
 
 class State:
-    def __init__(self, memory: int, memory_setting: str) -> None:
+    def __init__(self, memory: int, memory_setting: str, own_rooms: Callable[[], list[Room]] = list) -> None:
+        """`own_rooms` reads the limits on the server's own memory."""
         self._open_pool(memory, memory_setting)
+        self._own_rooms = own_rooms
         self._loaders: dict[str, Peer] = {}
         self._workers: defaultdict[str, list[Peer]] = defaultdict(list)
         self._claims = Claims()
@@ -115,7 +119,7 @@ class State:
             case m.Demand():
                 self._news.append((peer, self._claims.grant(job, request, now)))
             case m.OrderPart():
-                registry.add_to_order(job, request)
+                registry.add_to_order(job, request, self._most_for_orders(role))
             case m.EpochBegan():
                 self.lender.note_reads(registry.dataset_name(job, role.dataset), now)
                 return registry.begin_epoch(job, request, now) or m.Noted()
@@ -129,6 +133,7 @@ class State:
     def _handle_worker(self, peer: Peer, role: m.Attach, request: m.Request, now: float) -> m.Reply | None:
         match request:
             case m.Borrow(size):
+                self.lender.pressure.cautious |= self._cautious_payers(peer, role)
                 return self._lend(peer, self._registry.dataset_name(role.job, role.dataset), size, now)
             case m.Report():
                 self._count(role.job, request, now)
@@ -142,6 +147,22 @@ class State:
             case _:
                 raise ProtocolError(f"unexpected {type(request).__name__} from a worker")
         return None
+
+    def _most_for_orders(self, job: m.Join) -> float:
+        """The server is charged to the job that started it, which must not be killed for a neighbour."""
+        held, most = self._registry.order_memory(), math.inf
+        for room in self._own_rooms():
+            most = min(most, (held + room.free) / 2)
+            if room.name != MACHINE and room.name not in job.limits:
+                most = min(most, _NEIGHBOURS_SHARE * room.limit)
+        return most
+
+    def _cautious_payers(self, peer: Peer, worker: m.Attach) -> Payers:
+        """A size that the user has chosen holds for the machine, but not for the cgroups of other jobs."""
+        job = self._loaders[worker.job].role if worker.job in self._loaders else None
+        if not isinstance(job, m.Join) or job.memory_setting != m.DEFAULT_SETTING:
+            return frozenset()
+        return peer.payers if self._welcome.memory_setting == m.DEFAULT_SETTING else peer.payers - {MACHINE}
 
     def _open_pool(self, memory: int, memory_setting: str) -> None:
         self.lender = Lender(memory)
