@@ -7,6 +7,7 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import random
 import resource
 import socket
 import threading
@@ -174,6 +175,35 @@ def test_a_loader_in_a_workers_thread_leaves_the_workers_buffers_alone():
         return found
 
     assert list(potluck.DataLoader(Made(make, 1), None, num_workers=1)) == [[None]]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_parts_of_batches_that_are_kept_for_any_time_never_change(persistent):
+    def make(index):
+        whole = torch.full((100_000,), float(index))
+        return [whole[50_000:50_010], whole, wide(index), whole.clone()[70_000:70_010], wide(index)]
+
+    loader = potluck.DataLoader(
+        Made(make, 60), 2, num_workers=2, collate_fn=list, persistent_workers=persistent
+    )
+    chance, kept = random.Random(0), []
+    for batch in itertools.chain(loader, loader):
+        kept += [(part, float(sample[1][0])) for sample in batch for part in sample]
+        assert all((part == index).all() for part, index in kept)
+        kept = [entry for entry in kept if chance.random() < 0.6]
+
+
+def test_a_part_that_a_forked_child_holds_never_changes():
+    context = multiprocessing.get_context("fork")
+    batches, finished = iter(numbered(batch_size=2, collate_fn=list)), context.Event()
+    held = next(batches)
+    child = context.Process(target=lambda: os._exit(int(not finished.wait(60) or not held[1].eq(1).all())))
+    child.start()
+    del held[1]
+    assert len(list(batches)) == 19
+    finished.set()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_saving_a_tensor_writes_only_that_tensor():

@@ -57,11 +57,11 @@ def start_script(source, *arguments, **environment):
     )
 
 
-def run_script(source, *arguments, **environment):
+def run_script(source, *arguments, seconds=150, **environment):
     """Its standard output and standard error. It must succeed."""
     with start_script(source, *arguments, **environment) as process:
         try:
-            output, errors = process.communicate(timeout=150)
+            output, errors = process.communicate(timeout=seconds)
         finally:
             process.kill()
     assert process.returncode == 0, errors

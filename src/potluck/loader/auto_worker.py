@@ -6,7 +6,19 @@ import time
 
 from potluck.loader import board
 from potluck.loader.gauges import Scales, Stopwatch
-from potluck.loader.orders import Answer, Brief, Hire, Left, NewEpoch, Post, Reading, Ready, Retire, Task
+from potluck.loader.orders import (
+    Answer,
+    Brief,
+    Hire,
+    Left,
+    NewEpoch,
+    Post,
+    Reading,
+    Ready,
+    Retire,
+    Shrink,
+    Task,
+)
 from potluck.loader.remote.intake import Intake
 from potluck.loader.slates import IDLE, TAKING, WHOLE
 from potluck.loader.worker import Order, Worker, work
@@ -71,6 +83,8 @@ class _AutoWorker(Worker):
             if not self._inbox.empty():
                 if (order := self._inbox.get()) is None or isinstance(order, Retire):
                     return None
+                if isinstance(order, Shrink):
+                    self._shrink(order)
                 post = Post(order, self._epoch, None) if isinstance(order, Task) else None
             elif (post := self._take()) is None:
                 if self._bell.fileno() in wait([], None, [self._tasks.fileno(), self._bell.fileno()]):

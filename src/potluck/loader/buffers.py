@@ -4,21 +4,24 @@ Each buffer is an anonymous file of its own, so the kernel frees it with its las
 open only until it has been sent.
 """
 
+import functools
+import itertools
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from potluck.machine import forks
-from potluck.machine.linux import Mapping, anonymous_file, bytes_at
+from potluck.machine.linux import Mapping, anonymous_file, bytes_at, has_address_limit, largest_file
 from potluck.steps.torch_internals import untraced
 
 MOST_UNSENT = 16  # Bounds a worker's descriptors. One more may follow, for the rest of a batch.
 _WELL_USED = 64  # By then, slower writes to small pages have cost as much as dear huge ones would.
+_PARTLY_KEPT_STEPS = 3  # A training loop may hold on to the labels a step or two longer than to the images.
 
 # Linux allows a process 65,530 mappings. Batches that are kept beyond this many move to ordinary memory.
 _MOST_KEPT = 8192
@@ -36,12 +39,12 @@ class Loan:
         _loans[id(self)] = self
         weakref.finalize(self, _return_unless_forked, forks.count(), on_return).atexit = False
 
-    def storage(self, offset: int, size: int) -> torch.UntypedStorage:
-        """Of exactly this size, or `torch.save` would write the whole buffer."""
+    def storage(self, offset: int, size: int, part: object = None) -> torch.UntypedStorage:
+        """Of exactly this size, or `torch.save` would write the whole buffer. It keeps `part` alive."""
         memory = bytes_at(self._mapping.address + offset, size)
         storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         # Either may outlive the other: `share_memory_` swaps a storage's memory while NumPy views remain.
-        vars(memory.obj)["loan"] = vars(storage)["_potluck_loan"] = self
+        vars(memory.obj)["loan"] = vars(storage)["_potluck_loan"] = self, part
         return storage
 
 
@@ -51,11 +54,66 @@ def _return_unless_forked(fork_count: int, on_return: Callable[[], object]) -> N
         on_return()
 
 
+class _Part:
+    """Lives for as long as any storage in one range of a buffer."""
+
+
+class _Parts:
+    """The ranges still in use in a buffer that holds several of a batch's storages.
+
+    A script that keeps one of them, such as a mask, must not thereby keep the others.
+    """
+
+    def __init__(self, mapping: Mapping) -> None:
+        self._mapping = mapping
+        self._ends: dict[int, int] = {}  # By start.
+        self._is_partial = self._is_trimmed = False
+        self._steps = 0
+
+    def lend(self, ranges: Iterable[tuple[int, int]]) -> dict[int, _Part]:
+        """A part for each offset. A range that lies within another has the same."""
+        parts, part, end = {}, _Part(), -1
+        for offset, size in sorted(ranges, key=lambda span: (span[0], -span[1])):
+            if offset + size > end and size:
+                part, end = _Part(), offset + size
+                self._ends[offset] = end
+                release = functools.partial(self._release, offset)
+                weakref.finalize(part, _return_unless_forked, forks.count(), release).atexit = False
+            parts[offset] = part
+        return parts
+
+    def step(self) -> bool:
+        """Count a training step. Returns whether the script seems to be keeping only some of the parts."""
+        self._steps += self._is_partial
+        return self._steps >= _PARTLY_KEPT_STEPS
+
+    def trim(self) -> None:
+        """Free the unused ranges, now and as they come. The buffer must never be filled again."""
+        self._is_trimmed = True
+        if used := sorted(self._ends.copy().items()):
+            edges = [0, *itertools.chain.from_iterable(used), len(self._mapping.view)]
+            for start, end in zip(edges[::2], edges[1::2], strict=True):
+                self._mapping.discard(start, end)
+
+    def _release(self, start: int) -> None:
+        end, self._is_partial = self._ends.pop(start), True
+        if self._is_trimmed:
+            self._mapping.discard(start, end)
+
+
 class News(NamedTuple):
     """Changes to a worker's buffers since its last batch."""
 
     added: list[int]  # Their descriptors come with the message, in this order.
     dropped: list[int]
+
+
+class Place(NamedTuple):
+    """Where a storage lies."""
+
+    buffer: int
+    offset: int
+    size: int
 
 
 @dataclass(eq=False)
@@ -88,12 +146,18 @@ class Stock:
         self._patience = prefetch_factor + 8
         self.last_batch = 0  # Bytes.
         self.is_lean = False  # Whether to keep no spare buffer.
+        self.largest = largest_file()  # No buffer can be larger.
+        # Under `ulimit -v`, a buffer is mapped only while its batch is in use, as under torch.
+        self._is_single_use = has_address_limit()
+        self._dropped: list[int] = []  # The loader has yet to hear of them.
 
-    def has_descriptors(self) -> bool:
-        return sum(buffer.unsent is not None for buffer in self._buffers.values()) < MOST_UNSENT
+    def can_allocate(self, size: int) -> bool:
+        unsent = sum(buffer.unsent is not None for buffer in self._buffers.values())
+        return size <= self.largest and unsent < MOST_UNSENT
 
     def allocate(self, size: int) -> tuple[torch.UntypedStorage, Buffer]:
-        capacity = 1 << (size - 1).bit_length()  # Ragged batches can share. Untouched pages cost nothing.
+        rounded = 1 << (size - 1).bit_length()  # Ragged batches can share. Untouched pages cost nothing.
+        capacity = size if self._is_single_use else min(rounded, self.largest)
         free = (b for b in self._buffers.values() if b.is_free)
         buffer = next((b for b in free if len(b.mapping.view) == capacity), None) or self._make(
             capacity, size
@@ -133,15 +197,25 @@ class Stock:
             buffer.in_loader, buffer.unsent, buffer.used_at = True, None, self._batch
         self._batch += 1
         self.last_batch = sum(buffer.touched for buffer in buffers)
-        dropped = [
-            number
-            for number, buffer in self._buffers.items()
-            if self._batch - buffer.used_at > self._patience or (self.is_lean and buffer.is_free)
-        ]
-        for number in dropped:
-            if descriptor := self._buffers.pop(number).unsent:
-                descriptor.close()
+        for buffer in list(self._buffers.values()):
+            is_old = self._batch - buffer.used_at > self._patience
+            if is_old or self._is_single_use or (self.is_lean and buffer.is_free):
+                self.drop(buffer.number)
+        dropped, self._dropped = self._dropped, []
         return News(list(added), dropped), list(added.values())
+
+    def drop(self, number: int) -> None:
+        """Never fill a buffer again. Its memory goes when its batch and the loader's mapping have."""
+        if buffer := self._buffers.pop(number, None):
+            self._dropped.append(number)
+            if buffer.unsent:
+                buffer.unsent.close()
+
+    def drop_spares(self) -> None:
+        """Free the unused buffers' memory at once, though the loader still maps them."""
+        for buffer in [buffer for buffer in self._buffers.values() if buffer.is_free]:
+            buffer.mapping.discard(0, len(buffer.mapping.view))
+            self.drop(buffer.number)
 
     def _make(self, capacity: int, size: int) -> Buffer:
         file = forks.Descriptor(anonymous_file("potluck-batch", capacity))
@@ -157,27 +231,62 @@ class Shelf:
 
     def __init__(self) -> None:
         self._mappings: dict[int, Mapping] = {}
+        self._lent: dict[int, _Parts | None] = {}
         self._returned: deque[int] = deque()  # Appended to by whichever thread drops a batch.
         forks.disown_in_children(self)
 
-    def update(self, news: News, files: list[forks.Descriptor]) -> None:
-        for number in news.dropped:
-            self._mappings.pop(number, None)
+    def borrow(
+        self, places: list[Place], mixed: int | None, news: News, files: list[forks.Descriptor]
+    ) -> list[torch.UntypedStorage]:
+        """The storages of a batch. `mixed` is the buffer, if any, into which several have been copied."""
         for number, file in zip(news.added, files, strict=True):
             self._mappings[number] = Mapping(file.fd, os.fstat(file.fd).st_size, writable=True)
-
-    def borrow(self, number: int) -> Loan:
-        returned = self._returned
-        return Loan(self._mappings[number], lambda: returned.append(number))
+        loans, parts = {}, {}
+        for number in {place.buffer for place in places}:
+            mapping, ranges = self._mappings[number], None
+            loans[number] = Loan(mapping, functools.partial(self._returned.append, number))
+            if number == mixed:
+                ranges = _Parts(mapping)
+                parts = ranges.lend((offset, size) for buffer, offset, size in places if buffer == mixed)
+            self._lent[number] = ranges
+        storages = [loans[n].storage(at, size, parts[at] if n == mixed else None) for n, at, size in places]
+        for number in news.dropped:
+            self._drop(number)
+        return storages
 
     def take_returned(self) -> list[int]:
-        return [self._returned.popleft() for _ in range(len(self._returned))]
+        """The buffers that the worker may fill again. Called about once for each training step."""
+        returned = [self._returned.popleft() for _ in range(len(self._returned))]
+        for number in returned:
+            self._lent.pop(number, None)
+        for number, parts in self._lent.copy().items():
+            if parts and parts.step():
+                self._drop(number)
+        return [number for number in returned if number in self._mappings]
+
+    def mapped(self) -> int:
+        return sum(len(mapping.view) for mapping in self._mappings.copy().values())
+
+    def drop_lent(self) -> list[int]:
+        """Leave the buffers that are in use to go with their batches. Returns their numbers."""
+        for number in (lent := list(self._lent)):
+            self._drop(number)
+        return lent
 
     def close(self) -> None:
         """Batches that are still referred to keep their own mappings."""
+        self.drop_lent()
         self._mappings.clear()
 
-    disown = close
+    def disown(self) -> None:
+        self._lent.clear()
+        self._mappings.clear()
+
+    def _drop(self, number: int) -> None:
+        """The worker will not fill it again: it has dropped it, or is never told that it is free."""
+        self._mappings.pop(number, None)
+        if parts := self._lent.pop(number, None):
+            parts.trim()
 
 
 def too_many_kept() -> bool:

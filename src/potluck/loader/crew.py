@@ -13,10 +13,10 @@ from multiprocessing.process import BaseProcess
 from typing import Any, Protocol
 
 from potluck.client.store import Ticket
-from potluck.loader import launching, template, worker
+from potluck.loader import launching, template, thrift, worker
 from potluck.loader.buffers import Shelf
 from potluck.loader.deaths import Death
-from potluck.loader.orders import Answer, Brief, Freed, Hire, NewEpoch, Outcome, Task
+from potluck.loader.orders import Answer, Brief, Freed, Hire, NewEpoch, Outcome, Shrink, Task
 from potluck.loader.packing import unpack
 from potluck.loader.slates import STARTING, Slate, Slates, Spot
 from potluck.machine.forks import Descriptor
@@ -178,6 +178,16 @@ class Crew:
         for member in self._members.values():
             if buffers := member.shelf.take_returned():
                 self._send(member, Freed(buffers))
+
+    def shrink(self) -> None:
+        """Have persistent workers give back their batch buffers at once, since a checkpoint may follow.
+
+        Buffers that are small beside the job's limit stay for the next epoch, unless that is slow to come.
+        """
+        if thrift.is_much(sum(member.shelf.mapped() for member in self._members.values())):
+            self.return_buffers()
+            for member in self._members.values():
+                self._send(member, Shrink(member.shelf.drop_lent()))
 
     def broadcast(self, order: NewEpoch) -> None:
         for member in self._members.values():

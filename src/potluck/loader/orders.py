@@ -43,6 +43,12 @@ class Freed(NamedTuple):
     buffers: list[int]  # Nothing in the loader's process refers to them any more.
 
 
+class Shrink(NamedTuple):
+    """The worker has no tasks for now, and is to give back the memory that it keeps for the next ones."""
+
+    kept: Sequence[int] = ()  # Buffers in use that the loader will never return.
+
+
 class NewEpoch(NamedTuple):
     pipe_seed: int | None
     ticket: Ticket | None

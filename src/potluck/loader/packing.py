@@ -2,7 +2,7 @@
 
 Storages are sent whole, so strides, offsets and tensors that share memory arrive as torch would deliver them.
 Small ones go inside the pickle. Those that no buffer holds yet are copied: large ones to a buffer each, the
-rest to one that they share. The exception is a small part of something large that is not in the batch, such
+rest to one *mixed* buffer. The exception is a small part of something large that is not in the batch, such
 as one row of the whole dataset: only that part is sent.
 """
 
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from potluck.loader.buffers import Buffer, News, Shelf, Stock, too_many_kept
+from potluck.loader.buffers import Buffer, News, Place, Shelf, Stock, too_many_kept
 from potluck.loader.fingerprints import fingerprint
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import bytes_at
@@ -26,14 +26,9 @@ SMALL = 16 << 10
 _LARGE = 1 << 20
 _LONGEST_PICKLE = 48 << 10  # Several answers must fit the socket, or a worker would wait for a busy trainer.
 _ALIGNMENT = 64
+_IN_PARCEL = 0  # In place of a buffer's number.
 _SHM_MARGIN = 8  # Other workers are about to do the same.
 _WASTE = 256 << 10  # A tensor is a mere view if its storage exceeds this, and four times its own size.
-
-
-class Place(NamedTuple):
-    buffer: int
-    offset: int
-    size: int
 
 
 class Parcel(NamedTuple):
@@ -41,6 +36,7 @@ class Parcel(NamedTuple):
     places: list[Place]
     news: News
     fingerprint: int | None  # None if part of the batch travels as a handle, which differs each time.
+    mixed: int | bytearray | None  # That buffer's number; or its content, if `ulimit -f` forbids its size.
 
     @property
     def size(self) -> int:
@@ -156,25 +152,27 @@ def pack(value: object, stock: Stock) -> tuple[Parcel, list[Descriptor]]:
     digest = None if packer.has_handles else fingerprint(file.getbuffer(), [span.content() for span in spans])
     if long_pickle := file.tell() > _LONGEST_PICKLE:
         spans.append(_Span(_own_storage(file.getbuffer()), 0, file.tell()))
-    places, buffers = _place(spans, stock)
+    places, buffers, mixed = _place(spans, stock)
     pickled = places.pop() if long_pickle else file.getvalue()
     news, files = stock.hand_over(buffers)
-    return Parcel(pickled, places, news, digest), files
+    return Parcel(pickled, places, news, digest, mixed), files
 
 
-def _place(spans: list[_Span], stock: Stock) -> tuple[list[Place], list[Buffer]]:
+def _place(spans: list[_Span], stock: Stock) -> tuple[list[Place], list[Buffer], int | bytearray | None]:
     """A part of a storage that is also sent whole lies within it, so that the two still share memory."""
     wholes = {span.storage: span for span in spans if span.size == span.storage.nbytes()}
     outers = [wholes.get(span.storage, span) for span in spans]
-    starts, buffers = _store(dict.fromkeys(outers), stock)
+    starts, buffers, mixed = _store(dict.fromkeys(outers), stock)
     places = [
         Place(starts[outer].buffer, starts[outer].offset + span.start - outer.start, span.size)
         for span, outer in zip(spans, outers, strict=True)
     ]
-    return places, buffers
+    return places, buffers, mixed
 
 
-def _store(spans: Iterable[_Span], stock: Stock) -> tuple[dict[_Span, Place], list[Buffer]]:
+def _store(
+    spans: Iterable[_Span], stock: Stock
+) -> tuple[dict[_Span, Place], list[Buffer], int | bytearray | None]:
     places: dict[_Span, Place] = {}
     # The storages keep the buffers from being allocated twice.
     homes: dict[Buffer, torch.UntypedStorage] = {}
@@ -182,7 +180,7 @@ def _store(spans: Iterable[_Span], stock: Stock) -> tuple[dict[_Span, Place], li
     shared_size = 0
     for span in spans:
         home, offset, buffer = span.storage, span.start, stock.holder_of(span.storage)
-        if buffer is None and span.size >= _LARGE and stock.has_descriptors():
+        if buffer is None and span.size >= _LARGE and stock.can_allocate(span.size):
             (home, buffer), offset = stock.allocate(span.size), 0
             _bytes_of(home)[:] = span.content()
         if buffer is not None:
@@ -191,13 +189,18 @@ def _store(spans: Iterable[_Span], stock: Stock) -> tuple[dict[_Span, Place], li
         else:
             offsets[span] = shared_size
             shared_size += span.size + -span.size % _ALIGNMENT
-    if offsets:
+    if not offsets:
+        return places, list(homes), None
+    content, number = None, _IN_PARCEL
+    if shared_size > stock.largest:
+        memory = memoryview(content := bytearray(shared_size))
+    else:
         home, buffer = stock.allocate(shared_size)
-        homes[buffer] = home
-        for span, offset in offsets.items():
-            _bytes_of(home)[offset : offset + span.size] = span.content()
-            places[span] = Place(buffer.number, offset, span.size)
-    return places, list(homes)
+        homes[buffer], memory, number = home, _bytes_of(home), buffer.number
+    for span, offset in offsets.items():
+        memory[offset : offset + span.size] = span.content()
+        places[span] = Place(number, offset, span.size)
+    return places, list(homes), content or number
 
 
 class _Unpacker(pickle.Unpickler):
@@ -210,10 +213,16 @@ class _Unpacker(pickle.Unpickler):
 
 
 def unpack(parcel: Parcel, files: list[Descriptor], shelf: Shelf) -> Any:
-    shelf.update(parcel.news, files)
     places = [*parcel.places, parcel.pickled] if isinstance(parcel.pickled, Place) else parcel.places
-    loans = {number: shelf.borrow(number) for number in {place.buffer for place in places}}
-    storages = [loans[place.buffer].storage(place.offset, place.size) for place in places]
+    if isinstance(parcel.mixed, bytearray):
+        content = memoryview(parcel.mixed)
+        lent = iter(shelf.borrow([p for p in places if p.buffer != _IN_PARCEL], None, parcel.news, files))
+        storages = [
+            _own_storage(content[offset : offset + size]) if buffer == _IN_PARCEL else next(lent)
+            for buffer, offset, size in places
+        ]
+    else:
+        storages = shelf.borrow(places, parcel.mixed, parcel.news, files)
     pickled = parcel.pickled
     if isinstance(pickled, Place):
         pickled = bytes(_bytes_of(storages[-1]))

@@ -162,6 +162,8 @@ class ParallelIterator(BaseIterator):
         return self._hand_out(outcome)
 
     def _hand_out(self, outcome: Outcome) -> tuple[Any, int]:
+        if self._persistent and self._schedule.idle:  # Frameworks don't ask beyond an epoch's last batch.
+            self._crew.shrink()
         self._progress.deliver(self._numbers.pop(outcome.number, None))
         if outcome.skips:
             self._account.losses.add(outcome.skips, outcome.samples)
@@ -230,7 +232,9 @@ class ParallelIterator(BaseIterator):
                 self._account.losses.note(outcome.skips)
 
     def _end_epoch(self) -> None:
-        if not self._persistent and self._close.detach():
+        if self._persistent:
+            self._crew.shrink()
+        elif self._close.detach():
             _close(self._crew, self._pinners, GRACE_S)
         self._finish_epoch()
 

@@ -62,6 +62,6 @@ class Stacker:
         return torch.stack(samples, 0, out=first.new(typed).resize_(len(samples), *shape))  # type: ignore[arg-type]
 
     def _storage(self, size: int) -> torch.UntypedStorage:
-        if size > SMALL and self._stock.has_descriptors():
+        if size > SMALL and self._stock.can_allocate(size):
             return self._stock.allocate(size)[0]
         return torch.UntypedStorage(size, device="cpu")

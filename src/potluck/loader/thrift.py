@@ -8,16 +8,22 @@ import time
 
 from potluck.loader.buffers import Stock
 from potluck.loader.slates import Slates
-from potluck.machine.memory import rooms
+from potluck.machine.memory import memory_limit, rooms
 
 _UNCHECKED = 4 << 20  # Buffers may grow by so much without a reading of the limits, which is not free.
 _RESERVE_SHARE, _MOST_RESERVE = 0.05, 256 << 20
+_LITTLE_SHARE = 0.01
 _AMPLE_S, _SHORT_S = 1.0, 0.05  # For so long a reading holds.
 
 NOTICE = (
     "memory is short, so workers prefetch fewer batches than prefetch_factor allows. The batches are the "
     "same. To go faster, lower batch_size or num_workers, or raise the job's limit."
 )
+
+
+def is_much(size: int) -> bool:
+    """Whether so many bytes matter beside the job's limit."""
+    return size > _UNCHECKED and size > _LITTLE_SHARE * memory_limit()
 
 
 class Thrift:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import gc
+import math
 import os
 import pickle
 import queue
@@ -27,22 +28,23 @@ from potluck.loader.buffers import Stock
 from potluck.loader.failures import NotedError
 from potluck.loader.fetcher import Cancelled, Fetcher
 from potluck.loader.marks import Mark, Trail
-from potluck.loader.orders import Answer, Brief, Freed, Hire, NewEpoch, Restore, Retire, Task
+from potluck.loader.orders import Answer, Brief, Freed, Hire, NewEpoch, Restore, Retire, Shrink, Task
 from potluck.loader.packing import Parcel, pack
 from potluck.loader.slates import IDLE, WHOLE
 from potluck.loader.stacking import Stacker
 from potluck.machine.forks import Descriptor
-from potluck.machine.linux import die_with_parent, keep_freed_memory, process_descriptor
+from potluck.machine.linux import die_with_parent, keep_freed_memory, process_descriptor, return_freed_memory
 from potluck.machine.memory import anonymous_memory
 from potluck.protocol.wire import Wire, wait
 from potluck.seams import collate
 from potluck.steps.tally import Tally
 from potluck.steps.torch_internals import ExceptionWrapper, torch_worker
 
-Order = Task | NewEpoch | Restore | Retire
+Order = Task | NewEpoch | Restore | Retire | Shrink
 
 GRACE_S = 5.0  # To finish the sample in hand, which may be writing a file. torch allows the same.
 _WATCH_S = 0.2
+_IDLE_S = 1.0  # After so long, making its buffers again costs a worker little beside the wait.
 _RETRY_S = 0.01
 _THRIFT_S = 0.003
 
@@ -110,6 +112,7 @@ class Worker:
         self._where = f"in DataLoader worker process {hire.number}"
         self._start_error: ExceptionWrapper | None = None
         self._ran_dry = False
+        self._idle_at = math.inf  # When it is to give back its spare memory.
 
     def run(self) -> None:
         threading.Thread(target=self._listen, name="potluck-listener", daemon=True).start()
@@ -126,6 +129,8 @@ class Worker:
                 self._start_epoch(order)
             elif isinstance(order, Restore):
                 self._restore(order.mark)
+            elif isinstance(order, Shrink):
+                self._shrink(order)
             elif isinstance(order, Task) and not self._ran_dry:
                 tally = Tally()
                 while purse.must_wait(order.number) and not self._fetcher.cancelled:
@@ -171,12 +176,19 @@ class Worker:
         except Exception:
             self._start_error = ExceptionWrapper(where=self._where)
 
+    def _shrink(self, order: Shrink) -> None:
+        for number in order.kept:
+            self._stock.drop(number)
+        self._stock.drop_spares()
+        return_freed_memory()
+
     def _seed_pipe(self, seed: int | None) -> None:
         if seed is not None:
             apply_random_seed(self._brief.dataset, torch.Generator().manual_seed(seed))
 
     def _answer(self, task: Task, tally: Tally) -> None:
         self._slate.note(task.number, WHOLE)
+        self._idle_at = math.inf
         error = self._start_error
         parcel: Parcel | None = None
         files: list[Descriptor] = []
@@ -200,6 +212,7 @@ class Worker:
         changes = self._fetcher.trail.changes(draws_matter=seeds is None) if self._leaves_marks else None
         answer = Answer(task.number, parcel, error is not None, samples, tally, None, changes, skips)
         self._hand_in(answer, files)
+        self._idle_at = time.monotonic() + _IDLE_S
         self._slate.place[0] = IDLE
 
     def _hand_in(self, answer: Answer, files: list[Descriptor]) -> None:
@@ -237,10 +250,15 @@ class Worker:
                 for frame in self._wire.receive():
                     if isinstance(order := pickle.loads(frame.payload), Freed):
                         self._stock.free(order.buffers)  # Ahead of the queued tasks, which can use them.
+                        if self._slate.place[0] == IDLE:
+                            self._idle_at = time.monotonic() + _IDLE_S
                     else:
                         self._deliver(order)
                 if (now := time.monotonic()) >= weigh_at:
                     self._slate.resident, weigh_at = anonymous_memory(), now + _WATCH_S
+                if now >= self._idle_at:
+                    self._idle_at = math.inf
+                    self._deliver(Shrink())
                 if os.getppid() != forked_by or self._fetcher.cancelled:
                     break
                 self._fetcher.sweep()
