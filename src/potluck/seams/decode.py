@@ -1,5 +1,6 @@
 """Loading one Pillow image with as little work as the pool allows."""
 
+import functools
 import io
 import time
 from collections.abc import Callable
@@ -7,12 +8,13 @@ from typing import Any
 
 from potluck.seams import formats
 from potluck.seams.deferred import Decoded
-from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, Header, clean_note, plain_header, recipe_digest
+from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, Header, parse_note, plain_header, recipe_digest
 from potluck.seams.fetch import Fetch
 from potluck.seams.formats import Format
 from potluck.seams.names import is_plain_file
 from potluck.seams.partial import Undecoded
 from potluck.seams.reuse import LaterDecode, reused
+from potluck.steps import cache
 from potluck.steps.files import File
 from potluck.steps.store import Held, Store, content_key, derived_key, read_value
 from potluck.steps.view import CHANNELS
@@ -31,6 +33,8 @@ def load(image: Any, fetch: Fetch, pillow_load: Callable[[Any], object]) -> str 
 
 
 class _Loading:
+    """One call of an image's `load`."""
+
     def __init__(self, image: Any, form: Format, fetch: Fetch, pillow_load: Callable[[Any], object]) -> None:
         self._image, self._form, self._fetch, self._pillow_load = image, form, fetch, pillow_load
         self._size = formats.packed_size(image)
@@ -45,9 +49,9 @@ class _Loading:
     def through(self, store: Store) -> str | None:
         recipe = formats.recipe(self._image, self._form)
         file, name = self._identify()
-        if file and name and (note := FileNote.find(store, name)):
+        if file and name and (noted := read_value(store, name)):
             name = None  # There is one note for a file, even if this job decodes it in another way.
-            if note.recipe == recipe_digest(recipe) and self._recall(store, file, note, recipe):
+            if self._recall(store, file, parse_note(noted), recipe):
                 return None
         try:
             content = file.read() if file else _read(self._image.fp, self._longest)
@@ -56,18 +60,28 @@ class _Loading:
         if content is None:
             return _UNREADABLE
         key = derived_key(file.digest(), recipe) if file else content_key(content, recipe)
-        entry, poolable = Entry(store, key), self._form.may_pool(content)
+        entry, poolable = self._entry(store, key, noted=False), self._form.may_pool(content)
         if name and poolable and len(summary := self._form.summarise(content)) < NOTE_ROOM // 2:
             header = self._header(content, recipe) if self._fetch.skips_headers else None
             entry.file_note = (name, FileNote(entry.key, recipe_digest(recipe), summary, header))
-        try:
-            if not self._reuse(store, entry, content):
-                self._fetch.sight(entry.key)
+        use = functools.partial(self._adopt, entry, content)
+
+        def put_off() -> bool:
+            clean = self._may_put_off(store) and entry.is_known_clean()
+            return clean and use(LaterDecode(lambda: content, self._image))
+
+        def decode() -> None:
+            if not put_off():  # Whoever held the claim may have published a later node instead.
                 self._decode(content, entry if poolable else None)
-        finally:
-            if not entry.withheld:
-                entry.unclaim()
+
+        if not (self._may_put_off(store) and (cache.get(entry, use, keep_pin=True) or put_off())):
+            cache.get_or_compute(entry, use, decode, keep_pin=True)
         return None
+
+    def _entry(self, store: Store, key: bytes, noted: bool) -> Entry:
+        self._fetch.sight(key)
+        cost_s = self._size * self._form.seconds_per_byte
+        return Entry(store, self._fetch.tally, key, self._size, cost_s, noted)
 
     def _identify(self) -> tuple[File | None, bytes | None]:
         """The image's file, if it is a plain one; and the name of its note, if that would spare any work."""
@@ -88,46 +102,29 @@ class _Loading:
         return plain_header(image) if image and formats.recipe(image, self._form) == recipe else None
 
     def _recall(self, store: Store, file: File, note: FileNote, recipe: str) -> bool:
-        """Do without reading the file."""
-        if source := store.find(note.key) or self._put_off(store, file, note.key, recipe):
-            self._adopt(Entry(store, note.key, vouched=True), source, self._form.expand(note.summary))
-        return source is not None
-
-    def _put_off(self, store: Store, file: File, key: bytes, recipe: str) -> LaterDecode | None:
+        """Load the image from its file's note, without reading the file. False if that can't be done."""
+        if note.recipe != recipe_digest(recipe):
+            return False
+        entry = self._entry(store, note.key, noted=True)
+        use = functools.partial(self._adopt, entry, self._form.expand(note.summary))
+        if cache.get(entry, use, keep_pin=True):
+            return True
         if not self._may_put_off(store):
-            return None
+            return False
         try:
             read = file.later_reader()
         except OSError:
-            return None
-        return LaterDecode(lambda: now if content_key(now := read(), recipe) == key else None, self._image)
-
-    def _reuse(self, store: Store, entry: Entry, content: bytes) -> bool:
-        """If not, the caller holds the claim, provided that there is room for what it will publish."""
-        held = store.find(entry.key) if self._may_put_off(store) else None
-        if held is None and not self._is_clean(store, entry):
-            room = NOTE_ROOM + (0 if store.plan.withhold_decodes else self._size)
-            held = store.find_or_claim(entry.key, room, self._size * self._form.seconds_per_byte)
-            # Whoever held the claim may have published a later node instead.
-            if held is None and not self._is_clean(store, entry):
-                return False
-        self._adopt(entry, held or LaterDecode(lambda: content, self._image), content)
-        entry.publish_file_note()
-        return True
-
-    def _is_clean(self, store: Store, entry: Entry) -> bool:
-        if not self._may_put_off(store):
             return False
-        if entry.file_note and (note := FileNote.find(store, entry.file_note[0])) and note.key == entry.key:
-            entry.file_note, entry.vouched = None, True
-        entry.vouched = entry.vouched or bool(read_value(store, clean_note(entry.key)))
-        return entry.vouched
+        key, image = note.key, self._image
+        return use(LaterDecode(lambda: now if content_key(now := read(), recipe) == key else None, image))
 
     def _may_put_off(self, store: Store) -> bool:
         return bool(store.plan.look_up) and self._image.mode in CHANNELS
 
-    def _adopt(self, entry: Entry, source: Held | LaterDecode, content: bytes) -> None:
+    def _adopt(self, entry: Entry, content: bytes, source: Held | LaterDecode) -> bool:
         self._give(reused(self._fetch, entry, self._image.mode, self._image.size, source), content)
+        entry.publish_file_note()
+        return True
 
     def _give(self, decoded: Decoded, content: bytes) -> None:
         decoded.give_to(self._image)
@@ -144,27 +141,23 @@ class _Loading:
                 self._pillow_load(image)
         self._fetch.tally.decoded += 1
         surveyor.note_decode(None if began is None else time.thread_time() - began, self._size)
-        if entry is not None and (store := self._fetch.store) is not None:
-            self._offer(store, entry, decoded)
+        if entry is not None:
+            self._offer(entry, decoded)
 
     def _without_pillow(self, content: bytes, entry: Entry | None, whole: bool) -> Decoded | None:
-        image, store = self._image, self._fetch.store
-        wanted = entry and store and not store.plan.withhold_decodes and entry.has_room(self._size)
+        image, wanted = self._image, entry and entry.wants_pixels()
         if not (whole or wanted) and (later := Undecoded.of(image, content, self._fetch.surveyor)):
             return Decoded(image.mode, image.size, later.whole, entry=entry, part=later.part)
         pixels = self._form.decode(image, content)
         return None if pixels is None else Decoded(image.mode, image.size, pixels, entry=entry)
 
-    def _offer(self, store: Store, entry: Entry, decoded: Decoded | None) -> None:
+    def _offer(self, entry: Entry, decoded: Decoded | None) -> None:
         image = self._image
         keyed = image.mode in CHANNELS and not image.palette
         if decoded is None and keyed:  # Pillow has decoded it. Deferring it again is what gives it its key.
             decoded = Decoded.of_loaded(image, entry)
             self._fetch.keep(decoded)
-        if keyed and store.plan.withhold_decodes:
-            entry.withheld = True
-        else:
-            entry.publish(self._size, lambda: decoded.data if decoded else memoryview(image.tobytes()))
+        entry.offer(lambda: decoded.data if decoded else memoryview(image.tobytes()), may_withhold=keyed)
 
 
 def _read(file: Any, most: int) -> bytes | None:

@@ -86,8 +86,8 @@ class Decoded:
         return self._part or self.data
 
     def publish_if_withheld(self) -> None:
-        if self.entry is not None and self.entry.withheld:
-            self.entry.needed(self.size[0] * self.size[1] * len(self.mode), lambda: self.data)
+        if self.entry is not None:
+            self.entry.needed(lambda: self.data)
 
     def make_core(self) -> Any:
         self.publish_if_withheld()

@@ -5,24 +5,24 @@ says that bytes with this key have decoded without error. Either one lets a deco
 are needed, which they aren't if a later node is in the pool.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 import xxhash
 
-from potluck.steps.store import Held, Store, copied
+from potluck.protocol.survey import DECODE
+from potluck.steps.cache import Lookup
+from potluck.steps.store import Store, derived_key, read_value
+from potluck.steps.tally import Tally
 
 NOTE_ROOM = 4 << 10
 
 
-def clean_note(key: bytes) -> bytes:
-    return xxhash.xxh3_128_digest(key + b"decodes cleanly")
-
-
 class Header(msgspec.Struct, array_like=True):
-    """Of an RGB JPEG that Pillow opens without a warning."""
+    """What a shortcut needs of the header of an RGB JPEG that Pillow opens without a warning."""
 
     size: tuple[int, int]
     info_names: bytes
@@ -43,62 +43,89 @@ def recipe_digest(recipe: str) -> bytes:
 
 
 class FileNote(msgspec.Struct, array_like=True):
-    key: bytes
-    recipe: bytes
+    """What the pool remembers about a file, under the file's identity."""
+
+    key: bytes  # Of its decode.
+    recipe: bytes  # The hash of the settings of that decode.
     summary: bytes  # What its format needs of the file besides the pixels.
     header: Header | None
 
-    @staticmethod
-    def find(store: Store, name: bytes) -> "FileNote | None":
-        return FileNote.of(store.find(name))
 
-    @staticmethod
-    def of(held: Held | None) -> "FileNote | None":
-        return _FILE_NOTES.decode(copied(held)) if held else None
+parse_note = msgspec.msgpack.Decoder(FileNote).decode
 
 
-_FILE_NOTES = msgspec.msgpack.Decoder(FileNote)
+class Entry(Lookup):
+    """The lookup of one image's decoded pixels, with the notes that are still to be published about them.
 
+    Where the server's plan *withholds* decodes, the pixels stay out of the pool and the claim is kept, in the
+    expectation that a later node will be published instead. Other threads may call only `needed`.
+    """
 
-class Entry:
-    """Only for the thread that loaded the file, but for `needed`."""
+    def __init__(
+        self, store: Store, tally: Tally, key: bytes, nbytes: int, cost_s: float, noted: bool
+    ) -> None:
+        """`noted` says that the key came from a file note, so the pool needs no other."""
+        room = NOTE_ROOM + (0 if store.plan.withhold_decodes else nbytes)
+        super().__init__(store, tally, key, DECODE, room, cost_s)
+        self._nbytes = nbytes
+        self._clean_note = None if noted else derived_key(key, "decodes cleanly")  # Until the pool has it.
+        self.file_note: tuple[bytes, FileNote] | None = None  # With its key, until it is published.
+        self._withheld = False
+        self._publisher: int | None = threading.get_ident()  # The thread that may publish withheld pixels.
 
-    def __init__(self, store: Store, key: bytes, vouched: bool = False) -> None:
-        self._store = store
-        self._thread = threading.get_ident()
-        self.key = key
-        self.file_note: tuple[bytes, FileNote] | None = None  # With its name, until it is published.
-        self.vouched = vouched  # Whether the pool has a note of either kind.
-        self.withheld = False  # Decoded and not published, in the expectation that a later node will be.
-        self.covered = False  # A chain that publishes such a node is running.
+    def is_known_clean(self) -> bool:
+        """Whether the pool says that these bytes have decoded without error."""
+        if self._clean_note and read_value(self.store, self._clean_note):
+            self._clean_note = None
+        return self._clean_note is None
 
-    def has_room(self, size: int) -> bool:
-        return self._store.would_take(self.key, size + NOTE_ROOM)
+    def wants_pixels(self) -> bool:
+        """Whether all of the pixels would be published as soon as they were decoded."""
+        return not self.store.plan.withhold_decodes and self._fits()
 
-    def publish(self, size: int, pixels: Callable[[], memoryview]) -> None:
-        self.withheld = False
-        if self.has_room(size):
-            self._store.publish(self.key, pixels())
-            self.publish_file_note()
-        self.unclaim()
+    def offer(self, pixels: Callable[[], memoryview], may_withhold: bool = True) -> None:
+        """Publish the decoded pixels, unless the plan withholds them or there is no room."""
+        self._withheld = may_withhold and self.store.plan.withhold_decodes
+        if not self._withheld:
+            if self._fits():
+                self.publish(pixels())
+                self.publish_file_note()
+            self.unclaim()
 
-    def needed(self, size: int, pixels: Callable[[], memoryview]) -> None:
-        """Something uses the decoded pixels themselves, so no later node makes them needless."""
-        if self.withheld and not self.covered and threading.get_ident() == self._thread:
-            self.publish(size, pixels)
+    def needed(self, pixels: Callable[[], memoryview]) -> None:
+        """Publish withheld pixels after all, because something other than a later node uses them."""
+        if self._withheld and threading.get_ident() == self._publisher:
+            self.offer(pixels, may_withhold=False)
 
-    def publish_file_note(self) -> None:
-        if self.file_note is not None:
-            self._store.publish(self.file_note[0], msgspec.msgpack.encode(self.file_note[1]))
-            self.file_note, self.vouched = None, True
+    @contextlib.contextmanager
+    def making_node(self) -> Iterator[None]:
+        """Keep withheld pixels out of the pool while steps use them to make a later node."""
+        publisher, self._publisher = self._publisher, None
+        try:
+            yield
+        finally:
+            self._publisher = publisher
 
-    def vouch(self) -> None:
-        """A later node is in the pool, so tell those who wait for the decode that they can do without."""
-        if not self.vouched:  # Even beside a file note, which is lost when the file's identity changes.
-            self._store.publish(clean_note(self.key), b"\1")
-            self.vouched = True
+    def node_is_pooled(self) -> None:
+        """Publish the notes, which tell those who wait for the decode that they can do without it."""
+        if self._clean_note:  # Even beside a file note, which is lost when the file's identity changes.
+            self.store.publish(self._clean_note, b"\1")
+            self._clean_note = None
         self.publish_file_note()
         self.unclaim()
 
-    def unclaim(self) -> None:
-        self._store.unclaim(self.key)
+    def drop(self) -> None:
+        """Give up withheld pixels for good, so that `finish` ends the claim."""
+        self._withheld = False
+
+    def publish_file_note(self) -> None:
+        if self.file_note is not None:
+            self.store.publish(self.file_note[0], msgspec.msgpack.encode(self.file_note[1]))
+            self.file_note = None
+
+    def finish(self) -> None:
+        if not self._withheld:
+            self.unclaim()
+
+    def _fits(self) -> bool:
+        return self.store.would_take(self.key, self._nbytes + NOTE_ROOM)

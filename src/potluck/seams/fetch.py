@@ -7,10 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import xxhash
 from PIL import Image
 
-from potluck.protocol.survey import DECODE
 from potluck.seams.deferred import Decoded, Deferred
 from potluck.seams.names import name_of
 from potluck.steps.chain import Examined
@@ -87,12 +85,8 @@ class Fetch:
         if self.on_open is not None and isinstance(file, str | bytes | os.PathLike):
             self.on_open(file)
 
-    def count_reuse(self, key: bytes) -> None:
-        self.tally.reused += 1
-        self.tally.hits[DECODE] += 1
-        self.sight(key)
-
     def sight(self, key: bytes) -> None:
+        """Report the key of the sample's first decode, by which the server matches samples between jobs."""
         if self.sample is not None:
             self.tally.sightings.append((self.sample, key[:8]))
             self.sample = None
@@ -101,15 +95,6 @@ class Fetch:
         if self.store is not None and self.surveyor.is_conclusive():
             chains = [tuple(note.step for note in chain) for chain in self.surveyor.notes(None)]
             self.store.survey(chains, wait)
-
-    def note_marked(
-        self, name: str, identity: bytes, cost_s: float | None, size: int, reason: str | None
-    ) -> None:
-        """One call of a function marked with `potluck.shared`."""
-        node = xxhash.xxh3_64_digest(identity)
-        self.surveyor.note_marked(name, node, cost_s, size, reason)
-        if cost_s is None and reason is None:
-            self.tally.hits[node] += 1
 
     def keep(self, decoded: Decoded) -> None:
         self._decoded.append(decoded)

@@ -1,5 +1,6 @@
 """Running a chain from the latest node that the pool holds, and publishing those that the plan names."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -15,11 +16,12 @@ from potluck.seams.entry import NOTE_ROOM, Entry, info_names
 from potluck.seams.fetch import Fetch
 from potluck.seams.formats import FORMATS
 from potluck.seams.pillow import deferred_source, packed_pixels
-from potluck.steps import records, values
+from potluck.steps import cache, records, values
+from potluck.steps.cache import Lookup
 from potluck.steps.chain import Examined, run_chain
 from potluck.steps.meter import Meter
 from potluck.steps.route import Route, Stop, trace
-from potluck.steps.store import Held, Store
+from potluck.steps.store import Held
 from potluck.steps.view import CHANNELS, Loader
 
 _STATE_ROOM = 6 << 10
@@ -37,9 +39,10 @@ def run(steps: Iterable[Examined], value: Any, fetch: Fetch, sealed: bool) -> An
     source, load = _source_of(value, fetch, load_now=loadable and bool(plan.look_up))
     keyed, image = source is not None or loadable, value
     done = skipped = 0
-    if source is not None and source.entry is not None and fetch.store is not None:
-        passage = _Passage(route, value, source.entry, fetch, fetch.store)
-        value, skipped, done = passage.run(plan, meter)
+    if source is not None and source.entry is not None:
+        passage = _Passage(route, value, source.entry, fetch, plan, meter)
+        value, done = passage.advance(len(route.stops))
+        skipped = passage.skipped
         if not passage.pooled:
             source.publish_if_withheld()
     remaining = itertools.chain([stop.examined for stop in route.stops[done:]], rest)
@@ -93,80 +96,72 @@ def _postpone(error: Exception, image: Image.Image) -> None:
 
 
 class _Passage:
-    """One image's way along a route."""
+    """Takes one image through the steps of a chain whose results are nodes."""
 
-    def __init__(self, route: Route, image: Image.Image, entry: Entry, fetch: Fetch, store: Store) -> None:
-        self._stops, self._image, self._entry, self._fetch, self._store = (
-            route.stops,
-            image,
-            entry,
-            fetch,
-            store,
-        )
+    def __init__(
+        self, route: Route, image: Image.Image, entry: Entry, fetch: Fetch, plan: Plan, meter: Meter | None
+    ) -> None:
+        self._stops, self._image, self._entry = route.stops, image, entry
+        self._fetch, self._plan, self._meter = fetch, plan, meter
         self._origin = entry.key + info_names(image)
         self._draws = b""
-        self._claims: list[tuple[int, bytes]] = []  # The latest first.
+        self.skipped = 0  # How many steps a value from the pool stood for.
         self.pooled = False  # Whether the pool now has a node of it, or was found to have no room for one.
 
-    def run(self, plan: Plan, meter: Meter | None) -> tuple[Any, int, int]:
-        """The value; how many steps were skipped; and how many are done, up to the last to publish."""
-        try:
-            value, skipped = self._resume(plan)
-            done, self._entry.covered = skipped, True
-            for place, key in reversed(self._claims):
-                steps = [stop.examined for stop in self._stops[done : place + 1]]
-                value = run_chain(steps, value, packed_pixels, self._fetch.tally, None, meter, self._wrap)
-                value, done = self._publish(key, value, self._stops[place]), place + 1
-                self._store.unclaim(key)
-            return value, skipped, done
-        finally:
-            self._entry.covered = False
-            for _, key in self._claims:
-                self._store.unclaim(key)
-
-    def _resume(self, plan: Plan) -> tuple[Any, int]:
-        for place in reversed(range(len(self._stops))):
-            stop = self._stops[place]
-            if stop.node not in plan.look_up or (stop.random and not self._fetch.shares_draws):
+    def advance(self, most: int) -> tuple[Any, int]:
+        """The latest node within the first `most` steps that is found or published, and its step count."""
+        for done in range(most, 0, -1):
+            stop = self._stops[done - 1]
+            if stop.node not in self._plan.look_up or (stop.random and not self._fetch.shares_draws):
                 continue
-            key, publishing = self._key(stop), stop.node in plan.publish
-            room = self._fetch.surveyor.size_of(stop.node) + NOTE_ROOM + _STATE_ROOM * stop.random
-            held = self._store.find_or_claim(key, room, _WAIT_S) if publishing else self._store.find(key)
-            if held is not None and (value := self._take(held)) is not None:
-                self._fetch.tally.hits[stop.node] += 1
-                self._note_pooled()
-                return value, place + 1
-            if publishing and held is None:
-                if self._store.would_take(key, room):
-                    self._claims.append((place, key))
-                else:
-                    self._store.unclaim(key)
-                    self.pooled = True  # The decode, which is larger, shouldn't take its place.
+            lookup, use = self._lookup(stop), functools.partial(self._take, done)
+            if stop.node in self._plan.publish:
+                compute = functools.partial(self._compute, lookup, done)
+                return cache.get_or_compute(lookup, use, compute, keep_pin=True)
+            if found := cache.get(lookup, use, keep_pin=True):
+                return found
         return self._image, 0
 
-    def _key(self, stop: Stop) -> bytes:
-        if stop.random and not self._draws:
+    def _lookup(self, stop: Stop) -> Lookup:
+        if stop.random and not self._draws:  # No step runs until the last lookup has been made.
             self._draws = records.draws_to_come()
-        return records.key_of(stop, self._draws, self._origin)
+        key = records.key_of(stop, self._draws, self._origin)
+        room = self._fetch.surveyor.size_of(stop.node) + NOTE_ROOM + _STATE_ROOM * stop.random
+        return Lookup(self._entry.store, self._fetch.tally, key, stop.node, room, _WAIT_S, is_step=True)
+
+    def _compute(self, lookup: Lookup, end: int) -> tuple[Any, int]:
+        if not lookup.has_room():
+            lookup.unclaim()
+            self.pooled |= not lookup.found  # The decode, which is larger, shouldn't take its place.
+            return self.advance(end - 1)
+        value, done = self.advance(end - 1)
+        steps = [stop.examined for stop in self._stops[done:end]]
+        with self._entry.making_node():
+            value = run_chain(steps, value, packed_pixels, self._fetch.tally, None, self._meter, self._wrap)
+            return self._publish(lookup, value, self._stops[end - 1]), end
 
     def _note_pooled(self) -> None:
         self.pooled = True
-        self._entry.vouch()
+        self._entry.node_is_pooled()
 
-    def _take(self, held: Held) -> Any:
-        """Also leaves the generator as the skipped steps would have. None if the value is of no use."""
+    def _take(self, done: int, held: Held) -> tuple[Any, int] | None:
+        """Use a pooled node, and leave the generator as the skipped steps would. None if it doesn't fit."""
         record = records.read(held.data)
         if record.info and record.info != self._info_digest():
             return held.release()
         record.restore_generator()
         if record.mode:
-            return self._defer(Decoded(record.mode, record.size, record.body, held), record.inherits)
-        try:
-            return values.decode(record.body)
-        finally:
-            held.release()
+            value = self._defer(Decoded(record.mode, record.size, record.body, held), record.inherits)
+        else:
+            try:
+                value = values.decode(record.body)
+            finally:
+                held.release()
+        self.skipped = done
+        self._note_pooled()
+        return value, done
 
-    def _publish(self, key: bytes, value: Any, stop: Stop) -> Any:
+    def _publish(self, lookup: Lookup, value: Any, stop: Stop) -> Any:
         """Returns the value, or an equal one whose pixels need not be packed again."""
         if value is self._image:
             return value
@@ -174,7 +169,7 @@ class _Passage:
         if plain and ((inherits := value.info == self._image.info) or not value.info):
             source = self._fetch.source_of(value)
             pixels = source.data if source else memoryview(value.tobytes())
-            self._store.publish(key, records.head_of_pixels(stop, value.mode, value.size, inherits), pixels)
+            lookup.publish(records.head_of_pixels(stop, value.mode, value.size, inherits), pixels)
             value = value if source else self._wrap(value, value.size, pixels)
         else:
             try:
@@ -183,7 +178,7 @@ class _Passage:
                 self._fetch.tally.leave("publishing a step's result", str(reason))
                 return value
             info = b"" if isinstance(value, torch.Tensor) else self._info_digest()
-            self._store.publish(key, records.head_of_value(stop, info), *parts)
+            lookup.publish(records.head_of_value(stop, info), *parts)
         self._note_pooled()
         return value
 

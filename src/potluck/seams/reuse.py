@@ -12,7 +12,6 @@ from typing import Any
 from PIL import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
-from potluck.protocol.survey import DECODE
 from potluck.seams.deferred import Decoded, Overwritten
 from potluck.seams.entry import Entry
 from potluck.seams.fetch import Fetch, current
@@ -56,9 +55,9 @@ class LaterDecode:
 def reused(
     fetch: Fetch, entry: Entry, mode: str, size: tuple[int, int], source: Held | LaterDecode
 ) -> Decoded:
-    """The pixels of a file that the pool knows."""
-    fetch.count_reuse(entry.key)
+    """The pixels of a file that the pool knows. A decode that is put off counts as a hit until it is run."""
     if isinstance(source, LaterDecode):
+        entry.count_hit()
         decoded = Decoded(mode, size, functools.partial(_decode_after_all, source, entry, fetch), entry=entry)
         fetch.surveyor.note_decode(None, size[0] * size[1] * len(mode))
     else:
@@ -72,9 +71,6 @@ def _decode_after_all(later: LaterDecode, entry: Entry, fetch: Fetch) -> memoryv
     pixels = later.run()
     if current.fetch is fetch and fetch.store is not None:
         fetch.tally.decoded += 1
-        fetch.tally.reused -= 1
-        fetch.tally.hits[DECODE] -= 1
-        entry.withheld = fetch.store.plan.withhold_decodes
-        if not entry.withheld:
-            entry.publish(pixels.nbytes, lambda: pixels)
+        entry.count_hit(-1)
+        entry.offer(lambda: pixels)
     return pixels

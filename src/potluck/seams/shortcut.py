@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from potluck.protocol.survey import Plan
+from potluck.protocol.survey import DECODE, Plan
 from potluck.seams import formats, jpeg
-from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, Header, plain_header, recipe_digest
+from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, Header, parse_note, plain_header, recipe_digest
 from potluck.seams.fetch import Fetch
 from potluck.seams.nodes import route_of
 from potluck.seams.partial import Undecoded
 from potluck.seams.pillow import packed_pixels
-from potluck.steps import records
+from potluck.steps import cache, records
+from potluck.steps.cache import Lookup
 from potluck.steps.chain import Examined
 from potluck.steps.files import File
 from potluck.steps.route import Stop
@@ -44,7 +45,7 @@ class _Node(NamedTuple):
 
 
 class Shortcut:
-    """For one batch."""
+    """Makes the samples of one `ImageFolder` for one batch."""
 
     def __init__(self, steps: list[Examined], fetch: Fetch, store: Store) -> None:
         self._steps, self._fetch, self._store = steps, fetch, store
@@ -81,52 +82,49 @@ class Shortcut:
         if self._store.plan is not self._plan:
             self._follow(self._store.plan)
         draws = records.draws_to_come() if self._nodes and self._nodes[0].stop.random else b""
-        try:
-            # Claiming the note spares those who come meanwhile from reading and parsing the file.
-            note = FileNote.of(self._store.find_or_claim(name, NOTE_ROOM, file.size * _SECONDS_PER_FILE_BYTE))
-            return self._from_note(note, file, draws) if note else self._anew(file, name, draws)
-        finally:
-            self._store.unclaim(name)
+        # Claiming the note spares those who come meanwhile from reading and parsing the file.
+        cost_s = file.size * _SECONDS_PER_FILE_BYTE
+        lookup = Lookup(self._store, self._fetch.tally, name, None, NOTE_ROOM, cost_s)
+        found = cache.get_or_compute(lookup, _note_in, lambda: self._anew(file, name, draws))
+        return self._from_note(found, file, draws) if lookup.found else found
 
     def _from_note(self, note: FileNote, file: File, draws: bytes) -> Any:
         if (header := note.header) is None or not self._allows(header):
             return None
-        if (sample := self._from_nodes(note.key, header, draws)) is not None:
+        self._fetch.sight(note.key)
+        lookup = Lookup(self._store, self._fetch.tally, note.key, DECODE)
+        if (sample := self._from_nodes(lookup, header, draws)) is not None:
             return sample
-        held = self._store.find(note.key)
-        return self._from_pool(held, note.key, header) if held else self._anew(file, None, draws)
+        sample = cache.get(lookup, lambda held: self._from_pixels(header, held))
+        return sample if lookup.found else self._anew(file, None, draws)
 
-    def _from_pool(self, held: Held, key: bytes, header: Header) -> Any:
-        try:
-            if self._to_publish:  # The usual way claims the node.
-                return None
-            self._fetch.count_reuse(key)
-            return self._whole.run(header.size, held.data, self._fetch.outlet)
-        finally:
-            held.release()
+    def _from_pixels(self, header: Header, held: Held) -> Any:
+        """None if a node is to be published, since the usual way claims it."""
+        return None if self._to_publish else self._whole.run(header.size, held.data, self._fetch.outlet)
 
-    def _from_nodes(self, key: bytes, header: Header, draws: bytes) -> Any:
+    def _from_nodes(self, decode: Lookup, header: Header, draws: bytes) -> Any:
         for node in self._nodes:
-            if held := self._store.find(records.key_of(node.stop, draws, key + header.info_names)):
-                try:
-                    return self._from_record(node, records.read(held.data), key)
-                finally:
-                    held.release()
-            if node.published:
+            lookup = self._lookup(node, decode.key + header.info_names, draws)
+            if (sample := cache.get(lookup, functools.partial(self._from_record, node))) is not None:
+                decode.count_hit()
+                return sample
+            if lookup.found or node.published:
                 break
         return None
 
-    def _from_record(self, node: _Node, record: records.Record, key: bytes) -> Any:
-        if record.mode != _MODE:
+    def _lookup(self, node: _Node, origin: bytes, draws: bytes) -> Lookup:
+        key = records.key_of(node.stop, draws, origin)
+        return Lookup(self._store, self._fetch.tally, key, node.stop.node, is_step=True)
+
+    def _from_record(self, node: _Node, held: Held) -> Any:
+        if (record := records.read(held.data)).mode != _MODE:
             return None
         if not (node.last_draws and self._fetch.reseeds):
             record.restore_generator()
-        self._fetch.count_reuse(key)
-        self._fetch.tally.hits[node.stop.node] += 1
         return node.tail.run(record.size, record.body, self._fetch.outlet)
 
     def _anew(self, file: File, name: bytes | None, draws: bytes) -> Any:
-        """`name` is that of the file's note, if it has none yet."""
+        """Read and parse the file. `name` is that of its note, if it has none yet."""
         try:
             if not self._has_simple_plan() or (image := formats.open_jpeg(content := file.read())) is None:
                 return None
@@ -135,51 +133,54 @@ class Shortcut:
         if (header := plain_header(image)) is None or not self._allows(header):
             return None
         recipe, size = formats.recipe(image, _JPEG), image.width * image.height * _CHANNELS
-        entry = Entry(self._store, derived_key(file.digest(), recipe), vouched=name is None)
-        entry.file_note = (name, FileNote(entry.key, recipe_digest(recipe), b"", header)) if name else None
-        room = NOTE_ROOM + (0 if self._plan.withhold_decodes else size)
-        try:
-            if held := self._store.find_or_claim(entry.key, room, size * _JPEG.seconds_per_byte):
-                entry.publish_file_note()
-                return self._from_pool(held, entry.key, header)
+        self._fetch.sight(key := derived_key(file.digest(), recipe))
+        entry = Entry(self._store, self._fetch.tally, key, size, size * _JPEG.seconds_per_byte, name is None)
+        entry.file_note = (name, FileNote(key, recipe_digest(recipe), b"", header)) if name else None
+
+        def use(held: Held) -> Any:
+            entry.publish_file_note()
+            return self._from_pixels(header, held)
+
+        def decode() -> Any:
+            if entry.found:
+                return None
             # Whoever held the claim may have published a node.
-            if (sample := self._from_nodes(entry.key, header, draws)) is not None:
-                entry.vouch()
+            if (sample := self._from_nodes(entry, header, draws)) is not None:
+                entry.node_is_pooled()
                 return sample
-            wanted = not self._plan.withhold_decodes and entry.has_room(size)
-            if not wanted and (later := Undecoded.of(image, content, self._fetch.surveyor)):
+            if not entry.wants_pixels() and (later := Undecoded.of(image, content, self._fetch.surveyor)):
                 return self._from_decode(entry, header, later.part, later.whole, draws)
             pixels = jpeg.decode(image, content)
             return None if pixels is None else self._from_decode(entry, header, pixels, lambda: pixels, draws)
-        finally:
-            entry.unclaim()
+
+        return cache.get_or_compute(entry, use, decode)
 
     def _from_decode(
         self, entry: Entry, header: Header, pixels: Pixels, whole: Callable[[], memoryview], draws: bytes
     ) -> Any:
-        size = header.size[0] * header.size[1] * _CHANNELS
         self._fetch.tally.decoded += 1
-        self._fetch.sight(entry.key)
-        entry.withheld = self._plan.withhold_decodes
-        if not entry.withheld:
-            entry.publish(size, whole)
+        entry.offer(whole)
         calls = {
             node.steps: functools.partial(self._publish, node, entry, entry.key + header.info_names, draws)
             for node in self._to_publish
         }
-        sample = self._whole.run(header.size, pixels, self._fetch.outlet, calls)
-        entry.needed(size, whole)
-        return sample
+        try:
+            sample = self._whole.run(header.size, pixels, self._fetch.outlet, calls)
+            entry.needed(whole)
+            return sample
+        finally:
+            entry.drop()
 
     def _publish(self, node: _Node, entry: Entry, origin: bytes, draws: bytes, view: View) -> None:
         if not view.is_by_kernels:
             return
-        entry.withheld = False  # Without room for the node, the larger decode shouldn't take its place.
-        key, size = records.key_of(node.stop, draws, origin), (view.width, view.height)
+        lookup, size = self._lookup(node, origin, draws), (view.width, view.height)
         head = records.head_of_pixels(node.stop, _MODE, size, view.keeps_info)
-        if self._store.would_take(key, len(head) + size[0] * size[1] * _CHANNELS + NOTE_ROOM):
-            self._store.publish(key, head, view.carry_out())
-            entry.vouch()
+        lookup.size = len(head) + size[0] * size[1] * _CHANNELS + NOTE_ROOM
+        if lookup.has_room():
+            lookup.publish(head, view.carry_out())
+            entry.node_is_pooled()
+        entry.drop()  # Without room for the node, the larger decode shouldn't take its place.
 
     def _allows(self, header: Header) -> bool:
         return header.size[0] * header.size[1] <= self._most_pixels
@@ -200,3 +201,7 @@ class Shortcut:
                 last_draws = len(stops) == len(self._steps) and not any(later.draws for later in stops[done:])
                 self._nodes.insert(0, _Node(stop, done, tail, stop.node in plan.publish, last_draws))
         self._to_publish = [node for node in self._nodes if node.published]
+
+
+def _note_in(held: Held) -> FileNote:
+    return parse_note(held.data)

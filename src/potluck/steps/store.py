@@ -40,11 +40,8 @@ class Store(Protocol):
 
 def read_value(store: Store, key: bytes) -> bytes | None:
     """A copy of a small value, or None if the pool lacks it."""
-    return copied(held) if (held := store.find(key)) else None
-
-
-def copied(held: Held) -> bytes:
-    """Copy the value out of the pool, and release it."""
+    if (held := store.find(key)) is None:
+        return None
     try:
         return bytes(held.data)
     finally:

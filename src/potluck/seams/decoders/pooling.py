@@ -9,9 +9,9 @@ import stat
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
 
@@ -21,8 +21,10 @@ from potluck.protocol.survey import DECODE
 from potluck.seams.decoders.arrays import Parts
 from potluck.seams.decoders.media import HEAD
 from potluck.seams.fetch import Fetch
+from potluck.steps import cache
+from potluck.steps.cache import Lookup
 from potluck.steps.files import File
-from potluck.steps.store import Held, Store, content_key, derived_key
+from potluck.steps.store import Held, Store, derived_key
 from potluck.steps.surveyor import Streak
 
 UNUSUAL = "the call has arguments that are not shared"
@@ -44,6 +46,8 @@ def build_of(module: ModuleType, *versions: object) -> str:
 
 @dataclass(frozen=True)
 class Decoder:
+    """One decoding function of a library: which files are worth pooling, and how a result is stored."""
+
     name: str
     build: str
     refusal: Callable[[bytes, int], str | None]  # Given a file's first bytes and its size.
@@ -72,14 +76,10 @@ class Decoder:
             streak.length += streak.unseen
 
 
-class _Source(NamedTuple):
-    key: bytes
-    content: bytes
-
-
 class Call:
-    """`flags` is all besides the bytes that decides the result, and is known by its `repr`.
+    """One call of a decoder, on a path, a descriptor or a buffer.
 
+    `flags` is all besides the bytes that decides the result, and is known by its `repr`.
     `own` makes the caller's own call. `decode` makes the same of the given bytes; it may raise or give None.
     `quick` is tried before either, and gives None for the bytes that it leaves to them.
     """
@@ -103,85 +103,69 @@ class Call:
         if (fd := _open_regular(path)) is None:
             return self._leave(_UNREADABLE)
         try:
-            found = self._look_at(fd)
+            return self.of_descriptor(fd)
         finally:
             os.close(fd)
-        return self._finish(found)
 
     def of_descriptor(self, fd: int) -> Any:
         """Its position is not moved."""
-        return self._finish(self._look_at(fd))
+        try:
+            size = (file := File(fd)).size
+            reason = _UNREADABLE if size > _LONGEST else self._decoder.refusal(os.pread(fd, HEAD, 0), size)
+            if not reason:
+                if file.proof and (value := self._get(file.pooled_digest(self._store))) is not None:
+                    return value
+                content, digest = file.read(), file.digest()
+        except OSError:  # The library meets the same fault, and reports it in its own way.
+            reason = _UNREADABLE
+        return self._leave(reason) if reason else self._of_content(content, digest)
 
     def of_buffer(self, buffer: bytes | memoryview) -> Any:
         if reason := self._decoder.refusal(bytes(buffer[:HEAD]), len(buffer)):
             return self._leave(reason)
         content = bytes(buffer)  # Another thread or process may write to a buffer.
-        return self._finish(_Source(content_key(content, self._recipe), content))
+        return self._of_content(content, xxhash.xxh3_128_digest(content))
 
-    def _look_at(self, fd: int) -> str | _Source | tuple[bytes, Held]:
-        """A reason to leave the file alone; or its content; or, without reading that, its pooled result."""
-        try:
-            if (file := File(fd)).size > _LONGEST:
-                return _UNREADABLE
-            if reason := self._decoder.refusal(os.pread(fd, HEAD, 0), file.size):
-                return reason
-            if file.proof:
-                key = derived_key(file.pooled_digest(self._store), self._recipe)
-                if held := self._store.find(key):
-                    return key, held
-            content = file.read()
-            return _Source(derived_key(file.digest(), self._recipe), content)
-        except OSError:  # The library meets the same fault, and reports it in its own way.
-            return _UNREADABLE
+    def _of_content(self, content: bytes, digest: bytes) -> Any:
+        if (value := self._get(digest)) is not None:
+            return value
+        if not self._decoder.is_whole(content):
+            return self._leave("the file is incomplete or animated")
+        self._fetch.tidy()  # Nobody should wait for this worker's images while it waits.
+        lookup = self._lookup(digest)
+        lookup.size = self._fetch.surveyor.size_of(self._decoder.node) or len(content)
+        lookup.cost_s = len(content) * _SECONDS_PER_BYTE
+        use, compute = partial(self._use, lookup), partial(self._compute, lookup, content)
+        return cache.get_or_compute(lookup, use, compute)
 
-    def _finish(self, found: str | _Source | tuple[bytes, Held]) -> Any:
-        if isinstance(found, str):
-            return self._leave(found)
-        if not isinstance(found, _Source):
-            return self._reuse(*found)
-        if not (held := self._store.find(found.key)):
-            if not self._decoder.is_whole(found.content):
-                return self._leave("the file is incomplete or animated")
-            self._fetch.tidy()  # Nobody should wait for this worker's images while it waits.
-            cost_s = len(found.content) * _SECONDS_PER_BYTE
-            held = self._store.find_or_claim(found.key, self._room(found), cost_s)
-        return self._reuse(found.key, held) if held else self._compute(found)
+    def _lookup(self, digest: bytes) -> Lookup:
+        return Lookup(self._store, self._fetch.tally, derived_key(digest, self._recipe), self._decoder.node)
+
+    def _get(self, digest: bytes) -> Any:
+        return cache.get(lookup := self._lookup(digest), partial(self._use, lookup))
 
     def _leave(self, reason: str) -> Any:
         self._decoder.leave(self._fetch, reason)
         return self._own()
 
-    def _room(self, source: _Source) -> int:
-        return self._fetch.surveyor.size_of(self._decoder.node) or len(source.content)
+    def _use(self, lookup: Lookup, held: Held) -> Any:
+        self._account(lookup.key, None, len(held.data))
+        return self._decoder.unpack(held.data)
 
-    def _reuse(self, key: bytes, held: Held) -> Any:
-        try:
-            size, value = len(held.data), self._decoder.unpack(held.data)
-        finally:
-            held.release()
-        self._fetch.tally.reused += 1
-        self._fetch.tally.hits[self._decoder.node] += 1
-        self._account(key, None, size)
+    def _compute(self, lookup: Lookup, content: bytes) -> Any:
+        wanted = lookup.has_room()
+        began = time.thread_time() if self._fetch.surveyor.times(self._decoder.node) else None
+        if (value := self._quick(content)) is None:
+            value = self._attempt(content) if wanted else self._own()
+        cost_s = None if began is None else time.thread_time() - began
+        if value is None or not (parts := self._decoder.pack(value)):
+            self._decoder.leave(self._fetch, "the library could not decode all of the file")
+            return self._own() if wanted and value is None else value
+        if wanted:
+            lookup.publish(*parts)
+        self._fetch.tally.decoded += 1
+        self._account(lookup.key, cost_s, len(parts[1]))
         return value
-
-    def _compute(self, source: _Source) -> Any:
-        try:
-            wanted = self._store.would_take(source.key, self._room(source))
-            began = time.thread_time() if self._fetch.surveyor.times(self._decoder.node) else None
-            if (value := self._quick(source.content)) is None:
-                value = self._attempt(source.content) if wanted else self._own()
-            cost_s = None if began is None else time.thread_time() - began
-            parts = None if value is None else self._decoder.pack(value)
-            if wanted and parts:
-                self._store.publish(source.key, *parts)
-        finally:
-            self._store.unclaim(source.key)
-        if parts:
-            self._fetch.tally.decoded += 1
-            self._account(source.key, cost_s, len(parts[1]))
-            return value
-        self._decoder.leave(self._fetch, "the library could not decode all of the file")
-        return self._own() if wanted and value is None else value
 
     def _attempt(self, content: bytes) -> Any:
         try:

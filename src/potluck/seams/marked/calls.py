@@ -5,11 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import xxhash
+
 from potluck.seams import patches
 from potluck.seams.fetch import Fetch
 from potluck.seams.marked.keys import Key, Mark, key_of
 from potluck.seams.marked.watch import Watch
-from potluck.steps.store import Store, content_key, copied, read_value
+from potluck.steps import cache
+from potluck.steps.cache import Lookup
+from potluck.steps.store import Held, Store, content_key, read_value
 from potluck.steps.values import Unshareable, decode, encode
 
 FIRST_RECHECKS = 3
@@ -52,6 +56,8 @@ class Record:
 
 @dataclass
 class Call:
+    """One call of a marked function in a fetch that has a pool."""
+
     mark: Mark
     name: str
     record: Record
@@ -62,6 +68,7 @@ class Call:
     _identity: bytes | None = None
     _cost_s: float | None = None
     _reason: str | None = None
+    _to_recheck: bytes | None = None  # The pooled result, if it is to be compared with a fresh one.
 
     def result(self) -> Any:
         patches.install()  # A decoder imported during this batch must report the files that it opens.
@@ -100,33 +107,33 @@ class Call:
     def _through_pool(self, key: Key) -> Any:
         record = self.record
         cost_s = _FIRST_COST_S if record.cost_s is None else record.cost_s
-        held = self.store.find_or_claim(key.digest, record.size, cost_s)
-        if held is None:
-            return self._compute(key)
-        record.size = len(held.data)
-        if record.is_due_a_recheck(key.identity):
-            return self._recheck(key, copied(held))
-        try:
-            value = decode(held.data)
-        except ValueError:
-            self._reason = "the pooled value can't be read"
-        finally:
-            held.release()
-        if self._reason:
-            return self._run_unshared()
-        self.fetch.tally.reused += 1
+        lookup = Lookup(self.store, self.fetch.tally, key.digest, _node(key.identity), record.size, cost_s)
+        (value,) = cache.get_or_compute(
+            lookup, lambda held: self._use(key, held), lambda: (self._compute(key, lookup),)
+        )
         return value
 
-    def _compute(self, key: Key) -> Any:
-        self.fetch.tally.computed += 1
+    def _use(self, key: Key, held: Held) -> tuple[Any] | None:
+        """The pooled result, in a tuple since it may be None itself."""
+        self.record.size = len(held.data)
+        if self.record.is_due_a_recheck(key.identity):
+            self._to_recheck = bytes(held.data)
+            return None
         try:
-            value, parts = self._run_watched(key)
-            if parts is not None:
-                self.record.size = sum(map(len, parts))
-                self.store.publish(key.digest, *parts)
-            return value
-        finally:
-            self.store.unclaim(key.digest)
+            return (decode(held.data),)
+        except ValueError:
+            self._reason = "the pooled value can't be read"
+            return None
+
+    def _compute(self, key: Key, lookup: Lookup) -> Any:
+        if lookup.found:
+            return self._run_unshared() if self._to_recheck is None else self._recheck(key, self._to_recheck)
+        self.fetch.tally.computed += 1
+        value, parts = self._run_watched(key)
+        if parts is not None:
+            self.record.size = sum(map(len, parts))
+            lookup.publish(*parts)
+        return value
 
     def _recheck(self, key: Key, pooled: bytes) -> Any:
         self.fetch.tally.rechecked += 1
@@ -195,8 +202,12 @@ class Call:
             tally.leave(self.name, reason)
             if reason != _CHANGED or record.changes > 1:
                 tally.warn(_warning(self.name, reason, caught=record.caught is not None))
-        identity = self._identity or content_key(b"", ascii(self.name))
-        self.fetch.note_marked(self.name, identity, self._cost_s, record.size, reason)
+        node = _node(self._identity or content_key(b"", ascii(self.name)))
+        self.fetch.surveyor.note_marked(self.name, node, self._cost_s, record.size, reason)
+
+
+def _node(identity: bytes) -> bytes:
+    return xxhash.xxh3_64_digest(identity)
 
 
 def _warning(name: str, reason: str, caught: bool) -> str:
