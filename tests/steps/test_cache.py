@@ -32,7 +32,8 @@ def test_a_value_is_computed_once_under_a_claim(store, is_step, reused):
         return b"fresh"
 
     tally = Tally()
-    assert get(first := lookup(), copy) is None
+    first = lookup()
+    assert get(first, copy) is None
     assert get_or_compute(first, copy, compute) == b"fresh"
     assert get_or_compute(lookup(), copy, fail) == get(lookup(), copy) == b"value"
     assert (tally.hits[b"node"], tally.reused) == (2, reused)

@@ -13,6 +13,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from potluck.seams import collate
 from potluck.steps.originals import Watch
+from potluck.steps.settings import has_torch_mode
 
 # An empty, contiguous tensor of this shape and type in a batch buffer. Only workers have one.
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
@@ -62,8 +63,7 @@ def _looked_up(items: Any, places: list[int]) -> Any:
 
 def _stacks_plainly() -> bool:
     """Whether `torch.stack` would only copy."""
-    modes = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
-    return not (modes or torch.is_autocast_enabled("cpu")) and _STACK.intact()
+    return not (has_torch_mode() or torch.is_autocast_enabled("cpu")) and _STACK.intact()
 
 
 def _from_tensors(dataset: TensorDataset, places: list[int], allocate: Allocate | None) -> list[Any] | None:

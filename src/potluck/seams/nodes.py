@@ -148,7 +148,8 @@ class _Passage:
         """Use a pooled node, and leave the generator as the skipped steps would. None if it doesn't fit."""
         record = records.read(held.data)
         if record.info and record.info != self._info_digest():
-            return held.release()
+            held.release()
+            return None
         record.restore_generator()
         if record.mode:
             value = self._defer(Decoded(record.mode, record.size, record.body, held), record.inherits)

@@ -95,13 +95,6 @@ def _forward(*args: Any, **kwargs: Any) -> Any:
     return _forward(*args, **kwargs)
 
 
-def is_defined_in(module: ModuleType, function: object) -> bool:
-    """Whether it is the module's own plain function, and nobody's patch."""
-    return (
-        type(function) is FunctionType and function.__globals__ is vars(module) and not function.__closure__
-    )
-
-
 def bind(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """The arguments by name; or None if there are others, or one is given twice."""
     bound = dict(zip(names, args, strict=False), **kwargs)

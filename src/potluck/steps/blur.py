@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from potluck.steps import chances, colour, draws
+from potluck.steps import chances, colour, draws, settings
 from potluck.steps.geometry import Move, is_range
 from potluck.steps.kernels import Shape, edits
 from potluck.steps.originals import Bypassed
@@ -44,7 +44,7 @@ class _Probes:
         self._credit = _FIRST_CREDIT
 
     def objection(self, v2: bool, size: tuple[int, int], shape: Shape) -> str | None:
-        case = (v2, size, shape, _settings())
+        case = (v2, size, shape, torch.get_num_threads(), settings.for_steps())
         if (alike := self._found.get(case)) is None:
             work = math.prod(shape) * math.prod(size) + _LEAST_PROBE
             if work > self._credit or math.prod(shape) > _LARGEST_PROBE or len(self._found) >= _MOST_CASES:
@@ -56,17 +56,6 @@ class _Probes:
 
 
 _probes = _Probes()
-
-
-def _settings() -> tuple[object, ...]:
-    return (
-        torch.get_num_threads(),
-        torch._C._get_mkldnn_enabled(),
-        torch._C._get_mkldnn_deterministic(),
-        torch._C._get_fp32_precision_getter("mkldnn", "conv"),
-        torch._C._get_fp32_precision_getter("mkldnn", "matmul"),
-        torch.is_autocast_enabled("cpu"),
-    )
 
 
 def _weights(v2: bool, size: tuple[int, int], sigma: float) -> list[Any]:

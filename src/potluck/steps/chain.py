@@ -14,6 +14,7 @@ from potluck.steps.known import identify, libraries_intact
 from potluck.steps.levels import Outlet
 from potluck.steps.meter import Meter, size_of
 from potluck.steps.pending import ON_A_TENSOR, Pending, Reading, read
+from potluck.steps.settings import has_torch_mode
 from potluck.steps.tally import Tally
 from potluck.steps.view import CHANNELS, Loader, View, Wrapper
 
@@ -162,7 +163,7 @@ def _objection_to(value: Any) -> str | None:
 
 def _obstacle() -> str | None:
     """Why no kernel can be used just now."""
-    if torch.get_default_dtype() is not torch.float32 or torch._C._len_torch_function_stack():
+    if torch.get_default_dtype() is not torch.float32 or has_torch_mode():
         return "torch's default type or device has been changed"
     if not libraries_intact():
         return "functions of torch, torchvision or Pillow have been patched"

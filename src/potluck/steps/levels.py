@@ -5,7 +5,6 @@ once, on an image that holds every level, and the kernel looks the results up. N
 the result's type and strides are learnt in the same way.
 """
 
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from PIL import Image
 
 from potluck.machine.linux import bytes_at
+from potluck.steps.settings import keeps_subclasses
 from potluck.steps.view import CHANNELS, View
 
 # A contiguous tensor of this shape and type that lies in the batch, and its bytes; if there is one.
@@ -90,12 +90,6 @@ def table_for(mode: str, steps: Sequence[Callable[[Any], Any]], parameters: Hash
 def latest_lookups(channels: int, most: int) -> list[memoryview]:
     lookups = (table.values for table in reversed(_tables.values()) if table and table.values)
     return [lookup for lookup in lookups if len(lookup) == channels][:most]
-
-
-def keeps_subclasses() -> bool:
-    """The state of `tv_tensors.set_return_type`."""
-    helpers = sys.modules.get("torchvision.tv_tensors._torch_function_helpers")
-    return bool(helpers and helpers._must_return_subclass())
 
 
 def _learn(mode: str, steps: Sequence[Callable[[Any], Any]]) -> Table | None:

@@ -11,7 +11,7 @@ import torch
 from torch.nn.modules import module as nn
 
 from potluck.steps.known import identify
-from potluck.steps.levels import keeps_subclasses
+from potluck.steps.settings import has_torch_mode, keeps_subclasses
 
 _FIXED = (type(None), bool, int, float, str, type, torch.dtype, enum.Enum, np.generic)
 # Of the dozen containers in each module, those that don't bear on what calling a step gives.
@@ -77,5 +77,5 @@ class Snapshot:
 
 
 def _settings() -> object:
-    """Those that a `with` block in a dataset could change."""
-    return torch.get_default_dtype(), torch._C._len_torch_function_stack(), keeps_subclasses()
+    """The settings that decide how steps are read, which a `with` block in a dataset could change."""
+    return torch.get_default_dtype(), has_torch_mode(), keeps_subclasses()

@@ -5,20 +5,19 @@ data. Anything else makes the step unknown.
 """
 
 import enum
+import functools
 import sys
-from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
-import PIL
 import torch
 import xxhash
 
+from potluck.steps import settings
 from potluck.steps.chain import Examined
 from potluck.steps.known import libraries_intact
-from potluck.steps.levels import keeps_subclasses
-from potluck.steps.originals import is_hooked, is_original
+from potluck.steps.originals import Namespaces, is_hooked, is_original
 from potluck.steps.rows import V1
 
 DETERMINISTIC = frozenset(
@@ -45,10 +44,12 @@ _ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype})
 _MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}
 _LARGEST_ARRAY = 4 << 20
 _DEEPEST = 12
-_PILLOW_CODE = ("PIL.Image", "PIL.ImageOps", "PIL.ImageEnhance", "PIL.ImageFilter")
+_IMAGE_CODE = Namespaces(("PIL.Image", "PIL.ImageOps", "PIL.ImageEnhance", "PIL.ImageFilter"), package=V1)
 
 
 class Token(NamedTuple):
+    """The hash of a step's type and parameters, and whether the step draws random numbers."""
+
     digest: bytes
     random: bool
 
@@ -58,18 +59,19 @@ class _NotPlain(Exception):
 
 
 class Tokens:
-    """For one batch, during which the libraries' classes and modules are taken to stay as they are."""
+    """Makes the tokens of one batch's steps. The libraries' code is taken to stay as it is meanwhile."""
 
     def __init__(self) -> None:
         self._classes: dict[type, str] = {}
         self._random = False
-        self._original = _image_code_is_original()
+        self._original = _IMAGE_CODE.intact()
 
     @property
     def surroundings(self) -> bytes | None:
         """What every step's result may depend on. None if the libraries' code has been patched."""
-        intact = self._original and libraries_intact() and not torch._C._len_torch_function_stack()
-        return _settings() if intact else None
+        if not (self._original and libraries_intact()) or settings.has_torch_mode():
+            return None
+        return _digest_of(sys.modules["torchvision"].__version__, settings.for_steps())
 
     def of(self, examined: Examined) -> Token | str:
         """Or the reason why the step's results can't be shared."""
@@ -147,67 +149,6 @@ class Tokens:
         raise _NotPlain("it has been patched, or its parameters are not plain data")
 
 
-def _settings() -> bytes:
-    settings = (
-        sys.modules["torchvision"].__version__,
-        torch.__version__,
-        PIL.__version__,
-        np.__version__,
-        torch._C._get_cpu_capability(),
-        torch._C._get_mkldnn_enabled(),
-        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-        torch.is_inference_mode_enabled(),
-        torch._C._get_fp32_precision_getter("mkldnn", "conv"),
-        torch._C._get_fp32_precision_getter("mkldnn", "matmul"),
-        torch.get_default_dtype(),
-        keeps_subclasses(),
-    )
-    return xxhash.xxh3_128_digest(repr(settings).encode())
-
-
-class _Audit:
-    module_count = 0
-    namespaces: list[Any] = []  # noqa: RUF012
-    seen: list[int] = []  # noqa: RUF012
-    kept_alive: list[object] = []  # noqa: RUF012
-    original = False
-
-
-def _image_code_is_original() -> bool:
-    if len(sys.modules) != _Audit.module_count:
-        _Audit.module_count, _Audit.namespaces = len(sys.modules), list(_namespaces())
-    members = [member for namespace in _Audit.namespaces for member in list(namespace.values())]
-    if (identities := list(map(id, members))) != _Audit.seen:
-        _Audit.original = not any(map(_is_foreign, members))
-        _Audit.seen, _Audit.kept_alive = identities, members
-    return _Audit.original
-
-
-def _namespaces() -> Iterator[Any]:
-    """Not by going through `sys.modules`: a forked worker would copy every page that holds a module."""
-    for module in filter(None, map(sys.modules.get, _PILLOW_CODE)):
-        yield vars(module)
-        classes = (cls for cls in list(vars(module).values()) if isinstance(cls, type))
-        yield from (vars(cls) for cls in classes if cls.__module__ == module.__name__)
-    yield from map(vars, _modules_under(sys.modules.get(V1)))
-
-
-def _modules_under(package: ModuleType | None) -> Iterator[ModuleType]:
-    if package is not None:
-        yield package
-        for name, part in list(vars(package).items()):
-            if isinstance(part, ModuleType) and part.__name__ == f"{package.__name__}.{name}":
-                yield from _modules_under(part)
-
-
-def _is_foreign(member: Any) -> bool:
-    """A function that comes neither from these libraries nor from Python's own."""
-    if not callable(member) or isinstance(member, type) or is_original(member):
-        return False
-    home = (
-        member.__globals__.get("__name__", "")
-        if isinstance(member, FunctionType)
-        else type(member).__module__
-    )
-    package = home.partition(".")[0]
-    return package in ("unittest", "functools") or package not in (*sys.stdlib_module_names, "torch", "numpy")
+@functools.lru_cache(8)
+def _digest_of(*plain: object) -> bytes:
+    return xxhash.xxh3_128_digest(repr(plain).encode())

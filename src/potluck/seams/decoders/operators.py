@@ -9,6 +9,7 @@ import torch
 from potluck.seams.decoders import arrays, media
 from potluck.seams.decoders.pooling import UNUSUAL, Call, Decoder
 from potluck.seams.fetch import Fetch
+from potluck.steps.settings import has_torch_mode
 
 _MODES, _UNCHANGED, _GREYS, _ALPHAS = range(5), 0, (1, 2), (2, 4)  # As both libraries number them.
 _PALETTE = b"\3"  # A PNG's colour type, which follows its bit depth.
@@ -16,8 +17,7 @@ _PALETTE = b"\3"  # A PNG's colour type, which follows its bit depth.
 
 def is_unobserved() -> bool:
     """Whether no mode, tracer or default device would see an operator run."""
-    hooks = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
-    return not (hooks or torch._C._get_tracing_state())
+    return not (has_torch_mode() or torch._C._get_tracing_state())
 
 
 class Operator:

@@ -10,6 +10,7 @@ from potluck.seams.decoders import arrays, media
 from potluck.seams.decoders.pooling import UNUSUAL, Call, Decoder, as_file, build_of
 from potluck.seams.fetch import Fetch
 from potluck.seams.names import is_plain_file, name_of, path_of
+from potluck.steps.originals import is_original
 
 
 def _read_open(soundfile: Any, file: Any) -> Any:
@@ -32,7 +33,7 @@ _Result = tuple[Any, int, int | None]  # The samples, their rate, and where a fi
 
 
 def install(soundfile: Any) -> bool:
-    if not standins.is_defined_in(soundfile, vars(soundfile).get("read")):
+    if not is_original(vars(soundfile).get("read"), {"soundfile"}):
         return False
     standins.redirect(soundfile, "read", _Seam(soundfile).read)
     return True
@@ -70,8 +71,9 @@ class _Seam:
         return samples, rate
 
     def _is_intact(self) -> bool:
-        module = self._module
-        return all(standins.is_defined_in(module, getattr(module.SoundFile, name, None)) for name in _METHODS)
+        return all(
+            is_original(getattr(self._module.SoundFile, name, None), {"soundfile"}) for name in _METHODS
+        )
 
 
 def _options(bound: dict[str, Any] | None) -> dict[str, Any] | None:

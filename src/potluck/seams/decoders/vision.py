@@ -18,7 +18,8 @@ from potluck.seams.decoders.operators import Operator, is_unobserved
 from potluck.seams.decoders.pooling import build_of
 from potluck.seams.fetch import Fetch
 from potluck.seams.names import path_of
-from potluck.seams.standins import Handler, StandIn, is_defined_in
+from potluck.seams.standins import Handler, StandIn
+from potluck.steps.originals import is_original
 
 EXAMPLES: dict[str, Callable[[Any, str], Any]] = {
     "decode_image": lambda io, path: io.decode_image(path),
@@ -97,7 +98,7 @@ class _Seam:
             caller is not None
             and frame.f_globals is caller.f_globals is vars(module)
             and (frame.f_code.co_name, caller.f_code.co_name) in _STRAIGHT
-            and is_defined_in(module, module.decode_image)
+            and is_original(module.decode_image, {module.__name__})
             and torch.ops.image.decode_image is self._packet
             and type(self._packet._op) is StandIn
             and is_unobserved()

@@ -9,15 +9,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from potluck.seams.marked import ambient, buffers, bytecode, classes, installed, packages, unstable
+from potluck.seams.marked import buffers, bytecode, classes, installed, packages, unstable
 from potluck.seams.marked.bytecode import WHOLE, Route
 from potluck.seams.marked.classes import MISSING
 from potluck.seams.marked.contents import Contents
 from potluck.seams.marked.paths import Files
 from potluck.seams.standins import stand_in_for
+from potluck.steps import settings
+from potluck.steps.originals import has_global_hooks
 from potluck.steps.store import Store
 from potluck.steps.values import Unshareable
 
+_FORMAT = 1  # Of keys and of encoded values.
 _CACHED = type(functools.lru_cache(len))
 _ENTRY_POINTS = ("__call__", "forward", "transform")
 
@@ -46,7 +49,11 @@ def key_of(mark: Mark, args: Sequence[Any], kwargs: Mapping[str, Any], store: St
     """Raises `Unshareable`, and nothing else that the call itself would not raise."""
     walk = _Walk(Files(store))
     try:
-        walk.tokens.append(ambient.settings())
+        if settings.has_torch_mode():
+            raise Unshareable("a torch mode or a default device is active")
+        if has_global_hooks():
+            raise Unshareable("a global forward hook is registered")
+        walk.tokens.append((_FORMAT, settings.for_any_code()))
         function, taken = walk.callee(mark, (), {})
         identity = walk.digest()
         walk.tokens = [identity]
