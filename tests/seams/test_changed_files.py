@@ -156,8 +156,9 @@ def test_a_file_that_is_written_back_later_stays_pooled(same_through, tmp_path, 
     assert same_through(store, dataset, epochs=2).reused == 2
 
 
-def test_a_folder_on_tmpfs_is_not_parsed_again(same_through, tmp_path, parsed):
-    with folder_on("tmpfs", tmp_path) as root:
+@pytest.mark.parametrize("kind", ["disk", "tmpfs"])
+def test_a_file_with_no_proof_is_not_parsed_again(same_through, tmp_path, parsed, kind):
+    with folder_on(kind, tmp_path) as root:
         dataset = READERS["ImageFolder"](write_photo(root, 0))
         same_through(store := HarshStore(), dataset)
         parsed.clear()

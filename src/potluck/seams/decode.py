@@ -8,15 +8,16 @@ from typing import Any
 
 from potluck.seams import formats
 from potluck.seams.deferred import Decoded
-from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, Header, parse_note, plain_header, recipe_digest
+from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, Header, plain_header, recipe_digest
 from potluck.seams.fetch import Fetch
 from potluck.seams.formats import Format
 from potluck.seams.names import is_plain_file
 from potluck.seams.partial import Undecoded
-from potluck.seams.reuse import LaterDecode, reused
+from potluck.seams.reuse import LaterDecode, decode_after_all
 from potluck.steps import cache
+from potluck.steps.cache import Lookup
 from potluck.steps.files import File
-from potluck.steps.store import Held, Store, content_key, derived_key, read_value
+from potluck.steps.store import Held, Store, content_key, derived_key
 from potluck.steps.view import CHANNELS
 
 _METADATA_ALLOWANCE = 4 << 20  # A file that is far longer than its pixels is not read whole to be hashed.
@@ -28,8 +29,7 @@ def load(image: Any, fetch: Fetch, pillow_load: Callable[[Any], object]) -> str 
     if isinstance(form := formats.format_of(image), str):
         return form
     fetch.tidy()
-    loading = _Loading(image, form, fetch, pillow_load)
-    return loading.alone() if fetch.store is None else loading.through(fetch.store)
+    return _Loading(image, form, fetch, pillow_load).run()
 
 
 class _Loading:
@@ -40,41 +40,32 @@ class _Loading:
         self._size = formats.packed_size(image)
         self._longest = 2 * self._size + _METADATA_ALLOWANCE
 
-    def alone(self) -> str | None:
-        if (content := _read(self._image.fp, self._longest)) is None:
-            return _UNREADABLE
-        self._decode(content, None)
-        return None
-
-    def through(self, store: Store) -> str | None:
-        recipe = formats.recipe(self._image, self._form)
-        file, name = self._identify()
-        if file and name and (noted := read_value(store, name)):
+    def run(self) -> str | None:
+        if (store := self._fetch.store) is None:
+            content = self._read(None)
+            return _UNREADABLE if content is None else self._decode(content, None)
+        recipe, (file, name) = formats.recipe(self._image, self._form), self._identify()
+        if file and name and (note := cache.get(Lookup(store, self._fetch.tally, name, None), FileNote.of)):
             name = None  # There is one note for a file, even if this job decodes it in another way.
-            if self._recall(store, file, parse_note(noted), recipe):
+            if note.recipe == recipe_digest(recipe) and self._recall(store, file, note, recipe):
                 return None
-        try:
-            content = file.read() if file else _read(self._image.fp, self._longest)
-        except OSError:
-            content = None
-        if content is None:
+        if (content := self._read(file)) is None:
             return _UNREADABLE
         key = derived_key(file.digest(), recipe) if file else content_key(content, recipe)
         entry, poolable = self._entry(store, key, noted=False), self._form.may_pool(content)
         if name and poolable and len(summary := self._form.summarise(content)) < NOTE_ROOM // 2:
             header = self._header(content, recipe) if self._fetch.skips_headers else None
-            entry.file_note = (name, FileNote(entry.key, recipe_digest(recipe), summary, header))
-        use = functools.partial(self._adopt, entry, content)
+            entry.file_note = (name, FileNote(key, recipe_digest(recipe), summary, header))
+        use = functools.partial(self._use, entry, content)
 
         def put_off() -> bool:
-            clean = self._may_put_off(store) and entry.is_known_clean()
-            return clean and use(LaterDecode(lambda: content, self._image))
+            return self._may_put_off(entry) and self._put_off(entry, content, lambda: content)
 
         def decode() -> None:
             if not put_off():  # Whoever held the claim may have published a later node instead.
                 self._decode(content, entry if poolable else None)
 
-        if not (self._may_put_off(store) and (cache.get(entry, use, keep_pin=True) or put_off())):
+        if not (store.plan.look_up and (cache.get(entry, use, keep_pin=True) or put_off())):
             cache.get_or_compute(entry, use, decode, keep_pin=True)
         return None
 
@@ -98,35 +89,43 @@ class _Loading:
 
     def _header(self, content: bytes, recipe: str) -> Header | None:
         """The header of the bytes that were hashed. The file may have changed since it was opened."""
-        image = formats.open_jpeg(content)
+        image = plain_header(self._image) and formats.open_jpeg(content)  # Which then gives no warning.
         return plain_header(image) if image and formats.recipe(image, self._form) == recipe else None
 
     def _recall(self, store: Store, file: File, note: FileNote, recipe: str) -> bool:
         """Load the image from its file's note, without reading the file. False if that can't be done."""
-        if note.recipe != recipe_digest(recipe):
-            return False
-        entry = self._entry(store, note.key, noted=True)
-        use = functools.partial(self._adopt, entry, self._form.expand(note.summary))
-        if cache.get(entry, use, keep_pin=True):
+        entry, summary = self._entry(store, note.key, noted=True), self._form.expand(note.summary)
+        if cache.get(entry, functools.partial(self._use, entry, summary), keep_pin=True):
             return True
-        if not self._may_put_off(store):
-            return False
         try:
-            read = file.later_reader()
+            read = file.later_reader() if self._may_put_off(entry) else None
         except OSError:
             return False
-        key, image = note.key, self._image
-        return use(LaterDecode(lambda: now if content_key(now := read(), recipe) == key else None, image))
+        return read is not None and self._put_off(
+            entry, summary, lambda: now if content_key(now := read(), recipe) == note.key else None
+        )
 
-    def _may_put_off(self, store: Store) -> bool:
-        return bool(store.plan.look_up) and self._image.mode in CHANNELS
+    def _may_put_off(self, entry: Entry) -> bool:
+        return bool(entry.store.plan.look_up) and self._image.mode in CHANNELS and entry.is_known_clean()
 
-    def _adopt(self, entry: Entry, content: bytes, source: Held | LaterDecode) -> bool:
-        self._give(reused(self._fetch, entry, self._image.mode, self._image.size, source), content)
+    def _put_off(self, entry: Entry, content: bytes, read: Callable[[], bytes | None]) -> bool:
+        entry.count_hit()
+        later = functools.partial(decode_after_all, LaterDecode(read, self._image), entry, self._fetch)
+        return self._reuse(entry, content, Decoded(self._image.mode, self._image.size, later, entry=entry))
+
+    def _use(self, entry: Entry, content: bytes, held: Held) -> bool:
+        return self._reuse(
+            entry, content, Decoded(self._image.mode, self._image.size, held.data, held, entry)
+        )
+
+    def _reuse(self, entry: Entry, content: bytes, decoded: Decoded) -> bool:
+        self._fetch.surveyor.note_decode(None, self._size)
+        self._give(decoded, content)
         entry.publish_file_note()
         return True
 
     def _give(self, decoded: Decoded, content: bytes) -> None:
+        self._fetch.keep(decoded)
         decoded.give_to(self._image)
         formats.finish_loading(self._image, self._form, content)
 
@@ -134,7 +133,6 @@ class _Loading:
         image, surveyor = self._image, self._fetch.surveyor
         began = time.thread_time() if surveyor.times_decode() else None
         if decoded := self._without_pillow(content, entry, whole=began is not None):
-            self._fetch.keep(decoded)
             self._give(decoded, content)
         else:
             with formats.reading(image, content):
@@ -159,14 +157,17 @@ class _Loading:
             self._fetch.keep(decoded)
         entry.offer(lambda: decoded.data if decoded else memoryview(image.tobytes()), may_withhold=keyed)
 
-
-def _read(file: Any, most: int) -> bytes | None:
-    try:
-        length = file.seek(0, io.SEEK_END) or file.tell()  # Some files, such as `mmap`, return nothing.
-        if length > most:
+    def _read(self, file: File | None) -> bytes | None:
+        """All of the image's file; or None if that is too long or can't be read."""
+        opened = self._image.fp
+        try:
+            if file is not None:
+                return file.read()
+            length = opened.seek(0, io.SEEK_END) or opened.tell()  # Some, such as `mmap`, return nothing.
+            if length > self._longest:
+                return None
+            opened.seek(0)
+            content = opened.read()
+        except Exception:  # Any kind of file can fail in any way. Pillow will meet the fault and raise it.
             return None
-        file.seek(0)
-        content = file.read()
-    except Exception:  # Any kind of file can fail in any way. Pillow will meet the same fault and raise it.
-        return None
-    return content if type(content) is bytes and len(content) == length else None
+        return content if type(content) is bytes and len(content) == length else None

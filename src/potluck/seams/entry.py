@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
-import xxhash
 
 from potluck.protocol.survey import DECODE
 from potluck.steps.cache import Lookup
-from potluck.steps.store import Store, derived_key, read_value
+from potluck.steps.store import Held, Store, derived_key, read_value
 from potluck.steps.tally import Tally
 
 NOTE_ROOM = 4 << 10
@@ -39,19 +38,23 @@ def plain_header(image: Any) -> Header | None:
 
 
 def recipe_digest(recipe: str) -> bytes:
-    return xxhash.xxh3_128_digest(recipe.encode())
+    return derived_key(b"", recipe)
 
 
 class FileNote(msgspec.Struct, array_like=True):
     """What the pool remembers about a file, under the file's identity."""
 
     key: bytes  # Of its decode.
-    recipe: bytes  # The hash of the settings of that decode.
+    recipe: bytes  # The hash of that decode's settings.
     summary: bytes  # What its format needs of the file besides the pixels.
     header: Header | None
 
+    @staticmethod
+    def of(held: Held) -> "FileNote":
+        return _FILE_NOTES.decode(held.data)
 
-parse_note = msgspec.msgpack.Decoder(FileNote).decode
+
+_FILE_NOTES = msgspec.msgpack.Decoder(FileNote)
 
 
 class Entry(Lookup):

@@ -83,10 +83,8 @@ def format_of(image: Any) -> Format | str:
 
 
 def open_jpeg(content: bytes) -> Any:
-    """An unloaded image of these bytes; or None unless it is a JPEG that opens with no error or warning."""
+    """An unloaded image of these bytes; or None unless it is a JPEG whose decode may be shared."""
     try:
-        if not content.startswith(b"\xff\xd8\xff") or jpeg.may_warn(content):
-            return None
         image = JpegImagePlugin.JpegImageFile(io.BytesIO(content))
     except Exception:  # Whoever opens the file for the dataset meets the same fault, and raises it.
         return None

@@ -1,10 +1,9 @@
-"""Files that the pool knows: their pixels are there, or their decode can be put off.
+"""Putting off the decode of a file that the pool knows, since a later node may make it needless.
 
 Only bytes that have decoded cleanly before are put off, so no error is moved.
 """
 
 import copy
-import functools
 import io
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +11,10 @@ from typing import Any
 from PIL import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
-from potluck.seams.deferred import Decoded, Overwritten
+from potluck.seams.deferred import Overwritten
 from potluck.seams.entry import Entry
 from potluck.seams.fetch import Fetch, current
 from potluck.seams.formats import FORMATS
-from potluck.steps.store import Held
 
 _SETTINGS = ("_mode", "_size", "decoderconfig", "decodermaxblock", "tile")
 
@@ -52,22 +50,8 @@ class LaterDecode:
         return image
 
 
-def reused(
-    fetch: Fetch, entry: Entry, mode: str, size: tuple[int, int], source: Held | LaterDecode
-) -> Decoded:
-    """The pixels of a file that the pool knows. A decode that is put off counts as a hit until it is run."""
-    if isinstance(source, LaterDecode):
-        entry.count_hit()
-        decoded = Decoded(mode, size, functools.partial(_decode_after_all, source, entry, fetch), entry=entry)
-        fetch.surveyor.note_decode(None, size[0] * size[1] * len(mode))
-    else:
-        decoded = Decoded(mode, size, source.data, source, entry)
-        fetch.surveyor.note_decode(None, source.data.nbytes)
-    fetch.keep(decoded)
-    return decoded
-
-
-def _decode_after_all(later: LaterDecode, entry: Entry, fetch: Fetch) -> memoryview:
+def decode_after_all(later: LaterDecode, entry: Entry, fetch: Fetch) -> memoryview:
+    """Run a decode that was put off, and counted as a hit, because its pixels are needed."""
     pixels = later.run()
     if current.fetch is fetch and fetch.store is not None:
         fetch.tally.decoded += 1

@@ -15,7 +15,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from potluck.protocol.survey import DECODE, Plan
 from potluck.seams import formats, jpeg
-from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, Header, parse_note, plain_header, recipe_digest
+from potluck.seams.entry import NOTE_ROOM, Entry, FileNote, Header, plain_header, recipe_digest
 from potluck.seams.fetch import Fetch
 from potluck.seams.nodes import route_of
 from potluck.seams.partial import Undecoded
@@ -85,7 +85,7 @@ class Shortcut:
         # Claiming the note spares those who come meanwhile from reading and parsing the file.
         cost_s = file.size * _SECONDS_PER_FILE_BYTE
         lookup = Lookup(self._store, self._fetch.tally, name, None, NOTE_ROOM, cost_s)
-        found = cache.get_or_compute(lookup, _note_in, lambda: self._anew(file, name, draws))
+        found = cache.get_or_compute(lookup, FileNote.of, lambda: self._anew(file, name, draws))
         return self._from_note(found, file, draws) if lookup.found else found
 
     def _from_note(self, note: FileNote, file: File, draws: bytes) -> Any:
@@ -126,11 +126,12 @@ class Shortcut:
     def _anew(self, file: File, name: bytes | None, draws: bytes) -> Any:
         """Read and parse the file. `name` is that of its note, if it has none yet."""
         try:
-            if not self._has_simple_plan() or (image := formats.open_jpeg(content := file.read())) is None:
-                return None
+            if not self._has_simple_plan() or jpeg.may_warn(content := file.read()):
+                return None  # The usual way would give the warning again.
         except OSError:
             return None
-        if (header := plain_header(image)) is None or not self._allows(header):
+        image = formats.open_jpeg(content)
+        if image is None or (header := plain_header(image)) is None or not self._allows(header):
             return None
         recipe, size = formats.recipe(image, _JPEG), image.width * image.height * _CHANNELS
         self._fetch.sight(key := derived_key(file.digest(), recipe))
@@ -201,7 +202,3 @@ class Shortcut:
                 last_draws = len(stops) == len(self._steps) and not any(later.draws for later in stops[done:])
                 self._nodes.insert(0, _Node(stop, done, tail, stop.node in plan.publish, last_draws))
         self._to_publish = [node for node in self._nodes if node.published]
-
-
-def _note_in(held: Held) -> FileNote:
-    return parse_note(held.data)

@@ -13,6 +13,7 @@ import errno
 import os
 import stat
 import time
+from collections import deque
 from collections.abc import Callable
 
 import xxhash
@@ -25,9 +26,8 @@ SETTLED_S = 3.0
 
 _SMALLEST = 8 << 10  # Hashing a file of this size costs no more than examining its status.
 _CHUNK = 4 << 20
-_MOST_REMEMBERED = 1024
 
-_clean: set[bytes] = set()  # Statuses of large files that had no dirty page, which is slow to find out.
+_clean: deque[bytes] = deque(maxlen=256)  # Proofs of large files, whose dirty pages are slow to count.
 
 
 class File:
@@ -108,11 +108,10 @@ def _proof(fd: int, status: os.stat_result) -> bytes | None:
     if (mount := filesystems.local_mount_id(fd)) is None:
         return None
     proof = b"status %d %d %d %d %d %d " % (mount, *stamp_of(status))
-    if proof not in _clean:
+    large = status.st_size > _CHUNK
+    if not (large and proof in _clean):
         if filesystems.has_dirty_pages(fd):
             return None
-        if status.st_size > _CHUNK:
-            if len(_clean) >= _MOST_REMEMBERED:
-                _clean.clear()
-            _clean.add(proof)
+        if large:
+            _clean.append(proof)
     return proof

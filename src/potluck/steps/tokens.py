@@ -5,7 +5,6 @@ data. Anything else makes the step unknown.
 """
 
 import enum
-import functools
 import sys
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -71,7 +70,9 @@ class Tokens:
         """What every step's result may depend on. None if the libraries' code has been patched."""
         if not (self._original and libraries_intact()) or settings.has_torch_mode():
             return None
-        return _digest_of(sys.modules["torchvision"].__version__, settings.for_steps())
+        return xxhash.xxh3_128_digest(
+            f"{sys.modules['torchvision'].__version__}{settings.for_steps()}".encode()
+        )
 
     def of(self, examined: Examined) -> Token | str:
         """Or the reason why the step's results can't be shared."""
@@ -147,8 +148,3 @@ class Tokens:
             content = xxhash.xxh3_128_hexdigest(array.tobytes())
             return f"{type(value).__name__}:{array.dtype}{array.shape}{array.strides}{content}"
         raise _NotPlain("it has been patched, or its parameters are not plain data")
-
-
-@functools.lru_cache(8)
-def _digest_of(*plain: object) -> bytes:
-    return xxhash.xxh3_128_digest(repr(plain).encode())

@@ -5,15 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import xxhash
-
 from potluck.seams import patches
 from potluck.seams.fetch import Fetch
 from potluck.seams.marked.keys import Key, Mark, key_of
 from potluck.seams.marked.watch import Watch
 from potluck.steps import cache
 from potluck.steps.cache import Lookup
-from potluck.steps.store import Held, Store, content_key, read_value
+from potluck.steps.store import Held, Store, derived_key, read_value
 from potluck.steps.values import Unshareable, decode, encode
 
 FIRST_RECHECKS = 3
@@ -23,6 +21,7 @@ _PATIENCE, _RETRY_EVERY = 16, 16
 _SLOW_KEY_S = 0.005  # Below this, keying is never weighed against the function's own cost.
 _FIRST_COST_S = 0.05  # How long to expect another worker to take, before any call has been timed.
 _MOST_IDENTITIES = 256
+_NODE = 8  # The bytes of a function's identity that name it to the server.
 _CHANGED = "its arguments, its own state or a file changed during the call"
 
 Parts = list[bytes | memoryview]
@@ -107,7 +106,7 @@ class Call:
     def _through_pool(self, key: Key) -> Any:
         record = self.record
         cost_s = _FIRST_COST_S if record.cost_s is None else record.cost_s
-        lookup = Lookup(self.store, self.fetch.tally, key.digest, _node(key.identity), record.size, cost_s)
+        lookup = Lookup(self.store, self.fetch.tally, key.digest, key.identity[:_NODE], record.size, cost_s)
         (value,) = cache.get_or_compute(
             lookup, lambda held: self._use(key, held), lambda: (self._compute(key, lookup),)
         )
@@ -202,12 +201,8 @@ class Call:
             tally.leave(self.name, reason)
             if reason != _CHANGED or record.changes > 1:
                 tally.warn(_warning(self.name, reason, caught=record.caught is not None))
-        node = _node(self._identity or content_key(b"", ascii(self.name)))
+        node = (self._identity or derived_key(b"", ascii(self.name)))[:_NODE]
         self.fetch.surveyor.note_marked(self.name, node, self._cost_s, record.size, reason)
-
-
-def _node(identity: bytes) -> bytes:
-    return xxhash.xxh3_64_digest(identity)
 
 
 def _warning(name: str, reason: str, caught: bool) -> str:
@@ -221,4 +216,4 @@ def _warning(name: str, reason: str, caught: bool) -> str:
 
 def _marker(key: Key) -> bytes:
     """Where the pool says why this function's values are not to be trusted."""
-    return content_key(key.identity, "caught")
+    return derived_key(key.identity, "caught")

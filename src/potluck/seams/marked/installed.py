@@ -47,8 +47,10 @@ def token(thing: Any) -> Token | None:
         return ("logger",)
     if unstable.is_global_generator(thing):
         return "global generator", kind.__name__
-    if stand_in_for(thing) and thing.__name__ == "imread":
-        raise Unshareable("it calls cv2.imread by another name, which hides the files that it opens")
+    if kind is types.BuiltinFunctionType and thing.__name__ == "imread":
+        if stand_in_for(thing):
+            raise Unshareable("it calls cv2.imread by another name, which hides the files that it opens")
+        return _name(thing)  # Not remembered, since the patch may yet go in.
     if (name := _name(thing)) is not None:
         if len(_named) >= _MOST_KEPT:
             _named.clear()
