@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 import potluck
-from potluck.loader import dataloader
+from potluck.loader import requirements
 from tests.support.auto_loaders import Dial, Tagged, pids, read_until, tell, tuned
 from tests.support.loader_datasets import Made, Stream, draws, wide_and_random
 
@@ -206,7 +206,7 @@ def test_torchs_own_loader_gets_a_fixed_number(monkeypatch, why):
     if why == "disabled":
         monkeypatch.setenv("POTLUCK_DISABLE", "1")
     else:
-        monkeypatch.setattr(dataloader, "unsupported", lambda: "this is a test")
+        monkeypatch.setattr(requirements, "unsupported", lambda: "this is a test")
     loader = tuned(range(4))
     batches = iter(loader)
     assert type(batches).__module__.startswith("torch")

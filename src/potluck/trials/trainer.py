@@ -101,7 +101,7 @@ class Trainer:
 def _gpus_in_use() -> list[int]:
     """The GPUs on which this process has a context. Waiting for any other would make one there."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    return [gpu for gpu in range(count) if torch._C._cuda_hasPrimaryContext(gpu)]
+    return [gpu for gpu in range(count) if torch._C._cuda_hasPrimaryContext(gpu)]  # type: ignore[attr-defined]
 
 
 def _checked_time(step: object) -> float:
