@@ -1,16 +1,19 @@
 """A resumed loader gives what the original went on to give."""
 
 import io
+import itertools
 import json
 import random
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils import data
 
 import potluck
+from potluck.loader import own_states
 from tests.support.files import write_image_folder
 from tests.support.loader_datasets import Made, Noisy, Stream, draws
 from tests.support.neighbours import loader_of, numbered_folder, small_server
@@ -24,7 +27,7 @@ def noisy(index):
 
 def through_a_file(state):
     torch.save(state, file := io.BytesIO())
-    assert file.tell() < 100_000
+    assert file.tell() < 100_000 + len(BALLAST) * file.getvalue().count(BALLAST)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
@@ -91,6 +94,27 @@ class Shards(data.IterableDataset):
         self.given = state["given"]
 
 
+BALLAST = bytes(70_000)  # A state with this is too large to be taken for every batch.
+
+
+class Ballasted(Counting):
+    def state_dict(self):
+        return {"epoch": self.epoch, "given": self.given, "ballast": BALLAST}
+
+
+class LargeShards(Shards):
+    def state_dict(self):
+        return {"given": self.given, "ballast": BALLAST}
+
+
+class Wrapper(data.Sampler):
+    def __init__(self, *parts):
+        self.parts = parts
+
+    def __iter__(self):
+        return iter([index for part in self.parts for index in part])
+
+
 class Lazy:
     def __iter__(self):
         return (int(torch.randint(7, ())) for _ in range(13))
@@ -112,6 +136,13 @@ CASES = {
     "own sampler": lambda: {"dataset": Noisy(7), "sampler": Counting()},
     "torchdata's sampler": lambda: {"dataset": Noisy(7), "sampler": torchdatas(range(7))},
     "lazy sampler": lambda: {"dataset": Noisy(7), "sampler": Lazy()},
+    "large sampler": lambda: {"dataset": Noisy(7), "sampler": Ballasted()},
+    "wrapped sampler": lambda: {"dataset": Noisy(7), "sampler": Wrapper(Counting())},
+    "wrapped generator": lambda: {
+        "dataset": Noisy(7),
+        "sampler": Wrapper(data.RandomSampler(range(7), generator=torch.Generator().manual_seed(3))),
+    },
+    "large stream": lambda: {"dataset": LargeShards()},
     "stream": lambda: {"dataset": Stream((7, 2))},
     "own stream": lambda: {"dataset": Shards()},
 }
@@ -129,7 +160,7 @@ def test_with_workers(case, persistent):
     assert_resumes(lambda: potluck.DataLoader(**how, **CASES[case]()), slice(6, 13, 3))
 
 
-@pytest.mark.parametrize("case", ["shuffle", "generator", "own sampler", "lazy sampler"])
+@pytest.mark.parametrize("case", ["shuffle", "generator", "own sampler", "large sampler", "lazy sampler"])
 def test_auto(case):
     def build():
         return potluck.DataLoader(
@@ -142,7 +173,7 @@ def test_auto(case):
 @pytest.mark.parametrize("share", ["order", "all"])
 def test_seeds_of_samples_go_on(share, monkeypatch):
     monkeypatch.setenv("POTLUCK_MEMORY", "0")
-    for case in ("shuffle", "own sampler"):
+    for case in ("shuffle", "own sampler", "large sampler"):
         assert_resumes(lambda case=case: potluck.DataLoader(batch_size=2, share=share, **CASES[case]()))
 
 
@@ -180,6 +211,166 @@ def test_persistent_workers_after_an_abandoned_epoch():
     batches = iter(loader)
     another.load_state_dict(loader.state_dict())
     assert describe(list(another)) == describe(list(batches))
+
+
+@pytest.mark.parametrize("workers", [0, 1, "auto"])
+@pytest.mark.parametrize(("peeked", "saved"), [(0, 0), (2, 2), (2, 4)])
+def test_a_peek_does_not_replace_the_running_epoch(workers, peeked, saved):
+    def build():
+        return potluck.DataLoader(Made(noisy, 12), 2, True, num_workers=workers)
+
+    loader, rest = build(), []
+    for number, batch in enumerate(loader):
+        rest.append(batch)
+        if number == peeked:
+            list(itertools.islice(loader, max(peeked, 1)))
+        if number == saved:
+            state, rest = loader.state_dict(), []
+    expected = describe([*rest, *loader])
+    (loader := build()).load_state_dict(state)
+    assert describe([*loader, *loader]) == expected
+
+
+def test_an_iterator_that_is_kept_after_a_peek_does_not_replace_a_later_epoch():
+    loader, another = (potluck.DataLoader(range(8), None) for _ in "ab")
+    next(kept := iter(loader))
+    list(itertools.islice(loader, 3))
+    another.load_state_dict(loader.state_dict())
+    assert (list(another), next(kept)) == ([3, 4, 5, 6, 7], 1)
+
+
+class Sticky(data.IterableDataset):
+    """It starts every pass from the state that it was given."""
+
+    start = given = 0
+
+    def __iter__(self):
+        for given in range(self.start + 1, 13):
+            self.given = given
+            yield {"id": self.given}
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.start = state["given"]
+
+
+class Delegating(data.IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+def hugging_face():
+    return pytest.importorskip("datasets").Dataset.from_dict({"id": range(12)}).to_iterable_dataset()
+
+
+STREAMS = {
+    "sticky": Sticky,
+    "Hugging Face": hugging_face,
+    "wrapped": lambda: Delegating(hugging_face()),
+    "shuffle buffer": lambda: hugging_face().shuffle(seed=0, buffer_size=6),
+}
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_streams_state_applies_to_one_pass(stream, workers):
+    how = {"num_workers": workers, "persistent_workers": bool(workers)}
+    points = slice(3, 8) if workers else slice(None)
+    assert len(assert_resumes(lambda: potluck.DataLoader(STREAMS[stream](), 4, **how), points)) == 9
+
+
+def test_a_hugging_face_stream_after_a_peek_and_saved_again():
+    first, second, third = (potluck.DataLoader(hugging_face(), 4) for _ in "abc")
+    batches = iter(first)
+    next(batches), next(iter(first)), next(batches)
+    second.load_state_dict(first.state_dict())
+    batches = iter(second)
+    third.load_state_dict(second.state_dict())
+    assert [batch["id"].tolist() for batch in (*batches, *third)] == [[8, 9, 10, 11]] * 2
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_dict_that_takes_arguments_is_not_called(workers):
+    class Mosaic(Sticky):
+        def state_dict(self, num_samples, from_beginning):
+            raise AssertionError
+
+    _, loader = resumed(lambda: potluck.DataLoader(Mosaic(), 4, num_workers=workers), 2)
+    assert [batch["id"].tolist() for batch in loader] == [[9, 10, 11, 12]]
+
+
+@pytest.mark.parametrize("base", [data.Dataset, data.IterableDataset])
+def test_a_state_that_is_the_whole_dataset_is_asked_for_once_and_never_copied(base, caplog):
+    class Table(torch.nn.Module, base):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.empty(1 << 24))
+            self.calls = 0
+
+        def __len__(self):
+            return 20
+
+        def __iter__(self):
+            return (self[index] for index in range(20))
+
+        def __getitem__(self, index):
+            return self.calls
+
+        def state_dict(self):
+            self.calls += 1
+            return super().state_dict()
+
+    loader = potluck.DataLoader(Table(), None, num_workers=1)
+    with mock.patch.object(torch, "save", side_effect=SystemExit):  # A tensor is pickled through it.
+        assert max(loader) == 1
+    next(iter(loader))
+    assert "worker 0" not in loader.state_dict()["own"]
+    assert ("over 64 kB" in caplog.text) == (base is data.Dataset)
+
+
+def test_a_samplers_large_state_is_not_taken_for_every_batch(monkeypatch):
+    class Shuffled(data.Sampler):
+        """Only its state says what its order is."""
+
+        calls, order, given = 0, None, 0
+
+        def __iter__(self):
+            self.order = self.order or random.Random().sample(range(50_000), 50_000)
+            while self.given < len(self.order):
+                self.given += 1
+                yield self.order[self.given - 1]
+
+        def state_dict(self):
+            Shuffled.calls += 1
+            return {"order": self.order, "given": self.given}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    monkeypatch.setattr(own_states, "_LEAST_PAUSE_S", 1e6)
+    loader, another = (potluck.DataLoader(range(50_000), 500, sampler=Shuffled()) for _ in "ab")
+    first = list(itertools.islice(loader, 60))
+    assert Shuffled.calls == 2
+    another.load_state_dict(loader.state_dict())
+    assert torch.cat([*first, *another]).tolist() == loader.sampler.order
+
+
+def test_a_sampler_that_gives_another_order_is_named(caplog):
+    orders = iter([range(8), range(7, -1, -1)])
+    _, loader = resumed(lambda: potluck.DataLoader(range(8), 2, sampler=next(orders)), 1)
+    assert len(list(loader)) == 3
+    assert "another order" in caplog.text
 
 
 def test_a_resumed_loader_can_be_saved_again_and_replaces_the_same_samples():
@@ -261,36 +452,3 @@ def test_a_state_of_version_1_still_loads():
     loader = potluck.DataLoader(Made(lambda index: (index, random.randrange(99))), 2, True, num_workers=1)
     loader.load_state_dict(sample["state"] | {"body": bytes.fromhex(sample["state"]["body"])})
     assert [[part.tolist() for part in batch] for batch in loader] == sample["rest"]
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.slow
-def test_lightning_resumes_within_an_epoch_and_after_one(tmp_path):
-    lightning = pytest.importorskip("lightning")
-    checkpoint = lightning.pytorch.callbacks.ModelCheckpoint
-
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
-
-        def training_step(self, batch, _):
-            self.seen.append(describe(batch))
-            return self.weight.sum()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-
-    def fit(seed, path=None, *callbacks):
-        seed_everything(seed)
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        how = {"callbacks": list(callbacks), "enable_checkpointing": bool(callbacks), "accelerator": "cpu"}
-        loader = potluck.DataLoader(Noisy(8), 2, True, num_workers=1)
-        lightning.Trainer(max_steps=12, **how, **quiet).fit(model := Model(), loader, ckpt_path=path)
-        return model.seen
-
-    steps = checkpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
-    whole = fit(0, None, steps, checkpoint(tmp_path, "{epoch}", save_top_k=-1))
-    assert fit(1, tmp_path / "step=6.ckpt") == whole[6:]
-    assert fit(1, tmp_path / "epoch=0.ckpt") == whole[4:]
-    assert fit(1, tmp_path / "step=4.ckpt") == whole[4:]

@@ -48,9 +48,34 @@ class Adopted(DataLoader[Any]):
     def _get_iterator(self) -> Any:
         return DataLoader._get_iterator(view_of(self))
 
+    def state_dict(self, *arguments: Any, **named: Any) -> Any:
+        return self._inherited("state_dict")(*arguments, **named)
+
+    def load_state_dict(self, *arguments: Any, **named: Any) -> Any:
+        return self._inherited("load_state_dict")(*arguments, **named)
+
+    def _inherited(self, name: str) -> Any:
+        """The method of a base class that comes after torch's loader, or else Potluck's."""
+        return getattr(super(DataLoader, self), name, None) or getattr(super(), name)
+
 
 for _name in _SHIELDED:
     setattr(Adopted, _name, OPTIONS[_name])
+
+
+def is_adopted(loader: Any) -> bool:
+    """Whether the script built it as torch's loader, and so has asked for none of Potluck's additions."""
+    return bool(vars(loader).get("_is_adopted"))
+
+
+def mark_adopted(loader: Any, is_so: bool = True) -> None:
+    vars(loader)["_is_adopted"] = is_so
+
+
+def has_potlucks_state(loader: object) -> bool:
+    """Whether it is a loader whose only `state_dict` is Potluck's."""
+    owners = {cls for cls in type(loader).__mro__ if "state_dict" in vars(cls)}
+    return owners - {Adopted} == {DataLoader}
 
 
 def view_of(loader: Any) -> Any:
@@ -89,6 +114,7 @@ def construct(loader: Any, arguments: tuple[Any, ...], named: dict[str, Any]) ->
     if not _change_class(loader):
         return False
     (DataLoader if cls is TorchLoader else Adopted).__init__(loader, *arguments, **named)
+    mark_adopted(loader)
     return True
 
 
@@ -146,7 +172,7 @@ def _change_class(loader: Any) -> bool:
     for elder in elders:
         if elder is not loader and "_account" not in vars(elder):
             _furnish(elder)
-            vars(elder).update(_disabled=True, share="none")
+            elder._disabled, elder.share = True, "none"
     return True
 
 
@@ -161,7 +187,9 @@ def _instances(classes: tuple[type, ...]) -> list[Any]:
 def _furnish(loader: Any) -> None:
     """Gives it what Potluck's constructor adds to torch's."""
     spare = DataLoader(range(1))  # type: ignore[arg-type, var-annotated]
-    shielded = _SHIELDED if isinstance(loader, Adopted) else ()
     for name, value in vars(spare).items():
-        if name not in shielded and not name.startswith("__"):
+        if name not in OPTIONS and not name.startswith("__"):
             vars(loader).setdefault(name, value)
+    for name in OPTIONS:
+        setattr(view_of(loader), name, getattr(spare, name))
+    mark_adopted(loader)

@@ -5,18 +5,27 @@ Potluck's.
 """
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from potluck.integrations.imports import when_imported
+from potluck.machine.notices import say_once
 
 # By module, the functions that take a loader first and return a new one.
 _REBUILDERS = {
     "accelerate.data_loader": ("prepare_data_loader", "skip_first_batches"),
     "lightning.fabric.utilities.data": ("_reinstantiate_wrapped_cls",),
     "lightning_fabric.utilities.data": ("_reinstantiate_wrapped_cls",),
+    "ignite.engine.deterministic": ("update_dataloader",),
+}
+# By module, the one of Potluck's that patches how it saves and loads a loader's state.
+_STATES = {
+    "accelerate.data_loader": "accelerate_states",
+    "lightning.pytorch": "lightning_states",
+    "pytorch_lightning": "lightning_states",
 }
 
 
@@ -24,13 +33,30 @@ _REBUILDERS = {
 def watch() -> None:
     for name in _REBUILDERS:
         when_imported(name, _patch)
-    when_imported("accelerate.data_loader", _patch_adapter)
+    for name in _STATES:
+        when_imported(name, _patch_states)
 
 
 def _patch(module: ModuleType) -> None:
     for name in _REBUILDERS[module.__name__]:
         if (original := vars(module).get(name)) is not None:
             _rebind(name, original, _keeping_potluck(original))
+        else:
+            _say_unknown(module.__name__, "may drop Potluck's options from a loader", f"it has no {name}")
+
+
+def _patch_states(module: ModuleType) -> None:
+    try:
+        importlib.import_module(f"potluck.integrations.{_STATES[module.__name__]}").patch(module)
+    except Exception as error:
+        _say_unknown(module.__name__, "saves and loads a loader's state by its own code", repr(error))
+
+
+def _say_unknown(module: str, outcome: str, why: str) -> None:
+    say_once(
+        f"{module} {outcome}",
+        f"{module.partition('.')[0]} {outcome}, because Potluck doesn't know this version of it ({why}).",
+    )
 
 
 def _rebind(name: str, original: object, patched: object) -> None:
@@ -47,7 +73,10 @@ def _keeping_potluck(rebuild: Callable[..., Any]) -> Callable[..., Any]:
     def patched(*arguments: Any, **options: Any) -> Any:
         rebuilt = rebuild(*arguments, **options)
         if "potluck.loader" in sys.modules:
-            _carry_over(arguments[0] if arguments else options.get("dataloader"), rebuilt)
+            try:
+                _carry_over(arguments[0] if arguments else options.get("dataloader"), rebuilt)
+            except Exception as error:
+                _say_unknown(rebuild.__module__, "may drop Potluck's options from a loader", repr(error))
         return rebuilt
 
     return patched
@@ -66,6 +95,7 @@ def _carry_over(original: Any, rebuilt: Any) -> None:
         adoption.leave_alone(type(new), "the framework has put it in the place of Potluck's loader")
         return
     adoption.adopt(new)
+    adoption.mark_adopted(new, adoption.is_adopted(old))
     for name in adoption.OPTIONS:
         setattr(adoption.view_of(new), name, getattr(adoption.view_of(old), name))
     if new.dataset is old.dataset:
@@ -78,34 +108,3 @@ def _innermost(loader: Any) -> Any:
     is_wrapper = type(loader).__module__.startswith("accelerate.")
     inner = names.get("base_dataloader", names.get("_loader")) if is_wrapper else None
     return loader if inner is None else _innermost(inner)
-
-
-def _patch_adapter(module: ModuleType) -> None:
-    """accelerate would take a state at every batch, which costs time although nobody has asked for it."""
-    adapter: Any = vars(module).get("DataLoaderAdapter")
-    if not hasattr(adapter, "_update_state_dict"):
-        return
-    update, state_dict = adapter._update_state_dict, adapter.state_dict
-
-    def note_place(self: Any) -> None:
-        if _is_ours(self.base_dataloader):
-            self._reads_ahead = not self.end_of_dataloader
-        else:
-            update(self)
-
-    def state_between_epochs(self: Any) -> Any:
-        if not _is_ours(self.base_dataloader):
-            return state_dict(self)
-        if vars(self).get("_reads_ahead"):
-            raise RuntimeError(
-                "accelerate reads a batch ahead, so a state from within an epoch would lose that batch. "
-                "Take the state between epochs, or resume with accelerate.skip_first_batches()."
-            )
-        return self.base_dataloader.state_dict()
-
-    adapter._update_state_dict, adapter.state_dict = note_place, state_between_epochs
-
-
-def _is_ours(loader: object) -> bool:
-    ours = getattr(sys.modules.get("potluck.loader"), "DataLoader", None)
-    return ours is not None and isinstance(loader, ours)

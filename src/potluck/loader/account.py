@@ -1,6 +1,7 @@
 """A loader's totals, and its job on the server."""
 
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from potluck.loader.remote.cluster import Cluster
 from potluck.loader.samples import Samples
 from potluck.loader.state import Place, State
 from potluck.loader.steering import Steering
+from potluck.loader.stream_states import LoadedState, is_hugging_face
 from potluck.loader.transfer import Transfer, resolved
 from potluck.machine import forks
 from potluck.machine.notices import say_once
@@ -47,7 +49,9 @@ class Account:
         self.tally = Tally()
         self.streaks: dict[str, Streak] = {}  # For the epochs without workers.
         self.seed: Seed | None = None
-        self.progress: Progress | None = None  # Of the latest epoch.
+        self.progress: Progress | None = None  # Of the epoch that a state would describe.
+        self._interrupted: Progress | None = None  # An epoch that was running when that one took over.
+        self.loaded: LoadedState | None = None  # A resumed stream's, for the epochs without workers.
         self.resumption: State | None = None  # Loaded, for the next iterator.
         self.losses = Losses()
         self.samples = self.replaced = 0
@@ -133,6 +137,23 @@ class Account:
 
     def start(self, epoch: Epoch, indices: Iterator[Any], place: Place | None) -> None:
         epoch.start(indices, self._job, self.tally, place)
+        if self.seed and self.resumption:
+            self.seed.epoch += self.resumption.peeks
+
+    def follow(self, iterator: Any, progress: Progress) -> None:
+        """Make this the epoch that a state describes, since it has begun or has handed out a batch."""
+        if (last := self.progress) and last.is_running:
+            self._interrupted = last
+            if last.trail and is_hugging_face(last.trail.dataset):
+                last.trail.dataset = None  # Its state is that of its newest iterator.
+        self.progress, progress.iterator = progress, weakref.ref(iterator, self._note_drop)
+
+    def _note_drop(self, iterator: weakref.ref[Any]) -> None:
+        """Go back to the running epoch after a peek: an iterator that is dropped before it has got as far."""
+        if (peek := self.progress) and peek.iterator is iterator:
+            running, self._interrupted = self._interrupted, None
+            if running and running.is_running and not peek.finished:
+                self.progress = running if peek.delivered <= max(running.delivered, 1) else peek
 
     def explain(self, share: str) -> Explanation:
         heading = [f"share={share!r}" + ("" if self._pooled or self.seed is None else ", with no pool")]

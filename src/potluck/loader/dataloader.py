@@ -14,6 +14,7 @@ from potluck.loader.explain import Explanation
 from potluck.loader.local import LocalIterator
 from potluck.loader.parallel import ParallelIterator
 from potluck.loader.remote.iterator import ClusterIterator
+from potluck.loader.state import from_dict
 from potluck.loader.stats import Stats
 from potluck.loader.transfer import Carried
 from potluck.machine.environment import pool_memory
@@ -43,6 +44,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         cluster: `"auto"` or the address of a running Ray cluster, whose other nodes help while the local
             workers can't keep up. It needs `num_workers="auto"`, and gives the same batches.
     """
+
+    share = options.Option()
+    on_error = options.Option()
+    device = options.Option()
+    cluster = options.Option()
 
     @untraced
     def __init__(
@@ -132,8 +138,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the latest epoch stands, as of the last batch handed out. It changes nothing."""
-        return {} if self._lacks("resuming") else resume.save(self, self._account)
+        """Where the running epoch stands, as of the last batch handed out. It changes nothing."""
+        return {} if resume.is_withheld(self) or self._lacks("resuming") else resume.save(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next iterator go on from there. It also sets the global generators of the CPU.
@@ -141,8 +147,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         Raises:
             ValueError: The state is damaged, too new, or from a loader with other batches.
         """
-        if not (isinstance(state_dict, dict) and not state_dict) and not self._lacks("resuming"):
-            resume.load(self, self._account, state_dict)
+        is_empty = isinstance(state_dict, dict) and not state_dict
+        if not (is_empty or resume.is_withheld(self) or self._lacks("resuming")):
+            resume.load(self, resume.fitted(self, from_dict(state_dict)))
 
     def _lacks(self, feature: str) -> bool:
         if reason := "POTLUCK_DISABLE is set" if self._disabled else self._unmet():

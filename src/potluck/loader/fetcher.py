@@ -14,12 +14,14 @@ from torch.utils.data import TensorDataset
 from potluck.client.store import PoolStore, Ticket
 from potluck.loader.failures import Skips, shown
 from potluck.loader.generators import capture, restore
-from potluck.loader.marks import Mark, Trail, is_stateful
+from potluck.loader.marks import Mark, Trail
+from potluck.loader.own_states import is_stateful
 from potluck.loader.rescue import Rescue, item_at
 from potluck.loader.seeding import Seeds, seed_all, seed_torch
 from potluck.loader.slates import WHOLE
 from potluck.loader.spares import Spares
 from potluck.loader.stacking import Stacker
+from potluck.loader.stream_states import LoadedState
 from potluck.loader.subsets import unwrapped, within
 from potluck.loader.timing import Clock
 from potluck.protocol.messages import Report
@@ -32,6 +34,7 @@ from potluck.steps.tally import Tally
 
 _SURVEY_S = 0.5
 _MOST_SIGHTINGS = 256
+_NOTHING = object()
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,12 @@ class Fetcher:
         self.cancelled = False  # Set from another thread; takes effect between two samples.
         self.streaks: dict[str, Streak] = {}
         self.place: Any = [WHOLE]  # Of the sample in hand. A worker puts its slate's word here.
-        self.trail = Trail(dataset)
+        self.trail = Trail(dataset, recipe.is_stream)
+        self.loaded: LoadedState | None = None  # The stream's, if it was resumed.
         self.rescue: Rescue | None = None  # The last batch's, if a sample raised.
         self.brought: dict[int, Any] = {}  # Samples of the next batch that were made elsewhere, by place.
-        self._may_be_spent = False
+        self._may_be_spent = self._may_refuse = False
+        self._refusal: str | None = None
         self.clock = Clock(owns_process=stacker is not None)
         self._gathers = recipe.batched and recipe.collates and type(gather.base_of(dataset)) is TensorDataset
 
@@ -88,14 +93,40 @@ class Fetcher:
         self._surveyor, self._survey_at = Surveyor(self.streaks), 0.0
         if self._recipe.is_stream:
             opening = (capture(),)
-            self._stream, self._position = iter(self._dataset), 0
+            self._open_stream()
             self.trail.begin(self._stream, opening)
 
+    def _open_stream(self) -> None:
+        if self.loaded:
+            self.loaded.begin_pass()
+        self._stream, self._position, self._is_unread = iter(self._dataset), 0, True
+        self.trail.follow(self._stream)
+
     def resume(self, mark: Mark | None) -> None:
-        """Instead of the first `start_epoch`."""
+        """Start the first epoch, from the mark if there is one."""
         mark = mark or Mark()
+        try:
+            self._resume(mark)
+        except Exception as error:
+            if not (mark.is_optional and mark.own):
+                raise
+            self._note_refusal(error)
+            self.start_epoch()
+
+    def _note_refusal(self, error: Exception) -> None:
+        self._refusal = (
+            f"the dataset starts from its beginning, as with torch's loader, because it refuses its saved "
+            f"state ({type(error).__name__}: {error})."
+        )
+
+    def _resume(self, mark: Mark) -> None:
         own = pickle.loads(mark.own) if mark.own else {}
-        if "dataset" in own and is_stateful(self._dataset):
+        if self.trail.dataset is None:
+            own.pop("dataset", None)
+        if "dataset" in own and self._recipe.is_stream:
+            self.loaded = LoadedState(self._dataset, own["dataset"], is_mid_epoch=mark.fetches > 0)
+            self._may_be_spent, self._may_refuse = not mark.fetches, mark.is_optional
+        elif "dataset" in own:
             self._dataset.load_state_dict(own["dataset"])
         if mark.opening or mark.fetches:
             self._resume_stream(mark, own)
@@ -103,21 +134,20 @@ class Fetcher:
         else:
             mark.restore_generators()
             self.start_epoch()
-            self._may_be_spent = "dataset" in own
 
     def _resume_stream(self, mark: Mark, own: dict[str, Any]) -> None:
+        """Go to the stream's own state, or else to its beginning, and read on from there to the mark."""
         for generators in mark.opening[:1]:
             restore(generators)
         self.start_epoch()
+        if "stream" in own and is_stateful(self._stream):
+            self._stream.load_state_dict(own["stream"])
         if own:
-            if "stream" in own and is_stateful(self._stream):
-                self._stream.load_state_dict(own["stream"])
-            self.trail.fetches, self.trail.ended = mark.fetches, mark.ended
-            self._position = mark.fetches * mark.width
-            return
-        for generators in mark.opening[1:]:
+            self.trail.resume(mark)
+            self._position = self.trail.fetches * mark.width
+        for generators in filter(None, [mark.at_own] if own else mark.opening[1:]):
             restore(generators)
-        for _ in range(mark.fetches):
+        for _ in range(mark.fetches - self.trail.fetches):
             with contextlib.suppress(Exception):  # It was raised in its time.
                 self.fetch([None] * mark.width, None, None, Tally())
 
@@ -164,6 +194,9 @@ class Fetcher:
 
     def _report(self, fetch: Fetch) -> None:
         store, tally = self._store, fetch.tally
+        if self._refusal:
+            tally.warn(self._refusal)
+            self._refusal = None
         if self._surveyor.changed:
             self._surveyor.changed = False
             tally.chains = self._surveyor.notes(store.plan if store else None)
@@ -288,10 +321,9 @@ class Fetcher:
         position, fetch.last_file = self._position, None
         self._position += 1
         try:
-            return next(self._stream)
+            return self._first_item(self.loaded) if self.loaded and self._is_unread else next(self._stream)
         except StopIteration:
-            if position or not self._may_be_spent:
-                raise
+            raise
         except Exception as error:
             rescue = self._blame(item_at(position), error, fetch)
             if not self._recipe.skips:
@@ -299,10 +331,28 @@ class Fetcher:
             item, failed = rescue.next_of(self._stream, position, error)
             self._position += failed
             return item
-        # The state that it was resumed with was that of the last epoch's end.
-        self._stream, self._position, self._may_be_spent = iter(self._dataset), 0, False
-        self.trail.follow(self._stream)
-        return self._next_item(fetch)
+
+    def _first_item(self, loaded: LoadedState) -> Any:
+        """A pass's first item. The resumed stream is opened again if its state is in the way."""
+        may_be_spent, may_refuse = self._may_be_spent, self._may_refuse
+        self._is_unread = self._may_be_spent = self._may_refuse = False
+        generators = capture()
+        try:
+            item = next(self._stream, _NOTHING)
+        except Exception as error:
+            if not may_refuse:
+                raise
+            self._note_refusal(error)  # It may look at its state only once it is read.
+        else:
+            if loaded.rewind_if_stuck(item is _NOTHING):
+                restore(generators)
+            elif item is not _NOTHING:
+                return item
+            elif not may_be_spent:  # A state from between two epochs may say "all done" of the last one.
+                raise StopIteration
+        self._open_stream()
+        self._position = 1
+        return self._first_item(loaded)
 
 
 def _count(samples: Any, indices: Any) -> int:

@@ -35,8 +35,8 @@ def restore(saved: Generators, others: list[torch.Generator] | None = None) -> N
     if key:
         state["state"]["key"] = np.frombuffer(key, np.uint32)
     np.random.set_state(state)
-    if others and len(others) == len(saved.others):
-        for generator, content in zip(others, saved.others, strict=True):
+    if others and len(others) >= len(saved.others):  # An older release found fewer of them.
+        for generator, content in zip(others, saved.others, strict=False):
             _set_torch(generator, content)
 
 

@@ -76,6 +76,8 @@ class BaseIterator:
     @untraced
     def __next__(self) -> Any:
         began = time.monotonic()
+        if self._account.progress is not self._progress and not self._finished:
+            self._account.follow(self, self._progress)
         try:
             batch, samples = (
                 self._profiled() if torch._C._autograd._profiler_enabled() else self._next_batch()
@@ -116,17 +118,19 @@ class BaseIterator:
         account, place = self._account, self._place
         account.start(self._epoch, indices, place)
         self._progress = Progress(self._sampler_iter.notes, self._base_seed, self._pipe_seed, self._marks)
+        self._progress.epoch = self._epoch.number
         self._progress.keeps_waiting = not is_torchs(sampler_of(self._index_sampler))
         self._tasks = Tasks(self._epoch, self._progress, self._recipe.is_stream)
         account.losses.begin_epoch()
         if place:
             self._tasks.catch_up(place, on_skip)
-            self._num_yielded = place.delivered
-            account.losses.loaded = place.delivered * (loader.batch_size or 1)
+            self._num_yielded = self._progress.delivered
+            account.losses.loaded = self._num_yielded * (loader.batch_size or 1)
         self._sampler_iter.has_caught_up = True
         if self._generators:
             restore(self._generators, generators_of(loader))
-        account.progress, account.resumption = self._progress, None
+        account.follow(self, self._progress)
+        account.resumption = None
         account.journal.start(self._progress)
         self._resumption = self._place = self._generators = None
 

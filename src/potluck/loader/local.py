@@ -27,7 +27,9 @@ class LocalIterator(BaseIterator):
         self._fetcher = Fetcher(self._dataset, self._recipe)
         self._fetcher.streaks = account.streaks
         self._fetcher.use_pool(self._begin_epoch(loader))
+        self._fetcher.loaded = account.loaded
         self._fetcher.resume(self._marks.consumed.get(0))
+        account.loaded = self._fetcher.loaded
         self._start_tasks(loader, self._sampler_iter)
         if self._recipe.is_stream:
             self._progress.trail = self._fetcher.trail

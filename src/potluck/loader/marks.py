@@ -4,15 +4,18 @@ Workers run ahead of the trainer, so each answer says what has changed, and the 
 last batch that it has handed out.
 """
 
-import pickle
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from potluck.loader.generators import Generators, Watcher, capture, restore
+from potluck.loader.own_states import SMALL, Snapshot, Snapshots, is_stateful, snapshot
+from potluck.loader.stream_states import has_usable_state
 
 Changes = dict[str, Any]  # Fields of a `Mark`.
+
+_MOST_STREAM_BYTES = 32 << 20  # A larger state is the data itself, not a place in it.
 
 
 class Mark(msgspec.Struct, frozen=True):
@@ -25,60 +28,83 @@ class Mark(msgspec.Struct, frozen=True):
     ended: bool = False
     own: bytes | None = None  # The pickled states of the dataset and its iterator,
     trouble: str | None = None  # or why they could not be had.
+    is_too_large: bool = False  # Whether they were left out for their size.
+    behind: int = 0  # The fetches since `own` was taken, which is not after each if it is large,
+    at_own: Generators | None = None  # and the generators then.
+    is_optional: bool = False  # Whether a dataset that refuses `own` starts afresh instead of raising.
 
     def between_epochs(self) -> "Mark":
-        return replace(self, opening=(), fetches=0, ended=False)
+        return replace(self, opening=(), fetches=0, ended=False, behind=0, at_own=None)
 
     def restore_generators(self) -> None:
         if self.torch and self.python and self.numpy:
             restore(Generators(self.torch, self.python, self.numpy))
 
 
-def is_stateful(thing: object) -> bool:
-    """Asks the class, as a `__getattr__` may answer to anything."""
-    return all(callable(getattr(type(thing), name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-def own_states(**owners: Any) -> tuple[bytes | None, str | None]:
-    """Pickled, since a state may be a live object. A failure matters only if someone asks for the state."""
-    try:
-        return pickle.dumps({name: it.state_dict() for name, it in owners.items() if is_stateful(it)}), None
-    except Exception as error:
-        return None, f"{type(error).__name__}: {error}"
-
-
 class Trail:
     """Kept by a fetcher. It holds a stream only if that has a state: an abandoned generator must close."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, is_stream: bool) -> None:
+        self.dataset = dataset if has_usable_state(dataset) else None
         self._watcher = Watcher()
         self._told: Changes = {}
+        # Only a stream can be read on from an older state.
+        self._snapshots = Snapshots(_MOST_STREAM_BYTES if is_stream else SMALL)
+        self._own = Snapshot()
         self.begin(None, ())
 
     def begin(self, stream: object, opening: tuple[Generators, ...]) -> None:
         self.follow(stream)
         self.opening, self.fetches, self.width, self.ended = opening, 0, 0, False
+        self._own_at = 0
+        self._at_own: Generators | None = None
+        self._is_resumed = False
 
     def follow(self, stream: object) -> None:
         self._stream = stream if is_stateful(stream) else None
-        self.has_state = self._stream is not None or is_stateful(self._dataset)
+
+    def resume(self, mark: Mark) -> None:
+        """Stand where the mark's own state was taken. A stream may not show that until it is read."""
+        self.fetches = self._own_at = mark.fetches - mark.behind
+        self.width, self.ended = mark.width, mark.ended and not mark.behind
+        self._own, self._at_own, self._is_resumed = Snapshot(mark.own), mark.at_own, True
+
+    @property
+    def has_state(self) -> bool:
+        return self._stream is not None or self.dataset is not None
 
     def note_fetch(self, width: int) -> None:
         if len(self.opening) == 1 and not self.fetches:
             self.opening += (capture(),)
         self.fetches, self.width = self.fetches + 1, width
 
-    def place(self) -> Changes:
+    def place(self, is_routine: bool = False) -> Changes:
+        """Where the dataset stands. A routine call, as for every batch, may make do with an older state."""
         place = {"opening": self.opening, "fetches": self.fetches, "width": self.width, "ended": self.ended}
-        if self.has_state:
-            place["own"], place["trouble"] = own_states(dataset=self._dataset, stream=self._stream)
-        return place
+        if not self.has_state:
+            return place
+        if not (self._is_resumed and self.fetches == self._own_at):
+            self._take_state(is_routine)
+        own, behind = self._own, self.fetches - self._own_at
+        return place | {
+            "own": own.content,
+            "trouble": own.trouble,
+            "is_too_large": own.is_too_large,
+            "behind": behind if own.content else 0,
+            "at_own": self._at_own,
+        }
+
+    def _take_state(self, is_routine: bool) -> None:
+        owners = {"dataset": self.dataset, "stream": self._stream}
+        is_needed = self.ended or not self._own_at
+        if own := self._snapshots.take(owners, is_needed) if is_routine else snapshot(owners):
+            self._own, self._own_at = own, self.fetches
+            self._at_own = capture() if len(own.content or b"") > SMALL else None
 
     def changes(self, draws_matter: bool) -> Changes:
         changes: Changes = self._watcher.changes() if draws_matter else {}
         if self.fetches or self.has_state:
-            told, self._told = self._told, self.place()
+            told, self._told = self._told, self.place(is_routine=True)
             changes.update(item for item in self._told.items() if told.get(item[0], told) != item[1])
         return changes
 

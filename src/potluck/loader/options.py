@@ -1,5 +1,6 @@
 """Potluck's own options, from arguments and the environment."""
 
+import inspect
 import math
 from typing import Any
 
@@ -24,6 +25,26 @@ class Auto(int):
     """
 
     __slots__ = ()
+
+
+class Option:
+    """One of Potluck's arguments, as an attribute of the loader.
+
+    Frameworks rebuild a loader by passing the public names in its `__dict__` to its class. So the value is
+    kept under a private name, unless that class's constructor names the argument.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name, self._private = name, f"_potluck_{name}"
+
+    def __get__(self, loader: object, owner: type | None = None) -> Any:
+        attributes = getattr(loader, "__dict__", {})
+        return attributes.get(self._name, attributes.get(self._private))
+
+    def __set__(self, loader: object, value: Any) -> None:
+        is_named = self._name in inspect.signature(type(loader).__init__).parameters
+        is_public = is_named or self._name in vars(loader)
+        vars(loader)[self._name if is_public else self._private] = value
 
 
 def checked_workers(workers: Any, dataset: object) -> Any:

@@ -1,21 +1,23 @@
 """Reading a sampler just when torch would, while noting what it takes to read the same epoch again."""
 
 import copy
+import itertools
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, Sampler
 
 from potluck.loader.generators import capture, restore
 from potluck.loader.lookahead import is_torchs
-from potluck.loader.marks import is_stateful, own_states
+from potluck.loader.own_states import Snapshot, Snapshots, is_stateful, snapshot
 from potluck.loader.reorder import sampler_of
 from potluck.loader.state import Opening, State
 
-_DEEPEST = 8
+_WRAPPED = ("sampler", "batch_sampler", "_sampler")  # These need not be of the class `Sampler`.
 
 
 @dataclass
@@ -23,16 +25,42 @@ class Notes:
     """These outlive the iterator, so they hold none of the user's objects."""
 
     opening: Opening = field(default_factory=Opening)
-    # A sampler's own state or the trouble with it, by the number of tasks that it had given.
-    states: dict[int, tuple[bytes | None, str | None]] = field(default_factory=dict)
+    # A sampler's own state, by the number of tasks that it had given.
+    states: dict[int, Snapshot] = field(default_factory=dict)
 
 
 def samplers_in(index_sampler: Any) -> list[Any]:
-    """A batch sampler and those that it wraps."""
-    found = [index_sampler]
-    while len(found) < _DEEPEST and (inner := getattr(found[-1], "__dict__", {}).get("sampler")) is not None:
-        found.append(inner)
-    return found
+    """A sampler and all those that it wraps, outermost first."""
+    found: dict[int, Any] = {}
+    waiting = [index_sampler]
+    while waiting:
+        if (sampler := waiting.pop()) is not None and id(sampler) not in found:
+            found[id(sampler)] = sampler
+            waiting += reversed(_wrapped_by(sampler))
+    return list(found.values())
+
+
+def _wrapped_by(sampler: Any) -> list[Any]:
+    attributes = getattr(sampler, "__dict__", {})
+    wrapped = [attributes.get(name) for name in _WRAPPED]
+    # Lightning's wrapper makes a dataset of the sampler.
+    wrapped.append(getattr(attributes.get("dataset"), "__dict__", {}).get("_sampler"))
+    for value in attributes.values():
+        items = value if type(value) in (list, tuple) else [value]
+        wrapped += itertools.takewhile(lambda item: isinstance(item, Sampler), items)
+    return wrapped
+
+
+def stateful_samplers(index_sampler: Any) -> dict[str, Any]:
+    """The samplers whose own states are saved, by name. One with a state answers for those inside it."""
+    if is_stateful(outer := sampler_of(index_sampler)):
+        return {"sampler": outer}
+    owners, covered = {}, set[int]()
+    for number, sampler in enumerate(samplers_in(outer)):
+        if is_stateful(sampler) and id(sampler) not in covered:
+            owners[f"wrapped {number}"] = sampler
+            covered.update(map(id, samplers_in(sampler)))
+    return owners
 
 
 def generators_of(loader: Any) -> list[torch.Generator]:
@@ -43,8 +71,9 @@ def generators_of(loader: Any) -> list[torch.Generator]:
 
 def load_sampler(index_sampler: Any, content: bytes | None) -> dict[str, Any]:
     states: dict[str, Any] = pickle.loads(content) if content else {}
-    if "sampler" in states and is_stateful(sampler := sampler_of(index_sampler)):
-        sampler.load_state_dict(states["sampler"])
+    for name, sampler in stateful_samplers(index_sampler).items() if states else ():
+        if name in states:
+            sampler.load_state_dict(states[name])
     return states
 
 
@@ -60,7 +89,7 @@ class _Tap:
         self.iterator = iter(self.sampler)
         if "iterator" in self._states and is_stateful(self.iterator):
             self.iterator.load_state_dict(self._states["iterator"])
-        return _Items(self) if self.has_state else self.iterator
+        return _Items(self) if self.has_state or self._may_be_spent else self.iterator
 
     @property
     def has_state(self) -> bool:
@@ -71,7 +100,7 @@ class _Tap:
         again, self._may_be_spent = self._may_be_spent, False
         try:
             return next(self.iterator)
-        except StopIteration:
+        except (StopIteration, IndexError):  # Lightning's wrapper indexes the samples that it has got.
             if not again:
                 self.ended = True
                 raise
@@ -95,23 +124,27 @@ class Reader:
 
     def __init__(self, loader: Any, state: State | None) -> None:
         source, place = loader._index_sampler, state.place if state else None
-        self._generators, self._samplers = generators_of(loader), samplers_in(source)
+        self._generators = generators_of(loader)
+        self._with_epochs = list(filter(_has_epoch, samplers_in(source)))
         self._saved = place.opening if place else Opening()
         self._count, self._started = place.anchor if place else 0, False
+        if self._saved.epoch is not None and self._epoch() not in (None, self._saved.epoch):
+            self._with_epochs[0].set_epoch(self._saved.epoch)  # A framework may not have set it again.
         states = load_sampler(source, state.sampler) if state and place else {}
         self._tap = None
         if not is_torchs(sampler := sampler_of(source)):
             self._tap = _Tap(sampler, states, bool(state and state.sampler and not self._count))
             source = _around(source, self._tap)
-        self._restore_epoch()
         if self._saved.at_iter:
             restore(self._saved.at_iter, self._generators)
         self.notes = Notes(Opening(capture(self._generators), self._saved.at_first, self._saved.epoch))
+        self._snapshots, self._epoch_before = Snapshots(), self._epoch()
         if state and place and state.sampler:
-            self.notes.states[self._count] = state.sampler, None
-        elif is_stateful(sampler):
-            self.notes.states[0] = own_states(sampler=sampler)
+            self.notes.states[self._count] = Snapshot(state.sampler)
+        elif owners := stateful_samplers(loader._index_sampler):
+            self.notes.states[0] = snapshot(owners)
         self._indices: Iterator[Any] = iter(source)
+        self._epoch_after = self._epoch()
         self._has_state = self.has_caught_up = False
 
     def __iter__(self) -> "Reader":
@@ -120,8 +153,10 @@ class Reader:
     def __next__(self) -> Any:
         indices = next(self._indices) if self._started else self._first()
         self._count += 1
+        # A wrapper may have read any number of indices, so a sampler inside it is saved only at the start.
         if self._has_state and (tap := self._tap) and not tap.ended:
-            self.notes.states[self._count] = own_states(sampler=tap.sampler, iterator=tap.iterator)
+            own = self._snapshots.take({"sampler": tap.sampler, "iterator": tap.iterator})
+            self.notes.states.update({self._count: own} if own else {})
         return indices
 
     def _first(self) -> Any:
@@ -130,7 +165,8 @@ class Reader:
         if self._saved.at_first:
             restore(self._saved.at_first, self._generators)
         opening.at_first = self._saved.at_first or now
-        opening.epoch = next((int(sampler.epoch) for sampler in self._distributed()), None)
+        # A sampler may count its epochs in `__iter__`, and a script may call `set_epoch` after that.
+        opening.epoch = self._epoch_before if (epoch := self._epoch()) == self._epoch_after else epoch
         try:
             indices = next(self._indices)
         finally:
@@ -139,14 +175,13 @@ class Reader:
         self._has_state = self._tap is not None and self._tap.has_state
         return indices
 
-    def _restore_epoch(self) -> None:
-        """Lightning resumes a loader before it calls `set_epoch`."""
-        if self._saved.epoch is not None:
-            for sampler in self._distributed():
-                sampler.epoch = self._saved.epoch
+    def _epoch(self) -> int | None:
+        return int(self._with_epochs[0].epoch) if self._with_epochs else None
 
-    def _distributed(self) -> list[Any]:
-        return [s for s in self._samplers if isinstance(s, DistributedSampler) and "epoch" in vars(s)]
+
+def _has_epoch(sampler: Any) -> bool:
+    epoch = getattr(sampler, "__dict__", {}).get("epoch")
+    return isinstance(epoch, int | np.integer) and callable(getattr(sampler, "set_epoch", None))
 
 
 def _around(index_sampler: Any, tap: _Tap) -> Any:

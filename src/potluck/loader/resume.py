@@ -1,6 +1,10 @@
 """Taking a loader's state, and deciding how much of a saved one applies to this loader."""
 
+import contextlib
+import math
 import pickle
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch.distributed as dist
@@ -10,44 +14,102 @@ from torch.utils.data import IterableDataset
 from potluck.loader.account import Account
 from potluck.loader.epoch import Seed
 from potluck.loader.generators import capture, restore
-from potluck.loader.marks import Mark, is_stateful, own_states
+from potluck.loader.marks import Mark
 from potluck.loader.options import is_tuned
+from potluck.loader.own_states import SMALL, is_stateful, snapshot
 from potluck.loader.progress import Progress
-from potluck.loader.reader import generators_of, load_sampler
+from potluck.loader.reader import generators_of, load_sampler, stateful_samplers
 from potluck.loader.reorder import sampler_of
 from potluck.loader.samples import length_of
-from potluck.loader.state import Opening, Shape, State, from_dict, to_dict
+from potluck.loader.state import Opening, Shape, State, to_dict
 from potluck.machine.notices import say_once
 from potluck.protocol.messages import Round
 
 _ALWAYS = {"is_stream": "IterableDataset", "length": "dataset length", "batch_size": "batch size"}
 _IN_AN_EPOCH = {"drop_last": "drop_last", "sampler": "sampler", "ranks": "number of ranks"}
 
+_withholds: ContextVar[Callable[[Any], bool] | None] = ContextVar("withholds", default=None)
 
-def save(loader: Any, account: Account) -> dict[str, Any]:
-    if account.resumption is not None:
-        return to_dict(account.resumption)
-    state = State(_shape_of(loader), capture(generators_of(loader)))
-    if seed := account.seed:
-        round_ = (seed.round.seed, seed.round.number) if seed.round else None
-        state = replace(state, job_seed=seed.job, epoch=seed.epoch, round=round_)
-    if not state.shape.is_stream and is_stateful(loader.dataset):
-        state = replace(state, dataset=_checked(*own_states(dataset=loader.dataset)))
-    if settle := getattr(loader._iterator, "settle", None):
-        settle()
-    progress = account.progress
-    if progress and not progress.finished:
-        state = _within(state, progress)
-    else:
-        state = _between_epochs(state, loader, progress)
-    for mark in state.marks.values():
-        _checked(mark.own, mark.trouble)
+
+class MismatchError(ValueError):
+    """A state is from a loader with other batches."""
+
+    def __init__(self, difference: str) -> None:
+        super().__init__(difference)
+        self.difference = difference
+
+    def __str__(self) -> str:
+        return (
+            f"This state is from another loader ({self.difference}), so its batches can't be continued. "
+            "Build the loader as it was, or start without the state."
+        )
+
+
+@contextlib.contextmanager
+def withheld(applies: Callable[[Any], bool]) -> Iterator[None]:
+    """While a framework's own code runs, have some loaders give an empty state and load none."""
+    token = _withholds.set(applies)
+    try:
+        yield
+    finally:
+        _withholds.reset(token)
+
+
+def is_withheld(loader: Any) -> bool:
+    applies = _withholds.get()
+    return applies is not None and applies(loader)
+
+
+def save(loader: Any) -> dict[str, Any]:
+    state = take(loader, unfinished_epoch(loader))
+    if any(mark.is_too_large for mark in state.marks.values()) and not state.shape.is_stream:
+        say_once(
+            "resume-size",
+            f"the dataset's state is over {SMALL >> 10} kB, so that of the training process is saved, and "
+            "not that of each worker's copy.",
+        )
     return to_dict(state)
 
 
-def load(loader: Any, account: Account, saved: object) -> None:
-    """Between epochs the generators are set at once, so that a script's seeding for the next one holds."""
-    state = _fitted(from_dict(saved), _shape_of(loader))
+def take(
+    loader: Any, progress: Progress | None, is_routine: bool = False, most_dataset_bytes: float = math.inf
+) -> State:
+    """The state within this epoch, or between epochs for None.
+
+    Args:
+        is_routine: It is taken for every batch, so a stream's large state may be an older one.
+        most_dataset_bytes: A larger state of a map-style dataset is left out.
+    """
+    account: Account = loader._account
+    if account.resumption is not None:
+        return account.resumption
+    state = State(_shape_of(loader), capture(generators_of(loader)))
+    if seed := account.seed:
+        round_ = (seed.round.seed, seed.round.number) if seed.round else None
+        epoch = progress.epoch if progress else seed.epoch
+        state = replace(state, job_seed=seed.job, epoch=epoch, round=round_, peeks=max(seed.epoch - epoch, 0))
+    if not state.shape.is_stream and is_stateful(loader.dataset):
+        own = snapshot({"dataset": loader.dataset}, most_dataset_bytes)
+        state = replace(state, dataset=_checked(own.content, own.trouble))
+    if settle := getattr(loader._iterator, "settle", None):
+        settle()
+    state = _within(state, progress, is_routine) if progress else _between_epochs(state, loader)
+    for mark in state.marks.values():
+        _checked(mark.own, mark.trouble)
+    return state
+
+
+def unfinished_epoch(loader: Any) -> Progress | None:
+    progress: Progress | None = loader._account.progress
+    return progress if progress and not progress.finished else None
+
+
+def load(loader: Any, state: State) -> None:
+    """Have the next iterator go on from a fitted state.
+
+    Between epochs the generators are set at once, so that a script's seeding for the next one holds.
+    """
+    account: Account = loader._account
     if state.place is None:
         load_sampler(loader._index_sampler, state.sampler)
     if state.dataset and is_stateful(loader.dataset):
@@ -62,17 +124,19 @@ def load(loader: Any, account: Account, saved: object) -> None:
     account.resumption, account.progress, loader._iterator = state, None, None
 
 
-def _within(state: State, progress: Progress) -> State:
-    place, sampler = progress.place()
-    marks = {0: Mark(**progress.trail.place())} if progress.trail else dict(progress.marks.consumed)
-    return replace(state, base_seed=progress.base_seed, place=place, marks=marks, sampler=_checked(*sampler))
+def _within(state: State, progress: Progress, is_routine: bool) -> State:
+    place, own = progress.place()
+    marks, sampler = progress.current_marks(is_routine), _checked(own.content, own.trouble)
+    return replace(state, base_seed=progress.base_seed, place=place, marks=marks, sampler=sampler)
 
 
-def _between_epochs(state: State, loader: Any, progress: Progress | None) -> State:
-    if is_stateful(sampler := sampler_of(loader._index_sampler)):
-        state = replace(state, sampler=_checked(*own_states(sampler=sampler)))
+def _between_epochs(state: State, loader: Any) -> State:
+    if samplers := stateful_samplers(loader._index_sampler):
+        own = snapshot(samplers)
+        state = replace(state, sampler=_checked(own.content, own.trouble))
+    progress = loader._account.progress
     if progress and progress.trail:
-        return replace(state, marks={0: Mark(**progress.trail.place()).between_epochs()})
+        return replace(state, marks={0: progress.current_marks()[0].between_epochs()})
     if progress and loader._iterator is not None:  # Persistent workers.
         return replace(state, base_seed=progress.base_seed, marks=progress.marks.between_epochs())
     return state
@@ -99,16 +163,15 @@ def _shape_of(loader: Any) -> Shape:
     )
 
 
-def _fitted(state: State, shape: Shape) -> State:
+def fitted(loader: Any, state: State) -> State:
+    """As much of a state as applies to this loader. Raises `MismatchError` if none does."""
+    shape = _shape_of(loader)
     names = _ALWAYS | (_IN_AN_EPOCH if state.place else {})
     if state.place and shape.is_stream:
         names["workers"] = "number of workers"
     for name, words in names.items():
         if (then := getattr(state.shape, name)) != (now := getattr(shape, name)):
-            raise ValueError(
-                f"This state is from another loader ({words}: {then} in the state, {now} here), so its "
-                "batches can't be continued. Build the loader as it was, or start without the state."
-            )
+            raise MismatchError(f"{words}: {then} in the state, {now} here")
     if state.shape.rank != shape.rank:
         state = _for_another_rank(state)
     if state.shape.workers != shape.workers and state.base_seed is not None:
@@ -132,7 +195,7 @@ def _for_other_workers(state: State) -> State:
 
 
 def _for_another_rank(state: State) -> State:
-    """Lightning gives rank 0's state to all. They keep its position, but must not all make its draws."""
+    """A script may give rank 0's state to all. They keep its position, but must not all make its draws."""
     say_once(
         "resume-rank",
         f"this state is rank {state.shape.rank}'s. Other ranks skip as many batches, with draws of their "
@@ -148,6 +211,7 @@ def _for_another_rank(state: State) -> State:
         waiting={},
         taken=None,
         occurrences=None,
+        first=None,
     )
     marks = {number: Mark(fetches=mark.fetches, width=mark.width) for number, mark in state.marks.items()}
     return replace(state, generators=None, base_seed=None, place=place, marks=marks, dataset=None)

@@ -7,7 +7,7 @@ dataset and sampler, as they gave them. Nothing here unpickles what it is given.
 import pickle
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import msgspec
 from msgspec.structs import replace
@@ -38,7 +38,7 @@ class Opening(msgspec.Struct):
 
     at_iter: Generators | None = None
     at_first: Generators | None = None
-    epoch: int | None = None  # A `DistributedSampler`'s.
+    epoch: int | None = None  # What the sampler's `set_epoch` was given.
 
 
 class Place(msgspec.Struct, frozen=True):
@@ -57,6 +57,8 @@ class Place(msgspec.Struct, frozen=True):
     waiting: dict[int, int | list[int]]  # Prefetched tasks of a sampler that may not give them again.
     taken: bytes | None  # Under shared order: a bit for each index that has been delivered.
     occurrences: Occurrences | None  # Before the anchor.
+    first: list[int] | None = None  # Some indices of task 0, which tell whether the sampler repeats itself.
+    may_restart: bool = False  # Whether the epoch starts again if it doesn't.
 
 
 class State(msgspec.Struct, frozen=True):
@@ -70,6 +72,7 @@ class State(msgspec.Struct, frozen=True):
     marks: dict[int, Mark] = {}
     sampler: bytes | None = None  # Own states, pickled in this process. They are saved outside the body.
     dataset: bytes | None = None
+    peeks: int = 0  # The iterators that were made while this epoch ran. Each has used an epoch's number.
 
 
 def to_dict(state: State) -> dict[str, Any]:
@@ -80,8 +83,12 @@ def to_dict(state: State) -> dict[str, Any]:
     return {"format": _FORMAT, "version": VERSION, "body": zlib.compress(body, 1), "own": own}
 
 
+def is_state(saved: object) -> TypeGuard[Mapping[str, Any]]:
+    return isinstance(saved, Mapping) and saved.get("format") == _FORMAT
+
+
 def from_dict(saved: object) -> State:
-    if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT:
+    if not is_state(saved):
         raise ValueError("This is not a state from potluck.DataLoader.state_dict(), so it can't be loaded.")
     if (version := saved.get("version")) != VERSION:
         raise ValueError(

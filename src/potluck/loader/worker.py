@@ -161,7 +161,8 @@ class Worker:
     def _restore(self, mark: Mark | None) -> None:
         if mark is None:
             return
-        self._fetcher.trail = Trail(self._brief.dataset)  # Its next answer tells all, not only what changes.
+        # Its next answer tells all, not only what changes.
+        self._fetcher.trail = Trail(self._brief.dataset, self._brief.recipe.is_stream)
         try:
             self._fetcher.resume(mark)
         except Exception:

@@ -1,0 +1,396 @@
+"""Loader states in the checkpoints of Lightning's `Trainer`.
+
+Lightning would save rank 0's state of any loader that has one, load it whether or not it fits, and refuse the
+checkpoint for a loader that has none. So Potluck's loaders are hidden from that code. Those that the script
+built as `potluck.DataLoader` get an entry of their own, which Lightning alone passes over. It is used only
+where the resumed run goes on exactly; otherwise the loader starts an epoch, as torch's does.
+"""
+
+import enum
+import functools
+import io
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import msgspec
+import torch
+from msgspec.structs import replace
+from torch.utils.data import IterableDataset
+
+from potluck.integrations import adoption
+from potluck.integrations.ranks import gather_on_first
+from potluck.loader import DataLoader, resume
+from potluck.loader.generators import Generators, capture, restore
+from potluck.loader.own_states import SMALL
+from potluck.loader.samples import length_of
+from potluck.loader.state import State, from_dict, is_state, to_dict
+from potluck.loader.stream_states import has_shuffle_buffer, has_usable_state
+from potluck.machine.notices import say_once
+
+_KEY = "potluck"  # In the fit loop's part of a checkpoint: for each rank, its loaders' entries as bytes.
+_READS_AHEAD = "Lightning had read a batch ahead, which would be lost"
+_MID_STEP = "the checkpoint was written during a step"
+
+
+class _FirstPass(enum.Enum):
+    """What a resumed `Trainer` does with the first iterator that it makes."""
+
+    REST = "goes on with the interrupted epoch"
+    NEXT = "runs the next epoch"
+    NONE = "only ends the interrupted epoch, and then makes another iterator"
+
+
+class _InexactError(Exception):
+    """Why a loader can't go on exactly."""
+
+
+def patch(package: ModuleType) -> None:
+    """Patch `lightning.pytorch` or `pytorch_lightning`. A missing name raises, with nothing patched."""
+    combining: Any = sys.modules[f"{package.__name__}.utilities.combined_loader"]
+    epochs: Any = sys.modules[f"{package.__name__}.loops.training_epoch_loop"]
+    loop, stateful = sys.modules[f"{package.__name__}.loops.fit_loop"]._FitLoop, combining._Stateful
+    patches = [
+        (cls, name, functools.wraps(original := getattr(cls, name))(_calling(hook, original)))
+        for cls, name, hook in (
+            (loop, "on_save_checkpoint", _on_save),
+            (loop, "on_load_checkpoint", _on_load),
+            (loop, "_load_combined_loader_states", _before_first_iterator),
+            (loop, "reset", _after_first_iterator),
+            (combining.CombinedLoader, "__next__", _next_batch),
+        )
+    ]
+    for cls, name, patched in patches:
+        setattr(cls, name, patched)
+    combining._Stateful = _except(stateful, adoption.has_potlucks_state)
+    # This one decides whether Lightning warns that a loader can't be resumed.
+    epochs._Stateful = _except(stateful, lambda it: adoption.has_potlucks_state(it) and not _wants_state(it))
+
+
+def _calling(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *arguments, **named: hook(
+        self, lambda: original(self, *arguments, **named), *arguments
+    )
+
+
+def _except(protocol: type, is_hidden: Callable[[Any], bool]) -> type:
+    """A stand-in for the protocol in `isinstance`, which leaves some objects out."""
+
+    class Check(type):
+        def __instancecheck__(cls, thing: object) -> bool:
+            return isinstance(thing, protocol) and not is_hidden(thing)
+
+    return Check(protocol.__name__, (), {})
+
+
+def _or_as_torch(hook: Callable[..., None]) -> Callable[..., None]:
+    """For code that reads Lightning's private names, which any release may change."""
+
+    @functools.wraps(hook)
+    def guarded(*arguments: Any) -> None:
+        try:
+            hook(*arguments)
+        except Exception as error:
+            _say_as_torch(_reason(error))
+
+    return guarded
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, _InexactError):
+        return str(error)
+    if isinstance(error, resume.MismatchError):
+        return f"its state is from another loader ({error.difference})"
+    return f"its state can't be used ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
+
+
+def _say_as_torch(why: str) -> None:
+    say_once(
+        f"lightning {why}",
+        f"under Lightning a loader resumes as torch's does, from the start of an epoch, because {why}.",
+    )
+
+
+def _loaders(loop: Any) -> list[Any]:
+    return list(getattr(getattr(loop, "_combined_loader", None), "flattened", ()))
+
+
+def _is_active(loader: Any) -> bool:
+    return issubclass(type(loader), DataLoader) and not (loader._disabled or loader._unmet())
+
+
+def _wants_state(loader: Any) -> bool:
+    return _is_active(loader) and not adoption.is_adopted(loader)
+
+
+def _among(loader: Any, loaders: list[Any]) -> bool:
+    return any(loader is other for other in loaders)
+
+
+def _next_batch(combined: Any, original: Callable[[], Any]) -> Any:
+    if (before := vars(combined).get("_potluck_before")) is not None:
+        _note_streams(combined, before)
+    return original()
+
+
+@_or_as_torch
+def _note_streams(combined: Any, before: dict[int, State | Exception]) -> None:
+    """Keep each stream's state from before this batch: without a length, Lightning reads one batch ahead."""
+    if length_of(combined) is not None:
+        vars(combined)["_potluck_before"] = None
+        return
+    for number, loader in enumerate(combined.flattened):
+        if not (_wants_state(loader) and isinstance(loader.dataset, IterableDataset)):
+            continue
+        if not isinstance(before.get(number), Exception) or has_usable_state(loader.dataset):
+            try:
+                before[number] = _mid_epoch_state(combined, number, is_routine=True)
+            except Exception as error:
+                before[number] = _InexactError(_reason(error))
+
+
+def _mid_epoch_state(combined: Any, number: int, is_routine: bool = False) -> State:
+    loader = combined.flattened[number]
+    iterators = getattr(combined._iterator, "iterators", None)
+    progress = getattr(iterators[number], "_progress", None) if iterators else None
+    if (progress := progress or resume.unfinished_epoch(loader)) is None:
+        raise _InexactError("the loader had been read to its end outside the training loop")
+    state = resume.take(loader, progress, is_routine, most_dataset_bytes=SMALL)
+    _check_stream(loader, state)
+    return state
+
+
+def _check_stream(loader: Any, state: State) -> None:
+    if not state.shape.is_stream:
+        return
+    if has_shuffle_buffer(loader.dataset):
+        raise _InexactError("the samples in the stream's shuffle buffer would be lost")
+    if any(mark.fetches and not mark.own for mark in state.marks.values()):
+        raise _InexactError("the stream has no state_dict() to go on from, and would have to be read again")
+
+
+def _on_save(loop: Any, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    loaders = _loaders(loop)
+    asking = []  # Subclasses whose own `state_dict()` calls Potluck's.
+
+    def is_withheld(loader: Any) -> bool:
+        asking.append(loader)
+        return _among(loader, loaders)
+
+    with resume.withheld(is_withheld):
+        saved = original()
+    ours = [
+        it for it in loaders if _wants_state(it) and (adoption.has_potlucks_state(it) or _among(it, asking))
+    ]
+    if ours:
+        _add_entries(loop, ours, saved)
+    return saved
+
+
+@_or_as_torch
+def _add_entries(loop: Any, ours: list[Any], saved: dict[str, Any]) -> None:
+    entries: list[bytes | str | None] = []
+    for number, loader in enumerate(_loaders(loop)):
+        try:
+            entries.append(_entry(loop, number) if _among(loader, ours) else None)
+        except Exception as error:
+            entries.append(_reason(error))
+    trainer, moment = loop.trainer, f"{loop.epoch_progress.total} {loop.epoch_loop.batch_progress.total}"
+    content = msgspec.msgpack.encode(entries)
+    saved[_KEY] = gather_on_first(content, moment, trainer.global_rank, trainer.world_size)
+
+
+def _entry(loop: Any, number: int) -> bytes:
+    """A loader's state, as bytes so that no object in it can keep the checkpoint from loading."""
+    combined, fetcher, batches = loop._combined_loader, loop._data_fetcher, loop.epoch_loop.batch_progress
+    loader, generators = combined.flattened[number], None
+    if batches.is_last_batch:
+        state = _epoch_end_state(loader)
+    elif fetcher and batches.current.ready and fetcher.fetched - _ahead(fetcher) != batches.current.ready:
+        raise _InexactError(_MID_STEP)
+    elif _ahead(fetcher) if fetcher else loop.max_batches == float("inf"):
+        state = (vars(combined).get("_potluck_before") or {}).get(number) or _InexactError(_READS_AHEAD)
+        if isinstance(state, Exception):
+            raise _InexactError(str(state))
+        generators = msgspec.msgpack.encode(capture())
+    else:
+        state = _mid_epoch_state(combined, number)
+    entry = {"state": to_dict(state), "batches": length_of(loader), "generators": generators}
+    torch.save(entry, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _ahead(fetcher: Any) -> int:
+    return len(getattr(fetcher, "batches", ()))
+
+
+def _epoch_end_state(loader: Any) -> State:
+    state, progress = resume.take(loader, None, most_dataset_bytes=SMALL), resume.unfinished_epoch(loader)
+    if progress and progress.delivered != length_of(loader):
+        _check_no_own_place(state)
+    return state
+
+
+def _check_no_own_place(state: State) -> None:
+    if state.sampler or (state.shape.is_stream and any(mark.own for mark in state.marks.values())):
+        raise _InexactError("the epoch is over, but the sampler's or the stream's state is from within it")
+
+
+def _on_load(loop: Any, original: Callable[[], None], saved: Any = None) -> None:
+    original()
+    vars(loop)["_potluck_saved"] = dict(saved or {})
+
+
+def _before_first_iterator(loop: Any, original: Callable[[], None]) -> None:
+    loaders = _loaders(loop)
+    _prepare(loop)
+    with resume.withheld(lambda loader: _among(loader, loaders)):
+        original()
+
+
+def _after_first_iterator(loop: Any, original: Callable[[], None]) -> None:
+    if "_potluck_saved" in vars(loop):  # `estimated_stepping_batches` made the iterator before the restore.
+        _prepare(loop, True)
+    original()
+    for action in vars(loop).pop("_potluck_later", ()):
+        action()
+
+
+@_or_as_torch
+def _prepare(loop: Any, has_iterator: bool = False) -> None:
+    """Load the states that a checkpoint has for these loaders, or leave that until the iterator is made."""
+    loaders = _loaders(loop)
+    if any(map(_wants_state, loaders)):
+        vars(loop._combined_loader).setdefault("_potluck_before", {})
+    if (saved := vars(loop).pop("_potluck_saved", None)) is None:
+        return
+    entries = _released_entries(loop, loaders) | _saved_entries(loop, loaders, saved)
+    later = vars(loop)["_potluck_later"] = []
+    for number, loader in enumerate(loaders):
+        if number in entries:
+            _resume(loop, loader, entries[number], later)
+        elif _wants_state(loader) and loop.restarting and not loop.epoch_loop.batch_progress.is_last_batch:
+            _say_as_torch("the checkpoint has no state for it")
+    if has_iterator and any(_is_active(it) and it._account.resumption for it in loaders):
+        iter(loop._data_fetcher)
+
+
+def _saved_entries(loop: Any, loaders: list[Any], saved: dict[str, Any]) -> dict[int, Any]:
+    numbers = [number for number, loader in enumerate(loaders) if _wants_state(loader)]
+    if not numbers or _KEY not in saved:
+        return {}
+    ranks, trainer = saved[_KEY], loop.trainer
+    if len(ranks) != trainer.world_size or not all(ranks):
+        have = sum(map(bool, ranks))
+        return dict.fromkeys(
+            numbers, f"the checkpoint has {have} ranks' states for {trainer.world_size} ranks"
+        )
+    entries = msgspec.msgpack.decode(ranks[trainer.global_rank])
+    if len(entries) != len(loaders):
+        return dict.fromkeys(numbers, f"the checkpoint is of {len(entries)} loaders, not {len(loaders)}")
+    return {number: entries[number] for number in numbers if entries[number]}
+
+
+def _released_entries(loop: Any, loaders: list[Any]) -> dict[int, Any]:
+    """Take Potluck's states out of Lightning's own list, where release 0.1.0 left them."""
+    states = loop._combined_loader_states_to_load
+    numbers = [number for number, loader in enumerate(loaders) if hasattr(loader, "load_state_dict")]
+    ours = [adoption.has_potlucks_state(loaders[number]) for number in numbers]
+    if not any(ours) or len(states) != len(numbers):
+        return {}
+    pairs = list(zip(numbers, states, ours, strict=True))
+    loop._combined_loader_states_to_load = [state for _, state, is_ours in pairs if not is_ours]
+    reason = None
+    if loop.trainer.world_size > 1:
+        reason = "the checkpoint has only rank 0's state"
+    elif length_of(loaders[numbers[0]]) is None and not loop.epoch_loop.batch_progress.is_last_batch:
+        reason = _READS_AHEAD
+    return {
+        number: reason or {"state": state}
+        for number, state, is_ours in pairs
+        if is_ours and is_state(state) and _is_active(loaders[number])
+    }
+
+
+@_or_as_torch
+def _resume(loop: Any, loader: Any, entry: Any, later: list[Callable[[], None]]) -> None:
+    if isinstance(entry, str):
+        raise _InexactError(entry)
+    if isinstance(entry, bytes):
+        entry = torch.load(io.BytesIO(entry), weights_only=True)
+    if (then := entry.get("batches", now := length_of(loader))) != now:
+        raise _InexactError(f"its state is from another loader (batches: {then} in the state, {now} here)")
+    first = _first_pass(loop, loader)
+    state = _for_pass(resume.fitted(loader, from_dict(entry["state"])), first, loader)
+    if first is _FirstPass.NONE:
+        later.append(functools.partial(_end_first_pass, loop, loader, state))
+    else:
+        resume.load(loader, state)
+    _count_epoch_once(loop)
+    if first is not _FirstPass.NONE:
+        _set_epoch(loop, loader)
+    if first is _FirstPass.REST and (generators := entry.get("generators")):
+        later.append(functools.partial(restore, msgspec.msgpack.decode(generators, type=Generators)))
+
+
+def _first_pass(loop: Any, loader: Any) -> _FirstPass:
+    batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.total
+    if not loop.restarting:
+        return _FirstPass.NEXT
+    if batches.current.ready != batches.current.processed:  # It will make that step again.
+        raise _InexactError(_MID_STEP)
+    if not batches.is_last_batch:
+        return _FirstPass.REST
+    if _was_at_batch_end(loop):
+        return _FirstPass.NEXT
+    if epochs.started > epochs.completed:
+        return _FirstPass.NONE
+    if length_of(loader) is None:
+        return _FirstPass.NEXT
+    raise _InexactError("Lightning counts the last epoch's batches for the next one")
+
+
+def _was_at_batch_end(loop: Any) -> bool:
+    batches = loop.epoch_loop.batch_progress.total
+    return bool(loop.restarting and batches.completed < batches.processed)
+
+
+def _for_pass(state: State, first: _FirstPass, loader: Any) -> State:
+    """The state as that pass needs it, and such that no sampler or dataset can make it raise."""
+    marks = {number: replace(mark, is_optional=True) for number, mark in state.marks.items()}
+    if first is _FirstPass.REST:
+        if state.place is None:
+            raise _InexactError("its state is from between two epochs")
+        _check_stream(loader, state)
+        return replace(state, marks=marks, place=replace(state.place, may_restart=True))
+    if state.place is None:
+        return replace(state, marks=marks)
+    _check_no_own_place(state)
+    marks = {number: mark.between_epochs() for number, mark in marks.items() if loader.persistent_workers}
+    return replace(state, marks=marks, place=None, epoch=state.epoch + state.peeks, peeks=0)
+
+
+@_or_as_torch
+def _end_first_pass(loop: Any, loader: Any, state: State) -> None:
+    """Without a validation to finish, Lightning would train on one more batch in the epoch that is over."""
+    resume.load(loader, state)
+    loop._data_fetcher.done, loop._data_fetcher.batches = True, []
+
+
+def _count_epoch_once(loop: Any) -> None:
+    """Under `max_steps` Lightning ends a checkpoint's epoch again, and would skip a sampler's epoch."""
+    epochs = loop.epoch_progress
+    is_over = 0 <= (loop.max_epochs or -1) <= epochs.current.processed
+    if loop.restarting and epochs.total.completed < epochs.total.processed and not is_over:
+        epochs.total.processed -= 1
+        epochs.current.processed -= 1
+
+
+def _set_epoch(loop: Any, loader: Any) -> None:
+    """Lightning calls `set_epoch` only after the first iterator is made, which may read the sampler."""
+    is_next = _was_at_batch_end(loop) and loop.epoch_loop.batch_progress.is_last_batch
+    samplers = {id(it): it for it in (loader.sampler, getattr(loader.batch_sampler, "sampler", None))}
+    for sampler in samplers.values():
+        if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+            set_epoch(loop.epoch_progress.current.processed + is_next)
