@@ -290,6 +290,14 @@ def test_a_streams_state_applies_to_one_pass(stream, workers):
     assert len(assert_resumes(lambda: potluck.DataLoader(STREAMS[stream](), 4, **how), points)) == 9
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_samplers_state_applies_to_one_pass(workers):
+    def build():
+        return potluck.DataLoader(Made(lambda row: row["id"], 12), 4, sampler=Sticky(), num_workers=workers)
+
+    assert len(assert_resumes(build, slice(3, 8) if workers else slice(None))) == 9
+
+
 def test_a_hugging_face_stream_after_a_peek_and_saved_again():
     first, second, third = (potluck.DataLoader(hugging_face(), 4) for _ in "abc")
     batches = iter(first)

@@ -23,14 +23,15 @@ from potluck.integrations import adoption
 from potluck.integrations.ranks import gather_on_first
 from potluck.loader import DataLoader, resume
 from potluck.loader.generators import Generators, capture, restore
+from potluck.loader.loaded_states import has_shuffle_buffer, has_usable_state
 from potluck.loader.own_states import SMALL
 from potluck.loader.samples import length_of
 from potluck.loader.state import State, from_dict, is_state, to_dict
-from potluck.loader.stream_states import has_shuffle_buffer, has_usable_state
 from potluck.machine.notices import say_once
 
 _KEY = "potluck"  # In the fit loop's part of a checkpoint: for each rank, its loaders' entries as bytes.
 _READS_AHEAD = "Lightning had read a batch ahead, which would be lost"
+_CUT_SHORT = "the epoch is over, but the sampler's or the stream's state is from within it"
 _MID_STEP = "the checkpoint was written during a step"
 
 
@@ -135,19 +136,19 @@ def _next_batch(combined: Any, original: Callable[[], Any]) -> Any:
 
 
 @_or_as_torch
-def _note_streams(combined: Any, before: dict[int, State | Exception]) -> None:
-    """Keep each stream's state from before this batch: without a length, Lightning reads one batch ahead."""
+def _note_streams(combined: Any, before: dict[int, State | str]) -> None:
+    """Keep each stream's state from before this batch, or why it has none, if Lightning reads ahead."""
     if length_of(combined) is not None:
         vars(combined)["_potluck_before"] = None
         return
     for number, loader in enumerate(combined.flattened):
         if not (_wants_state(loader) and isinstance(loader.dataset, IterableDataset)):
             continue
-        if not isinstance(before.get(number), Exception) or has_usable_state(loader.dataset):
+        if not isinstance(before.get(number), str) or has_usable_state(loader.dataset):
             try:
                 before[number] = _mid_epoch_state(combined, number, is_routine=True)
             except Exception as error:
-                before[number] = _InexactError(_reason(error))
+                before[number] = _reason(error)
 
 
 def _mid_epoch_state(combined: Any, number: int, is_routine: bool = False) -> State:
@@ -210,9 +211,9 @@ def _entry(loop: Any, number: int) -> bytes:
     elif fetcher and batches.current.ready and fetcher.fetched - _ahead(fetcher) != batches.current.ready:
         raise _InexactError(_MID_STEP)
     elif _ahead(fetcher) if fetcher else loop.max_batches == float("inf"):
-        state = (vars(combined).get("_potluck_before") or {}).get(number) or _InexactError(_READS_AHEAD)
-        if isinstance(state, Exception):
-            raise _InexactError(str(state))
+        state = (vars(combined).get("_potluck_before") or {}).get(number, _READS_AHEAD)
+        if isinstance(state, str):
+            raise _InexactError(state)
         generators = msgspec.msgpack.encode(capture())
     else:
         state = _mid_epoch_state(combined, number)
@@ -232,9 +233,9 @@ def _epoch_end_state(loader: Any) -> State:
     return state
 
 
-def _check_no_own_place(state: State) -> None:
+def _check_no_own_place(state: State, why: str = _CUT_SHORT) -> None:
     if state.sampler or (state.shape.is_stream and any(mark.own for mark in state.marks.values())):
-        raise _InexactError("the epoch is over, but the sampler's or the stream's state is from within it")
+        raise _InexactError(why)
 
 
 def _on_load(loop: Any, original: Callable[[], None], saved: Any = None) -> None:
@@ -263,10 +264,12 @@ def _prepare(loop: Any, has_iterator: bool = False) -> None:
     loaders = _loaders(loop)
     if any(map(_wants_state, loaders)):
         vars(loop._combined_loader).setdefault("_potluck_before", {})
+    if (generators := vars(loop).pop("_potluck_reload", None)) and loop.is_resuming:
+        restore(generators)  # The first iterator has drawn from them, and is now replaced unread.
     if (saved := vars(loop).pop("_potluck_saved", None)) is None:
         return
     entries = _released_entries(loop, loaders) | _saved_entries(loop, loaders, saved)
-    later = vars(loop)["_potluck_later"] = []
+    later: list[Callable[[], None]] = vars(loop).setdefault("_potluck_later", [])
     for number, loader in enumerate(loaders):
         if number in entries:
             _resume(loop, loader, entries[number], later)
@@ -297,6 +300,8 @@ def _released_entries(loop: Any, loaders: list[Any]) -> dict[int, Any]:
     states = loop._combined_loader_states_to_load
     numbers = [number for number, loader in enumerate(loaders) if hasattr(loader, "load_state_dict")]
     ours = [adoption.has_potlucks_state(loaders[number]) for number in numbers]
+    if not numbers and all(map(is_state, states)):  # The script is back on torch's loader.
+        loop._combined_loader_states_to_load = []
     if not any(ours) or len(states) != len(numbers):
         return {}
     pairs = list(zip(numbers, states, ours, strict=True))
@@ -323,6 +328,9 @@ def _resume(loop: Any, loader: Any, entry: Any, later: list[Callable[[], None]])
         raise _InexactError(f"its state is from another loader (batches: {then} in the state, {now} here)")
     first = _first_pass(loop, loader)
     state = _for_pass(resume.fitted(loader, from_dict(entry["state"])), first, loader)
+    if first is not _FirstPass.REST and loop.trainer.reload_dataloaders_every_n_epochs:
+        _check_no_own_place(state, "Lightning reloads the loader, which would miss its own state")
+        vars(loop)["_potluck_reload"] = state.generators
     if first is _FirstPass.NONE:
         later.append(functools.partial(_end_first_pass, loop, loader, state))
     else:

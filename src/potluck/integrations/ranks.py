@@ -5,6 +5,7 @@ A checkpoint may be written by one rank alone, as after an exception, and a coll
 
 import contextlib
 import datetime
+from typing import Any
 
 import torch.distributed as dist
 
@@ -20,11 +21,12 @@ def gather_on_first(content: bytes, moment: str, rank: int, ranks: int) -> list[
     contents = [content if other == rank else None for other in range(ranks)]
     if ranks == 1 or not (dist.is_available() and dist.is_initialized()):
         return contents
-    store = dist.PrefixStore(f"potluck {moment}", dist.distributed_c10d._get_default_store())
+    c10d: Any = dist.distributed_c10d
+    store = c10d.PrefixStore(f"potluck {moment}", c10d._get_default_store())
     if rank:
         store.delete_key(str(rank))
         for start in range(0, len(content), _CHUNK):
-            store.append(str(rank), content[start : start + _CHUNK])  # type: ignore[arg-type]
+            store.append(str(rank), content[start : start + _CHUNK])
         store.set(f"{rank} sent", "")
         return contents
     with contextlib.suppress(RuntimeError):  # It has timed out.

@@ -13,13 +13,13 @@ from potluck.loader.epoch import Epoch, Seed
 from potluck.loader.explain import Explanation, explain, merge
 from potluck.loader.failures import Losses
 from potluck.loader.journal import Journal
+from potluck.loader.loaded_states import LoadedState, is_hugging_face
 from potluck.loader.options import checked_device, checked_share, is_tuned
 from potluck.loader.progress import Progress
 from potluck.loader.remote.cluster import Cluster
 from potluck.loader.samples import Samples
 from potluck.loader.state import Place, State
 from potluck.loader.steering import Steering
-from potluck.loader.stream_states import LoadedState, is_hugging_face
 from potluck.loader.transfer import Transfer, resolved
 from potluck.machine import forks
 from potluck.machine.notices import say_once
@@ -52,6 +52,7 @@ class Account:
         self.progress: Progress | None = None  # Of the epoch that a state would describe.
         self._interrupted: Progress | None = None  # An epoch that was running when that one took over.
         self.loaded: LoadedState | None = None  # A resumed stream's, for the epochs without workers.
+        self.loaded_sampler: LoadedState | None = None
         self.resumption: State | None = None  # Loaded, for the next iterator.
         self.losses = Losses()
         self.samples = self.replaced = 0

@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 from potluck.client.store import PoolStore, Ticket
 from potluck.loader.failures import Skips, shown
 from potluck.loader.generators import capture, restore
+from potluck.loader.loaded_states import NOTHING, LoadedState
 from potluck.loader.marks import Mark, Trail
 from potluck.loader.own_states import is_stateful
 from potluck.loader.rescue import Rescue, item_at
@@ -21,7 +22,6 @@ from potluck.loader.seeding import Seeds, seed_all, seed_torch
 from potluck.loader.slates import WHOLE
 from potluck.loader.spares import Spares
 from potluck.loader.stacking import Stacker
-from potluck.loader.stream_states import LoadedState
 from potluck.loader.subsets import unwrapped, within
 from potluck.loader.timing import Clock
 from potluck.protocol.messages import Report
@@ -34,7 +34,6 @@ from potluck.steps.tally import Tally
 
 _SURVEY_S = 0.5
 _MOST_SIGHTINGS = 256
-_NOTHING = object()
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ class Fetcher:
         if self.trail.dataset is None:
             own.pop("dataset", None)
         if "dataset" in own and self._recipe.is_stream:
-            self.loaded = LoadedState(self._dataset, own["dataset"], is_mid_epoch=mark.fetches > 0)
+            self.loaded = LoadedState(self._dataset, own["dataset"], mark.fetches > 0, self.loaded)
             self._may_be_spent, self._may_refuse = not mark.fetches, mark.is_optional
         elif "dataset" in own:
             self._dataset.load_state_dict(own["dataset"])
@@ -338,15 +337,15 @@ class Fetcher:
         self._is_unread = self._may_be_spent = self._may_refuse = False
         generators = capture()
         try:
-            item = next(self._stream, _NOTHING)
+            item = next(self._stream, NOTHING)
         except Exception as error:
             if not may_refuse:
                 raise
             self._note_refusal(error)  # It may look at its state only once it is read.
         else:
-            if loaded.rewind_if_stuck(item is _NOTHING):
+            if loaded.rewind_if_stuck(item is NOTHING):
                 restore(generators)
-            elif item is not _NOTHING:
+            elif item is not NOTHING:
                 return item
             elif not may_be_spent:  # A state from between two epochs may say "all done" of the last one.
                 raise StopIteration

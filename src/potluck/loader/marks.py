@@ -10,8 +10,8 @@ import msgspec
 from msgspec.structs import replace
 
 from potluck.loader.generators import Generators, Watcher, capture, restore
+from potluck.loader.loaded_states import has_usable_state
 from potluck.loader.own_states import SMALL, Snapshot, Snapshots, is_stateful, snapshot
-from potluck.loader.stream_states import has_usable_state
 
 Changes = dict[str, Any]  # Fields of a `Mark`.
 

@@ -49,7 +49,7 @@ class Progress:
     @property
     def is_running(self) -> bool:
         """Whether its iterator may still hand out batches."""
-        iterator = self.iterator and self.iterator()
+        iterator = self.iterator() if self.iterator else None
         return not self.finished and iterator is not None and iterator._progress is self
 
     def issue(self, indices: Any, names: list[int]) -> int:

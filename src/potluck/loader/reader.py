@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import BatchSampler, Sampler
 
 from potluck.loader.generators import capture, restore
+from potluck.loader.loaded_states import NOTHING, LoadedState
 from potluck.loader.lookahead import is_torchs
 from potluck.loader.own_states import Snapshot, Snapshots, is_stateful, snapshot
 from potluck.loader.reorder import sampler_of
@@ -69,10 +70,15 @@ def generators_of(loader: Any) -> list[torch.Generator]:
     return list({id(one): one for one in found if isinstance(one, torch.Generator)}.values())
 
 
-def load_sampler(index_sampler: Any, content: bytes | None) -> dict[str, Any]:
-    states: dict[str, Any] = pickle.loads(content) if content else {}
-    for name, sampler in stateful_samplers(index_sampler).items() if states else ():
-        if name in states:
+def load_sampler(loader: Any, state: State) -> dict[str, Any]:
+    """Give the samplers their own states. Returns all that were saved, with that of the iterator."""
+    states: dict[str, Any] = pickle.loads(state.sampler) if state.sampler else {}
+    account = loader._account
+    for name, sampler in stateful_samplers(loader._index_sampler).items() if states else ():
+        if name == "sampler" and name in states:
+            is_mid_epoch = bool(state.place and state.place.anchor)
+            account.loaded_sampler = LoadedState(sampler, states[name], is_mid_epoch, account.loaded_sampler)
+        elif name in states:
             sampler.load_state_dict(states[name])
     return states
 
@@ -80,7 +86,10 @@ def load_sampler(index_sampler: Any, content: bytes | None) -> dict[str, Any]:
 class _Tap:
     """Stands for a sampler inside torch's `BatchSampler`, which would hide its iterator and its end."""
 
-    def __init__(self, sampler: Any, states: dict[str, Any], may_be_spent: bool) -> None:
+    def __init__(
+        self, sampler: Any, states: dict[str, Any], may_be_spent: bool, loaded: LoadedState | None
+    ) -> None:
+        self._loaded, self._is_unread = loaded, True
         self.sampler, self._states, self._may_be_spent = sampler, states, may_be_spent
         self.iterator: Any = None
         self.ended = False
@@ -96,16 +105,31 @@ class _Tap:
         return is_stateful(self.sampler) or is_stateful(self.iterator)
 
     def next_item(self) -> Any:
-        """A state from between two epochs may say "all done", or "none done" of the next."""
-        again, self._may_be_spent = self._may_be_spent, False
         try:
-            return next(self.iterator)
-        except (StopIteration, IndexError):  # Lightning's wrapper indexes the samples that it has got.
-            if not again:
-                self.ended = True
+            return self._first_item() if self._is_unread else next(self.iterator)
+        except StopIteration:
+            self.ended = True
+            raise
+
+    def _first_item(self) -> Any:
+        """The pass begins again if a loaded state is in its way, as one that says "all done" of the last."""
+        may_be_spent, self._may_be_spent, self._is_unread = self._may_be_spent, False, False
+        try:
+            item = next(self.iterator, NOTHING)
+        except IndexError:  # Lightning's wrapper indexes the samples that it has got.
+            if not may_be_spent:
                 raise
-        self.iterator = iter(self.sampler)
-        return self.next_item()
+            item = NOTHING
+        is_stuck = False
+        if self._loaded:
+            self._loaded.begin_pass()
+            is_stuck = self._loaded.rewind_if_stuck(item is NOTHING)
+        if is_stuck or (item is NOTHING and may_be_spent):
+            self.iterator = iter(self.sampler)
+            return self._first_item()
+        if item is NOTHING:
+            raise StopIteration
+        return item
 
 
 @dataclass
@@ -130,10 +154,11 @@ class Reader:
         self._count, self._started = place.anchor if place else 0, False
         if self._saved.epoch is not None and self._epoch() not in (None, self._saved.epoch):
             self._with_epochs[0].set_epoch(self._saved.epoch)  # A framework may not have set it again.
-        states = load_sampler(source, state.sampler) if state and place else {}
+        states = load_sampler(loader, state) if state and place else {}
         self._tap = None
         if not is_torchs(sampler := sampler_of(source)):
-            self._tap = _Tap(sampler, states, bool(state and state.sampler and not self._count))
+            may_be_spent = bool(state and state.sampler and not self._count)
+            self._tap = _Tap(sampler, states, may_be_spent, loader._account.loaded_sampler)
             source = _around(source, self._tap)
         if self._saved.at_iter:
             restore(self._saved.at_iter, self._generators)

@@ -110,10 +110,11 @@ def load(loader: Any, state: State) -> None:
     Between epochs the generators are set at once, so that a script's seeding for the next one holds.
     """
     account: Account = loader._account
-    if state.place is None:
-        load_sampler(loader._index_sampler, state.sampler)
     if state.dataset and is_stateful(loader.dataset):
         loader.dataset.load_state_dict(pickle.loads(state.dataset)["dataset"])
+    # Within an epoch the iterator loads it, which would be too late to do without a state that it refuses.
+    if state.place is None or state.place.may_restart:
+        load_sampler(loader, state)
     if state.place is None and state.generators:
         restore(state.generators, generators_of(loader))
     account.seed = None

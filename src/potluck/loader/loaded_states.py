@@ -1,4 +1,4 @@
-"""Giving a stream its own state back, for one pass only.
+"""Giving a stream or a sampler its own state back, for one pass only.
 
 Hugging Face's streams keep a loaded state for every later `iter()`, and so do some that are modelled on them.
 """
@@ -10,18 +10,21 @@ from torch.utils.data import IterableDataset
 
 from potluck.loader.own_states import SMALL, is_stateful, snapshot
 
+NOTHING = object()  # In place of the first item of an empty pass.
+
 
 class LoadedState:
-    """A state that a stream has been given, watched until it is clear that later passes start afresh."""
+    """A state that a stream or a sampler has been given, watched to see that later passes start afresh."""
 
-    def __init__(self, dataset: Any, state: Any, is_mid_epoch: bool) -> None:
-        self._dataset, self._is_mid_epoch = dataset, is_mid_epoch
-        self._fresh = snapshot({"dataset": dataset}, SMALL).content
-        self._loaded = pickle.dumps({"dataset": state}) if self._fresh else None
+    def __init__(self, owner: Any, state: Any, is_mid_epoch: bool, earlier: "LoadedState | None") -> None:
+        self._owner, self._is_mid_epoch = owner, is_mid_epoch
+        is_again = earlier is not None and earlier._owner is owner
+        self._fresh: bytes | None = earlier._fresh if earlier and is_again else self._state()
+        self._loaded = pickle.dumps({"owner": state}) if self._fresh else None
         self._first: tuple[bytes | None, bool] | None = None  # After the first pass's first item.
         self.passes = 0
-        dataset.load_state_dict(state)
-        for stream in _hugging_face_streams(dataset) if is_mid_epoch else ():
+        owner.load_state_dict(state)
+        for stream in _hugging_face_streams(owner) if is_mid_epoch else ():
             # It ignores another epoch's state, and a framework may not have set the epoch again.
             if "epoch" in (start := getattr(stream, "_starting_state_dict", None) or {}):
                 stream.set_epoch(start["epoch"])
@@ -35,23 +38,28 @@ class LoadedState:
 
     def unload(self) -> None:
         """Make Hugging Face's streams start from their beginning at the next `iter()`."""
-        for stream in _hugging_face_streams(self._dataset):
+        for stream in _hugging_face_streams(self._owner):
             stream.load_state_dict(None)
 
     def rewind_if_stuck(self, is_empty: bool) -> bool:
         """Call after a pass's first item. True if the pass began at the loaded state and must begin again."""
         self.unload()
-        now = snapshot({"dataset": self._dataset}, SMALL).content, is_empty
+        if not self._fresh or (self.passes > 1 and self._first is None):
+            return False
+        now = self._state(), is_empty
         if self.passes == 1:
             # Every pass may begin alike if the state is from an epoch's start, or if items don't change it.
             self._first = now if is_empty or (self._is_mid_epoch and now[0] != self._loaded) else None
             return False
         first, self._first = self._first, None
-        if now != first or not now[0] or not self._fresh:
+        if now != first or not now[0]:
             return False
-        self._dataset.load_state_dict(pickle.loads(self._fresh)["dataset"])
+        self._owner.load_state_dict(pickle.loads(self._fresh)["owner"])
         self.unload()
         return True
+
+    def _state(self) -> bytes | None:
+        return snapshot({"owner": self._owner}, SMALL).content
 
 
 def has_usable_state(dataset: Any) -> bool:
