@@ -5,7 +5,6 @@ open only until it has been sent.
 """
 
 import functools
-import itertools
 import os
 import weakref
 from collections import deque
@@ -66,9 +65,9 @@ class _Parts:
 
     def __init__(self, mapping: Mapping) -> None:
         self._mapping = mapping
-        self._ends: dict[int, int] = {}  # By start.
-        self._is_partial = self._is_trimmed = False
-        self._steps = 0
+        self._ranges: list[tuple[int, int, weakref.ref[_Part]]] = []
+        self._fork_count = forks.count()
+        self._steps = 0  # Since the first part went out of use.
 
     def lend(self, ranges: Iterable[tuple[int, int]]) -> dict[int, _Part]:
         """A part for each offset. A range that lies within another has the same."""
@@ -76,29 +75,26 @@ class _Parts:
         for offset, size in sorted(ranges, key=lambda span: (span[0], -span[1])):
             if offset + size > end and size:
                 part, end = _Part(), offset + size
-                self._ends[offset] = end
-                release = functools.partial(self._release, offset)
-                weakref.finalize(part, _return_unless_forked, forks.count(), release).atexit = False
+                self._ranges.append((offset, end, weakref.ref(part)))
             parts[offset] = part
         return parts
 
     def step(self) -> bool:
         """Count a training step. Returns whether the script seems to be keeping only some of the parts."""
-        self._steps += self._is_partial
+        self._steps += any(part() is None for _, _, part in self._ranges)
         return self._steps >= _PARTLY_KEPT_STEPS
 
     def trim(self) -> None:
         """Free the unused ranges, now and as they come. The buffer must never be filled again."""
-        self._is_trimmed = True
-        if used := sorted(self._ends.copy().items()):
-            edges = [0, *itertools.chain.from_iterable(used), len(self._mapping.view)]
-            for start, end in zip(edges[::2], edges[1::2], strict=True):
-                self._mapping.discard(start, end)
-
-    def _release(self, start: int) -> None:
-        end, self._is_partial = self._ends.pop(start), True
-        if self._is_trimmed:
-            self._mapping.discard(start, end)
+        used = [(start, end, part) for start, end, ref in self._ranges if (part := ref())]
+        if not used or forks.count() != self._fork_count:  # A child may be reading any of them.
+            return
+        unused_from = 0
+        for start, end, part in used:
+            self._mapping.discard(unused_from, start)
+            discard, unused_from = functools.partial(self._mapping.discard, start, end), end
+            weakref.finalize(part, _return_unless_forked, self._fork_count, discard).atexit = False
+        self._mapping.discard(unused_from, len(self._mapping.view))
 
 
 class News(NamedTuple):
