@@ -42,8 +42,9 @@ class _Loading:
 
     def run(self) -> str | None:
         if (store := self._fetch.store) is None:
-            content = self._read(None)
-            return _UNREADABLE if content is None else self._decode(content, None)
+            if (content := self._read(None)) is not None:
+                self._decode(content, None)
+            return _UNREADABLE if content is None else None
         recipe, (file, name) = formats.recipe(self._image, self._form), self._identify()
         if file and name and (note := cache.get(Lookup(store, self._fetch.tally, name, None), FileNote.of)):
             name = None  # There is one note for a file, even if this job decodes it in another way.
@@ -65,7 +66,7 @@ class _Loading:
             if not put_off():  # Whoever held the claim may have published a later node instead.
                 self._decode(content, entry if poolable else None)
 
-        if not (store.plan.look_up and (cache.get(entry, use, keep_pin=True) or put_off())):
+        if not (bool(store.plan.look_up) and (cache.get(entry, use, keep_pin=True) or put_off())):
             cache.get_or_compute(entry, use, decode, keep_pin=True)
         return None
 
