@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import socket
 import sys
 
 import pytest
@@ -45,9 +46,9 @@ def test_other_cases(tmp_path):
     finished(sys.executable, PROGRAMS / "resume_cases.py", tmp_path, cwd=tmp_path, POTLUCK_SHARE="none")
 
 
-def test_gathering_takes_large_states_and_does_not_wait_for_ever(tmp_path, monkeypatch):
+def test_gathering_takes_large_states_and_does_not_wait_for_ever(monkeypatch):
     def as_rank(rank):
-        dist.init_process_group("gloo", f"file://{tmp_path}/ranks", rank=rank, world_size=2)
+        dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
         gathered = ranks.gather_on_first(contents[rank], "both", rank, 2)
         if rank == 0:
             assert gathered == contents
@@ -55,7 +56,9 @@ def test_gathering_takes_large_states_and_does_not_wait_for_ever(tmp_path, monke
             assert ranks.gather_on_first(b"a", "alone", 0, 2) == [b"a", None]
         dist.barrier()
 
-    contents = [b"a", b"bcd" * (1 << 20)]
+    contents = [b"a", b"bcd" * (3 << 20)]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     processes = [multiprocessing.get_context("fork").Process(target=as_rank, args=(r,)) for r in range(2)]
     for process in processes:

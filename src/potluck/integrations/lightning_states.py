@@ -264,8 +264,6 @@ def _prepare(loop: Any, has_iterator: bool = False) -> None:
     loaders = _loaders(loop)
     if any(map(_wants_state, loaders)):
         vars(loop._combined_loader).setdefault("_potluck_before", {})
-    if (generators := vars(loop).pop("_potluck_reload", None)) and loop.is_resuming:
-        restore(generators)  # The first iterator has drawn from them, and is now replaced unread.
     if (saved := vars(loop).pop("_potluck_saved", None)) is None:
         return
     entries = _released_entries(loop, loaders) | _saved_entries(loop, loaders, saved)
@@ -330,7 +328,6 @@ def _resume(loop: Any, loader: Any, entry: Any, later: list[Callable[[], None]])
     state = _for_pass(resume.fitted(loader, from_dict(entry["state"])), first, loader)
     if first is not _FirstPass.REST and loop.trainer.reload_dataloaders_every_n_epochs:
         _check_no_own_place(state, "Lightning reloads the loader, which would miss its own state")
-        vars(loop)["_potluck_reload"] = state.generators
     if first is _FirstPass.NONE:
         later.append(functools.partial(_end_first_pass, loop, loader, state))
     else:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -89,7 +89,7 @@ class _Tap:
     def __init__(
         self, sampler: Any, states: dict[str, Any], may_be_spent: bool, loaded: LoadedState | None
     ) -> None:
-        self._loaded, self._is_unread = loaded, True
+        self._loaded = loaded
         self.sampler, self._states, self._may_be_spent = sampler, states, may_be_spent
         self.iterator: Any = None
         self.ended = False
@@ -98,22 +98,23 @@ class _Tap:
         self.iterator = iter(self.sampler)
         if "iterator" in self._states and is_stateful(self.iterator):
             self.iterator.load_state_dict(self._states["iterator"])
-        return _Items(self) if self.has_state or self._may_be_spent else self.iterator
+        is_watched = self.has_state or self._may_be_spent
+        return itertools.chain.from_iterable(self._parts()) if is_watched else self.iterator
 
     @property
     def has_state(self) -> bool:
         return is_stateful(self.sampler) or is_stateful(self.iterator)
 
-    def next_item(self) -> Any:
-        try:
-            return self._first_item() if self._is_unread else next(self.iterator)
-        except StopIteration:
-            self.ended = True
-            raise
+    def _parts(self) -> Iterator[Iterable[Any]]:
+        """The first item, and then the rest, which so costs no Python call for each index."""
+        if (first := self._first_item()) is not NOTHING:
+            yield [first]
+            yield self.iterator
+        self.ended = True
 
     def _first_item(self) -> Any:
         """The pass begins again if a loaded state is in its way, as one that says "all done" of the last."""
-        may_be_spent, self._may_be_spent, self._is_unread = self._may_be_spent, False, False
+        may_be_spent, self._may_be_spent = self._may_be_spent, False
         try:
             item = next(self.iterator, NOTHING)
         except IndexError:  # Lightning's wrapper indexes the samples that it has got.
@@ -127,20 +128,7 @@ class _Tap:
         if is_stuck or (item is NOTHING and may_be_spent):
             self.iterator = iter(self.sampler)
             return self._first_item()
-        if item is NOTHING:
-            raise StopIteration
         return item
-
-
-@dataclass
-class _Items:
-    tap: _Tap
-
-    def __iter__(self) -> "_Items":
-        return self
-
-    def __next__(self) -> Any:
-        return self.tap.next_item()
 
 
 class Reader:

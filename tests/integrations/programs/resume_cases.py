@@ -19,6 +19,7 @@ from resumers import (
     BATCHES,
     CHECKPOINTS,
     EPOCHS,
+    QUIET,
     SIZE,
     Module,
     Rows,
@@ -39,6 +40,7 @@ from tests.support.heap import make_forks_cheap
 from tests.support.programs import run_checks
 
 LENGTH = BATCHES * SIZE
+RELEASED = ROOT / "tests" / "integrations" / "checkpoints-v1"
 
 
 def new_folder():
@@ -158,6 +160,56 @@ def check_limited_epochs_and_peeks():
 
     assert_exact(lambda cls: shuffled(cls, 2 * LENGTH), limit_train_batches=BATCHES)
     assert_exact(shuffled, module=Peeking)
+
+
+def check_a_resumed_run_can_be_resumed():
+    for build in (lambda: shuffled(DataLoader), lambda: DataLoader(stream(), SIZE)):
+        whole = with_lightning(build, folder := new_folder())
+        for earlier, steps in (("first", 3), ("middle", 7), ("last", 10)):
+            trainer = lightning.Trainer(max_steps=steps, enable_checkpointing=False, **QUIET)
+            trainer.fit(Module(), build(), ckpt_path=folder / earlier)
+            trainer.save_checkpoint(folder / "again")
+            assert resumed(build, folder, "again", max_epochs=-1, max_steps=12) == (whole[steps:], []), steps
+
+
+def check_loaders_that_are_reloaded():
+    class Reloading(Module):
+        def train_dataloader(self):
+            return shuffled(DataLoader, num_workers=1)
+
+    assert_exact(lambda _: None, module=Reloading, reload_dataloaders_every_n_epochs=1)
+    assert_as_torch(lambda cls: cls(Sized(), SIZE), "reloads", "last", reload_dataloaders_every_n_epochs=1)
+
+
+def check_samplers_with_a_state_inside_lightnings_wrapper():
+    class Resumable(Epochs):
+        """It goes on from a loaded state once."""
+
+        given = start = 0
+
+        def __iter__(self):
+            self.given, self.start = self.start, 0
+            for index in list(super().__iter__())[self.given :]:
+                self.given += 1
+                yield index
+
+        def state_dict(self):
+            return {"given": self.given}
+
+        def load_state_dict(self, state):
+            self.start = state["given"]
+
+    class Refusing(Resumable):
+        def load_state_dict(self, state):
+            raise KeyError("given")
+
+    def seeded():
+        return torch.utils.data.RandomSampler(Rows(), generator=torch.Generator().manual_seed(1))
+
+    wrapper = lightning.fabric.utilities.distributed.DistributedSamplerWrapper
+    for sampler in (Resumable, lambda: wrapper(Resumable(), 1, 0), lambda: wrapper(seeded(), 1, 0)):
+        assert_exact(lambda cls, sampler=sampler: cls(Rows(), SIZE, sampler=sampler()))
+    assert_as_torch(lambda cls: cls(Rows(), SIZE, sampler=Refusing()), "can't be used")
 
 
 def check_a_run_that_stopped_in_mid_epoch():
@@ -297,12 +349,13 @@ def assert_released_checkpoints_resume(cls):
         build = functools.partial(shuffled, cls, num_workers=workers)
         whole = with_lightning(build, new_folder())
         for name in ("middle", "last"):
-            found = resumed(build, ROOT / "tests" / "integrations" / "checkpoints-v1", f"{kind}-{name}.ckpt")
+            found = resumed(build, RELEASED, f"{kind}-{name}.ckpt")
             assert found == (whole[CHECKPOINTS[name] :], []), (kind, name)
 
 
 def check_released_checkpoints():
     assert_released_checkpoints_resume(DataLoader)
+    assert len(resumed(lambda: shuffled(TorchLoader), RELEASED, "run-middle.ckpt")[0]) == 6
 
 
 def check_a_lightning_with_other_private_names():

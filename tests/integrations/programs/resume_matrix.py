@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import socket
 import sys
+import threading
 import warnings
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from torch.utils.data import DataLoader as TorchLoader
 import potluck
 from potluck.loader.iterator import BaseIterator
 from tests.support.heap import make_forks_cheap
+from tests.support.processes import wait_until
 
 WORKERS = {"0": {}, "2": {"num_workers": 2}, "persistent": {"num_workers": 2, "persistent_workers": True}}
 RUNS = {
@@ -97,11 +99,23 @@ def check(folder, framework, data, workers, names):
         assert ours == theirs
 
 
+def other_threads_sleep():
+    tasks = [
+        task for task in Path("/proc/self/task").iterdir() if int(task.name) != threading.get_native_id()
+    ]
+    try:
+        return not any(") R " in (task / "stat").read_text() for task in tasks)
+    except OSError:  # One has just ended.
+        return False
+
+
 def as_rank(rank, ranks, port, folder, framework, *case):
     if ranks > 1:
         numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
         os.environ.update({name: str(number) for name, number in numbers.items()})
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        # Before Python 3.12, a child hangs if it is forked while a thread of gloo's enters Python.
+        os.register_at_fork(before=lambda: wait_until(other_threads_sleep, "gloo is idle"))
         dist.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=ranks)
     check(folder, framework, *case)
     if ranks > 1:
