@@ -13,6 +13,12 @@ from tests.support.processes import in_a_fork
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    """Dynamo would start CUDA, which these forks of the test process can't."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
 def recipe():
     return v2.Compose([v2.RandomCrop(32), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
 

@@ -169,7 +169,7 @@ def test_a_file_that_changes_between_opening_and_loading_misleads_nobody(same_th
     path, store = write_photo(tmp_path / "folder", 0), HarshStore()
     with fetching(store), Image.open(path) as image, contextlib.suppress(OSError):
         current.fetch.skips_headers = True
-        path.write_bytes(version(1, (260, 200)))
+        path.write_bytes(version(1, (200, 160)))  # A larger one makes Pillow 12 overrun its own memory.
         image.load()
     same_through(store, READERS["ImageFolder"](path), epochs=2)
 

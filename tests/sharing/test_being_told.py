@@ -53,8 +53,8 @@ def test_explain_says_why_the_order_was_kept_and_shows_names_as_plain_text(root,
     loader = loader_of(numbered_folder(root, augmentation(step)), 0, sampler=sampler)
     side_by_side([loader])
     text = loader.explain()
-    assert "The order is the sampler's, because Odd?[2J?name is not a plain shuffle." in text
-    assert row(text, "Odd?[2J?name")
+    assert r"The order is the sampler's, because Odd\x1b[2J\nname is not a plain shuffle." in text
+    assert row(text, r"Odd\x1b[2J\nname")
     assert "\x1b" not in text
 
 
