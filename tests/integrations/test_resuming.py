@@ -52,8 +52,20 @@ def test_gathering_takes_large_states_and_does_not_wait_for_ever(monkeypatch):
         gathered = ranks.gather_on_first(contents[rank], "both", rank, 2)
         if rank == 0:
             assert gathered == contents
-            ranks._PATIENCE /= 100
+            ranks._PATIENCE_S /= 100
             assert ranks.gather_on_first(b"a", "alone", 0, 2) == [b"a", None]
+            assert ranks.gather_on_first(b"a", "both", 0, 2) == [b"a", None]
+        dist.barrier()
+        store = dist.distributed_c10d._get_default_store()
+        if rank:
+            keys = store.num_keys()
+            for moment in ("one", "two", "three"):
+                ranks.gather_on_first(moment.encode(), moment, 1, 2)
+            assert store.num_keys() == keys
+        dist.barrier()
+        if rank == 0:
+            assert ranks.gather_on_first(b"a", "two", 0, 2) == [b"a", None]
+            assert ranks.gather_on_first(b"a", "three", 0, 2) == [b"a", b"three"]
         dist.barrier()
 
     contents = [b"a", b"bcd" * (3 << 20)]

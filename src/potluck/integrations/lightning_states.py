@@ -12,7 +12,7 @@ import io
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -41,6 +41,15 @@ class _FirstPass(enum.Enum):
     REST = "goes on with the interrupted epoch"
     NEXT = "runs the next epoch"
     NONE = "only ends the interrupted epoch, and then makes another iterator"
+
+
+class _Plan(NamedTuple):
+    """How one loader goes on."""
+
+    number: int
+    first: _FirstPass
+    state: State
+    entry: dict[str, Any]
 
 
 class _InexactError(Exception):
@@ -132,7 +141,15 @@ def _among(loader: Any, loaders: list[Any]) -> bool:
 def _next_batch(combined: Any, original: Callable[[], Any]) -> Any:
     if (before := vars(combined).get("_potluck_before")) is not None:
         _note_streams(combined, before)
-    return original()
+    # It stays set after an exception in the dataset, and a signal's handler may find it set.
+    vars(combined)["_potluck_is_loading"] = True
+    try:
+        batch = original()
+    except StopIteration:
+        del vars(combined)["_potluck_is_loading"]
+        raise
+    del vars(combined)["_potluck_is_loading"]
+    return batch
 
 
 @_or_as_torch
@@ -206,6 +223,10 @@ def _entry(loop: Any, number: int) -> bytes:
     """A loader's state, as bytes so that no object in it can keep the checkpoint from loading."""
     combined, fetcher, batches = loop._combined_loader, loop._data_fetcher, loop.epoch_loop.batch_progress
     loader, generators = combined.flattened[number], None
+    if sum(loader is other for other in combined.flattened) > 1:
+        raise _InexactError("the same loader is given twice")
+    if "_potluck_is_loading" in vars(combined):
+        raise _InexactError("the checkpoint was written while a batch was being loaded")
     if batches.is_last_batch:
         state = _epoch_end_state(loader)
     elif fetcher and batches.current.ready and fetcher.fetched - _ahead(fetcher) != batches.current.ready:
@@ -218,6 +239,8 @@ def _entry(loop: Any, number: int) -> bytes:
     else:
         state = _mid_epoch_state(combined, number)
     entry = {"state": to_dict(state), "batches": length_of(loader), "generators": generators}
+    if consumed := getattr(combined._iterator, "_consumed", None):
+        entry["has_cycled"] = consumed[number]
     torch.save(entry, file := io.BytesIO())
     return file.getvalue()
 
@@ -266,15 +289,39 @@ def _prepare(loop: Any, has_iterator: bool = False) -> None:
         vars(loop._combined_loader).setdefault("_potluck_before", {})
     if (saved := vars(loop).pop("_potluck_saved", None)) is None:
         return
-    entries = _released_entries(loop, loaders) | _saved_entries(loop, loaders, saved)
-    later: list[Callable[[], None]] = vars(loop).setdefault("_potluck_later", [])
-    for number, loader in enumerate(loaders):
-        if number in entries:
-            _resume(loop, loader, entries[number], later)
-        elif _wants_state(loader) and loop.restarting and not loop.epoch_loop.batch_progress.is_last_batch:
-            _say_as_torch("the checkpoint has no state for it")
+    plans: list[_Plan] = []
+    reason = None
+    try:
+        plans = _plans(loop, loaders, saved)
+    except Exception as error:
+        reason = _reason(error)
+    # Ranks that went on from different places would have epochs of different lengths, and hang.
+    if _KEY in saved and any(
+        issubclass(type(it), DataLoader) and not adoption.is_adopted(it) for it in loaders
+    ):
+        is_agreed = loop.trainer.strategy.reduce_boolean_decision(reason is None, all=True)
+        reason = reason or (None if is_agreed else "another rank can't go on exactly")
+    if reason:
+        raise _InexactError(reason)
+    for plan in plans:
+        _resume(loop, loaders[plan.number], plan)
     if has_iterator and any(_is_active(it) and it._account.resumption for it in loaders):
         iter(loop._data_fetcher)
+
+
+def _plans(loop: Any, loaders: list[Any], saved: dict[str, Any]) -> list[_Plan]:
+    """A plan for each loader that has a state. Raises if one of them can't go on exactly."""
+    entries = _released_entries(loop, loaders) | _saved_entries(loop, loaders, saved)
+    plans = [_plan(loop, loaders[number], number, entry) for number, entry in entries.items()]
+    if loop.restarting and not loop.epoch_loop.batch_progress.is_last_batch:
+        others = [loader for number, loader in enumerate(loaders) if number not in entries]
+        if any(map(_wants_state, others)):
+            raise _InexactError("the checkpoint has no state for it")
+        if plans and others and None in map(length_of, loaders):  # Then the loaders' ends decide the epoch's.
+            raise _InexactError(
+                "it is combined with a loader that has no state, in an epoch of unknown length"
+            )
+    return plans
 
 
 def _saved_entries(loop: Any, loaders: list[Any], saved: dict[str, Any]) -> dict[int, Any]:
@@ -282,14 +329,12 @@ def _saved_entries(loop: Any, loaders: list[Any], saved: dict[str, Any]) -> dict
     if not numbers or _KEY not in saved:
         return {}
     ranks, trainer = saved[_KEY], loop.trainer
-    if len(ranks) != trainer.world_size or not all(ranks):
+    if len(ranks) != trainer.world_size or not ranks[trainer.global_rank]:
         have = sum(map(bool, ranks))
-        return dict.fromkeys(
-            numbers, f"the checkpoint has {have} ranks' states for {trainer.world_size} ranks"
-        )
+        raise _InexactError(f"the checkpoint has {have} ranks' states for {trainer.world_size} ranks")
     entries = msgspec.msgpack.decode(ranks[trainer.global_rank])
     if len(entries) != len(loaders):
-        return dict.fromkeys(numbers, f"the checkpoint is of {len(entries)} loaders, not {len(loaders)}")
+        raise _InexactError(f"the checkpoint is of {len(entries)} loaders, not {len(loaders)}")
     return {number: entries[number] for number in numbers if entries[number]}
 
 
@@ -316,8 +361,7 @@ def _released_entries(loop: Any, loaders: list[Any]) -> dict[int, Any]:
     }
 
 
-@_or_as_torch
-def _resume(loop: Any, loader: Any, entry: Any, later: list[Callable[[], None]]) -> None:
+def _plan(loop: Any, loader: Any, number: int, entry: Any) -> _Plan:
     if isinstance(entry, str):
         raise _InexactError(entry)
     if isinstance(entry, bytes):
@@ -328,6 +372,13 @@ def _resume(loop: Any, loader: Any, entry: Any, later: list[Callable[[], None]])
     state = _for_pass(resume.fitted(loader, from_dict(entry["state"])), first, loader)
     if first is not _FirstPass.REST and loop.trainer.reload_dataloaders_every_n_epochs:
         _check_no_own_place(state, "Lightning reloads the loader, which would miss its own state")
+    return _Plan(number, first, state, entry)
+
+
+@_or_as_torch
+def _resume(loop: Any, loader: Any, plan: _Plan) -> None:
+    number, first, state, entry = plan
+    later: list[Callable[[], None]] = vars(loop).setdefault("_potluck_later", [])
     if first is _FirstPass.NONE:
         later.append(functools.partial(_end_first_pass, loop, loader, state))
     else:
@@ -337,6 +388,14 @@ def _resume(loop: Any, loader: Any, entry: Any, later: list[Callable[[], None]])
         _set_epoch(loop, loader)
     if first is _FirstPass.REST and (generators := entry.get("generators")):
         later.append(functools.partial(restore, msgspec.msgpack.decode(generators, type=Generators)))
+    if first is _FirstPass.REST and entry.get("has_cycled"):
+        later.append(functools.partial(_mark_cycled, loop._combined_loader, number))
+
+
+@_or_as_torch
+def _mark_cycled(combined: Any, number: int) -> None:
+    """In Lightning's `max_size_cycle` mode, an epoch is over once each loader has reached its end."""
+    combined._iterator._consumed[number] = True
 
 
 def _first_pass(loop: Any, loader: Any) -> _FirstPass:

@@ -1,5 +1,6 @@
 """Lightning's resumes beyond the matrix: other moments, limits, samplers, streams and versions."""
 
+import contextlib
 import functools
 import logging
 import random
@@ -327,11 +328,48 @@ def check_a_subclass_that_adds_to_the_state():
     assert Counting.loaded == [7, 7]
 
 
-def check_several_loaders():
-    class Summing(Module):
-        def training_step(self, batch):
-            return super().training_step({key: torch.cat([part[key] for part in batch]) for key in batch[0]})
+def check_a_checkpoint_after_an_exception_in_the_dataset():
+    class Failing(Rows):
+        def __getitem__(self, index):
+            if index == 5:
+                raise OSError
+            return super().__getitem__(index)
 
+    class OnException(Saver):
+        def on_exception(self, trainer, *_):
+            trainer.save_checkpoint(self.folder / "failed")
+
+    runs = []
+    for cls in (TorchLoader, DataLoader):
+        folder = new_folder()
+        with contextlib.suppress(OSError):
+            with_lightning(functools.partial(cls, Failing(), SIZE), folder, saver=OnException)
+        runs.append(resumed(functools.partial(cls, Rows(), SIZE), folder, "failed"))
+    (theirs, _), (ours, [said]) = runs
+    assert ours == theirs
+    assert "being loaded" in said
+
+
+class Summing(Module):
+    def training_step(self, batch):
+        return super().training_step({key: torch.cat([part[key] for part in batch]) for key in batch[0]})
+
+
+def check_combined_streams():
+    def shortest(*loaders):
+        return lightning.pytorch.utilities.CombinedLoader(list(loaders), "min_size")
+
+    # The shorter one is in its second pass at the checkpoint, and must not be read to its end again.
+    assert_exact(lambda cls: [cls(stream(16), SIZE), cls(stream(10), SIZE)], ["middle"], module=Summing)
+    for build, why in (
+        (lambda cls: shortest(cls(Plain(), SIZE), cls(Sticky(), SIZE)), "read again"),
+        (lambda cls: shortest(TorchLoader(Plain(), SIZE), cls(Sticky(), SIZE)), "combined"),
+        (lambda cls: [shuffled(cls)] * 2, "twice"),
+    ):
+        assert_as_torch(build, why, module=Summing)
+
+
+def check_several_loaders():
     assert_exact(lambda cls: [shuffled(cls), shuffled(cls, 6)], module=Summing)
 
     def beside_torchdata(cls):

@@ -14,6 +14,7 @@ import threading
 import warnings
 from pathlib import Path
 
+import msgspec
 import resumers
 import torch
 import torch.distributed as dist
@@ -86,6 +87,12 @@ def check(folder, framework, data, workers, names):
     if framework == "lightning":
         assert {name: run(TorchLoader, "explicit", name) for name in names} == torchs
         assert {name: run(potluck.DataLoader, "torch", name) for name in names} == torchs
+    if framework == "lightning" and rank_and_ranks()[1] > 1 and "middle" in names:
+        for spoiled in (None, msgspec.msgpack.encode(["its state was not saved"])):
+            checkpoint = torch.load(folder / "explicit" / "middle")
+            checkpoint["loops"]["fit_loop"]["state_dict"]["potluck"][1] = spoiled
+            torch.save(checkpoint, folder / "explicit" / (name := f"spoiled-{rank_and_ranks()[0]}"))
+            assert run(potluck.DataLoader, "explicit", name) == torchs["middle"]
     potluck.install()
     is_installed = True
     with notices() as said:
