@@ -18,7 +18,7 @@ from torchvision import io as vision
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
-from potluck import shared
+from potluck import DataLoader, shared
 from potluck.machine import filesystems
 from potluck.seams.fetch import current
 from potluck.seams.marked import calls, paths
@@ -110,6 +110,27 @@ def age(path):
     while clock.touch() or clock.stat().st_ctime_ns <= path.stat().st_ctime_ns:
         pass
     clock.unlink()
+
+
+def test_a_large_file_that_changes_between_being_hashed_and_being_read(same_through, monkeypatch):
+    def hash_then_change(file):
+        digest = hash_in_chunks(file)
+        while pending:
+            write_photo(root, pending.pop())
+        return digest
+
+    hash_in_chunks, store, pending = files.File._digest_in_chunks, HarshStore(), []
+    monkeypatch.setattr(files, "_CHUNK", 10_000)
+    monkeypatch.setattr(files.File, "_digest_in_chunks", hash_then_change)
+    with folder_on("tmpfs", None) as root:
+        dataset = READERS["ImageFolder"](write_photo(root, 2))
+        same_through(store, dataset)
+        write_photo(root, 0)
+        pending.append(1)
+        assert len(list(DataLoader(dataset))) == 1
+        assert not pending
+        write_photo(root, 0)
+        assert same_through(store, dataset, epochs=2).reused >= 1
 
 
 def test_pages_that_may_not_be_counted_are_written_back(read, tmp_path, monkeypatch):

@@ -65,11 +65,12 @@ class File:
         return digest
 
     def read(self) -> bytes:
-        """The content. It is read once, and from then on `digest` is the hash of these very bytes."""
+        """The content. It is read once, and `digest`, whether before or after, is the hash of these bytes."""
         if self._content is None:
             content = os.pread(self._fd, self.size + 1, 0)  # A cached status may understate the size.
-            self._check_unchanged(len(content) == self.size)
-            self._content, self._digest = content, None
+            as_hashed = self._digest is None or self._digest == xxhash.xxh3_128_digest(content)
+            self._check_unchanged(as_hashed and len(content) == self.size)
+            self._content = content
         return self._content
 
     def later_reader(self) -> Callable[[], bytes]:
