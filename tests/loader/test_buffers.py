@@ -193,6 +193,45 @@ def test_parts_of_batches_that_are_kept_for_any_time_never_change(persistent):
         kept = [entry for entry in kept if chance.random() < 0.6]
 
 
+def test_a_part_never_changes_whatever_keeps_it():
+    def sent(part):
+        ours, theirs = multiprocessing.Pipe()
+        ours.send(part)
+        return theirs.recv()
+
+    keepers = [
+        lambda part: part[100:],
+        lambda part: part.numpy()[::2],
+        lambda part: memoryview(part.numpy()),
+        lambda part: part.detach(),
+        lambda part: torch.empty(0).set_(part.untyped_storage()),
+        lambda part: torch.from_dlpack(part),
+        lambda part: (part.numpy(), part.share_memory_())[0],
+        sent,
+    ]
+    dataset = Made(lambda index: torch.full((20_000,), index + 1.0), 160)
+    loader = potluck.DataLoader(dataset, 4, num_workers=2, collate_fn=list, persistent_workers=True)
+    kept = []
+    for keep, batch in zip(itertools.cycle(keepers), itertools.chain(loader, loader)):
+        assert buffer_of(batch[1]) == buffer_of(batch[2]) is not None
+        kept.append((float(batch[1][0]), keep(batch[1])))
+    del loader, batch
+    assert [value for value, _ in kept] == [*range(2, 160, 4)] * 2
+    assert all((np.asarray(part) == value).all() for value, part in kept)
+
+
+def test_buffers_with_a_long_pickle_are_reused_though_their_batches_wait():
+    def late(batches):
+        waiting = []
+        for batch in batches:
+            waiting.append(batch)
+            if len(waiting) > 4:
+                yield waiting.pop(0)[0]
+
+    dataset = Made(lambda index: (torch.full((20_000,), 1.0), "x" * 100_000), 90)
+    assert_rest_reuses_buffers(late(potluck.DataLoader(dataset, None, num_workers=1)))
+
+
 def test_a_part_that_a_forked_child_holds_never_changes():
     context = multiprocessing.get_context("fork")
     batches, finished = iter(numbered(batch_size=2, collate_fn=list)), context.Event()

@@ -63,8 +63,9 @@ class _Parts:
     A script that keeps one of them, such as a mask, must not thereby keep the others.
     """
 
-    def __init__(self, mapping: Mapping) -> None:
-        self._mapping = mapping
+    def __init__(self, mapping: Mapping, pickle_at: int | None) -> None:
+        """A pickle at that offset goes out of use at once, which says nothing about the script."""
+        self._mapping, self._pickle_at = mapping, pickle_at
         self._ranges: list[tuple[int, int, weakref.ref[_Part]]] = []
         self._fork_count = forks.count()
         self._steps = 0  # Since the first part went out of use.
@@ -81,7 +82,7 @@ class _Parts:
 
     def step(self) -> bool:
         """Count a training step. Returns whether the script seems to be keeping only some of the parts."""
-        self._steps += any(part() is None for _, _, part in self._ranges)
+        self._steps += any(part() is None for start, _, part in self._ranges if start != self._pickle_at)
         return self._steps >= _PARTLY_KEPT_STEPS
 
     def trim(self) -> None:
@@ -232,7 +233,12 @@ class Shelf:
         forks.disown_in_children(self)
 
     def borrow(
-        self, places: list[Place], mixed: int | None, news: News, files: list[forks.Descriptor]
+        self,
+        places: list[Place],
+        mixed: int | None,
+        pickled: Place | None,
+        news: News,
+        files: list[forks.Descriptor],
     ) -> list[torch.UntypedStorage]:
         """The storages of a batch. `mixed` is the buffer, if any, into which several have been copied."""
         for number, file in zip(news.added, files, strict=True):
@@ -242,7 +248,7 @@ class Shelf:
             mapping, ranges = self._mappings[number], None
             loans[number] = Loan(mapping, functools.partial(self._returned.append, number))
             if number == mixed:
-                ranges = _Parts(mapping)
+                ranges = _Parts(mapping, pickled.offset if pickled and pickled.buffer == mixed else None)
                 parts = ranges.lend((offset, size) for buffer, offset, size in places if buffer == mixed)
             self._lent[number] = ranges
         storages = [loans[n].storage(at, size, parts[at] if n == mixed else None) for n, at, size in places]

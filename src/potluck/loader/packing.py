@@ -213,16 +213,18 @@ class _Unpacker(pickle.Unpickler):
 
 
 def unpack(parcel: Parcel, files: list[Descriptor], shelf: Shelf) -> Any:
-    places = [*parcel.places, parcel.pickled] if isinstance(parcel.pickled, Place) else parcel.places
+    placed = parcel.pickled if isinstance(parcel.pickled, Place) else None
+    places = [*parcel.places, placed] if placed else parcel.places
     if isinstance(parcel.mixed, bytearray):
         content = memoryview(parcel.mixed)
-        lent = iter(shelf.borrow([p for p in places if p.buffer != _IN_PARCEL], None, parcel.news, files))
+        in_buffers = [place for place in places if place.buffer != _IN_PARCEL]
+        lent = iter(shelf.borrow(in_buffers, None, placed, parcel.news, files))
         storages = [
             _own_storage(content[offset : offset + size]) if buffer == _IN_PARCEL else next(lent)
             for buffer, offset, size in places
         ]
     else:
-        storages = shelf.borrow(places, parcel.mixed, parcel.news, files)
+        storages = shelf.borrow(places, parcel.mixed, placed, parcel.news, files)
     pickled = parcel.pickled
     if isinstance(pickled, Place):
         pickled = bytes(_bytes_of(storages[-1]))
