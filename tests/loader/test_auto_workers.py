@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from potluck.loader import steering, template
+from potluck.loader import gauges, steering, template
 from potluck.loader.host import this_machine
 from potluck.machine.cgroups import Room
 from potluck.machine.memory import private_memory
@@ -227,6 +227,22 @@ def grow_within_a_limit():
     samples = read_until(iter(tuned(Inheriting())), has_recycled, "far more than the limit has been copied")
     assert 50 * MB < max(peaks) < limit, peaks
     assert [sample["index"] for sample in samples] == list(range(len(samples)))
+
+
+def copy_pages_and_weigh():
+    gauges._WORK_PER_WEIGHING = gauges._MOST_WORK_PER_WEIGHING = 1e9
+    pages, scales = Inheriting().pages, gauges.Scales()
+    if not (child := os.fork()):
+        errors = []
+        for page in pages[:50]:
+            page[:] = 2
+            errors.append(abs(scales.private() - private_memory(os.getpid())))
+        os._exit(min(max(errors) // MB, 255))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) < 16
+
+
+def test_copied_pages_count_without_waiting_for_the_next_exact_reading():
+    run_script("from tests.loader.test_auto_workers import copy_pages_and_weigh; copy_pages_and_weigh()")
 
 
 def test_workers_that_grow_are_recycled_within_a_memory_limit():

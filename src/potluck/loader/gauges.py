@@ -11,6 +11,7 @@ from potluck.tuning.controller_load import Effort
 # Weighing takes a hundredth of the worker's CPU time, and less and less while it finds no copied pages.
 _WORK_PER_WEIGHING, _MOST_WORK_PER_WEIGHING = 100, 800
 _NEWS = 1 << 20
+_FIRST_FAULTS = 8 << 20  # After so many bytes of faults, a second reading shows whether they copy pages.
 
 
 def _page_faults() -> int:
@@ -37,10 +38,14 @@ class Stopwatch:
 
 
 class Scales:
-    """The exact private memory is slow to get. In between, new memory shows at once and copied pages late."""
+    """A worker's private memory, which is slow to get exactly.
+
+    Between two readings, new memory shows at once, and copied pages are estimated from the page faults.
+    """
 
     def __init__(self) -> None:
         self._inherited = self._faults = 0
+        self._copying: float | None = None  # The share of faults that copied a page, once it is known.
         self._due = self._overdue = 0.0
         self._work = _WORK_PER_WEIGHING
 
@@ -48,15 +53,19 @@ class Scales:
         now = time.process_time()
         faults, anonymous = _page_faults(), anonymous_memory()
         # It takes a fault to copy a page. Only the trainer's writes make one private without any.
-        may_have_copied = (faults - self._faults) * mmap.PAGESIZE >= _NEWS
-        if now >= (self._due if may_have_copied else self._overdue):
-            self._weigh(now, anonymous)
-            self._faults = faults
-        return max(1, anonymous - self._inherited)
+        faulted = (faults - self._faults) * mmap.PAGESIZE
+        is_blind = self._copying is None and faulted >= _FIRST_FAULTS
+        if is_blind or now >= (self._due if faulted >= _NEWS else self._overdue):
+            self._weigh(now, anonymous, faulted)
+            self._faults, faulted = faults, 0
+        copied = min(int(faulted * (self._copying or 0)), max(0, self._inherited))
+        return max(1, anonymous - self._inherited + copied)
 
-    def _weigh(self, began: float, anonymous: int) -> None:
+    def _weigh(self, began: float, anonymous: int, faulted: int) -> None:
         before, self._inherited = self._inherited, anonymous - private_memory(os.getpid())
         unchanged = abs(before - self._inherited) < _NEWS
+        if self._faults and faulted >= _NEWS:
+            self._copying = 0 if unchanged else min(max(0, before - self._inherited) / faulted, 1)
         self._work = min(2 * self._work, _MOST_WORK_PER_WEIGHING) if unchanged else _WORK_PER_WEIGHING
         took_s = time.process_time() - began
         self._due = began + self._work * took_s
