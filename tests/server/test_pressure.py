@@ -272,3 +272,15 @@ def test_the_machine_is_always_read(tmp_path, monkeypatch):
     assert (room.name, 0 < room.free < room.limit) == (MACHINE, True)
     monkeypatch.setattr(gauges, "_MEMINFO", tmp_path / "missing")
     assert gauges.Gauges().read([]) == []
+
+
+def test_the_status_gives_the_size_that_the_limits_allow():
+    machine = Machine(32 * MB, {"a": 4 * MB}, "a")
+    for number in range(400):
+        machine.publish(0, number)
+    machine.tick()
+    status = machine.state.handle(Peer(), m.AskStatus(), 0)
+    assert 2 * MB < status.pool_used_bytes <= status.pool_bytes < 4 * MB
+    machine.limits["a"] = 400 * MB
+    machine.tick()
+    assert machine.state.handle(Peer(), m.AskStatus(), 0).pool_bytes == 32 * MB

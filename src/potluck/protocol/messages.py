@@ -228,7 +228,7 @@ class Status(Message, frozen=True):
     jobs: list[JobStatus]
     decoded: int
     reused: int
-    pool_bytes: int
+    pool_bytes: int  # Its size, or less where the jobs' memory limits allow no more.
     pool_used_bytes: int
     saved_s: float = 0.0  # CPU time.
     tree: list[Branch] = []

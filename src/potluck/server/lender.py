@@ -37,6 +37,11 @@ class Lender:
     def used(self) -> int:
         return self.capacity - self.holes.total - self.space.aside_size
 
+    def most(self) -> int:
+        """How much the pool may hold for now: what it holds, and what its payers' limits can spare."""
+        groups = {segment.payers for segment in self.budget.all_segments()} or {self.pressure.payers}
+        return self.used + max(map(self.pressure.spare, groups))
+
     def room(self, payers: Payers) -> int:
         return min(self.holes.largest()[1], int(self.capacity * _LARGEST_VALUE), self.pressure.spare(payers))
 

@@ -91,6 +91,10 @@ class Pressure:
             self._accounts[name] = _Account(limit, free, holding.size, holding.free_rate * can_free)
         self.cautious &= self._accounts.keys()
 
+    @property
+    def payers(self) -> Payers:
+        return frozenset(self._accounts)
+
     def spare(self, payers: Payers) -> int:
         return max(0, min(map(self._spare, payers), default=_UNLIMITED))
 

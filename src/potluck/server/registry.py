@@ -99,11 +99,8 @@ class Registry:
                 dataset.leave_order(job)
         job.is_sending = not part.last
         if part.last and not job.lacks_memory:
-            samples, job.order_parts, job.order_length = (
-                job.order_parts,
-                bytearray(),
-                len(job.order_parts) // 4,
-            )
+            samples, job.order_parts = job.order_parts, bytearray()
+            job.order_length = len(samples) // 4
             dataset.begin_order(job, part.size, samples)
 
     def choose(self, name: str, count: int) -> m.Chosen:

@@ -220,7 +220,7 @@ class State:
             jobs=[job.status for job in self._registry.jobs.values()],
             decoded=self._decoded,
             reused=self._reused,
-            pool_bytes=self._welcome.memory,
+            pool_bytes=min(self._welcome.memory, self.lender.most()),
             pool_used_bytes=self.lender.used,
             saved_s=self._saved_s,
             tree=self._registry.branches(),
