@@ -227,7 +227,8 @@ def _entry(loop: Any, number: int) -> bytes:
         raise _InexactError("the same loader is given twice")
     if "_potluck_is_loading" in vars(combined):
         raise _InexactError("the checkpoint was written while a batch was being loaded")
-    if batches.is_last_batch:
+    # A stream that ends before its length or its limit has no batch that Lightning knew to be the last.
+    if batches.is_last_batch or (fetcher and fetcher.done and not _ahead(fetcher)):
         state = _epoch_end_state(loader)
     elif fetcher and batches.current.ready and fetcher.fetched - _ahead(fetcher) != batches.current.ready:
         raise _InexactError(_MID_STEP)

@@ -328,6 +328,18 @@ def check_a_subclass_that_adds_to_the_state():
     assert Counting.loaded == [7, 7]
 
 
+def check_a_stream_that_ends_before_its_limit():
+    class AtTheStart(Saver):
+        def on_train_epoch_start(self, trainer, _):
+            trainer.save_checkpoint(self.folder / f"start-{trainer.current_epoch}")
+
+    def build(cls):
+        return cls(stream(), SIZE)
+
+    assert_exact(build, limit_train_batches=10)
+    assert_as_torch(build, "between two epochs", "start-1", saver=AtTheStart, limit_train_batches=10)
+
+
 def check_a_checkpoint_after_an_exception_in_the_dataset():
     class Failing(Rows):
         def __getitem__(self, index):
