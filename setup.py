@@ -21,7 +21,7 @@ setup(
     ext_modules=[
         # A fused multiply-add rounds once where Pillow rounds twice, which changes the filter weights.
         # The second flag changes no result. It lets loops that choose between floats be vectorised.
-        native("potluck.steps.kernels", "-ffp-contract=off", "-fno-trapping-math"),
-        native("potluck.seams.baseline"),
+        native("potluck.transforms.kernels", "-ffp-contract=off", "-fno-trapping-math"),
+        native("potluck.decode.jpeg"),
     ]
 )

@@ -17,7 +17,7 @@ import xxhash
 
 import potluck
 from benchmarks.common import describe_machine, print_ratio
-from potluck.cli.race import now, private_server
+from potluck.cli.demo.race import now, private_server
 
 JOBS = 3
 

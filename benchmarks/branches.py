@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio, run_cold
 from benchmarks.memory import watch_peak
-from potluck.cli.race import Heat, Race, Result
+from potluck.cli.demo.race import Heat, Race, Result
 
 POOL = 0.1
 IMAGENET = [{"recipe": "imagenet"}] * 3

@@ -11,9 +11,9 @@ from torchvision import datasets
 from torchvision.datasets.folder import pil_loader
 
 import potluck
-from potluck.cli.runner import imagenet_recipe
-from potluck.loader import steering
-from potluck.tuning.borrowing import Borrowing
+from potluck.cli.demo.job import imagenet_recipe
+from potluck.cluster.borrowing import Borrowing
+from potluck.loader.autoscale import autoscaler
 
 
 def read_slowly(wait_s: float, path: str) -> Image.Image:
@@ -36,7 +36,7 @@ def main() -> None:
     arguments.add_argument("--cluster")
     arguments.add_argument("--all-remote", action="store_true")
     options = arguments.parse_args()
-    steering._most_workers = lambda _: options.cap
+    autoscaler._most_workers = lambda _: options.cap
     if options.all_remote:
         Borrowing.decide = keep_nothing_at_home
     read = functools.partial(read_slowly, options.wait) if options.wait else pil_loader

@@ -13,8 +13,8 @@ from pathlib import Path
 from msgspec.structs import replace
 from PIL import Image
 
-from potluck.cli.photos import find_images
-from potluck.cli.race import Heat, Race, Result, private_server, usable_cores
+from potluck.cli.demo.photos import find_images
+from potluck.cli.demo.race import Heat, Race, Result, private_server, usable_cores
 
 
 def parser(description: str, cases: Sequence[str]) -> argparse.ArgumentParser:

@@ -19,9 +19,9 @@ from PIL import Image
 
 import potluck
 from benchmarks.common import describe_machine, parser, print_ratio
-from potluck.cli.photos import find_images
-from potluck.cli.race import private_server
-from potluck.steps.files import SETTLED_S
+from potluck.cache.files import SETTLED_S
+from potluck.cli.demo.photos import find_images
+from potluck.cli.demo.race import private_server
 
 
 class Case(NamedTuple):

@@ -6,7 +6,7 @@ python -m benchmarks.exact PHOTOS
 import contextlib
 
 from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio, run_cold
-from potluck.cli.race import Heat, Race, Result
+from potluck.cli.demo.race import Heat, Race, Result
 
 LATER = slice(1, None)
 

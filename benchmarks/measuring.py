@@ -17,11 +17,11 @@ from torchvision import datasets
 
 import potluck
 from benchmarks.common import describe_machine, distinct_files, parser
-from potluck.cli.race import private_server
-from potluck.cli.runner import imagenet_recipe
+from potluck.cache.files import SETTLED_S
+from potluck.cli.demo.job import imagenet_recipe
+from potluck.cli.demo.race import private_server
 from potluck.loader.account import Account
-from potluck.loader.timing import Clock
-from potluck.steps.files import SETTLED_S
+from potluck.loader.fetch.timing import BatchTimer
 
 # A dataset, and the workers.
 CASES = {
@@ -36,8 +36,8 @@ CASES = {
 def cut_out() -> Iterator[None]:
     """Each hook becomes an empty call. Steps are still timed, since sharing needs it."""
     with (
-        mock.patch.object(Clock, "start", bool),
-        mock.patch.object(Clock, "each", lambda _, indices, fetch: indices),
+        mock.patch.object(BatchTimer, "start", bool),
+        mock.patch.object(BatchTimer, "each", lambda _, indices, fetch: indices),
         mock.patch.object(Account, "count", slice),
         mock.patch.object(Account, "_tick", lambda _, now, describes: now),
     ):

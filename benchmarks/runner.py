@@ -5,12 +5,12 @@ import time
 
 from torchvision import datasets, transforms
 
-from potluck.cli import runner
-from potluck.cli.race import Heat, now
+from potluck.cli.demo import job
+from potluck.cli.demo.race import Heat, now
 
 
 def recipe(name: str) -> transforms.Compose:
-    crop, flip, *to_tensor = runner.imagenet_recipe().transforms
+    crop, flip, *to_tensor = job.imagenet_recipe().transforms
     steps = {
         "imagenet": [crop, flip],
         "jitter": [crop, flip, transforms.ColorJitter(0.4, 0.4, 0.4)],
@@ -33,4 +33,4 @@ def step(heat: Heat, start: float, samples: int) -> bool:
 
 
 if __name__ == "__main__":
-    runner.serve(dataset, step)
+    job.serve(dataset, step)

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from potluck.machine.forks import Descriptor
 from potluck.pool.layout import segment_size
-from potluck.pool.member import Member
+from potluck.pool.member import PoolClient
 from potluck.protocol import messages as m
 from potluck.protocol.survey import DECODE, Step
-from potluck.server.state import Peer, State
+from potluck.server.state import Peer, ServerState
 
 _AHEAD = 4  # Batches between being chosen and being loaded: two workers with two each.
 _RATE = 2000  # Samples a second, at a speed of 1.
@@ -61,7 +61,7 @@ class Simulation:
         self._size, self._batch_size, self._keeps_epochs = size, batch_size, keeps_epochs
         self._sample_bytes = max(256, (4 << 20) // pooled)
         self._memory = pooled * self._sample_bytes
-        self._state = State(self._memory, "")
+        self._state = ServerState(self._memory, "")
         self._value_of = np.zeros(size, np.int32)  # The number of the last value that held each sample.
         self._values = 0
         self._now = self._server_s = 0.0
@@ -84,7 +84,7 @@ class Simulation:
         name, hint, loader, worker = f"job {number}", f"{self._size}:", Peer(), Peer()
         self._send(loader, m.Join(name, hint, number, "train.py", self._memory, ""))
         self._send(worker, m.Attach(name, hint))
-        member = Member(Descriptor(os.dup(self._state.lender.pool.fd)))
+        member = PoolClient(Descriptor(os.dup(self._state.lender.pool.fd)))
         self._stack.callback(member.leave)
         survey_at = 0.0
         while True:
@@ -122,7 +122,7 @@ class Simulation:
                 yield queue.popleft()
         yield from queue
 
-    def _load(self, batch: NDArray[np.int32], worker: Peer, member: Member) -> None:
+    def _load(self, batch: NDArray[np.int32], worker: Peer, member: PoolClient) -> None:
         values, places = np.unique(self._value_of[batch], return_inverse=True)
         missing = batch[np.array([not _is_pooled(member, value) for value in values.tolist()])[places]]
         reused = len(batch) - len(missing)
@@ -159,7 +159,7 @@ def _key(value: int) -> bytes:
     return value.to_bytes(16, "little")
 
 
-def _is_pooled(member: Member, value: int) -> bool:
+def _is_pooled(member: PoolClient, value: int) -> bool:
     if found := member.find(_key(value)):
         found.release()
     return found is not None

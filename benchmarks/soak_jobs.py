@@ -21,7 +21,7 @@ import psutil
 
 import potluck
 from benchmarks.soak_truth import EPOCHS, Course, Truth
-from potluck.loader.state import from_dict
+from potluck.loader.state.saved import from_dict
 
 _PR_SET_CHILD_SUBREAPER = 36
 FAILED, INTERRUPTED = 1, 130

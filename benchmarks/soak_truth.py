@@ -12,8 +12,8 @@ import xxhash
 from torchvision import datasets
 from torchvision import transforms as t
 
-from potluck.cli.photos import find_images
-from potluck.loader.seeding import Seeder, seed_torch
+from potluck.cli.demo.photos import find_images
+from potluck.loader.epoch.seeding import Seeder, seed_torch
 
 BATCH_SIZE = 8
 EPOCHS = 2  # That a passing job takes from one loader.

@@ -18,12 +18,12 @@ from PIL import Image
 from torchvision import transforms
 
 from benchmarks.common import describe_machine
-from potluck.cli.photos import find_images
-from potluck.seams import patches
-from potluck.seams.fetch import Fetch
-from potluck.steps import kernels
-from potluck.steps.prepared import Chains
-from potluck.steps.tally import Tally
+from potluck.cli.demo.photos import find_images
+from potluck.context.counters import Counters
+from potluck.context.fetch import Fetch
+from potluck.patches import registry
+from potluck.transforms import kernels
+from potluck.transforms.engine.prepared import Chains
 
 SIDE = 224
 BATCH = 32
@@ -75,17 +75,19 @@ def timed(chain: Any, images: list[Image.Image], seed: int) -> tuple[float, list
 
 def compare(chain: Any, images: list[Image.Image], repeat: int) -> tuple[float, float]:
     """The library's microseconds an image, and Potluck's. They take turns, a batch each."""
-    totals, tally, surveyor = [0.0, 0.0], Tally(), None
+    totals, counters, profiler = [0.0, 0.0], Counters(), None
     for start in range(0, len(images), BATCH):
         batch, seed = images[start : start + BATCH], repeat * len(images) + start
         theirs, expected = timed(chain, batch, seed)
-        fetch = Fetch(None, tally, surveyor)
-        fetch.chains, surveyor = Chains(len(batch)), fetch.surveyor
+        fetch = Fetch(None, counters, profiler)
+        fetch.chains, profiler = Chains(len(batch)), fetch.profiler
         with fetch:
             ours, found = timed(chain, batch, seed)
         assert found == expected, f"{chain} gives other pixels through Potluck"
         totals = [totals[0] + theirs, totals[1] + ours]
-    assert (tally.fused, tally.left_alone) == (len(images), {}), f"no kernel ran: {dict(tally.left_alone)}"
+    assert (counters.fused, counters.left_alone) == (len(images), {}), (
+        f"no kernel ran: {dict(counters.left_alone)}"
+    )
     return totals[0] / len(images) * 1e6, totals[1] / len(images) * 1e6
 
 
@@ -100,7 +102,7 @@ def main() -> None:
         raise SystemExit(reason)
     print(f"{describe_machine()}; {kernels.paths()[0]}")
     torch.set_num_threads(1)
-    patches.install()
+    registry.install()
     photos = [Image.open(path).convert("RGB") for path in find_images(options.photos)[: options.files]]
     crops = [transforms.CenterCrop(SIDE)(transforms.Resize(SIDE)(photo)) for photo in photos]
     for name in options.cases:

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio
-from potluck.cli.race import Heat, Race, private_server
-from potluck.steps.files import SETTLED_S
+from potluck.cache.files import SETTLED_S
+from potluck.cli.demo.race import Heat, Race, private_server
 
 RECIPES = ["imagenet", "validation"]
 

@@ -12,8 +12,8 @@ import torch
 from msgspec.structs import replace
 
 from benchmarks.common import describe_machine, distinct_files, parser, print_ratio
-from potluck.cli.race import Heat, Race, Result, private_server
-from potluck.steps.files import SETTLED_S
+from potluck.cache.files import SETTLED_S
+from potluck.cli.demo.race import Heat, Race, Result, private_server
 
 # Jobs, and the workers of each. All jobs share one GPU.
 CASES = {"few": (1, 4), "many": (1, 16), "three": (3, 2)}

@@ -11,8 +11,8 @@ import torch
 from torchvision import models
 
 import potluck
-from potluck.cli.race import Heat, Lap, Update, now
-from potluck.cli.runner import image_folder
+from potluck.cli.demo.job import image_folder
+from potluck.cli.demo.race import Heat, TimedEpoch, Update, now
 
 _WARM_UP_STEPS = 3
 
@@ -44,7 +44,7 @@ class Training:
         return samples
 
 
-def _laps(heat: Heat, dataset: Any, training: Training) -> Iterator[Lap]:
+def _laps(heat: Heat, dataset: Any, training: Training) -> Iterator[TimedEpoch]:
     began, reused = now(), 0
     torch.manual_seed(heat.seed)
     loader: Any = [training.batch] * (len(dataset) // heat.batch_size)
@@ -56,7 +56,7 @@ def _laps(heat: Heat, dataset: Any, training: Training) -> Iterator[Lap]:
     for _ in range(heat.epochs):
         samples, before = training.epoch(loader), reused
         ended, reused = now(), loader.stats().reused if heat.potluck else 0
-        yield Lap(began, ended, samples, 0, reused - before, "")
+        yield TimedEpoch(began, ended, samples, 0, reused - before, "")
         began = ended
 
 

@@ -22,12 +22,12 @@ from torchvision.datasets.folder import pil_loader
 import potluck
 from benchmarks import tuning_jobs
 from benchmarks.common import describe_machine
-from potluck.cli.photos import find_images
-from potluck.cli.runner import imagenet_recipe
-from potluck.diagnosis.remedies import Remedy
-from potluck.diagnosis.verdict import judge
+from potluck.cache.files import SETTLED_S
+from potluck.cli.demo.job import imagenet_recipe
+from potluck.cli.demo.photos import find_images
 from potluck.protocol.profile import Profile
-from potluck.steps.files import SETTLED_S
+from potluck.report.remedies import Remedy
+from potluck.report.verdict import judge
 
 BATCH_SIZE = 16
 LARGE = (2400, 1800)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torchvision import datasets
 
-from potluck.cli.runner import imagenet_recipe
+from potluck.cli.demo.job import imagenet_recipe
 
 BATCH_SIZE = 16
 

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 from torchvision import datasets
 
 import potluck
-from potluck.cli.runner import imagenet_recipe
-from potluck.loader.batches import pinned_size_of
-from potluck.trials.trainer import Trainer
+from potluck.cli.demo.job import imagenet_recipe
+from potluck.loader.batches.structure import pinned_size_of
+from potluck.tuning.trials.trainer import Trainer
 from tests.support.auto_loaders import Dial
 from tests.support.dying import Deadly, Fuse
 from tests.support.loader_datasets import Made, Stream, identity, wide, wide_and_random

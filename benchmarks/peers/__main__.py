@@ -17,8 +17,8 @@ from benchmarks.common import describe_machine, distinct_files, parser
 from benchmarks.peers import figures, settings
 from benchmarks.peers.bench import Bench
 from benchmarks.peers.cases import CASES, Case, Entrant
-from potluck.cli.race import Race, usable_cores
-from potluck.steps.files import SETTLED_S
+from potluck.cache.files import SETTLED_S
+from potluck.cli.demo.race import Race, usable_cores
 
 _PACKAGES = {"dali": "nvidia-dali-cuda130", "spdl": "spdl", "grain": "grain"}
 _INSTALL = "pip install -r benchmarks/peers/requirements.txt"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from benchmarks.common import Files, run_cold
 from benchmarks.peers.cases import Case, Entrant
 from benchmarks.peers.settings import Settings
-from potluck.cli.race import Heat, Race, Result, usable_cores
+from potluck.cli.demo.race import Heat, Race, Result, usable_cores
 
 # Samples in an epoch that is timed, and in one that is checked.
 _IN_MEMORY = {"cifar": (20_000, 1_000), "own": (20_000, 1_000), "tensors": (60_000, 1_000)}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from potluck.cli.race import usable_cores
+from potluck.cli.demo.race import usable_cores
 
 Setting = dict[str, Any]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from benchmarks.peers.cases import OTHERS, Case, Entrant, Setting
-from potluck.cli.race import Result
+from potluck.cli.demo.race import Result
 
 RATE, STEADY = "samples/s", "after the first batch"
 FIRST_WAIT, LATER_WAIT = "first epoch, ms", "later epochs, ms"

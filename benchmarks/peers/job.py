@@ -17,7 +17,7 @@ import msgspec
 import xxhash
 
 from benchmarks.peers.recipe import MEAN, SIDE, STD
-from potluck.cli.race import Heat, Lap, Update, now, usable_cores
+from potluck.cli.demo.race import Heat, TimedEpoch, Update, now, usable_cores
 
 
 def serve() -> None:
@@ -56,8 +56,8 @@ def _run(heat: Heat, orders: int, updates: int) -> None:
         _say(updates, Update(lap=lap))
 
 
-def _time(heat: Heat, epochs: Iterator[Iterable[Any]], began: float) -> list[Lap]:
-    laps: list[Lap] = []
+def _time(heat: Heat, epochs: Iterator[Iterable[Any]], began: float) -> list[TimedEpoch]:
+    laps: list[TimedEpoch] = []
     untimed = 2 * heat.extras["untimed_epochs"]
     while (
         len(laps) < untimed + 2 * heat.epochs or laps[-1].ended < laps[untimed].began + heat.extras["seconds"]
@@ -66,16 +66,16 @@ def _time(heat: Heat, epochs: Iterator[Iterable[Any]], began: float) -> list[Lap
     return laps
 
 
-def _epoch(heat: Heat, batches: Iterable[Any], began: float) -> list[Lap]:
+def _epoch(heat: Heat, batches: Iterable[Any], began: float) -> list[TimedEpoch]:
     laps, samples, digest = [], 0, xxhash.xxh3_128()
     for batch in batches:
         samples += len(batch[0])
         if heat.digest:
             _check(heat, batch, digest)
         if not laps:
-            laps.append(Lap(began, now(), samples, 0, 0, ""))
+            laps.append(TimedEpoch(began, now(), samples, 0, 0, ""))
             samples = 0
-    return [*laps, Lap(laps[0].ended, now(), samples, 0, 0, digest.hexdigest())]
+    return [*laps, TimedEpoch(laps[0].ended, now(), samples, 0, 0, digest.hexdigest())]
 
 
 def _check(heat: Heat, batch: Any, digest: Any) -> None:

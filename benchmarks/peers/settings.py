@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.cases import Case, Entrant, Setting
-from potluck.cli.race import usable_cores
+from potluck.cli.demo.race import usable_cores
 
 DEFAULT = Path(__file__).with_name("settings.json")  # Searched on two cores.
 

@@ -7,7 +7,7 @@ from nvidia.dali import fn, pipeline_def, types
 from nvidia.dali.plugin.pytorch import DALIClassificationIterator, LastBatchPolicy
 
 from benchmarks.peers.recipe import AREA, ATTEMPTS, MEAN, RATIO, SIDE, STD, list_files
-from potluck.cli.race import Heat
+from potluck.cli.demo.race import Heat
 
 
 def prepare(heat: Heat) -> list[tuple[str, int]]:

@@ -13,21 +13,21 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.peers.recipe import SIDE, list_files
-from potluck.cli.race import Heat, usable_cores
-from potluck.seams import jpeg
+from potluck.cli.demo.race import Heat, usable_cores
+from potluck.decode.jpeg import choice
 
 Prepared = tuple[list[tuple[Image.Image, bytes]], np.ndarray]
 
 
 def prepare(heat: Heat) -> Prepared:
-    jpeg.check_decoders()
+    choice.check_decoders()
     contents = [Path(path).read_bytes() for path, _ in list_files(heat.folder)[heat.seed :: usable_cores()]]
     buffers = np.ones((2, heat.batch_size, 3, SIDE, SIDE), np.float32)
     return [(Image.open(io.BytesIO(content)), content) for content in contents], buffers
 
 
 def _decode(image: Image.Image, content: bytes) -> None:
-    if image.format != "JPEG" or jpeg.decode(image, content) is None:
+    if image.format != "JPEG" or choice.decode(image, content) is None:
         Image.open(io.BytesIO(content)).load()
 
 

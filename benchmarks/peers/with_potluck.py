@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.peers.with_torch import arguments, epochs_of, prepare
 from potluck import DataLoader
-from potluck.cli.race import Heat
+from potluck.cli.demo.race import Heat
 
 __all__ = ["epochs", "prepare"]
 

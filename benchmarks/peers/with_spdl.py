@@ -9,7 +9,7 @@ import torch
 from spdl.pipeline import PipelineBuilder
 
 from benchmarks.peers.recipe import SIDE, crop_box, list_files, normalised
-from potluck.cli.race import Heat
+from potluck.cli.demo.race import Heat
 
 
 def prepare(heat: Heat) -> list[tuple[str, int]]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from benchmarks.peers import data
-from potluck.cli.race import Heat
+from potluck.cli.demo.race import Heat
 
 
 def prepare(heat: Heat) -> torch.utils.data.Dataset:

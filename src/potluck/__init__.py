@@ -7,8 +7,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from potluck.integrations import install
     from potluck.loader import DataLoader
-    from potluck.seams.marked import shared
-    from potluck.trials import tune
+    from potluck.memo import shared
+    from potluck.tuning.tuner import tune
 
 __all__ = ["DataLoader", "install", "shared", "tune"]
 __version__ = "0.1.0"
@@ -32,11 +32,11 @@ if not TYPE_CHECKING:
 
             return install
         if name == "shared":
-            from potluck.seams.marked import shared
+            from potluck.memo import shared
 
             return shared
         if name == "tune":
-            from potluck.trials import tune
+            from potluck.tuning.tuner import tune
 
             return tune
         raise AttributeError(f"module 'potluck' has no attribute {name!r}")

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from potluck.cli import photos
-from potluck.cli.race import Race
+from potluck.cli.demo import photos
+from potluck.cli.demo.race import Race
 from tests.support.commands import SCRIPT, in_process, potluck
 from tests.support.files import picture, write_image_folder
 from tests.support.pools import servers_under

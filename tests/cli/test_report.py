@@ -8,7 +8,7 @@ import typer
 
 from potluck.cli.commands import app
 from potluck.client import control
-from potluck.tuning.surfaces import Cell, Surface, Surfaces
+from potluck.stored.heat_maps import Cell, Surface, Surfaces
 from tests.support.commands import in_process
 from tests.support.pools import start_server
 from tests.support.processes import wait_until

@@ -82,7 +82,7 @@ def test_options_and_closing_lines_as_a_rank(write):
         from potluck import DataLoader as Ours  # Potluck is what imports torch.
         import gc, weakref
         from torch.utils.data import DataLoader, IterableDataset
-        from potluck.loader.options import is_tuned
+        from potluck.loader.config.options import is_tuned
 
         class Stream(IterableDataset):
             def __iter__(self):
@@ -107,9 +107,9 @@ def test_options_and_closing_lines_as_a_rank(write):
 def test_a_rank_that_outlives_the_program_prints_its_own_lines(write):
     script = write("""
         import subprocess, sys
-        from potluck.integrations import ledger
+        from potluck.integrations import totals
         if sys.argv[1:]:
-            ledger.note_outsider("Late")
+            totals.note_outsider("Late")
             print(flush=True)
             sys.stdin.read()
         else:

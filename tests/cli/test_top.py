@@ -13,7 +13,7 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from potluck.cli.dashboard import Reading, dashboard
+from potluck.cli.dashboard import TimedStatus, dashboard
 from potluck.client import control
 from potluck.protocol import messages as m
 from potluck.protocol.survey import DECODE
@@ -143,7 +143,7 @@ def test_the_figures():
             m.Profiled(3, made(finished=True), 40, False),
         ]
         status = m.Status(7, jobs, 1200, 3800, 8 * 10**9, 2 * 10**9, 300, tree)
-        return Reading(at, status, {one.number: one for one in told})
+        return TimedStatus(at, status, {one.number: one for one in told})
 
     console = Console(width=80, color_system=None)
     with console.capture() as shown:

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from potluck.cli import heatmap
-from potluck.trials.result import Tuning
-from potluck.tuning.record import Trial
-from potluck.tuning.stored import Machine, Traits
+from potluck.stored.tunings import Machine, Traits
+from potluck.tuning.result import Tuning
+from potluck.tuning.search.history import Trial
 from tests.support.commands import in_process, potluck
 
 QUICK = ["--trial-seconds", "0.01", "--max-workers", "0"]

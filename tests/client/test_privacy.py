@@ -15,11 +15,11 @@ from potluck.client.store import PoolStore
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import anonymous_file
 from potluck.machine.sizes import Size
-from potluck.pool.member import Member
+from potluck.pool.member import PoolClient
 from potluck.protocol import messages as m
 from potluck.protocol.survey import DECODE, LONGEST_CHAIN, MOST_CHAINS, Step
 from potluck.protocol.wire import ProtocolError
-from potluck.server.state import Peer, State
+from potluck.server.state import Peer, ServerState
 from tests.support.neighbours import small_server
 from tests.support.pools import MB, fetch, start_server
 from tests.support.processes import in_a_fork, wait_until
@@ -142,7 +142,7 @@ def test_one_job_too_many_runs_alone_and_is_told_why(home, server, caplog):
 
 
 def test_one_worker_too_many_is_refused():
-    state = State(MB, "")
+    state = ServerState(MB, "")
     for _ in range(m.MOST_WORKERS):
         state.handle(Peer(), m.Attach("job", "data"), 0)
     with pytest.raises(ProtocolError, match="4,096 workers"):
@@ -161,4 +161,4 @@ def test_a_worker_that_is_refused_says_so_and_does_not_insist(home, server, monk
 @pytest.mark.parametrize("size", [0, 100, MB + 1])
 def test_a_file_that_is_no_pool_is_not_mapped(size):
     with pytest.raises(OSError, match="not a pool"):
-        Member(Descriptor(anonymous_file("test", size)))
+        PoolClient(Descriptor(anonymous_file("test", size)))

@@ -18,14 +18,14 @@ from torchvision import datasets, transforms
 
 import potluck
 from potluck.client import control
-from potluck.loader import steering
-from potluck.loader.remote import freight, kit
-from potluck.loader.remote.maker import Maker
-from potluck.loader.seeding import generators_restored
-from potluck.loader.slates import WHOLE
+from potluck.cluster import bundle, serialise
+from potluck.cluster import messages as e
+from potluck.cluster.sample_maker import SampleMaker
+from potluck.context.counters import Counters
+from potluck.loader.autoscale import autoscaler
+from potluck.loader.epoch.seeding import generators_restored
+from potluck.loader.workers.status import WHOLE
 from potluck.machine.linux import anonymous_file
-from potluck.protocol import errands as e
-from potluck.steps.tally import Tally
 from tests.support.parity import describe
 
 pytest.importorskip("cloudpickle")
@@ -38,16 +38,16 @@ class StandIn:
 
     def __init__(self, address):
         self.lost, self.is_connected = None, True
-        self._replies = deque([e.Status(actors=1, available=1)])
+        self._replies = deque([e.ClusterStatus(actors=1, available=1)])
         self._errands = itertools.count()
 
     def send(self, order, files=()):
         if isinstance(order, e.Assignment):
             given = pickle.loads(os.pread(files[0], 1 << 24, 0))
-            self._maker, self._board = Maker(pickle.loads(given.code)[0], given.batched), files[1]
+            self._maker, self._board = SampleMaker(pickle.loads(given.code)[0], given.batched), files[1]
         elif isinstance(order, e.Want):
-            self._replies.append(e.Status(actors=1, available=1))
-        elif isinstance(order, e.Errand):
+            self._replies.append(e.ClusterStatus(actors=1, available=1))
+        elif isinstance(order, e.RemoteTask):
             if next(self._errands) == self.errands_before_death:
                 self.give_up("it has died")
             if not self.lost:
@@ -57,10 +57,14 @@ class StandIn:
         places = [WHOLE] if errand.is_whole else range(0, len(errand.names), 2)
         try:
             with generators_restored():
-                samples = self._maker.make(errand.task, places, Tally())
+                samples = self._maker.make(errand.task, places, Counters())
         except KeyError:
             return []
-        return [e.Part("n", "n", freight.packed((samples, len(samples), Tally(decoded=len(samples)))))]
+        return [
+            e.RemoteSamples(
+                "n", "n", serialise.packed((samples, len(samples), Counters(decoded=len(samples))))
+            )
+        ]
 
     def _put_up(self, pieces):
         with (
@@ -84,8 +88,8 @@ class StandIn:
 
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch):
-    monkeypatch.setattr("potluck.loader.remote.cluster.Relay", StandIn)
-    monkeypatch.setattr(steering, "_most_workers", lambda _: 1)
+    monkeypatch.setattr("potluck.cluster.connection.Relay", StandIn)
+    monkeypatch.setattr(autoscaler, "_most_workers", lambda _: 1)
 
 
 class Rows:
@@ -169,8 +173,8 @@ def test_a_dataset_that_stops_being_picklable_does_not_end_the_training(caplog):
 
 
 def test_workers_do_not_inherit_the_pickled_dataset(monkeypatch):
-    alive, pack = weakref.WeakValueDictionary(), kit.packed
-    monkeypatch.setattr(kit, "packed", lambda *given: alive.setdefault(0, memoryview(pack(*given))))
+    alive, pack = weakref.WeakValueDictionary(), bundle.packed
+    monkeypatch.setattr(bundle, "packed", lambda *given: alive.setdefault(0, memoryview(pack(*given))))
     assert list(loader_of(range(2), "auto", collate_fn=lambda _: len(alive))) == [0]
 
 

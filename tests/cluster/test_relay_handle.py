@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from potluck.loader.remote import relay
-from potluck.loader.remote.cluster import Cluster
+from potluck.cluster import messages as e
+from potluck.cluster import relay_handle
+from potluck.cluster.connection import ClusterConnection
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import anonymous_file
-from potluck.protocol import errands as e
 
 
 @pytest.fixture
@@ -22,14 +22,14 @@ def started(monkeypatch):
         relays.append((env, popen([command[0], "-S", "-c", reader], stdin=pass_fds[0])))
         return relays[-1][1]
 
-    monkeypatch.setattr(relay, "find_spec", lambda _: True)
+    monkeypatch.setattr(relay_handle, "find_spec", lambda _: True)
     monkeypatch.setattr(subprocess, "Popen", start)
     return relays
 
 
 def test_a_later_relay_that_never_connects_is_ended(started, monkeypatch, caplog):
-    monkeypatch.setattr(relay, "_CONNECT_S", 0)
-    cluster, file = Cluster("auto"), Descriptor(anonymous_file("test", 0))
+    monkeypatch.setattr(relay_handle, "_CONNECT_S", 0)
+    cluster, file = ClusterConnection("auto"), Descriptor(anonymous_file("test", 0))
     cluster.assign(file, file.fd)
     cluster.tend(frozenset(), 0, math.inf)
     [(_, process)] = started
@@ -38,12 +38,12 @@ def test_a_later_relay_that_never_connects_is_ended(started, monkeypatch, caplog
 
 
 def test_a_long_errand_does_not_wait_for_the_training_step(started, monkeypatch):
-    monkeypatch.setattr(relay, "_SEND_S", 30, raising=False)
-    (handle := relay.Relay("auto")).is_connected = True
-    handle.send(e.Errand(bytes(4 << 20), b"", 0, [], False))
+    monkeypatch.setattr(relay_handle, "_SEND_S", 30, raising=False)
+    (handle := relay_handle.RelayHandle("auto")).is_connected = True
+    handle.send(e.RemoteTask(bytes(4 << 20), b"", 0, [], False))
     assert not handle._wire.unsent
 
 
 def test_ray_is_told_not_to_start_a_cluster_by_itself(started):
-    relay.Relay("auto")
+    relay_handle.RelayHandle("auto")
     assert started[0][0].get("RAY_ENABLE_AUTO_CONNECT") == "0"

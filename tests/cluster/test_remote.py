@@ -17,17 +17,17 @@ from torchvision.transforms import v2
 
 import potluck
 from potluck.cli import run
-from potluck.loader.fetcher import Recipe
-from potluck.loader.remote import freight, kit
-from potluck.loader.remote.intake import Intake
-from potluck.loader.remote.maker import Maker
-from potluck.loader.remote.worker import RemoteWorker
-from potluck.loader.samples import Samples
-from potluck.loader.seeding import Seeder
-from potluck.loader.slates import WHOLE
-from potluck.protocol.errands import Part
-from potluck.steps import kernels
-from potluck.steps.tally import Tally
+from potluck.cluster import bundle, serialise
+from potluck.cluster.messages import RemoteSamples
+from potluck.cluster.receiving import SampleReceiver
+from potluck.cluster.remote_worker import RemoteWorker
+from potluck.cluster.sample_maker import SampleMaker
+from potluck.context.counters import Counters
+from potluck.loader.epoch.numbering import SampleNumbering
+from potluck.loader.epoch.seeding import Seeder
+from potluck.loader.fetch.fetcher import FetchOptions
+from potluck.loader.workers.status import WHOLE
+from potluck.transforms import kernels
 from tests.support.commands import in_process
 from tests.support.parity import describe
 from tests.support.processes import in_a_fork, run_script
@@ -47,26 +47,28 @@ def task_of(indices):
 
 
 def kit_of(dataset, **changes):
-    recipe = Recipe(False, True, None, False, (1, 0))
+    recipe = FetchOptions(False, True, None, False, (1, 0))
     brief = SimpleNamespace(
         dataset=dataset, init_fn=None, recipe=recipe, base_seed=0, worker_count=2, ticket=None
     )
-    return pickle.dumps(pickle.loads(kit.packed(brief, Samples(dataset), None))._replace(**changes))
+    return pickle.dumps(
+        pickle.loads(bundle.packed(brief, SampleNumbering(dataset), None))._replace(**changes)
+    )
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])
 @pytest.mark.parametrize("chain", CHAINS)
 def test_images_cross_as_bytes_and_arrive_as_the_same_floats(image_folder, monkeypatch, chain, has_kernels):
     dataset = datasets.ImageFolder(image_folder, transforms.Compose(CHAINS[chain]))
-    samples = Maker(dataset, True).make(task_of(list(range(12))), range(8), Tally())
-    packed = freight.packed(samples)
+    samples = SampleMaker(dataset, True).make(task_of(list(range(12))), range(8), Counters())
+    packed = serialise.packed(samples)
     assert packed.nbytes < 8 * 64 * 64 * 3 * 1.1
     if not has_kernels:
         monkeypatch.setattr(kernels, "can_resize", lambda *_: False)
     assert describe(pickle.loads(packed)) == describe(samples)
     for value in (0.123, float("nan")):
         samples[0][0][0, 5, 5] = value
-        assert freight.likeness(pickle.loads(freight.packed(samples))) == freight.likeness(samples)
+        assert serialise.likeness(pickle.loads(serialise.packed(samples))) == serialise.likeness(samples)
 
 
 def test_other_values_cross_whole_and_a_view_leaves_its_storage_behind():
@@ -76,10 +78,10 @@ def test_other_values_cross_whole_and_a_view_leaves_its_storage_behind():
         "boxes": boxes,
         "more": (np.arange(3.0), "é", torch.tensor(2)),
     }
-    packed = freight.packed(sample)
+    packed = serialise.packed(sample)
     assert packed.nbytes < 2000
     arrived = pickle.loads(packed)
-    assert freight.likeness(arrived) == freight.likeness(sample)
+    assert serialise.likeness(arrived) == serialise.likeness(sample)
     assert (type(arrived["boxes"]), vars(arrived["boxes"])) == (type(boxes), vars(boxes))
     assert torch.equal(arrived["row"], sample["row"])
     assert arrived["row"].stride() == (2,)
@@ -91,14 +93,14 @@ def test_other_values_cross_whole_and_a_view_leaves_its_storage_behind():
 )
 def test_an_array_keeps_its_strides(view):
     array = view(np.arange(60.0).reshape(4, 5, 3))
-    arrived = pickle.loads(freight.packed(array))
+    arrived = pickle.loads(serialise.packed(array))
     assert describe(arrived) == describe(array)
-    assert freight.likeness(arrived) == freight.likeness(array)
+    assert serialise.likeness(arrived) == serialise.likeness(array)
 
 
 def test_a_marker_that_collate_fn_knows_by_identity_does_not_cross():
     with pytest.raises(pickle.PicklingError, match="identity"):
-        freight.packed([object()])
+        serialise.packed([object()])
 
 
 class Drawing:
@@ -132,10 +134,12 @@ def test_any_part_of_a_batch_equals_that_part_of_the_whole_and_a_bad_sample_is_l
     indices = [5, 13, 5, 9]
     packed, count, trouble = made_remotely(Drawing(), indices, [1, 2, 3])
     assert (count, trouble) == (2, "a sample raised there (KeyError: 'unlucky')")
-    admitted = Intake(Drawing(), True).admit(task_of(indices), [Part("n", "n", packed)], tally := Tally())
-    whole = Maker(Drawing(), True).make(task_of([5, 0, 5, 9]), [WHOLE], Tally())[WHOLE]
+    admitted = SampleReceiver(Drawing(), True).admit(
+        task_of(indices), [RemoteSamples("n", "n", packed)], counters := Counters()
+    )
+    whole = SampleMaker(Drawing(), True).make(task_of([5, 0, 5, 9]), [WHOLE], Counters())[WHOLE]
     assert describe(sorted(admitted.items())) == describe([(2, whole[2]), (3, whole[3])])
-    assert tally.remote == 2
+    assert counters.remote == 2
 
 
 def test_a_worker_that_has_missed_a_kit_makes_nothing_from_the_one_before():
@@ -150,17 +154,19 @@ def test_a_worker_that_has_missed_a_kit_makes_nothing_from_the_one_before():
 def test_a_batch_that_is_loaded_at_once_is_made_whole():
     dataset, indices = Subset(Together(), range(50, 100)), [3, 1, 2]
     packed, count, _ = made_remotely(dataset, indices, [WHOLE])
-    admitted = Intake(dataset, True).admit(task_of(indices), [Part("n", "n", packed)], Tally())
+    admitted = SampleReceiver(dataset, True).admit(
+        task_of(indices), [RemoteSamples("n", "n", packed)], Counters()
+    )
     assert (count, [sample[0] for sample in admitted[WHOLE]]) == (3, [53, 51, 52])
 
 
 def test_nothing_is_taken_from_a_node_whose_samples_differ():
     (theirs := Drawing()).offset = 1
-    parts = [Part("n", "far (10.0.0.9)", made_remotely(theirs, [1, 2], [0, 1])[0])]
-    intake, tally = Intake(Drawing(), True), Tally()
-    assert [intake.admit(task_of([1, 2]), parts, tally) for _ in range(3)] == [{}] * 3
-    assert (tally.shunned, tally.remote) == ({"n"}, 0)
-    assert "node far (10.0.0.9) is not used any more, because its samples differ" in tally.warnings.pop()
+    parts = [RemoteSamples("n", "far (10.0.0.9)", made_remotely(theirs, [1, 2], [0, 1])[0])]
+    intake, counters = SampleReceiver(Drawing(), True), Counters()
+    assert [intake.admit(task_of([1, 2]), parts, counters) for _ in range(3)] == [{}] * 3
+    assert (counters.shunned, counters.remote) == ({"n"}, 0)
+    assert "node far (10.0.0.9) is not used any more, because its samples differ" in counters.warnings.pop()
 
 
 class Patchy(Drawing):
@@ -170,11 +176,11 @@ class Patchy(Drawing):
 
 def test_a_node_that_has_differed_once_is_not_trusted_for_being_right_the_next_time():
     (theirs := Patchy()).offset = 1
-    intake, tally = Intake(Patchy(), True), Tally()
+    intake, counters = SampleReceiver(Patchy(), True), Counters()
     for indices in ([1, 2], [2, 3]):
-        parts = [Part("n", "n", made_remotely(theirs, indices, [0, 1])[0])]
-        assert intake.admit(task_of(indices), parts, tally) == {}
-    assert tally.shunned == {"n"}
+        parts = [RemoteSamples("n", "n", made_remotely(theirs, indices, [0, 1])[0])]
+        assert intake.admit(task_of(indices), parts, counters) == {}
+    assert counters.shunned == {"n"}
 
 
 class OwnGenerator(Drawing):
@@ -183,8 +189,8 @@ class OwnGenerator(Drawing):
 
 
 def test_a_dataset_that_does_not_repeat_itself_is_still_helped():
-    parts = [Part("n", "n", made_remotely(OwnGenerator(), [1, 2], [1])[0])]
-    assert list(Intake(OwnGenerator(), True).admit(task_of([1, 2]), parts, Tally())) == [1]
+    parts = [RemoteSamples("n", "n", made_remotely(OwnGenerator(), [1, 2], [1])[0])]
+    assert list(SampleReceiver(OwnGenerator(), True).admit(task_of([1, 2]), parts, Counters())) == [1]
 
 
 class Opening(Drawing):
@@ -220,7 +226,7 @@ def test_a_node_that_hangs_in_its_check_is_left_out_alone():
     source = """
         import asyncio
         from unittest import mock
-        from potluck.integrations.cluster import actors
+        from potluck.cluster.relay import actors
 
         actors._PROBE_S, actors._prober, actors._on = 0.01, mock.Mock(), str
         actors._prober.options().remote = lambda *_: asyncio.sleep(5, (None, None))
@@ -248,7 +254,7 @@ def test_what_cannot_work_is_refused(dataset, options, message):
 
 
 def test_a_dataset_that_cannot_be_pickled_is_refused_before_anything_starts(monkeypatch):
-    monkeypatch.setattr("potluck.loader.remote.cluster.Relay", None)
+    monkeypatch.setattr("potluck.cluster.connection.Relay", None)
     (dataset := Drawing()).rows = (row for row in range(3))
     loader = potluck.DataLoader(dataset, num_workers="auto", cluster="auto")
     assert copy.copy(loader).cluster == "auto"
@@ -257,7 +263,7 @@ def test_a_dataset_that_cannot_be_pickled_is_refused_before_anything_starts(monk
 
 
 def test_without_ray_it_says_what_to_install(monkeypatch):
-    monkeypatch.setattr("potluck.loader.remote.relay.find_spec", lambda _: None)
+    monkeypatch.setattr("potluck.cluster.relay_handle.find_spec", lambda _: None)
     with pytest.raises(RuntimeError, match=r"needs ray.*\[ray\]"):
         iter(potluck.DataLoader(range(3), num_workers="auto", cluster="auto"))
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from potluck.integrations.cluster import routing
-from potluck.tuning.borrowing import Borrowing
+from potluck.cluster.borrowing import Borrowing
+from potluck.cluster.relay import routing
 
 NAMES = list(range(20_000))
 

@@ -16,11 +16,11 @@ from PIL import Image
 from torchvision import transforms
 
 import potluck
-from potluck.loader import steering
+from potluck.loader.autoscale import autoscaler
 from tests.support.parity import describe
 
 PATIENCE_S = 120
-steering._most_workers = lambda _: 1
+autoscaler._most_workers = lambda _: 1
 said = []
 logging.getLogger("potluck").addFilter(lambda record: said.append(record.getMessage()))
 

@@ -17,8 +17,8 @@ import torch
 from torchvision import datasets, transforms
 
 import potluck
-from potluck.loader.seeding import seed_all
-from potluck.seams.warming import warm_up
+from potluck.loader.epoch.seeding import seed_all
+from potluck.pipeline.warming import warm_up
 from tests.support.parity import describe
 from tests.support.processes import is_gone, wait_until
 

@@ -12,9 +12,9 @@ import struct
 from pathlib import Path
 
 from potluck.client import launch
-from potluck.loader import worker
-from potluck.loader.crew import Crew
 from potluck.loader.parallel import ParallelIterator
+from potluck.loader.workers import worker
+from potluck.loader.workers.group import WorkerGroup
 from potluck.pool import locks, member
 from potluck.pool.layout import GENERATION, Layout
 from tests.faults.jobs import PATIENCE_S
@@ -88,7 +88,7 @@ def _after(owner, name, gate, counts=lambda result: True, skip=0):
 
 def starting_workers(gate):
     """The trainer, after its first fork."""
-    _after(Crew, "_launch", gate)
+    _after(WorkerGroup, "_launch", gate)
 
 
 def just_forked(gate):
@@ -110,7 +110,7 @@ def starting_as_the_server(gate):
 
 
 def claiming(gate):
-    _after(member.Member, "claim", gate, bool, _IN_SECOND_BATCH)
+    _after(member.PoolClient, "claim", gate, bool, _IN_SECOND_BATCH)
 
 
 def writing(gate):
@@ -128,7 +128,9 @@ def writing(gate):
 
 def pinning(gate):
     """A worker, about to read an image from the pool."""
-    _after(member.Member, "find", gate, lambda found: found and found.data.nbytes > _PIXELS, _IN_SECOND_BATCH)
+    _after(
+        member.PoolClient, "find", gate, lambda found: found and found.data.nbytes > _PIXELS, _IN_SECOND_BATCH
+    )
 
 
 def ending_an_epoch(gate):

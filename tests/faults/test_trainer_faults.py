@@ -3,7 +3,7 @@
 import contextlib
 import time
 
-from potluck.loader import worker
+from potluck.loader.workers import worker
 from tests.faults import moments
 from tests.faults.jobs import Course, Job
 from tests.faults.matrix import each_moment, each_signal

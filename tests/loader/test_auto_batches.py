@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 import potluck
-from potluck.loader import requirements
+from potluck.loader.config import requirements
 from tests.support.auto_loaders import Dial, Tagged, pids, read_until, tell, tuned
 from tests.support.loader_datasets import Made, Stream, draws, wide_and_random
 
@@ -125,7 +125,7 @@ def test_a_late_worker_has_the_dataset_that_the_first_ones_got(dial, persistent)
     "context", ["fork", *(pytest.param(c, marks=pytest.mark.slow) for c in ("spawn", "forkserver"))]
 )
 def test_workers_come_and_go_under_each_start_method(dial, monkeypatch, context):
-    monkeypatch.setattr("potluck.loader.steering._FIRST_WORKERS", 1)
+    monkeypatch.setattr("potluck.loader.autoscale.autoscaler._FIRST_WORKERS", 1)
     dial.turn(1)
     dataset = Tagged()
     loader = tuned(dataset, multiprocessing_context=context, worker_init_fn=tell)

@@ -6,7 +6,7 @@ import pytest
 
 from potluck.machine.linux import HUGE_PAGE
 from potluck.pool.layout import BLOCK, SLOT, round_up
-from potluck.pool.owner import Owner
+from potluck.pool.owner import PoolOwner
 from tests.support.pools import key_of, member_of, pause, value_of
 from tests.support.processes import start_script
 
@@ -15,7 +15,7 @@ KEY, VALUE = key_of("value"), value_of("value", 40_000)
 
 @pytest.fixture
 def pool():
-    with contextlib.closing(Owner(16 << 20)) as owner:
+    with contextlib.closing(PoolOwner(16 << 20)) as owner:
         yield owner
 
 
@@ -33,7 +33,7 @@ def other_process(pool, action):
     source = f"""
         import os, sys
         from potluck.machine.forks import Descriptor
-        from potluck.pool.member import Member
+        from potluck.pool.member import PoolClient
         member, key = Member(Descriptor(os.open(sys.argv[1], os.O_RDWR))), {KEY!r}
         held = {action}
         print(bool(held), flush=True)

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from potluck.pool.layout import BLOCK, SLOT, Layout, segment_size
-from potluck.server.lender import Lender
+from potluck.server.memory.lender import Lender
 from tests.support.pools import check_blocks, key_of, member_of, value_of
 
 DATASETS = ("a", "b")

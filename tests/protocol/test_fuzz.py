@@ -12,7 +12,7 @@ from msgspec import inspect
 
 from potluck.protocol import messages as m
 from potluck.protocol.wire import ProtocolError, Wire, wait
-from potluck.server.state import Peer, State
+from potluck.server.state import Peer, ServerState
 from tests.support.pools import MB, check_blocks
 
 LIMIT = 300
@@ -116,7 +116,7 @@ def test_any_bytes_are_a_valid_message_or_a_protocol_error(kinds, decode):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_well_formed_nonsense_is_answered_or_refused_and_spares_an_honest_job(seed):
-    chance, state, honest, answered = random.Random(seed), State(MB, ""), Peer(), Counter()
+    chance, state, honest, answered = random.Random(seed), ServerState(MB, ""), Peer(), Counter()
     state.handle(honest, m.Join("honest", "9:", 1, "train.py", MB, ""), 0)
     peers = [Peer() for _ in range(6)]
     for step in range(6000):

@@ -5,7 +5,7 @@ from potluck.client import control
 from potluck.client.job import Job
 from potluck.protocol import messages as m
 from potluck.server.claims import LAPSE_S
-from potluck.server.state import Peer, State
+from potluck.server.state import Peer, ServerState
 from tests.support.processes import wait_until
 
 
@@ -14,7 +14,7 @@ def demand(cpus):
 
 
 def test_a_job_that_falls_silent_or_leaves_gives_up_its_share():
-    state, peers = State(0, ""), [Peer(), Peer()]
+    state, peers = ServerState(0, ""), [Peer(), Peer()]
     for name, peer in zip("ab", peers, strict=True):
         state.handle(peer, m.Join(name, "data", 1, "train.py", 0, ""), 0)
 

@@ -7,9 +7,9 @@ import pytest
 
 from potluck.protocol import messages as m
 from potluck.protocol.survey import DECODE, Plan
-from potluck.server.budget import Budget
-from potluck.server.dataset import Job
+from potluck.server.dataset import DatasetJob
 from potluck.server.matching import choose_dataset
+from potluck.server.memory.budget import Budget
 from potluck.server.order import SharedOrder
 from potluck.server.registry import Registry
 from potluck.server.tree import Tree
@@ -19,7 +19,7 @@ SIZE = 40
 
 
 def join(registry, name, hint=f"{SIZE}:"):
-    registry.join(Job(name, hint, m.JobStatus(ord(name[0]), 1, "train.py")), 0)
+    registry.join(DatasetJob(name, hint, m.JobStatus(ord(name[0]), 1, "train.py")), 0)
 
 
 def registry_of(names, hint=f"{SIZE}:"):

@@ -5,7 +5,7 @@ from unittest import mock
 from potluck.client.link import Link
 from potluck.protocol import messages as m
 from potluck.server.shell import Shell
-from potluck.server.state import State
+from potluck.server.state import ServerState
 from tests.support.pools import MB
 
 
@@ -14,7 +14,7 @@ def test_a_fault_in_answering_one_client_costs_only_that_client(home, capsys):
     with home.socket_address() as address, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen()
-        state = State(MB, "")
+        state = ServerState(MB, "")
         with contextlib.closing(Link(home)) as faulty, contextlib.closing(Link(home)) as other:
             faulty.send(m.Join("job", "9:", 1, "train.py", MB, ""))
             faulty.send(m.Next(1))

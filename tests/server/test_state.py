@@ -7,7 +7,7 @@ from potluck.pool.layout import segment_size
 from potluck.protocol import messages as m
 from potluck.protocol.survey import DECODE, Plan, Step
 from potluck.protocol.wire import ProtocolError
-from potluck.server.state import Peer, State
+from potluck.server.state import Peer, ServerState
 from tests.support.chains import VALIDATION, any_chain, chain_of
 from tests.support.pools import MB, check_blocks, key_of, member_of, value_of
 
@@ -60,7 +60,7 @@ def any_request(chance):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_sequence_of_requests_is_answered_or_refused(seed):
-    chance, state, peers = random.Random(seed), State(MB, str(MB)), [Peer() for _ in range(5)]
+    chance, state, peers = random.Random(seed), ServerState(MB, str(MB)), [Peer() for _ in range(5)]
     replies, now = set(), 0.0
     for _ in range(4000):
         number, now = chance.randrange(5), now + chance.choice([0, 1, 100])
@@ -87,7 +87,7 @@ def test_any_sequence_of_requests_is_answered_or_refused(seed):
 
 
 def test_a_plan_reaches_the_workers_that_are_there_and_those_that_come_later():
-    state, loader, early, late = State(MB, ""), Peer(), Peer(), Peer()
+    state, loader, early, late = ServerState(MB, ""), Peer(), Peer(), Peer()
     state.handle(loader, m.Join("job", "9:", 1, "", MB, ""), 0)
     state.handle(loader, m.EpochBegan(length=9), 0)
     state.handle(early, m.Attach("job", "9:"), 0)
@@ -100,7 +100,7 @@ def test_a_plan_reaches_the_workers_that_are_there_and_those_that_come_later():
 
 
 def test_a_value_of_more_than_a_quarter_of_the_pool_is_refused():
-    state, worker = State(MB, ""), Peer()
+    state, worker = ServerState(MB, ""), Peer()
     state.handle(worker, m.Attach("job", "a"), 0)
     refused = state.handle(worker, m.Borrow(MB // 3), 0)
     assert MB // 5 < refused.room <= MB // 4
@@ -109,7 +109,7 @@ def test_a_value_of_more_than_a_quarter_of_the_pool_is_refused():
 
 @pytest.mark.parametrize(("memory", "typical"), [(8 * MB, 30_000), (24 * MB, 600_000), (100 * MB, 600_000)])
 def test_writers_that_take_turns_fill_most_of_a_pool(memory, typical):
-    state, chance, stored = State(memory, ""), random.Random(0), 0
+    state, chance, stored = ServerState(memory, ""), random.Random(0), 0
     workers = [(Peer(), member_of(state.lender.pool)) for _ in range(2)]
     for peer, _ in workers:
         state.handle(peer, m.Attach("job", "a"), 0)

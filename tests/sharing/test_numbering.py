@@ -12,8 +12,8 @@ from torch.utils.data import ConcatDataset, Dataset, RandomSampler, Subset, Subs
 
 import potluck
 from potluck.client import control
-from potluck.loader.samples import Samples
-from potluck.loader.seeding import Seeder, name_of
+from potluck.loader.epoch.numbering import SampleNumbering
+from potluck.loader.epoch.seeding import Seeder, name_of
 from tests.support.neighbours import FILES, Backwards, numbered_folder
 
 
@@ -30,7 +30,7 @@ class Echo(Dataset):
 
 
 def numbers_of(dataset):
-    return Samples(dataset).numbers(np.arange(len(dataset))).tolist()
+    return SampleNumbering(dataset).numbers(np.arange(len(dataset))).tolist()
 
 
 def test_the_same_file_has_the_same_number_however_it_is_reached(root, tmp_path):
@@ -38,18 +38,18 @@ def test_the_same_file_has_the_same_number_however_it_is_reached(root, tmp_path)
     folder, backwards = numbered_folder(tmp_path / "link"), Backwards(root)
     parts = [Subset(folder, torch.tensor([7, 3])), Subset(folder, []), Subset(backwards, np.array([0, 9]))]
     for dataset in (folder, backwards, Subset(ConcatDataset(parts), (3, 0, 2, 1))):
-        assert Samples(dataset).hint == Samples(folder).hint
+        assert SampleNumbering(dataset).hint == SampleNumbering(folder).hint
         assert numbers_of(dataset) == [int(dataset[index][1]) for index in range(len(dataset))]
 
 
 def test_a_folder_whose_list_was_cut_is_known_by_the_files_that_are_left(root):
     halves = [numbered_folder(root) for _ in range(2)]
     halves[0].samples, halves[1].samples = halves[0].samples[: FILES // 2], halves[1].samples[FILES // 2 :]
-    assert Samples(halves[0]).hint != Samples(halves[1]).hint
+    assert SampleNumbering(halves[0]).hint != SampleNumbering(halves[1]).hint
 
 
 def test_a_batch_from_thousands_of_parts_visits_only_its_own():
-    samples = Samples(ConcatDataset([Echo(3) for _ in range(2000)]))
+    samples = SampleNumbering(ConcatDataset([Echo(3) for _ in range(2000)]))
     with mock.patch.object(samples, "_unwrap", wraps=samples._unwrap) as unwrap:
         assert samples.numbers(np.array([5999, 0, 301, 300])).tolist() == [5999, 0, 301, 300]
     assert unwrap.call_count == 4

@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 
 import potluck
 from potluck.loader import auto
-from potluck.tuning.controller import Controller
+from potluck.loader.autoscale.controller import Controller
 from tests.support.loader_datasets import draws
 
 

@@ -9,10 +9,10 @@ import math
 import random
 from dataclasses import dataclass
 
+from potluck.loader.autoscale.controller import Controller, Limits
+from potluck.loader.autoscale.load import Effort
 from potluck.protocol import messages as m
 from potluck.server.claims import Claims
-from potluck.tuning.controller import Controller, Limits
-from potluck.tuning.controller_load import Effort
 
 MB = 1 << 20
 GB = 1 << 30

@@ -15,7 +15,7 @@ import torch
 from torchvision.transforms import v2
 
 import potluck
-from potluck.seams.marked.keys import key_of
+from potluck.memo.keys import key_of
 
 ARGS = argparse.Namespace(scale=3, lr=0.1, script=sys.argv[0])
 STOP_WORDS = {"a", "an", "the", "of", "and"}

@@ -9,7 +9,7 @@ from torchvision import datasets, transforms
 
 import potluck
 from potluck.client import job, store
-from potluck.loader.seeding import Seeder, seed_all
+from potluck.loader.epoch.seeding import Seeder, seed_all
 from tests.support.pools import start_server
 
 FILES = 240

@@ -9,7 +9,7 @@ import xxhash
 from potluck.client import control
 from potluck.client.launch import launch
 from potluck.machine.forks import Descriptor
-from potluck.pool.member import Member
+from potluck.pool.member import PoolClient
 from tests.support.processes import wait_until
 
 MB = 1_000_000
@@ -24,7 +24,7 @@ def value_of(name, size):
 
 
 def member_of(pool):
-    return Member(Descriptor(os.dup(pool.fd)))
+    return PoolClient(Descriptor(os.dup(pool.fd)))
 
 
 def check_blocks(lender, datasets):

@@ -6,7 +6,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
-from potluck.steps.rows import ROWS, TIMM, V1, V2
+from potluck.transforms.rules.table import ROWS, TIMM, V1, V2
 
 MODULES = {V1: v1, V2: v2, TIMM: v1}  # Whose `Compose` a step goes into.
 

@@ -2,10 +2,10 @@
 
 import contextlib
 
+from potluck.context.counters import Counters
+from potluck.context.fetch import Fetch
+from potluck.patches import registry
 from potluck.protocol.survey import DECODE, Plan
-from potluck.seams import patches
-from potluck.seams.fetch import Fetch
-from potluck.steps.tally import Tally
 
 
 def no_node(steps):
@@ -81,8 +81,8 @@ class HarshStore:
 @contextlib.contextmanager
 def fetching(store=None):
     """Switches the seams on without a loader, and gives the tally."""
-    patches.install()
-    fetch = Fetch(store, Tally())
+    registry.install()
+    fetch = Fetch(store, Counters())
     fetch.shares_draws = True
     with fetch:
-        yield fetch.tally
+        yield fetch.counters

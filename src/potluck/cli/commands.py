@@ -16,8 +16,8 @@ from potluck.client import control
 from potluck.client.home import Home
 from potluck.machine.environment import is_address
 from potluck.machine.notices import printable
-from potluck.tuning.rounds import TRIAL_S
-from potluck.tuning.space import MOST_PREFETCH
+from potluck.tuning.search.space import MOST_PREFETCH
+from potluck.tuning.trials.rounds import TRIAL_S
 
 app = typer.Typer(
     help="A drop-in PyTorch DataLoader whose jobs share their preprocessing.",
@@ -49,7 +49,7 @@ def demo(
     ] = 20,
 ) -> None:
     """Run three jobs through torch's loader and then through Potluck, and compare batches and speed."""
-    from potluck.cli.demo import run_demo
+    from potluck.cli.demo.command import run_demo
 
     _unwind_on_signals()
     if not run_demo(folder and folder.expanduser(), seconds, _console()):

@@ -8,13 +8,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from potluck.cli.views import tree_lines
-from potluck.diagnosis.model import FED
-from potluck.diagnosis.verdict import judge
-from potluck.diagnosis.words import amount, counted, duration
 from potluck.machine.notices import printable
 from potluck.machine.sizes import format_size
 from potluck.protocol.messages import Branch, JobStatus, Profiled, Status
 from potluck.protocol.profile import Moment, Profile
+from potluck.report.model import FED
+from potluck.report.verdict import judge
+from potluck.report.words import amount, counted, duration
 
 _STALE_S, _STALE_BATCHES = 3.0, 3  # A job says nothing between batches.
 _STARVED = 0.3
@@ -31,13 +31,13 @@ _LIMITS = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class TimedStatus:
     at: float
     status: Status
     profiles: Mapping[int, Profiled]  # By job.
 
 
-def dashboard(now: Reading, before: Reading, height: int | None = None) -> RenderableType:
+def dashboard(now: TimedStatus, before: TimedStatus, height: int | None = None) -> RenderableType:
     """The tree's reuse is counted since `before`. What would not fit the `height` is left out."""
     status = now.status
     jobs, nodes = len(status.jobs), len(status.tree)
@@ -122,7 +122,7 @@ def _limit(profile: Profile) -> str:
     return _LIMITS.get(verdict.limit) or printable(verdict.name.removeprefix("the step ")) or "-"
 
 
-def _tree(now: Reading, before: Reading, count: int) -> Table:
+def _tree(now: TimedStatus, before: TimedStatus, count: int) -> Table:
     branches, seconds = now.status.tree, now.at - before.at
     rates = {number: _pace(told)[0] for number, told in now.profiles.items()}
     earlier = dict(zip(_paths(before.status.tree), before.status.tree, strict=True))

@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from potluck.trials.result import Tuning, format_rate
-from potluck.tuning.record import Record, setting_of
-from potluck.tuning.stored import Setting
+from potluck.stored.tunings import Setting
+from potluck.tuning.result import Tuning, format_rate
+from potluck.tuning.search.history import TrialHistory, setting_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -60,7 +60,7 @@ def draw(tuning: Tuning) -> "Figure":
     return figure
 
 
-def _label(axes: "Axes", place: tuple[int, int], setting: Setting, record: Record) -> None:
+def _label(axes: "Axes", place: tuple[int, int], setting: Setting, record: TrialHistory) -> None:
     from matplotlib.patches import Rectangle
 
     summary, fastest, rate = record.summary(setting), record.fastest(), record.rate(setting)

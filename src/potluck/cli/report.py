@@ -7,10 +7,10 @@ from rich.console import Console
 
 from potluck.client import control
 from potluck.client.home import Home
-from potluck.diagnosis.page import write_report
-from potluck.diagnosis.verdict import judge, leading
 from potluck.machine.notices import printable
 from potluck.protocol.messages import Profiled
+from potluck.report.page import write_report
+from potluck.report.verdict import judge, leading
 
 _NO_JOB = (
     "There is no job to report on. The server knows those that have had a batch, until two minutes after the "

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from potluck.cli.report import checked_target
-from potluck.integrations import installing, ledger
+from potluck.integrations import installing, totals
 from potluck.machine.environment import CLUSTER, checked_address
 
 _DEAF_FLAGS = ("-E", "-I", "-S")  # With these, Python would not run the start-up module.
@@ -26,7 +26,7 @@ def launch(
     cluster: str | None,
 ) -> NoReturn:
     command = [*(_python("-m", target) if is_module else _command(target)), *arguments]
-    environment = {**os.environ, **installing.passed_on(os.environ), ledger.LAUNCHED: str(os.getpid())}
+    environment = {**os.environ, **installing.passed_on(os.environ), totals.LAUNCHED: str(os.getpid())}
     if share:
         environment["POTLUCK_SHARE"] = share
     if tune:
@@ -34,7 +34,7 @@ def launch(
     if cluster is not None:
         environment[CLUSTER] = checked_address("--cluster", cluster)
     if report:
-        environment[ledger.REPORT] = str(checked_target(report))
+        environment[totals.REPORT] = str(checked_target(report))
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # By Python, and a shell would inherit that.
         signal.signal(ignored, signal.SIG_DFL)
     try:

@@ -13,7 +13,7 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from potluck.cli.dashboard import Reading, dashboard
+from potluck.cli.dashboard import TimedStatus, dashboard
 from potluck.cli.views import NO_SERVER
 from potluck.client import control
 from potluck.client.home import Home
@@ -46,10 +46,10 @@ def _suspend(*_: object) -> None:
     raise _Suspended
 
 
-def _read(home: Home) -> Reading | None:
+def _read(home: Home) -> TimedStatus | None:
     if (status := control.status(home)) is None:
         return None
-    return Reading(time.monotonic(), status, {told.number: told for told in control.profiles(home)})
+    return TimedStatus(time.monotonic(), status, {told.number: told for told in control.profiles(home)})
 
 
 def _print_once(home: Home, console: Console, gap_s: float) -> None:
@@ -61,7 +61,7 @@ def _print_once(home: Home, console: Console, gap_s: float) -> None:
 
 
 def _watch(home: Home, console: Console, interval_s: float) -> None:
-    readings: deque[Reading] = deque(maxlen=_WINDOW)
+    readings: deque[TimedStatus] = deque(maxlen=_WINDOW)
     with _single_keys() as keyboard, Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
             screen = _screen(home, readings, console.height - 1)
@@ -72,7 +72,7 @@ def _watch(home: Home, console: Console, interval_s: float) -> None:
                     return
 
 
-def _screen(home: Home, readings: deque[Reading], height: int) -> RenderableType:
+def _screen(home: Home, readings: deque[TimedStatus], height: int) -> RenderableType:
     try:
         now = _read(home)
     except TimeoutError as error:

@@ -11,10 +11,10 @@ from typing import Any
 from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from potluck.cli import heatmap
-from potluck.cli.capture import Found, with_loaders
+from potluck.cli.scripts.capture import Found, with_loaders
 from potluck.machine.notices import printable
-from potluck.trials import tune
-from potluck.trials.result import Tuning
+from potluck.tuning.result import Tuning
+from potluck.tuning.tuner import tune
 
 _OWN_OPTIONS = {"--json", "--plot", "--loader", "--search", "--memory", "--max-workers", "--max-prefetch"}
 

@@ -17,7 +17,7 @@ from potluck.client.notices import say_denied, say_trouble
 from potluck.machine import forks
 from potluck.machine.cgroups import memory_limiters
 from potluck.pool.layout import segment_size
-from potluck.pool.member import Member, Pinned, size_of
+from potluck.pool.member import Pinned, PoolClient, size_of
 from potluck.protocol import messages as m
 from potluck.protocol.survey import Chain, Plan
 from potluck.protocol.wire import MAX_DESCRIPTORS
@@ -50,7 +50,7 @@ class PoolStore:
     def __init__(self, ticket: Ticket) -> None:
         self._ticket = ticket
         self._link: Link | None = None
-        self._member: Member | None = None
+        self._member: PoolClient | None = None
         self._connect_at = self._sweep_at = 0.0
         self._cgroups: list[forks.Descriptor] | None = None  # Once they have been sent to this server.
         self._awaiting = False
@@ -145,7 +145,7 @@ class PoolStore:
         self._link = self._member = None
         self._connect_at = math.inf
 
-    def _attach(self) -> Member | None:
+    def _attach(self) -> PoolClient | None:
         try:
             if self._link is not None:
                 self._hear_server(0)
@@ -156,7 +156,7 @@ class PoolStore:
             self._give_up(error)
         return self._member
 
-    def _make_room(self, member: Member, size: int) -> bool:
+    def _make_room(self, member: PoolClient, size: int) -> bool:
         try:
             if self._awaiting:
                 self._hear_server(0)
@@ -195,7 +195,7 @@ class PoolStore:
             case Plan() as plan, _:
                 self._plan = plan
             case m.Welcome(), [pool]:
-                self._member = Member(pool)
+                self._member = PoolClient(pool)
             case m.Lent(start, end, generation), _ if self._member:
                 self._member.accept(start, end, generation)
                 self._room = 0

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from potluck.loader import DataLoader, resume
-from potluck.loader.state import is_state, to_dict
+from potluck.loader.state.saved import is_state, to_dict
 
 _KEY = "accelerate"  # In the state: the next epoch's number, and whether the last one's loop had not ended.
 

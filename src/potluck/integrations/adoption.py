@@ -14,8 +14,9 @@ from typing import Any
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import DataLoader as TorchLoader
 
-from potluck.integrations import ledger
-from potluck.loader import DataLoader, options
+from potluck.integrations import totals
+from potluck.loader import DataLoader
+from potluck.loader.config import options
 from potluck.machine.notices import say_once
 
 # Potluck's own arguments, with their defaults.
@@ -127,7 +128,7 @@ def finish(loader: Any, tunes: bool) -> None:
             say_once("tune", "--tune leaves an IterableDataset's workers alone: its output depends on them.")
         else:
             loader.num_workers = "auto"  # type: ignore[assignment]
-    if ledger.is_open():
+    if totals.is_open():
         from potluck.integrations import tracking
 
         tracking.start()
@@ -150,7 +151,7 @@ def note_torch_iterator(loader: Any) -> None:
 
 def leave_alone(cls: type, why: str) -> None:
     say_once(f"class {cls.__qualname__}", f"{cls.__name__} runs without Potluck, because {why}.")
-    ledger.note_outsider(cls.__name__)
+    totals.note_outsider(cls.__name__)
 
 
 def _known_iterators() -> list[Any]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from potluck.integrations import frameworks, ledger
+from potluck.integrations import frameworks, totals
 from potluck.integrations.imports import when_imported
 
 TUNE = "POTLUCK_RUN_TUNE"
@@ -31,7 +31,7 @@ def passed_on(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def start_up() -> None:
-    ledger.open_if_launched()
+    totals.open_if_launched()
     _install_here()
 
 

@@ -22,11 +22,11 @@ from torch.utils.data import IterableDataset
 from potluck.integrations import adoption
 from potluck.integrations.ranks import gather_on_first
 from potluck.loader import DataLoader, resume
-from potluck.loader.generators import Generators, capture, restore
-from potluck.loader.loaded_states import has_shuffle_buffer, has_usable_state
-from potluck.loader.own_states import SMALL
-from potluck.loader.samples import length_of
-from potluck.loader.state import State, from_dict, is_state, to_dict
+from potluck.loader.epoch.numbering import length_of
+from potluck.loader.state.generators import Generators, capture, restore
+from potluck.loader.state.loaded_states import has_shuffle_buffer, has_usable_state
+from potluck.loader.state.own_states import SMALL
+from potluck.loader.state.saved import LoaderState, from_dict, is_state, to_dict
 from potluck.machine.notices import say_once
 
 _KEY = "potluck"  # In the fit loop's part of a checkpoint: for each rank, its loaders' entries as bytes.
@@ -48,7 +48,7 @@ class _Plan(NamedTuple):
 
     number: int
     first: _FirstPass
-    state: State
+    state: LoaderState
     entry: dict[str, Any]
 
 
@@ -153,7 +153,7 @@ def _next_batch(combined: Any, original: Callable[[], Any]) -> Any:
 
 
 @_or_as_torch
-def _note_streams(combined: Any, before: dict[int, State | str]) -> None:
+def _note_streams(combined: Any, before: dict[int, LoaderState | str]) -> None:
     """Keep each stream's state from before this batch, or why it has none, if Lightning reads ahead."""
     if length_of(combined) is not None:
         vars(combined)["_potluck_before"] = None
@@ -168,7 +168,7 @@ def _note_streams(combined: Any, before: dict[int, State | str]) -> None:
                 before[number] = _reason(error)
 
 
-def _mid_epoch_state(combined: Any, number: int, is_routine: bool = False) -> State:
+def _mid_epoch_state(combined: Any, number: int, is_routine: bool = False) -> LoaderState:
     loader = combined.flattened[number]
     iterators = getattr(combined._iterator, "iterators", None)
     progress = getattr(iterators[number], "_progress", None) if iterators else None
@@ -179,7 +179,7 @@ def _mid_epoch_state(combined: Any, number: int, is_routine: bool = False) -> St
     return state
 
 
-def _check_stream(loader: Any, state: State) -> None:
+def _check_stream(loader: Any, state: LoaderState) -> None:
     if not state.shape.is_stream:
         return
     if has_shuffle_buffer(loader.dataset):
@@ -250,14 +250,14 @@ def _ahead(fetcher: Any) -> int:
     return len(getattr(fetcher, "batches", ()))
 
 
-def _epoch_end_state(loader: Any) -> State:
+def _epoch_end_state(loader: Any) -> LoaderState:
     state, progress = resume.take(loader, None, most_dataset_bytes=SMALL), resume.unfinished_epoch(loader)
     if progress and progress.delivered != length_of(loader):
         _check_no_own_place(state)
     return state
 
 
-def _check_no_own_place(state: State, why: str = _CUT_SHORT) -> None:
+def _check_no_own_place(state: LoaderState, why: str = _CUT_SHORT) -> None:
     if state.sampler or (state.shape.is_stream and any(mark.own for mark in state.marks.values())):
         raise _InexactError(why)
 
@@ -421,7 +421,7 @@ def _was_at_batch_end(loop: Any) -> bool:
     return bool(loop.restarting and batches.completed < batches.processed)
 
 
-def _for_pass(state: State, first: _FirstPass, loader: Any) -> State:
+def _for_pass(state: LoaderState, first: _FirstPass, loader: Any) -> LoaderState:
     """The state as that pass needs it, and such that no sampler or dataset can make it raise."""
     marks = {number: replace(mark, is_optional=True) for number, mark in state.marks.items()}
     if first is _FirstPass.REST:
@@ -437,7 +437,7 @@ def _for_pass(state: State, first: _FirstPass, loader: Any) -> State:
 
 
 @_or_as_torch
-def _end_first_pass(loop: Any, loader: Any, state: State) -> None:
+def _end_first_pass(loop: Any, loader: Any, state: LoaderState) -> None:
     """Without a validation to finish, Lightning would train on one more batch in the epoch that is over."""
     resume.load(loader, state)
     loop._data_fetcher.done, loop._data_fetcher.batches = True, []

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from potluck.client.home import Home
-from potluck.diagnosis.verdict import judge, leading
 from potluck.machine.notices import printable
 from potluck.protocol.profile import Profile
+from potluck.report.verdict import judge, leading
 
 
 def closing_lines(entries: list[dict[str, Any]]) -> list[str]:
@@ -34,7 +34,7 @@ def closing_lines(entries: list[dict[str, Any]]) -> list[str]:
 
 def report(entries: list[dict[str, Any]], path: Path) -> str:
     """Writes it, and returns the line that says so."""
-    from potluck.diagnosis.page import write_report
+    from potluck.report.page import write_report
 
     profiles = _profiles(entries)
     try:

@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
-from potluck.integrations import ledger
+from potluck.integrations import totals
 from potluck.loader import DataLoader
 from potluck.loader.account import Account
 from potluck.protocol.profile import Profile
-from potluck.trials import isolation
+from potluck.tuning.trials import isolation
 
 _MOST_PROFILES = 16  # A script may build a loader for every epoch. Those that ran longest are kept.
 
@@ -26,7 +26,7 @@ class _Totals:
         self._followed = 0
         self._open: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._disabled = True
-        ledger.add_source(self._entries)
+        totals.add_source(self._entries)
 
     def follow(self, loader: Any) -> None:
         account = loader._account
@@ -39,7 +39,7 @@ class _Totals:
 
     def _count(self, account: Account, sign: int) -> None:
         for name in self._sums:
-            self._sums[name] += sign * getattr(account if hasattr(account, name) else account.tally, name)
+            self._sums[name] += sign * getattr(account if hasattr(account, name) else account.counters, name)
 
     def _close(self, attributes: dict[str, Any], number: int) -> None:
         account = Account.__new__(Account)  # The one that had them may be gone.
@@ -50,7 +50,7 @@ class _Totals:
         if len(profiles := self._profiles) > _MOST_PROFILES:
             del profiles[min(profiles, key=lambda other: profiles[other].stretch.seconds)]
 
-    def _entries(self) -> list[ledger.Entry]:
+    def _entries(self) -> list[totals.Entry]:
         for last in list(self._open.values()):
             if call := last.detach():  # Calling it does nothing once the interpreter is exiting.
                 call[1](*call[2])

@@ -8,25 +8,25 @@ from typing import Any
 from potluck.client.home import Home
 from potluck.client.job import Job
 from potluck.client.store import Ticket
-from potluck.loader.deaths import Death
-from potluck.loader.epoch import Epoch, Seed
-from potluck.loader.explain import Explanation, explain, merge
-from potluck.loader.failures import Losses
-from potluck.loader.journal import Journal
-from potluck.loader.loaded_states import LoadedState, is_hugging_face
-from potluck.loader.options import checked_device, checked_share, is_tuned
-from potluck.loader.progress import Progress
-from potluck.loader.remote.cluster import Cluster
-from potluck.loader.samples import Samples
-from potluck.loader.state import Place, State
-from potluck.loader.steering import Steering
-from potluck.loader.transfer import Transfer, resolved
+from potluck.cluster.connection import ClusterConnection
+from potluck.context.counters import Counters, Note
+from potluck.context.profiler import Streak
+from potluck.loader.autoscale.autoscaler import Autoscaler
+from potluck.loader.batches.transfer import Transfer, resolved
+from potluck.loader.config.options import checked_device, checked_share, is_tuned
+from potluck.loader.epoch.failures import SkippedSamples
+from potluck.loader.epoch.numbering import SampleNumbering
+from potluck.loader.epoch.plan import Epoch, Seed
+from potluck.loader.epoch.progress import Progress
+from potluck.loader.profile.explain import Explanation, explain, merge
+from potluck.loader.profile.recorder import ProfileRecorder
+from potluck.loader.state.loaded_states import LoadedState, is_hugging_face
+from potluck.loader.state.saved import EpochPosition, LoaderState
+from potluck.loader.workers.deaths import WorkerDeath
 from potluck.machine import forks
 from potluck.machine.notices import say_once
 from potluck.machine.sizes import Size
 from potluck.protocol.profile import Profile
-from potluck.steps.surveyor import Streak
-from potluck.steps.tally import Note, Tally
 
 _TICK_S, _PROFILE_S = 0.25, 1.0
 
@@ -37,28 +37,28 @@ class Account:
     def __init__(self, home: Home, memory: Size | None) -> None:
         self._home, self.memory = home, memory
         self._job: Job | None = None
-        self._samples: Samples | None = None
-        self._numbering: Samples | None = None
+        self._samples: SampleNumbering | None = None
+        self._numbering: SampleNumbering | None = None
         self._transfer: Transfer | None = None
-        self._steering: Steering | None = None
-        self._cluster: Cluster | None = None
+        self._autoscaler: Autoscaler | None = None
+        self._cluster: ClusterConnection | None = None
         self._chains: dict[bytes, tuple[Note, ...]] = {}
         self._outdated = self._pooled = False
         self._uses = 0  # Of the pool, before the latest epoch.
         self._keeps_order: str | None = None
-        self.tally = Tally()
+        self.counters = Counters()
         self.streaks: dict[str, Streak] = {}  # For the epochs without workers.
         self.seed: Seed | None = None
         self.progress: Progress | None = None  # Of the epoch that a state would describe.
         self._interrupted: Progress | None = None  # An epoch that was running when that one took over.
         self.loaded: LoadedState | None = None  # A resumed stream's, for the epochs without workers.
         self.loaded_sampler: LoadedState | None = None
-        self.resumption: State | None = None  # Loaded, for the next iterator.
-        self.losses = Losses()
+        self.resumption: LoaderState | None = None  # Loaded, for the next iterator.
+        self.losses = SkippedSamples()
         self.samples = self.replaced = 0
-        self.death: Death | None = None  # Of the last worker that was replaced.
+        self.death: WorkerDeath | None = None  # Of the last worker that was replaced.
         self.waited_s = 0.0
-        self.journal = Journal(self.tally, self.losses)
+        self.recorder = ProfileRecorder(self.counters, self.losses)
         self.delivered_at = self._tick_at = self._profile_at = self._ending_at = 0.0
         self._counted = 0  # The samples that the job knows of.
         self._share = "none"
@@ -74,14 +74,14 @@ class Account:
     def job(self) -> Job | None:
         return self._job
 
-    def steering(self, loader: Any) -> Steering:
-        if self._steering is None:
-            self._steering = Steering(self._home.folder, max(1, loader.prefetch_factor))
-        return self._steering
+    def autoscaler(self, loader: Any) -> Autoscaler:
+        if self._autoscaler is None:
+            self._autoscaler = Autoscaler(self._home.folder, max(1, loader.prefetch_factor))
+        return self._autoscaler
 
-    def cluster(self, address: str) -> Cluster:
+    def cluster(self, address: str) -> ClusterConnection:
         if self._cluster is None or self._cluster.address != address:
-            self._cluster = Cluster(address)
+            self._cluster = ClusterConnection(address)
             forks.disown_in_children(self)
         return self._cluster
 
@@ -89,9 +89,9 @@ class Account:
     def remote_workers(self) -> int:
         return self._cluster.status.actors if self._cluster else 0
 
-    def numbering(self, dataset: Any) -> Samples:
+    def numbering(self, dataset: Any) -> SampleNumbering:
         """Routing asks for it too, which must not change how `share="none"` counts its samples."""
-        self._numbering = self._numbering or Samples(dataset)
+        self._numbering = self._numbering or SampleNumbering(dataset)
         return self._numbering
 
     def transfer(self, loader: Any) -> Transfer | None:
@@ -104,9 +104,9 @@ class Account:
 
     def setting(self, loader: Any) -> tuple[int, int | None]:
         """The workers and the prefetch factor, as they are now."""
-        if self._steering is None or not is_tuned(loader):
+        if self._autoscaler is None or not is_tuned(loader):
             return int(loader.num_workers), loader.prefetch_factor
-        return self._steering.workers, self._steering.controller.prefetch
+        return self._autoscaler.workers, self._autoscaler.controller.prefetch
 
     def begin_epoch(
         self, loader: Any, base_seed: int, rank: int, tuned: bool = False
@@ -117,8 +117,8 @@ class Account:
             self._samples = self.numbering(loader.dataset)
         seed = self.seed = self.seed or Seed(base_seed)
         seed.epoch += 1
-        samples = self._samples or Samples(())
-        tuned_depth = self.steering(loader).controller.depth if tuned else None
+        samples = self._samples or SampleNumbering(())
+        tuned_depth = self.autoscaler(loader).controller.depth if tuned else None
         epoch = Epoch(loader, share, samples, seed, base_seed, rank, tuned_depth)
         self._keeps_order, self._outdated = epoch.keeps_order, True
         if not pooled:
@@ -126,18 +126,18 @@ class Account:
         elif self._job is None:
             self._job = Job(self._home, samples.hint, self.memory)
             forks.disown_in_children(self)
-        tally = self.tally
-        last, self._uses = self._uses, tally.decoded + tally.reused + tally.computed
+        counters = self.counters
+        last, self._uses = self._uses, counters.decoded + counters.reused + counters.computed
         ticket = self._job.begin_epoch(epoch.announcement(), last == self._uses) if self._job else None
         self._pooled = ticket is not None
         self._advance()
-        self.journal.begin_epoch(loader, samples.length)  # Only now, as a server is started once at most.
+        self.recorder.begin_epoch(loader, samples.length)  # Only now, as a server is started once at most.
         self._share, self._tick_at = share, 0.0
         self._fixed = None if tuned else (int(loader.num_workers), int(loader.prefetch_factor or 0))
         return epoch, ticket
 
-    def start(self, epoch: Epoch, indices: Iterator[Any], place: Place | None) -> None:
-        epoch.start(indices, self._job, self.tally, place)
+    def start(self, epoch: Epoch, indices: Iterator[Any], place: EpochPosition | None) -> None:
+        epoch.start(indices, self._job, self.counters, place)
         if self.seed and self.resumption:
             self.seed.epoch += self.resumption.peeks
 
@@ -161,21 +161,23 @@ class Account:
         if share in ("order", "all") and self.seed is not None:
             kept = f"The order is the sampler's, because {self._keeps_order}."
             heading.append(
-                kept if self._keeps_order else f"{self.tally.reordered:,} samples have been reordered."
+                kept if self._keeps_order else f"{self.counters.reordered:,} samples have been reordered."
             )
         # Steps are in the table. These are decodes and chains that were left to the libraries.
         listed = {note.step.name for chain in self._chains.values() for note in chain}
-        others = [(why, n) for why, n in self.tally.left_alone.items() if why.partition(":")[0] not in listed]
+        others = [
+            (why, n) for why, n in self.counters.left_alone.items() if why.partition(":")[0] not in listed
+        ]
         heading += [f"Left alone {count:,} times: {why}." for why, count in others]
-        return explain(heading, self._chains.values(), self.tally.hits, self._pooled)
+        return explain(heading, self._chains.values(), self.counters.hits, self._pooled)
 
-    def add(self, tally: Tally) -> None:
-        self.tally.add(tally)
-        if tally.timing:
-            self.journal.add(tally.timing)
-        if tally.chains:
-            self._chains, self._outdated = merge(self._chains, tally.chains, self._outdated), False
-        for text in tally.warnings:
+    def add(self, counters: Counters) -> None:
+        self.counters.add(counters)
+        if counters.timing:
+            self.recorder.add(counters.timing)
+        if counters.chains:
+            self._chains, self._outdated = merge(self._chains, counters.chains, self._outdated), False
+        for text in counters.warnings:
             say_once(text, text)
 
     def count(self, samples: int, now: float) -> None:
@@ -194,19 +196,19 @@ class Account:
 
     def profile(self) -> Profile | None:
         """None before its first epoch in this process."""
-        if not self.journal.has_begun:
+        if not self.recorder.has_begun:
             return None
         self._advance()
         facts = {"share": self._share, "is_pooled": self._pooled, "prefetch_factor": self._at_work()[1]}
-        return self.journal.profile(self._chains.values(), **facts)
+        return self.recorder.profile(self._chains.values(), **facts)
 
     def _at_work(self) -> tuple[int, int]:
-        if self._fixed is None and self._steering:
-            return self._steering.workers, self._steering.controller.prefetch
+        if self._fixed is None and self._autoscaler:
+            return self._autoscaler.workers, self._autoscaler.controller.prefetch
         return self._fixed or (0, 0)
 
     def _advance(self) -> None:
-        self.journal.advance(self.delivered_at, self.samples, self.waited_s, self._at_work()[0])
+        self.recorder.advance(self.delivered_at, self.samples, self.waited_s, self._at_work()[0])
 
     def _tick(self, now: float, describes: bool) -> None:
         self._advance()

@@ -12,14 +12,22 @@ from typing import Any
 
 from potluck.client.store import Ticket
 from potluck.loader.account import Account
-from potluck.loader.auto_crew import AutoCrew
-from potluck.loader.batches import pinned_size_of
-from potluck.loader.lookahead import Lookahead
-from potluck.loader.orders import Brief, Left, Outcome, Post, Reading, Ready, Task
-from potluck.loader.packing import dumps
+from potluck.loader.batches.packing import dumps
+from potluck.loader.batches.structure import pinned_size_of
+from potluck.loader.epoch.lookahead import Lookahead
 from potluck.loader.parallel import ParallelIterator
-from potluck.loader.schedule import Schedule
-from potluck.loader.slates import Slates, Spot
+from potluck.loader.workers.auto_group import AutoWorkerGroup
+from potluck.loader.workers.messages import (
+    QueuedTask,
+    Ready,
+    Retired,
+    Task,
+    TaskResult,
+    WorkerConfig,
+    WorkerLoad,
+)
+from potluck.loader.workers.schedule import Schedule
+from potluck.loader.workers.status import Position, StatusTable
 from potluck.machine.cpus import usable_cpus
 
 _TICK_S, _CALM_TICK_S = 0.1, 0.3  # A tick reads the limits on memory, which is not free.
@@ -32,39 +40,39 @@ _SHORT_EPOCH_S, _SHORT_EPOCH_STARTS = 1.0, 20
 
 
 class AutoIterator(ParallelIterator):
-    _crew: AutoCrew
+    _group: AutoWorkerGroup
     _tuned = True
 
     def __init__(self, loader: Any, account: Account) -> None:
-        self._steering = account.steering(loader)
-        self._controller = self._steering.controller
+        self._autoscaler = account.autoscaler(loader)
+        self._controller = self._autoscaler.controller
         self._controller.restarts = not loader.persistent_workers
         self._epochs = 0
         self._tick_at = self._alarm = 0.0
         super().__init__(loader, account)
 
-    def _new_crew(self, context: Any, loader: Any) -> AutoCrew:
+    def _new_group(self, context: Any, loader: Any) -> AutoWorkerGroup:
         # A worker that is slow to end keeps its number for a while.
-        return AutoCrew(context, Slates.blank(4 * self._steering.most_workers))
+        return AutoWorkerGroup(context, StatusTable.blank(4 * self._autoscaler.most_workers))
 
-    def _brief(self, loader: Any, ticket: Ticket | None) -> Brief:
+    def _brief(self, loader: Any, ticket: Ticket | None) -> WorkerConfig:
         return dataclasses.replace(
             super()._brief(loader, ticket),
-            worker_count=self._steering.most_workers,
+            worker_count=self._autoscaler.most_workers,
             prefetch_factor=_BATCHES_A_BUFFER_WAITS,
         )
 
-    def _fill_crew(self, brief: Brief) -> None:
-        steering, controller, crew = self._steering, self._controller, self._crew
-        self._forget = weakref.finalize(self, steering.departed.extend, crew.serials)
+    def _fill_group(self, brief: WorkerConfig) -> None:
+        autoscaler, controller, group = self._autoscaler, self._controller, self._group
+        self._forget = weakref.finalize(self, autoscaler.departed.extend, group.serials)
         self._cpus, self._began = usable_cpus(), time.monotonic()
         for _ in range(controller.workers):
-            crew.start_first(brief)
+            group.start_first(brief)
         self._launch_s = (time.monotonic() - self._began) / controller.workers
         short_s = max(_SHORT_EPOCH_S, _SHORT_EPOCH_STARTS * controller.start_s)
-        if self._persistent or steering.last_epoch_s > short_s:
-            crew.start_template(brief)
-        steering.workers, steering.last_epoch_s = controller.workers, math.inf
+        if self._persistent or autoscaler.last_epoch_s > short_s:
+            group.start_template(brief)
+        autoscaler.workers, autoscaler.last_epoch_s = controller.workers, math.inf
 
     def settle(self) -> None:
         """Samples are seeded one by one, so an abandoned epoch leaves no draws to wait for."""
@@ -77,9 +85,9 @@ class AutoIterator(ParallelIterator):
         self._start_sampler(loader)
         if resuming:
             self._epochs += 1
-            self._crew.board.clear()
+            self._group.board.clear()
             self._recovery.owed.clear()
-            self._crew.epoch = self._epochs, self._begin_epoch(loader)
+            self._group.epoch = self._epochs, self._begin_epoch(loader)
         self._lookahead = Lookahead(self._sampler_iter, self._index_sampler, self._epoch.number)
         self._start_tasks(loader, self._lookahead, self._lookahead.note_delivery)
         self._numbers = {}
@@ -95,7 +103,7 @@ class AutoIterator(ParallelIterator):
         if not self._close.alive:
             raise StopIteration
         delivered_at, self._waited_s = self._delivered_at, 0.0
-        self._crew.return_buffers()
+        self._group.return_buffers()
         outcome = self._next_outcome()
         self._lookahead.note_delivery()
         self._post()
@@ -105,13 +113,13 @@ class AutoIterator(ParallelIterator):
         self._controller.note_wait(self._waited_s, first=delivered_at is None)
         return self._hand_out(outcome)
 
-    def _next_outcome(self) -> Outcome:
+    def _next_outcome(self) -> TaskResult:
         while self._hear(0):
             pass
         self._tend()
         self._post()
         answered_at = time.monotonic()
-        spots: dict[int, Spot] | None = None
+        spots: dict[int, Position] | None = None
         while (outcome := self._schedule.take()) is None:
             if self._schedule.idle:
                 self._raise_samplers_error()
@@ -121,7 +129,7 @@ class AutoIterator(ParallelIterator):
             left_s = answered_at + self._timeout - began if self._timeout else math.inf
             if spots is None and left_s <= self._timeout / 2:
                 # The second half starts now, however long the trainer itself has been held up.
-                spots, left_s = self._crew.spots(), self._timeout / 2
+                spots, left_s = self._group.spots(), self._timeout / 2
                 answered_at = began - left_s
             if left_s <= 0:
                 self._recovery.time_out(spots or {})
@@ -133,19 +141,19 @@ class AutoIterator(ParallelIterator):
                 answered_at, spots = time.monotonic(), None
         return outcome
 
-    def _hear(self, patience_s: float | None) -> Outcome | None:
+    def _hear(self, patience_s: float | None) -> TaskResult | None:
         if (outcome := super()._hear(patience_s)) is not None and outcome.news is not None:
             self._note(outcome.worker, outcome.news)
         return outcome
 
-    def _file(self, outcome: Outcome) -> None:
+    def _file(self, outcome: TaskResult) -> None:
         self._schedule.complete(outcome.number, outcome)
         if self._pinners:
             self._controller.note_pinned(pinned_size_of(outcome.batch), self._schedule.waiting)
 
-    def _note(self, serial: int, news: Reading | Ready | Left) -> None:
+    def _note(self, serial: int, news: WorkerLoad | Ready | Retired) -> None:
         controller = self._controller
-        if isinstance(news, Reading):
+        if isinstance(news, WorkerLoad):
             effort = news.effort
             controller.note_batch(effort)
             at = effort.began + effort.wall_s
@@ -155,30 +163,30 @@ class AutoIterator(ParallelIterator):
         elif isinstance(news, Ready):  # Launches follow one another; what comes after runs on every CPU.
             controller.start_s = self._launch_s + news.cpu_s / self._cpus
         else:
-            self._crew.dismiss(serial)
+            self._group.dismiss(serial)
             self._recovery.forget(serial)
 
     def _tend(self) -> None:
-        self._crew.board.flush()
+        self._group.board.flush()
         if (now := time.monotonic()) >= self._tick_at:
             self._steer(now)
-            calm = self._crew.is_staffed(self._controller.workers) and now > self._began + _FIRST_S
+            calm = self._group.is_staffed(self._controller.workers) and now > self._began + _FIRST_S
             self._tick_at = now + (_CALM_TICK_S if calm else _TICK_S)
             self._post()
 
     def _steer(self, now: float) -> None:
-        crew, controller, steering = self._crew, self._controller, self._steering
-        steering.departed.extend(crew.sweep())
-        stuck = self._persistent and not crew.can_hire
-        most = max(1, len(crew.staying)) if stuck else steering.most_workers
-        limits = steering.steer(now, self._account.job, most, crew.is_staffed(controller.workers))
+        group, controller, autoscaler = self._group, self._controller, self._autoscaler
+        autoscaler.departed.extend(group.sweep())
+        stuck = self._persistent and not group.can_hire
+        most = max(1, len(group.staying)) if stuck else autoscaler.most_workers
+        limits = autoscaler.steer(now, self._account.job, most, group.is_staffed(controller.workers))
         held = controller.footprints.held
         self._alarm = held + max(_ALARM_SHARE * (limits.memory - held), _LEAST_ALARM)
-        if crew.can_hire:
-            for serial in controller.to_recycle(crew.staying, limits):
-                crew.recycle(serial)
-        crew.resize(controller.workers, self._recovery.brief)
-        steering.workers = controller.workers if crew.can_hire else len(crew.staying)
+        if group.can_hire:
+            for serial in controller.to_recycle(group.staying, limits):
+                group.recycle(serial)
+        group.resize(controller.workers, self._recovery.brief)
+        autoscaler.workers = controller.workers if group.can_hire else len(group.staying)
 
     def _post(self) -> None:
         """An error of the sampler's waits for its turn, so the same batches come before it at any depth."""
@@ -195,15 +203,15 @@ class AutoIterator(ParallelIterator):
                 self._numbers[task.number] = number
                 self._schedule.assign(task.number)
                 self._recovery.owed[task.number] = None, task
-                self._put_up(Post(task, *self._crew.epoch), work[0])
+                self._put_up(QueuedTask(task, *self._group.epoch), work[0])
         if self._posted > (self._controller.epoch_batches or math.inf):
             self._controller.epoch_batches = None
 
     def _most_in_flight(self) -> int:
         return self._controller.depth
 
-    def _put_up(self, post: Post, indices: Any) -> None:
-        self._crew.board.post(post)
+    def _put_up(self, post: QueuedTask, indices: Any) -> None:
+        self._group.board.post(post)
 
     def _raise_samplers_error(self) -> None:
         if self._sampler_end is not None and not isinstance(self._sampler_end, StopIteration):
@@ -213,7 +221,7 @@ class AutoIterator(ParallelIterator):
                 self._sampler_end = None  # A sampler that is not a generator may have more to give.
 
     def _end_epoch(self) -> None:
-        self._steering.last_epoch_s = time.monotonic() - self._began
+        self._autoscaler.last_epoch_s = time.monotonic() - self._began
         super()._end_epoch()
         if not self._persistent:
             self._forget()

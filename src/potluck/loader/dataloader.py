@@ -7,20 +7,21 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from potluck.client.home import Home
-from potluck.loader import options, requirements, resume
+from potluck.cluster.iterator import ClusterIterator
+from potluck.context.torch_internals import untraced
+from potluck.loader import resume
 from potluck.loader.account import Account
 from potluck.loader.auto import AutoIterator
-from potluck.loader.explain import Explanation
+from potluck.loader.batches.transfer import DeviceIterator
+from potluck.loader.config import options, requirements
 from potluck.loader.local import LocalIterator
 from potluck.loader.parallel import ParallelIterator
-from potluck.loader.remote.iterator import ClusterIterator
-from potluck.loader.state import from_dict
+from potluck.loader.profile.explain import Explanation
+from potluck.loader.state.saved import from_dict
 from potluck.loader.stats import Stats
-from potluck.loader.transfer import Carried
 from potluck.machine.environment import pool_memory
 from potluck.machine.notices import say_once
 from potluck.protocol.survey import DECODE
-from potluck.steps.torch_internals import untraced
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -115,25 +116,25 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def stats(self) -> Stats:
         """Totals since the loader was made."""
-        account, tally = self._account, self._account.tally
+        account, counters = self._account, self._account.counters
         workers, prefetch_factor = account.setting(self)
         return Stats(
             samples=account.samples,
             skipped=account.losses.skipped,
-            decoded=tally.decoded,
-            reused=tally.reused,
-            fused=tally.fused,
-            steps_reused=sum(count for node, count in tally.hits.items() if not node.startswith(DECODE)),
-            reordered=tally.reordered,
-            computed=tally.computed,
-            rechecked=tally.rechecked,
+            decoded=counters.decoded,
+            reused=counters.reused,
+            fused=counters.fused,
+            steps_reused=sum(count for node, count in counters.hits.items() if not node.startswith(DECODE)),
+            reordered=counters.reordered,
+            computed=counters.computed,
+            rechecked=counters.rechecked,
             workers=workers,
             workers_replaced=account.replaced,
             prefetch_factor=prefetch_factor,
             waited_s=account.waited_s,
-            left_alone=dict(tally.left_alone),
-            elapsed_s=account.journal.seconds(account.delivered_at),
-            remote_samples=tally.remote,
+            left_alone=dict(counters.left_alone),
+            elapsed_s=account.recorder.seconds(account.delivered_at),
+            remote_samples=counters.remote,
             remote_workers=account.remote_workers,
         )
 
@@ -164,7 +165,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             self._lacks('on_error="skip"')
         batches = super()._get_iterator()  # It forks before the transfer starts CUDA.
         transfer = self._account.transfer(self)
-        return Carried(batches, transfer) if transfer else batches
+        return DeviceIterator(batches, transfer) if transfer else batches
 
     @untraced
     def _get_iterator(self) -> Any:

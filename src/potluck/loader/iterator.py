@@ -11,18 +11,18 @@ from torch.utils.data import IterableDataset, IterDataPipe
 from torch.utils.data.graph_settings import apply_random_seed
 
 from potluck.client.store import Ticket
+from potluck.context.torch_internals import untraced
 from potluck.loader.account import Account
-from potluck.loader.fetcher import Recipe
-from potluck.loader.generators import capture, restore
-from potluck.loader.lookahead import is_torchs
-from potluck.loader.marks import Marks
-from potluck.loader.options import checked_on_error
-from potluck.loader.pinning import pins_memory
-from potluck.loader.progress import Progress, Tasks
-from potluck.loader.reader import Reader, generators_of
-from potluck.loader.reorder import sampler_of
-from potluck.loader.requirements import draw_seed
-from potluck.steps.torch_internals import untraced
+from potluck.loader.config.options import checked_on_error
+from potluck.loader.config.requirements import draw_seed
+from potluck.loader.epoch.lookahead import is_torchs
+from potluck.loader.epoch.progress import Progress, Tasks
+from potluck.loader.epoch.sampler_reader import SamplerReader, generators_of
+from potluck.loader.epoch.shared_order import sampler_of
+from potluck.loader.fetch.fetcher import FetchOptions
+from potluck.loader.state.checkpoints import WorkerCheckpoints
+from potluck.loader.state.generators import capture, restore
+from potluck.loader.workers.pinning import pins_memory
 
 
 class BaseIterator:
@@ -40,7 +40,7 @@ class BaseIterator:
         self._pipe_seed: int | None = None
         state = self._resumption = account.resumption
         self._place = state.place if state else None
-        self._marks = Marks(state.marks if state else {})
+        self._marks = WorkerCheckpoints(state.marks if state else {})
         # Catching up disturbs the generators. Afterwards they are as they were when the state was saved.
         self._generators = (
             (state.generators or capture(generators_of(loader))) if state and state.place else None
@@ -55,7 +55,7 @@ class BaseIterator:
         elif not self._goes_on:
             iter(self._index_sampler)  # torch drops its first iterator, which may have drawn.
         self._base_seed = draw_seed(loader.generator) if base_seed is None else base_seed
-        self._recipe = Recipe(
+        self._recipe = FetchOptions(
             is_stream=isinstance(self._dataset, IterableDataset),
             batched=loader._auto_collation,
             collate_fn=loader.collate_fn,
@@ -101,7 +101,7 @@ class BaseIterator:
             return self._next_batch()
 
     def _start_sampler(self, loader: Any) -> None:
-        self._sampler_iter = Reader(loader, self._resumption)
+        self._sampler_iter = SamplerReader(loader, self._resumption)
         self._stated_length: int | None = loader._IterableDataset_len_called
         self._num_yielded = 0
         self._finished = False
@@ -131,7 +131,7 @@ class BaseIterator:
             restore(self._generators, generators_of(loader))
         account.follow(self, self._progress)
         account.resumption = None
-        account.journal.start(self._progress)
+        account.recorder.start(self._progress)
         self._resumption = self._place = self._generators = None
 
     def _finish_epoch(self) -> None:

@@ -6,14 +6,14 @@ from typing import Any
 from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data.graph_settings import apply_sharding
 
+from potluck.context.counters import Counters
+from potluck.context.torch_internals import untraced
 from potluck.loader.account import Account
-from potluck.loader.failures import add_note
-from potluck.loader.fetcher import Fetcher
+from potluck.loader.epoch.failures import add_note
+from potluck.loader.epoch.seeding import generators_restored
+from potluck.loader.fetch.fetcher import Fetcher
 from potluck.loader.iterator import BaseIterator
-from potluck.loader.pinning import pin
-from potluck.loader.seeding import generators_restored
-from potluck.steps.tally import Tally
-from potluck.steps.torch_internals import untraced
+from potluck.loader.workers.pinning import pin
 
 
 class LocalIterator(BaseIterator):
@@ -44,29 +44,29 @@ class LocalIterator(BaseIterator):
         self._start_tasks(loader, self._sampler_iter)
 
     def _next_batch(self) -> tuple[Any, int]:
-        tally, samples, clock = Tally(), 0, self._fetcher.clock
+        counters, samples, clock = Counters(), 0, self._fetcher.clock
         clock.start()
         try:
-            batch, samples = self._fetch(tally)
+            batch, samples = self._fetch(counters)
         except StopIteration:
             self._fetcher.use_pool(None)
             self._finish_epoch()
             raise
         finally:
             if clock.is_running:
-                tally.timing = clock.stop(samples)
-            self._account.add(tally)
+                counters.timing = clock.stop(samples)
+            self._account.add(counters)
         if self._transfer and self._transfer.runs_ahead:
             return self._transfer.carry(batch), samples
         batch = pin(batch) if self._pin_memory else batch
         return (self._transfer.carry(batch) if self._transfer else batch), samples
 
-    def _fetch(self, tally: Tally) -> tuple[Any, int]:
+    def _fetch(self, counters: Counters) -> tuple[Any, int]:
         """A fetch that is interrupted, as by Ctrl-C, does not count as delivered."""
         number, (indices, seeds, spares) = self._tasks.next()
         try:
             with generators_restored() if seeds else contextlib.nullcontext():
-                batch, samples = self._fetcher.fetch(indices, seeds, spares, tally)
+                batch, samples = self._fetcher.fetch(indices, seeds, spares, counters)
         except Exception as error:
             self._account_for(number, 0)
             if not isinstance(error, StopIteration):

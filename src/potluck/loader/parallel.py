@@ -9,21 +9,21 @@ from typing import Any
 import torch
 
 from potluck.client.store import Ticket
+from potluck.context.torch_internals import untraced
 from potluck.loader.account import Account
-from potluck.loader.crew import Crew, Process
+from potluck.loader.batches.packing import dumps
+from potluck.loader.batches.transfer import Transfer
 from potluck.loader.iterator import BaseIterator
-from potluck.loader.launching import ctrl_c_deferred
-from potluck.loader.orders import Brief, NewEpoch, Outcome, Task
-from potluck.loader.packing import dumps
-from potluck.loader.pinning import Pinner, pin
-from potluck.loader.recovery import Recovery
-from potluck.loader.schedule import Schedule
-from potluck.loader.slates import Slates
-from potluck.loader.transfer import Transfer
-from potluck.loader.worker import GRACE_S
+from potluck.loader.workers.group import Process, WorkerGroup
+from potluck.loader.workers.launching import ctrl_c_deferred
+from potluck.loader.workers.messages import NewEpoch, Task, TaskResult, WorkerConfig
+from potluck.loader.workers.pinning import Pinner, pin
+from potluck.loader.workers.recovery import Recovery
+from potluck.loader.workers.schedule import Schedule
+from potluck.loader.workers.status import StatusTable
+from potluck.loader.workers.worker import GRACE_S
 from potluck.machine import forks
-from potluck.seams.warming import warm_up
-from potluck.steps.torch_internals import untraced
+from potluck.pipeline.warming import warm_up
 
 
 class ParallelIterator(BaseIterator):
@@ -47,7 +47,7 @@ class ParallelIterator(BaseIterator):
 
     @property
     def _workers(self) -> list[Process]:
-        return self._crew.processes
+        return self._group.processes
 
     @property
     def _shutdown(self) -> bool:
@@ -72,29 +72,29 @@ class ParallelIterator(BaseIterator):
     def _start_workers(self, loader: Any) -> None:
         warm_up(self._dataset)
         ticket = self._begin_epoch(loader)
-        self._crew = self._new_crew(loader.multiprocessing_context or torch.multiprocessing, loader)
-        self._crew.epoch = 0, ticket
+        self._group = self._new_group(loader.multiprocessing_context or torch.multiprocessing, loader)
+        self._group.epoch = 0, ticket
         brief = self._brief(loader, ticket)
-        self._recovery = Recovery(self._crew, brief, self._account, self._timeout)
+        self._recovery = Recovery(self._group, brief, self._account, self._timeout)
         self._pinners: list[Pinner] = []
-        self._close = weakref.finalize(self, _close, self._crew, self._pinners)
+        self._close = weakref.finalize(self, _close, self._group, self._pinners)
         try:
-            self._fill_crew(brief)
+            self._fill_group(brief)
             # Only now may CUDA start: a worker that is forked afterwards can't use it.
             transfer = self._transfer = self._account.transfer(loader)
             if transfer and transfer.runs_ahead:
-                self._pinners.append(Pinner(self._crew, transfer.device.index, transfer.stage))
+                self._pinners.append(Pinner(self._group, transfer.device.index, transfer.stage))
             elif self._pin_memory:
-                self._pinners.append(Pinner(self._crew, torch.accelerator.current_device_index(), pin))
+                self._pinners.append(Pinner(self._group, torch.accelerator.current_device_index(), pin))
         except BaseException:
             self._close()
             raise
 
-    def _new_crew(self, context: Any, loader: Any) -> Crew:
-        return Crew(context, Slates.blank(loader.num_workers))
+    def _new_group(self, context: Any, loader: Any) -> WorkerGroup:
+        return WorkerGroup(context, StatusTable.blank(loader.num_workers))
 
-    def _brief(self, loader: Any, ticket: Ticket | None) -> Brief:
-        return Brief(
+    def _brief(self, loader: Any, ticket: Ticket | None) -> WorkerConfig:
+        return WorkerConfig(
             dataset=self._dataset,
             recipe=self._recipe,
             init_fn=loader.worker_init_fn,
@@ -104,16 +104,16 @@ class ParallelIterator(BaseIterator):
             prefetch_factor=loader.prefetch_factor,
             ticket=ticket,
             parent_pid=os.getpid(),
-            slates=self._crew.slates,
+            slates=self._group.slates,
             marks=dict(self._marks.consumed),
         )
 
-    def _fill_crew(self, brief: Brief) -> None:
+    def _fill_group(self, brief: WorkerConfig) -> None:
         for number in range(brief.worker_count):
-            self._crew.start(number, brief)
+            self._group.start(number, brief)
         # Scripts change the dataset between epochs, which persistent workers don't see.
         if self._persistent and not self._recipe.is_stream:
-            self._crew.start_template(brief)
+            self._group.start_template(brief)
 
     def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
         self._start_sampler(loader)  # For the second time in a first epoch, as torch does. It may draw.
@@ -121,16 +121,16 @@ class ParallelIterator(BaseIterator):
         if resuming or not self._goes_on:
             self._seed_pipe(loader)
         if resuming:
-            self._crew.epoch = 0, (ticket := self._begin_epoch(loader))
-            self._crew.broadcast(NewEpoch(self._pipe_seed, ticket))
+            self._group.epoch = 0, (ticket := self._begin_epoch(loader))
+            self._group.broadcast(NewEpoch(self._pipe_seed, ticket))
             self._marks.consumed = self._marks.between_epochs()
         else:
             self._pipe_seed = workers_seed
         self._start_tasks(loader, self._sampler_iter)
         self._numbers: dict[int, int | None] = {}  # Of the tasks in flight, within the epoch.
         self._first_task = next(self._task_numbers)
-        workers, turn = self._crew.numbers, self._progress.turn
-        self._schedule: Schedule[Outcome] = Schedule(workers, self._depth, self._in_order, turn)
+        workers, turn = self._group.numbers, self._progress.turn
+        self._schedule: Schedule[TaskResult] = Schedule(workers, self._depth, self._in_order, turn)
         for _ in range(self._depth):
             self._assign_next()
 
@@ -144,12 +144,12 @@ class ParallelIterator(BaseIterator):
             if number is not None:  # A stream that has ended answers no more.
                 self._numbers[task.number] = number
                 self._recovery.owed[task.number] = worker, task
-            self._crew.tell(worker, task)
+            self._group.tell(worker, task)
 
     def _next_batch(self) -> tuple[Any, int]:
         if not self._close.alive:
             raise StopIteration
-        self._crew.return_buffers()
+        self._group.return_buffers()
         while (outcome := self._schedule.take()) is None:
             if self._schedule.idle:
                 self._end_epoch()
@@ -161,9 +161,9 @@ class ParallelIterator(BaseIterator):
         self._progress.turn = outcome.worker + 1
         return self._hand_out(outcome)
 
-    def _hand_out(self, outcome: Outcome) -> tuple[Any, int]:
+    def _hand_out(self, outcome: TaskResult) -> tuple[Any, int]:
         if self._persistent and self._schedule.idle:  # Frameworks don't ask beyond an epoch's last batch.
-            self._crew.shrink()
+            self._group.shrink()
         self._progress.deliver(self._numbers.pop(outcome.number, None))
         if outcome.skips:
             self._account.losses.add(outcome.skips, outcome.samples)
@@ -188,19 +188,19 @@ class ParallelIterator(BaseIterator):
     def _receive(self) -> None:
         """A worker that is in one place for the second half of a timeout is taken to be stuck."""
         owed = self._recovery.owed
-        awaited = self._crew.slates.awaited = next(iter(owed)) if owed else self._schedule.oldest
+        awaited = self._group.slates.awaited = next(iter(owed)) if owed else self._schedule.oldest
         if awaited < self._first_task:  # The batches of an abandoned epoch are dropped as they come.
-            self._crew.return_buffers()
+            self._group.return_buffers()
         if self._hear(self._timeout / 2 or None) is None:
-            spots = self._crew.spots()
+            spots = self._group.spots()
             if self._hear(self._timeout / 2) is None:
                 self._recovery.time_out(spots)
 
-    def _hear(self, patience_s: float | None) -> Outcome | None:
+    def _hear(self, patience_s: float | None) -> TaskResult | None:
         self._recovery.check()
-        if (outcome := (self._pinners[0] if self._pinners else self._crew).receive(patience_s)) is None:
+        if (outcome := (self._pinners[0] if self._pinners else self._group).receive(patience_s)) is None:
             return None
-        self._account.add(outcome.tally)
+        self._account.add(outcome.counters)
         mark = self._marks.latest.get(outcome.worker)
         if not outcome.is_loss:
             if self._recovery.accept(outcome, mark):
@@ -220,7 +220,7 @@ class ParallelIterator(BaseIterator):
     def _is_missed(self, worker: int) -> bool:
         return self._persistent or not self._recipe.is_stream or self._schedule.has_turns(worker)
 
-    def _file(self, outcome: Outcome) -> None:
+    def _file(self, outcome: TaskResult) -> None:
         outcome.mark = self._marks.receive(outcome.worker, outcome.changes or {})
         if outcome.number < self._first_task:
             self._marks.consumed[outcome.worker] = outcome.mark.between_epochs()
@@ -233,14 +233,14 @@ class ParallelIterator(BaseIterator):
 
     def _end_epoch(self) -> None:
         if self._persistent:
-            self._crew.shrink()
+            self._group.shrink()
         elif self._close.detach():
-            _close(self._crew, self._pinners, GRACE_S)
+            _close(self._group, self._pinners, GRACE_S)
         self._finish_epoch()
 
 
 @untraced
-def _close(crew: Crew, pinners: list[Pinner], *patience_s: float) -> None:
+def _close(group: WorkerGroup, pinners: list[Pinner], *patience_s: float) -> None:
     while pinners:
         pinners.pop().close()
-    crew.close(*patience_s)
+    group.close(*patience_s)

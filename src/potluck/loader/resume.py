@@ -12,16 +12,16 @@ from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
 from potluck.loader.account import Account
-from potluck.loader.epoch import Seed
-from potluck.loader.generators import capture, restore
-from potluck.loader.marks import Mark
-from potluck.loader.options import is_tuned
-from potluck.loader.own_states import SMALL, is_stateful, snapshot
-from potluck.loader.progress import Progress
-from potluck.loader.reader import generators_of, load_sampler, stateful_samplers
-from potluck.loader.reorder import sampler_of
-from potluck.loader.samples import length_of
-from potluck.loader.state import Opening, Shape, State, to_dict
+from potluck.loader.config.options import is_tuned
+from potluck.loader.epoch.numbering import length_of
+from potluck.loader.epoch.plan import Seed
+from potluck.loader.epoch.progress import Progress
+from potluck.loader.epoch.sampler_reader import generators_of, load_sampler, stateful_samplers
+from potluck.loader.epoch.shared_order import sampler_of
+from potluck.loader.state.checkpoints import WorkerCheckpoint
+from potluck.loader.state.generators import capture, restore
+from potluck.loader.state.own_states import SMALL, is_stateful, snapshot
+from potluck.loader.state.saved import LoaderState, Opening, Shape, to_dict
 from potluck.machine.notices import say_once
 from potluck.protocol.messages import Round
 
@@ -73,7 +73,7 @@ def save(loader: Any) -> dict[str, Any]:
 
 def take(
     loader: Any, progress: Progress | None, is_routine: bool = False, most_dataset_bytes: float = math.inf
-) -> State:
+) -> LoaderState:
     """The state within this epoch, or between epochs for None.
 
     Args:
@@ -83,7 +83,7 @@ def take(
     account: Account = loader._account
     if account.resumption is not None:
         return account.resumption
-    state = State(_shape_of(loader), capture(generators_of(loader)))
+    state = LoaderState(_shape_of(loader), capture(generators_of(loader)))
     if seed := account.seed:
         round_ = (seed.round.seed, seed.round.number) if seed.round else None
         epoch = progress.epoch if progress else seed.epoch
@@ -104,7 +104,7 @@ def unfinished_epoch(loader: Any) -> Progress | None:
     return progress if progress and not progress.finished else None
 
 
-def load(loader: Any, state: State) -> None:
+def load(loader: Any, state: LoaderState) -> None:
     """Have the next iterator go on from a fitted state.
 
     Between epochs the generators are set at once, so that a script's seeding for the next one holds.
@@ -125,13 +125,13 @@ def load(loader: Any, state: State) -> None:
     account.resumption, account.progress, loader._iterator = state, None, None
 
 
-def _within(state: State, progress: Progress, is_routine: bool) -> State:
+def _within(state: LoaderState, progress: Progress, is_routine: bool) -> LoaderState:
     place, own = progress.place()
     marks, sampler = progress.current_marks(is_routine), _checked(own.content, own.trouble)
     return replace(state, base_seed=progress.base_seed, place=place, marks=marks, sampler=sampler)
 
 
-def _between_epochs(state: State, loader: Any) -> State:
+def _between_epochs(state: LoaderState, loader: Any) -> LoaderState:
     if samplers := stateful_samplers(loader._index_sampler):
         own = snapshot(samplers)
         state = replace(state, sampler=_checked(own.content, own.trouble))
@@ -164,7 +164,7 @@ def _shape_of(loader: Any) -> Shape:
     )
 
 
-def fitted(loader: Any, state: State) -> State:
+def fitted(loader: Any, state: LoaderState) -> LoaderState:
     """As much of a state as applies to this loader. Raises `MismatchError` if none does."""
     shape = _shape_of(loader)
     names = _ALWAYS | (_IN_AN_EPOCH if state.place else {})
@@ -182,7 +182,7 @@ def fitted(loader: Any, state: State) -> State:
     return replace(state, shape=shape)
 
 
-def _for_other_workers(state: State) -> State:
+def _for_other_workers(state: LoaderState) -> LoaderState:
     seeded = state.place is not None and state.place.seeded
     if not seeded or any(mark.own for mark in state.marks.values()):
         say_once(
@@ -195,7 +195,7 @@ def _for_other_workers(state: State) -> State:
     return replace(state, marks={}, base_seed=base_seed)
 
 
-def _for_another_rank(state: State) -> State:
+def _for_another_rank(state: LoaderState) -> LoaderState:
     """A script may give rank 0's state to all. They keep its position, but must not all make its draws."""
     say_once(
         "resume-rank",
@@ -214,5 +214,8 @@ def _for_another_rank(state: State) -> State:
         occurrences=None,
         first=None,
     )
-    marks = {number: Mark(fetches=mark.fetches, width=mark.width) for number, mark in state.marks.items()}
+    marks = {
+        number: WorkerCheckpoint(fetches=mark.fetches, width=mark.width)
+        for number, mark in state.marks.items()
+    }
     return replace(state, generators=None, base_seed=None, place=place, marks=marks, dataset=None)

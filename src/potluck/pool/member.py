@@ -32,8 +32,8 @@ class Pinned:
 
     __slots__ = ("_member", "_offset", "data")
 
-    def __init__(self, member: "Member", offset: int, data: memoryview) -> None:
-        self._member: Member | None = member
+    def __init__(self, member: "PoolClient", offset: int, data: memoryview) -> None:
+        self._member: PoolClient | None = member
         self._offset = offset
         self.data = data
 
@@ -63,7 +63,7 @@ class _Lease:
     huge_pages: int = 0
 
 
-class Member:
+class PoolClient:
     """For one thread at a time. Its descriptors and mappings go when it and its last `Pinned` have gone."""
 
     def __init__(self, pool: Descriptor) -> None:

@@ -9,7 +9,7 @@ from potluck.pool.locks import LEASES, OWNER, PINS, Locks
 from potluck.pool.remains import clear
 
 
-class Owner:
+class PoolOwner:
     def __init__(self, memory: int) -> None:
         self.layout = Layout(memory)
         self._file = Descriptor(anonymous_file("potluck-pool", self.layout.size))

@@ -1,7 +1,7 @@
 """What each job with `num_workers="auto"` last asked for, and so what it may use. Pure."""
 
 from potluck.protocol import messages as m
-from potluck.tuning.shares import Claim, share_of
+from potluck.server.shares import Claim, share_of
 
 LAPSE_S = 3.0  # A job that is paused, validating or between epochs falls silent, and others get its CPUs.
 

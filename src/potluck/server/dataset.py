@@ -18,7 +18,7 @@ _FEWEST_MATCHES = 0.01
 
 
 @dataclass(eq=False)
-class Job:
+class DatasetJob:
     name: str
     hint: str
     status: m.JobStatus
@@ -42,17 +42,17 @@ class Job:
 class Dataset:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, DatasetJob] = {}
         self.tree = Tree()
         self.witnesses = Witnesses()
         self.order: SharedOrder | None = None
         self._round: m.Round | None = None
 
-    def add(self, job: Job) -> None:
+    def add(self, job: DatasetJob) -> None:
         self.jobs[job.name] = job
         self._count_afresh()
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: DatasetJob) -> None:
         del self.jobs[job.name]
         self.tree.leave(job.name)
         self.witnesses.forget(job.name)
@@ -60,7 +60,7 @@ class Dataset:
         if not any(member.epoch.share == "all" for member in self.jobs.values()):
             self._round = None
 
-    def begin_epoch(self, job: Job) -> m.Round | None:
+    def begin_epoch(self, job: DatasetJob) -> m.Round | None:
         """A job under `share="all"` takes the group's round, or starts the next if it has had that one."""
         if job.epoch.share == "exact" or not job.epoch.shuffles:
             self.leave_order(job)
@@ -74,7 +74,7 @@ class Dataset:
         self.tree.begin_epoch(job.name, f"{self._round.seed} {self._round.number}", job.epoch.weight)
         return self._round
 
-    def refutes_luck(self, job: Job, report: m.Report) -> bool:
+    def refutes_luck(self, job: DatasetJob, report: m.Report) -> bool:
         """Whether the report shows that jobs with one seed draw differently, and must share earlier nodes.
 
         Without a seed for each sample, one more random step or another subset puts them out of step for good.
@@ -95,7 +95,7 @@ class Dataset:
         self._count_afresh()
         return True
 
-    def begin_order(self, job: Job, size: int, samples: bytearray) -> None:
+    def begin_order(self, job: DatasetJob, size: int, samples: bytearray) -> None:
         """An order that can't be used is dropped, and the job then keeps its own."""
         try:
             import numpy as np  # Slow to import, and only shared order needs it.
@@ -111,7 +111,7 @@ class Dataset:
         except (ImportError, MemoryError):  # Its tables may be half written. The jobs send theirs again.
             self.order = None
 
-    def leave_order(self, job: Job) -> None:
+    def leave_order(self, job: DatasetJob) -> None:
         if self.order is not None:
             self.order.leave(job.name)
             self.order = self.order if len(self.order) else None
@@ -130,7 +130,7 @@ class Dataset:
     def length(self) -> int:
         return max((job.epoch.length for job in self.jobs.values()), default=0)
 
-    def advice_for(self, job: Job) -> m.Advice | None:
+    def advice_for(self, job: DatasetJob) -> m.Advice | None:
         """Once, if the shuffling jobs that keep their own order decode the same files again and again."""
         if job.advised or job.epoch.share != "exact" or not job.epoch.shuffles:
             return None

@@ -6,9 +6,9 @@ import math
 from potluck.protocol import messages as m
 from potluck.protocol.survey import Chain
 from potluck.protocol.wire import ProtocolError
-from potluck.server.budget import Budget
-from potluck.server.dataset import Dataset, Job
+from potluck.server.dataset import Dataset, DatasetJob
 from potluck.server.matching import choose_dataset
+from potluck.server.memory.budget import Budget
 
 _MOST_IDLE_DATASETS = 32  # Their trees remember what was published, for jobs that come back.
 _MOST_BRANCHES = 1000
@@ -18,7 +18,7 @@ _WINDOW_IN_FLIGHTS = 2  # A value must outlast the queue of the job that made it
 class Registry:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, DatasetJob] = {}
         self._datasets: dict[str, Dataset] = {}
         self._dataset_of: dict[str, Dataset] = {}
         self.replanned: set[str] = set()  # Jobs whose workers have yet to be sent their new plan.
@@ -27,7 +27,7 @@ class Registry:
         """A worker may outlive its job, or its job's server."""
         return self._dataset_of[job].name if job in self._dataset_of else hint
 
-    def join(self, job: Job, now: float) -> None:
+    def join(self, job: DatasetJob, now: float) -> None:
         hints = {name: [j.hint for j in dataset.jobs.values()] for name, dataset in self._datasets.items()}
         name = choose_dataset(job.hint, hints, job.refuted)
         dataset = self._datasets[name] = self._datasets.pop(name, Dataset(name))

@@ -13,9 +13,9 @@ from potluck.machine.cgroups import MACHINE
 from potluck.machine.forks import Descriptor
 from potluck.protocol import messages as m
 from potluck.protocol.wire import ProtocolError, Wire, peer_of, wait
-from potluck.server.gauges import Gauges, own_rooms
+from potluck.server.memory.free_memory import FreeMemory, own_rooms
 from potluck.server.socket_file import SocketFile
-from potluck.server.state import Peer, State
+from potluck.server.state import Peer, ServerState
 
 _LOG_S = 1.0  # Between two lines about memory.
 _LONGEST_LOG = 1 << 20
@@ -23,7 +23,7 @@ _MOST_UNSENT = 4 * m.MAX_FRAME
 
 
 class Shell:
-    def __init__(self, listener: socket.socket, file: SocketFile, state: State, idle_s: float) -> None:
+    def __init__(self, listener: socket.socket, file: SocketFile, state: ServerState, idle_s: float) -> None:
         listener.setblocking(False)
         listener.listen(socket.SOMAXCONN)  # Again, so that clients learn this process and not its starter.
         self._listener = listener
@@ -31,7 +31,7 @@ class Shell:
         self._state = state
         self._idle_s = idle_s
         self._peers: dict[Wire, Peer] = {}  # Oldest first, so a status counts the reports sent before it.
-        self._gauges = Gauges()
+        self._gauges = FreeMemory()
         self._watched_at = self._log_at = 0.0
         self._unlogged = 0  # Bytes that the pool has given back.
         self._stopping = False
@@ -143,7 +143,7 @@ def main(
         if dialect != m.DIALECT:
             log("not starting: Potluck was changed on disk after the job began; restart the job to share")
             return
-        state = State(int(memory), memory_setting, own_rooms)
+        state = ServerState(int(memory), memory_setting, own_rooms)
         log(f"started with a pool of {int(memory):,} bytes")
         shell = Shell(socket.socket(fileno=int(listener_fd)), file, state, float(idle_s))
         try:

@@ -12,11 +12,11 @@ from potluck.protocol import messages as m
 from potluck.protocol.profile import Profile
 from potluck.protocol.survey import Plan
 from potluck.protocol.wire import ProtocolError
-from potluck.server.budget import Segment
 from potluck.server.claims import Claims
-from potluck.server.dataset import Job
-from potluck.server.lender import Lender
-from potluck.server.pressure import Payers
+from potluck.server.dataset import DatasetJob
+from potluck.server.memory.budget import Segment
+from potluck.server.memory.lender import Lender
+from potluck.server.memory.pressure import Payers
 from potluck.server.profiles import Profiles
 from potluck.server.registry import Registry
 
@@ -33,7 +33,7 @@ class Peer:
     payers: Payers = frozenset([MACHINE])
 
 
-class State:
+class ServerState:
     def __init__(self, memory: int, memory_setting: str, own_rooms: Callable[[], list[Room]] = list) -> None:
         """`own_rooms` reads the limits on the server's own memory."""
         self._open_pool(memory, memory_setting)
@@ -181,7 +181,7 @@ class State:
             old.pool.close()
         peer.role, self._loaders[join.job] = join, peer
         status = m.JobStatus(next(self._job_numbers), join.pid, join.command[:_LONGEST_COMMAND])
-        self._registry.join(Job(join.job, join.dataset, status), now)
+        self._registry.join(DatasetJob(join.job, join.dataset, status), now)
         return self._welcome
 
     def _attach(self, peer: Peer, attach: m.Attach, now: float) -> m.Welcome:

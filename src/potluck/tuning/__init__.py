@@ -1,1 +1,1 @@
-"""Choosing workers and prefetch depth: measurements in, the next setting out. Runs no loader itself."""
+"""`potluck.tune`: a search for the best workers and prefetch, and the trials that it runs."""

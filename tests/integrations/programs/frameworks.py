@@ -14,7 +14,7 @@ import potluck
 from potluck import DataLoader
 from potluck.client import control
 from potluck.client.home import Home
-from potluck.loader.options import is_tuned
+from potluck.loader.config.options import is_tuned
 from tests.support.files import ROOT
 from tests.support.processes import wait_until
 from tests.support.programs import run_checks

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 import potluck
-from potluck.seams.fetch import current
+from potluck.context.fetch import current
 
 
 def unseeded(tensor):

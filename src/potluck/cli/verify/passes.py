@@ -20,10 +20,10 @@ from potluck.client.home import Home
 from potluck.integrations import adoption
 from potluck.loader import DataLoader
 from potluck.loader.account import Account
-from potluck.loader.seeding import seed_all
+from potluck.loader.epoch.seeding import seed_all
 from potluck.machine.environment import pool_memory
-from potluck.trials import copies
-from potluck.tuning.stored import Setting
+from potluck.stored.tunings import Setting
+from potluck.tuning.trials import copies
 
 _SEED = 0
 

@@ -7,21 +7,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from potluck.cli.capture import Found, with_loaders
+from potluck.cli.scripts.capture import Found, with_loaders
 from potluck.cli.tune import _describe, _output_to_standard_error
 from potluck.cli.verify.passes import Pass, run_pass
 from potluck.cli.verify.steps import find_step
 from potluck.client import control
 from potluck.client.home import Home
 from potluck.integrations import adoption
-from potluck.loader import DataLoader, options
+from potluck.loader import DataLoader
+from potluck.loader.config import options
 from potluck.machine.notices import printable
-from potluck.trials import copies
+from potluck.tuning.trials import copies
 
 _REPEATS = 2  # Of torch's pass, before a difference is laid at Potluck's door.
 
 
-class Verdict(enum.IntEnum):
+class Comparison(enum.IntEnum):
     """The exit status. 2 is for mistakes on the command line."""
 
     EQUAL = 0
@@ -34,10 +35,10 @@ def run_verify(target: str, arguments: Sequence[str], batches: int) -> int:
         results = with_loaders(target, arguments, functools.partial(_verify_all, batches))
     print("\n".join(printable(line) for _, lines in results for line in lines), flush=True)
     verdicts = {verdict for verdict, _ in results}
-    return Verdict.DIFFERENT if Verdict.DIFFERENT in verdicts else max(verdicts)
+    return Comparison.DIFFERENT if Comparison.DIFFERENT in verdicts else max(verdicts)
 
 
-def _verify_all(batches: int, found: list[Found]) -> list[tuple[Verdict, list[str]]]:
+def _verify_all(batches: int, found: list[Found]) -> list[tuple[Comparison, list[str]]]:
     results = []
     for number, one in enumerate({id(vars(one.loader)): one for one in found}.values(), 1):
         with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
@@ -51,11 +52,11 @@ def _verify_all(batches: int, found: list[Found]) -> list[tuple[Verdict, list[st
     return results
 
 
-def _verify(loader: Any, home: Home, batches: int) -> tuple[Verdict, list[str]]:
+def _verify(loader: Any, home: Home, batches: int) -> tuple[Comparison, list[str]]:
     try:
         copies.check(loader)
     except ValueError as error:
-        return Verdict.UNKNOWN, [f"Not compared. {str(error).partition('. ')[0]}."]
+        return Comparison.UNKNOWN, [f"Not compared. {str(error).partition('. ')[0]}."]
     torchs, ours = run_pass(loader, None, batches), []
     for pool in ("an empty pool", "a filled pool"):
         ours.append(run_pass(loader, home, batches))
@@ -66,16 +67,16 @@ def _verify(loader: Any, home: Home, batches: int) -> tuple[Verdict, list[str]]:
 
 def _blame(
     loader: Any, home: Home, batches: int, torchs: Pass, parting: tuple[int, str], pool: str
-) -> tuple[Verdict, list[str]]:
+) -> tuple[Comparison, list[str]]:
     for _ in range(_REPEATS):
         if own := torchs.first_difference(run_pass(loader, None, batches)):
-            return Verdict.UNKNOWN, [
+            return Comparison.UNKNOWN, [
                 "Not reproducible: two passes through torch's own loader differ, from one seed.",
                 f"First at {own[1]}.",
                 f"Where: {find_step(loader, None, own[0], home.folder)}.",
                 "Look for an unseeded generator, the clock or changing files. Potluck is not the cause.",
             ]
-    return Verdict.DIFFERENT, [
+    return Comparison.DIFFERENT, [
         f"Different: torch's loader repeats itself, and Potluck's, with {pool}, does not match it.",
         f"First at {parting[1]} (torch against Potluck).",
         f"Where: {find_step(loader, home, parting[0], home.folder)}.",
@@ -83,13 +84,13 @@ def _blame(
     ]
 
 
-def _agreement(torchs: Pass, ours: list[Pass]) -> tuple[Verdict, list[str]]:
+def _agreement(torchs: Pass, ours: list[Pass]) -> tuple[Comparison, list[str]]:
     count = len(torchs.batches)
     if torchs.error:
         kind, text = torchs.error
-        return Verdict.UNKNOWN, [f"Batch {count} fails under torch and Potluck alike, with {kind}: {text}"]
+        return Comparison.UNKNOWN, [f"Batch {count} fails under torch and Potluck alike, with {kind}: {text}"]
     if not count:
-        return Verdict.UNKNOWN, ["Not compared. It gave no batch."]
+        return Comparison.UNKNOWN, ["Not compared. It gave no batch."]
     decoded, reused, fused = (sum(getattr(one, n) for one in ours) for n in ("decoded", "reused", "fused"))
     lines = [
         f"Equal: {count} batch{'es' * (count != 1)}, bit for bit, with an empty pool and with a filled one.",
@@ -97,7 +98,7 @@ def _agreement(torchs: Pass, ours: list[Pass]) -> tuple[Verdict, list[str]]:
     ]
     if opaque := {field.name for batch in torchs.batches for field in batch if field.digests is None}:
         lines.append(f"Only the type was compared of {', '.join(sorted(opaque)[:5])}.")
-    return Verdict.EQUAL, lines
+    return Comparison.EQUAL, lines
 
 
 def _remarks(loader: Any) -> list[str]:

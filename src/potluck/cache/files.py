@@ -1,0 +1,118 @@
+"""The identity of an open file: its status where that proves its content, and else a hash of its bytes.
+
+A status proves the content only if every later write is sure to change it. That takes all of these:
+
+- A local disk file system. On tmpfs a write through a mapping may never set the times; FUSE, network and
+  overlay file systems report whatever their source tells them.
+- A mount ID that the kernel never reuses. Device and inode numbers repeat from one mount to the next.
+- Times older than `SETTLED_S`. They are coarse, so a second write may get the same ones as the first.
+- No dirty page. A write through a mapping sets the times only when it finds the page clean.
+"""
+
+import errno
+import os
+import stat
+import time
+from collections import deque
+from collections.abc import Callable
+
+import xxhash
+
+from potluck.cache.store import Store, derived_key, read_value
+from potluck.machine import filesystems
+from potluck.machine.forks import Descriptor
+
+SETTLED_S = 3.0
+
+_SMALLEST = 8 << 10  # Hashing a file of this size costs no more than examining its status.
+_CHUNK = 4 << 20
+
+_clean: deque[bytes] = deque(maxlen=256)  # Proofs of large files, whose dirty pages are slow to count.
+
+
+class File:
+    """An open regular file, whose descriptor the caller closes. Its position is never moved.
+
+    Making one, and whatever reads it, raises `OSError` if the file is unreadable or is seen to change.
+    """
+
+    def __init__(self, fd: int) -> None:
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(errno.EINVAL, "not a regular file")
+        self._fd, self._stamp, self.size = fd, stamp_of(status), status.st_size
+        self._content: bytes | None = None
+        self._digest: bytes | None = None
+        self.proof = _proof(fd, status)  # Its status as bytes, if that proves its content.
+
+    def identity(self) -> bytes:
+        """Bytes that no other content ever has. Reads the file unless its status proves the content."""
+        return self.proof or self.digest()
+
+    def digest(self) -> bytes:
+        """The hash of the content, which copies of the file have too. Always reads the file."""
+        if self._digest is None:
+            whole = self._content is not None or 0 < self.size <= _CHUNK
+            self._digest = xxhash.xxh3_128_digest(self.read()) if whole else self._digest_in_chunks()
+        return self._digest
+
+    def pooled_digest(self, store: Store) -> bytes:
+        """The same as `digest`, but a file whose status proves its content is read only once for all jobs."""
+        if self.proof is None:
+            return self.digest()
+        if (digest := read_value(store, key := derived_key(self.proof, "digest"))) is None:
+            store.publish(key, digest := self.digest())
+        return digest
+
+    def read(self) -> bytes:
+        """The content. It is read once, and `digest`, whether before or after, is the hash of these bytes."""
+        if self._content is None:
+            content = os.pread(self._fd, self.size + 1, 0)  # A cached status may understate the size.
+            as_hashed = self._digest is None or self._digest == xxhash.xxh3_128_digest(content)
+            self._check_unchanged(as_hashed and len(content) == self.size)
+            self._content = content
+        return self._content
+
+    def later_reader(self) -> Callable[[], bytes]:
+        """A function that gives the content as it then is, even after the file has been closed or deleted.
+
+        The file is opened anew, because a duplicate would keep the owner's `flock`.
+        """
+        if (content := self._content) is not None:
+            return lambda: content
+        kept, size = Descriptor(os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY | os.O_CLOEXEC)), self.size
+        return lambda: os.pread(kept.fd, size, 0) if kept.fd >= 0 else b""
+
+    def _digest_in_chunks(self) -> bytes:
+        """Also for the files in /proc, whose size is given as 0."""
+        digest, position = xxhash.xxh3_128(), 0
+        while chunk := os.pread(self._fd, _CHUNK, position):
+            digest.update(chunk)
+            position += len(chunk)
+        self._check_unchanged(self.size in (0, position))
+        return digest.digest()
+
+    def _check_unchanged(self, complete: bool) -> None:
+        # Without a proof nothing rests on the status: keys are made from the bytes that were read.
+        if not complete or (self.proof and stamp_of(os.fstat(self._fd)) != self._stamp):
+            raise OSError(errno.ESTALE, "the file changed while it was read")
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """The fields of a status that tell files, and most versions of one file, apart."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _proof(fd: int, status: os.stat_result) -> bytes | None:
+    if status.st_size <= _SMALLEST or max(status.st_mtime, status.st_ctime) >= time.time() - SETTLED_S:
+        return None
+    if (mount := filesystems.local_mount_id(fd)) is None:
+        return None
+    proof = b"status %d %d %d %d %d %d " % (mount, *stamp_of(status))
+    large = status.st_size > _CHUNK
+    if not (large and proof in _clean):
+        if filesystems.has_dirty_pages(fd):
+            return None
+        if large:
+            _clean.append(proof)
+    return proof

@@ -1,0 +1,83 @@
+"""The one way to use the pool: find a value, or else claim, compute and publish it.
+
+Decodes, the results of steps and the results of marked functions all go through `get_or_compute`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from potluck.cache.store import Held, Store
+from potluck.context.counters import Counters
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False, slots=True)
+class Lookup:
+    """One attempt to get one value: its key, how a hit is counted, and what computing it would take."""
+
+    store: Store
+    counters: Counters
+    key: bytes
+    node: bytes | None  # What hits are counted under. None for a note, which isn't counted.
+    size: int = 0  # Roughly. Nobody waits for a value that the pool has no room for.
+    cost_s: float = 0.0  # Roughly. Bounds the wait for another worker that is computing the value.
+    is_step: bool = False  # A step's result is not counted as `reused`, since its file's decode is.
+    found: bool = False  # Whether the pool had the value, usable or not.
+
+    def has_room(self) -> bool:
+        """Whether the pool lacks the value, and would take it."""
+        return not self.found and self.store.would_take(self.key, self.size)
+
+    def publish(self, *parts: bytes | memoryview) -> None:
+        """Put the value in the pool, if there is room."""
+        self.store.publish(self.key, *parts)
+
+    def unclaim(self) -> None:
+        """Stop other workers from waiting for the value."""
+        self.store.unclaim(self.key)
+
+    def finish(self) -> None:
+        """End the computation, whether or not it succeeded."""
+        self.unclaim()
+
+    def count_hit(self, count: int = 1) -> None:
+        if self.node is not None:
+            self.counters.hits[self.node] += count
+            self.counters.reused += 0 if self.is_step else count
+
+
+def get_or_compute(
+    lookup: Lookup, use: Callable[[Held], T | None], compute: Callable[[], T], keep_pin: bool = False
+) -> T:
+    """What `use` makes of the pooled value; or, if there is none or `use` gives None, what `compute` gives.
+
+    Other workers that want a missing value wait while `compute` runs, which should call `lookup.publish`.
+    The pooled bytes last until `use` returns; with `keep_pin`, `use` takes over the duty to release them.
+    """
+    held = lookup.store.find_or_claim(lookup.key, lookup.size, lookup.cost_s)
+    if held is not None and (value := _use(lookup, held, use, keep_pin)) is not None:
+        return value
+    try:
+        return compute()
+    finally:
+        lookup.finish()
+
+
+def get(lookup: Lookup, use: Callable[[Held], T | None], keep_pin: bool = False) -> T | None:
+    """The first half of `get_or_compute`: it neither waits nor claims, and gives None for a miss."""
+    held = lookup.store.find(lookup.key)
+    return None if held is None else _use(lookup, held, use, keep_pin)
+
+
+def _use(lookup: Lookup, held: Held, use: Callable[[Held], T | None], keep_pin: bool) -> T | None:
+    lookup.found = True
+    lookup.count_hit()  # Now, since it is a hit even if the steps that `use` goes on to run raise.
+    try:
+        if (value := use(held)) is None:
+            lookup.count_hit(-1)
+        return value
+    finally:
+        if not keep_pin:
+            held.release()

@@ -1,0 +1,1 @@
+"""Running a user's script to get at its loaders."""

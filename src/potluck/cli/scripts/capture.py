@@ -1,0 +1,195 @@
+"""Getting at the loaders of a script or a function, without letting it train."""
+
+import _thread
+import contextlib
+import importlib
+import inspect
+import os
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar, cast
+
+import torch
+from torch.utils.data import DataLoader
+
+from potluck.cli.scripts.script import Script, command_line, describe, is_users
+
+T = TypeVar("T")
+
+_USE_A_FUNCTION = "Name a function that returns the loader instead, as in `potluck tune data:make_loader`."
+
+
+@dataclass
+class Found:
+    loader: Any
+    origin: str
+
+
+def with_loaders(target: str, arguments: Sequence[str], use: Callable[[list[Found]], T]) -> T:
+    """Calls `use` while the target's files and modules are still as it set them up."""
+    if os.path.exists(target) or not (match := re.fullmatch(r"(.+):([\w.]+)", target)):
+        return cast(T, _Interception(target, use).run(Script(target, arguments)))
+    folder, module = os.getcwd(), match[1]
+    if module.endswith(".py"):
+        folder, module = os.path.split(os.path.abspath(module.removesuffix(".py")))
+    with command_line([match[1], *arguments], folder):
+        return use(_loaders_in(_call(module, match[2], target), target))
+
+
+def _call(module: str, name: str, target: str) -> object:
+    try:
+        value: Any = importlib.import_module(module)
+        for part in name.split("."):
+            value = getattr(value, part)
+        return value() if callable(value) else value
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"{target} failed: {describe(error)}") from error
+
+
+def _loaders_in(value: object, target: str) -> list[Found]:
+    items: dict[str, object] = {target: value}
+    if isinstance(value, Mapping | list | tuple):
+        pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
+        items = {f"{target}[{key!r}]": item for key, item in pairs}
+    if found := [Found(item, origin) for origin, item in items.items() if isinstance(item, DataLoader)]:
+        return found
+    raise ValueError(f"{target} gave {type(value).__name__}, not a DataLoader or a list or dict of them.")
+
+
+class _Stop(BaseException):
+    """Unwinds the script, as Ctrl-C would."""
+
+
+class _Interception:
+    """Notes each loader as it is built, and takes over when the script first reads from one."""
+
+    def __init__(self, name: str, use: Callable[[list[Found]], Any]) -> None:
+        self._name, self._use = name, use
+        self._pid = os.getpid()
+        self._found: list[Found] = []
+        self._originals: dict[tuple[Any, str], Any] = {}
+        self._over = False
+        self._result: Any = None
+        self._error: BaseException | None = None
+
+    def run(self, script: Script) -> Any:
+        with script.as_main():
+            try:
+                self._patch()
+                self._run(script)
+                self._take_over()
+            finally:
+                self._unpatch()
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+    def _run(self, script: Script) -> None:
+        try:
+            script.run()
+        except BaseException as error:
+            if self._over or (isinstance(error, SystemExit) and not error.code):
+                return
+            if isinstance(error, KeyboardInterrupt):
+                raise
+            raise ValueError(f"{self._name} {_how_it_failed(error)}") from error
+
+    def _take_over(self) -> None:
+        if self._over:
+            return
+        self._over = True
+        try:
+            if not self._found:
+                raise ValueError(f"{self._name} ended without building a DataLoader. {_USE_A_FUNCTION}")
+            with self._unpatched():
+                self._result = self._use(self._found)
+        except BaseException as error:  # Kept from the script's own handlers.
+            self._error = error
+
+    def _stop(self) -> NoReturn:
+        if os.getpid() != self._pid:
+            sys.exit(f"potluck: {self._name} reads its loader in another process. {_USE_A_FUNCTION}")
+        self._take_over()
+        if threading.current_thread() is not threading.main_thread():
+            _thread.interrupt_main()
+            raise SystemExit
+        raise _Stop
+
+    def _patch(self) -> None:
+        construct = DataLoader.__init__
+
+        def note(loader: Any, *arguments: Any, **options: Any) -> None:
+            construct(loader, *arguments, **options)
+            self._found.append(Found(loader, _caller()))
+            self._intercept_reading(type(loader))
+
+        def refuse(*_: Any, **__: Any) -> NoReturn:
+            if not self._found and not self._over:
+                self._over = True
+                self._error = ValueError(
+                    f"{self._name} builds its loaders in other processes. {_USE_A_FUNCTION}"
+                )
+            self._stop()
+
+        # Lightning reads a constructor's signature to rebuild the loader.
+        note.__wrapped__ = construct  # type: ignore[attr-defined]
+        self._replace(DataLoader, "__init__", note)
+        for module in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
+            self._replace(module, "start_processes", refuse)
+
+    def _intercept_reading(self, cls: type[Any]) -> None:
+        """In each class that defines it, because a subclass's `__iter__` need not call torch's."""
+        for owner in cls.__mro__:
+            if issubclass(owner, DataLoader) and "__iter__" in vars(owner):
+                self._replace(owner, "__iter__", self._reader(vars(owner)["__iter__"]))
+
+    def _reader(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda loader: original(loader) if _is_being_built(loader) else self._stop()
+
+    def _replace(self, owner: Any, name: str, value: Any) -> None:
+        if (owner, name) not in self._originals:
+            self._originals[owner, name] = vars(owner)[name]
+            setattr(owner, name, value)
+
+    def _unpatch(self) -> None:
+        for (owner, name), original in self._originals.items():
+            setattr(owner, name, original)
+
+    @contextlib.contextmanager
+    def _unpatched(self) -> Iterator[None]:
+        """Patched again afterwards, for a script that catches everything and carries on."""
+        patches = {key: vars(key[0])[key[1]] for key in self._originals}
+        self._unpatch()
+        try:
+            yield
+        finally:
+            for (owner, name), patch in patches.items():
+                setattr(owner, name, patch)
+
+
+def _how_it_failed(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        reason = f"with status {error.code}" if isinstance(error.code, int) else f"saying: {error.code}"
+        return f"exited before it read from a loader, {reason}"
+    hint = " The dataset is empty." if "num_samples=0" in str(error) else ""
+    return f"failed before it read from a loader: {describe(error)}.{hint}"
+
+
+def _is_being_built(loader: object) -> bool:
+    """Some subclasses make their one iterator in their constructor."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(f.f_code.co_name == "__init__" and f.f_locals.get("self") is loader for f in frames)
+
+
+def _caller() -> str:
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        is_constructor = frame.f_code.co_name == "__init__" and isinstance(
+            frame.f_locals.get("self"), DataLoader
+        )
+        if is_users(frame.f_code.co_filename) and not is_constructor:
+            return f"{os.path.basename(frame.f_code.co_filename)}, line {line}"
+    return "a library"

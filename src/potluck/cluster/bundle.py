@@ -1,0 +1,126 @@
+"""The kit: all that a node needs to make a loader's samples, and what it must have in common with us."""
+
+import importlib
+import io
+import os
+import pickle
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from potluck.loader.epoch.failures import summary
+from potluck.loader.epoch.numbering import SampleNumbering
+from potluck.loader.workers.messages import WorkerConfig
+from potluck.machine.sizes import Size
+
+# Modules whose version may change a sample. The first are compared before the dataset is opened.
+FOUNDATIONS = ("potluck", "torch", "torchvision", "PIL", "numpy")
+LIBRARIES = (
+    *FOUNDATIONS,
+    *("albumentations", "cv2", "datasets", "kornia", "librosa", "monai", "scipy", "skimage", "soundfile"),
+    *("timm", "tokenizers", "torchaudio", "torchcodec", "transformers"),
+)
+_FILES_LISTED = 256
+
+
+class DatasetBundle(NamedTuple):
+    code: bytes  # The dataset and `worker_init_fn`.
+    batched: bool
+    base_seed: int
+    worker_count: int
+    is_pooled: bool
+    memory: Size | None
+    hint: str
+    length: int
+    folder: str
+    module_path: list[str]
+    versions: dict[str, str]
+    files: dict[str, int]  # Some of the dataset's, with their sizes.
+
+
+def packed(
+    brief: WorkerConfig, samples: SampleNumbering, memory: Size | None, arrays: list[Any] | None = None
+) -> bytes:
+    """The dataset as it is now, which is how workers that start now would see it.
+
+    Its tensors and arrays are added to `arrays`.
+    """
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            is_array = isinstance(obj, np.ndarray) or (isinstance(obj, torch.Tensor) and obj.is_cpu)
+            if is_array and arrays is not None:
+                arrays.append(obj)
+            return super().reducer_override(obj)
+
+    try:
+        Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((brief.dataset, brief.init_fn))
+    except Exception as error:
+        raise RuntimeError(
+            "cluster= sends the dataset and worker_init_fn to every other node, but they can't be pickled "
+            f"on {os.uname().nodename}: {summary(error)}. Open files and connections in __getitem__, not in "
+            "__init__."
+        ) from error
+    kit = DatasetBundle(
+        file.getvalue(),
+        brief.recipe.batched,
+        brief.base_seed,
+        brief.worker_count,
+        brief.ticket is not None,
+        memory,
+        samples.hint,
+        samples.length,
+        os.getcwd(),
+        [os.path.abspath(folder) for folder in sys.path if not _is_installation(folder)],
+        versions(LIBRARIES),
+        {path: size for path in samples.some_files(_FILES_LISTED) if (size := size_of(path)) is not None},
+    )
+    return pickle.dumps(kit)
+
+
+def _is_installation(folder: str) -> bool:
+    """A node uses its own, even if it can see ours."""
+    prefixes = (os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
+    return folder.startswith(tuple(prefixes)) or os.path.basename(folder) in (
+        "site-packages",
+        "dist-packages",
+    )
+
+
+def versions(names: Iterable[str]) -> dict[str, str]:
+    """Of those that are imported, without the build: a node need not have CUDA."""
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
+    return {name: str(version).partition("+")[0] for name, version in found.items() if version}
+
+
+def size_of(path: str) -> int | None:
+    try:
+        return os.path.getsize(path)
+    except (OSError, ValueError):
+        return None
+
+
+def other_version(kit: DatasetBundle, names: Iterable[str]) -> str | None:
+    """On a node. Like the next, a clause that can follow "because"."""
+    for name, version in versions(names).items():
+        if version != kit.versions.get(name, version):
+            return f"it has {name} {version} and the trainer {kit.versions[name]}, which may change samples"
+    return None
+
+
+def other_files(kit: DatasetBundle) -> str | None:
+    for path, size in kit.files.items():
+        if (here := size_of(path)) is None:
+            return f"it lacks the dataset's file {path!r}"
+        if here != size:
+            return f"its copy of {path!r} has {here:,} bytes and the trainer's {size:,}"
+    return None
+
+
+def import_foundations(kit: DatasetBundle) -> None:
+    for name in kit.versions.keys() & FOUNDATIONS:
+        importlib.import_module(name)

@@ -1,0 +1,88 @@
+"""A loader's dealings with its cluster, which outlast its epochs."""
+
+import time
+
+from potluck.cluster import messages as e
+from potluck.cluster.borrowing import Borrowing
+from potluck.cluster.relay_handle import RelayHandle
+from potluck.machine.forks import Descriptor
+from potluck.machine.notices import say_once
+
+_ASK_S = 0.2
+_RETRY_S = 30.0
+_SILENCE_S = 10.0  # After which the relay is taken to hang in a call to a cluster that has gone.
+_LEAST_PATIENCE_S, _PATIENCE_BATCHES = 3.0, 4
+
+
+class ClusterConnection:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.borrowing = Borrowing()
+        self.status = e.ClusterStatus()
+        self.kit: Descriptor | None = None  # The one that the relay has.
+        self.losses = 0  # Of relays, and so of the errands that they had.
+        self._relay: RelayHandle | None = None
+        self.is_checked = False
+        self._asked_at: float | None = None
+        self._ask_at = self._retry_at = 0.0
+
+    def check(self, kit: Descriptor, board: int, task: bytes) -> None:
+        """The first assignment, which waits until every node has tried the task."""
+        relay = RelayHandle(self.address)
+        try:
+            relay.send(e.Assignment(task), [kit.fd, board])
+            _judge(relay.await_checks(), self.address)
+        except BaseException:
+            relay.give_up("it failed its checks")
+            raise
+        self._relay, self.kit, self.is_checked = relay, kit, True
+
+    def assign(self, kit: Descriptor, board: int) -> None:
+        """At a later epoch's start."""
+        if self._relay is None and time.monotonic() >= self._retry_at:
+            self._relay = RelayHandle(self.address)
+        if self._relay and self.kit is not kit:
+            self._relay.send(e.Assignment(None), [kit.fd, board])
+            self.kit = kit
+
+    def send(self, order: e.RemoteTask | e.Recall) -> None:
+        if self._relay:
+            self._relay.send(order)
+
+    def tend(self, shunned: frozenset[str], batch_s: float, timeout_s: float) -> None:
+        """`batch_s` is a local worker's time for a batch, and `timeout_s` the loader's, or infinite."""
+        if (relay := self._relay) is None:
+            return
+        now, window = time.monotonic(), self.borrowing.window
+        while reply := relay.receive():
+            if isinstance(reply, e.ClusterStatus):
+                self.status, self._asked_at = reply, None
+                window.remote_samples += reply.samples
+                window.remote_busy_s += reply.busy_s
+        if self._asked_at is None and now >= self._ask_at and relay.is_connected:
+            patience_s = min(max(_LEAST_PATIENCE_S, _PATIENCE_BATCHES * batch_s), timeout_s / 4)
+            relay.send(e.Want(self.borrowing.actors, self.borrowing.own_weight, patience_s, list(shunned)))
+            self._asked_at, self._ask_at = now, now + _ASK_S
+        elif self._asked_at is not None and now > self._asked_at + min(_SILENCE_S, timeout_s / 3):
+            relay.give_up("it does not answer")
+        if relay.lost:
+            self._lose(relay.lost, now)
+
+    def _lose(self, reason: str, now: float) -> None:
+        say_once(
+            "cluster lost",
+            f"the cluster is lost, because {reason}. The local workers carry on, with the same batches, and "
+            "a later epoch tries to connect again.",
+        )
+        self._relay = self.kit = self._asked_at = None
+        self.status, self._retry_at = e.ClusterStatus(), now + _RETRY_S
+        self.losses += 1
+
+
+def _judge(checked: e.Checked, address: str) -> None:
+    if checked.refusals and not checked.usable:
+        raise RuntimeError(f"cluster={address!r} has no node that can help: " + " ".join(checked.refusals))
+    for refusal in checked.refusals:
+        say_once(refusal, refusal)
+    if not checked.usable:
+        say_once("no nodes", "the cluster has no other node with CPUs. It is used once one joins.")

@@ -1,0 +1,76 @@
+"""A local worker's door for samples from other machines.
+
+A node may have other files, module globals or arithmetic. So a worker uses nothing from a node before it has
+made one of that node's samples itself and found it equal, and it goes on checking now and then.
+"""
+
+import pickle
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from potluck.cluster import serialise
+from potluck.cluster.messages import RemoteSamples
+from potluck.cluster.sample_maker import SampleMaker
+from potluck.context.counters import Counters
+from potluck.loader.epoch.failures import summary
+from potluck.loader.workers.status import WHOLE
+
+_TRUSTED_PARTS = 64  # Of one node, between two checks.
+_MOST_STRIKES = 3  # Errors in a row.
+# Before a sample is said to differ. A transform with its own generator may repeat itself by chance.
+_SAMPLES_TRIED, _LEAST_TRIES = 32, 3
+_DIFFERS = (
+    "its samples differ from those made here. It may have other files, libraries or CPU "
+    "instructions, or lack a global or an environment variable that the script has set"
+)
+
+
+class SampleReceiver:
+    def __init__(self, dataset: Any, batched: bool) -> None:
+        self._maker = SampleMaker(dataset, batched)
+        self._trust: Counter[str] = Counter()
+        self._strikes: Counter[str] = Counter()
+        self._shunned: set[str] = set()
+
+    def start_epoch(self) -> None:
+        """Scripts tell persistent workers of a new epoch in ways that may not reach a node."""
+        self._trust.clear()
+
+    def admit(self, task: bytes, parts: Sequence[RemoteSamples], counters: Counters) -> dict[int, Any]:
+        """Samples by their places in the batch."""
+        admitted = {}
+        for node, label, packed in parts:
+            if node in self._shunned:
+                continue
+            try:
+                samples, count, their_counters = pickle.loads(packed)
+                differs = not self._trust[node] and self._differs(task, samples, count)
+            except Exception as error:
+                self._strikes[node] += 1
+                if self._strikes[node] >= _MOST_STRIKES:
+                    objection = f"its samples can't be read or made here ({summary(error)})"
+                    self._shun(node, label, objection, counters)
+                continue
+            if differs:  # The next may well be equal, as when a flip hides the difference.
+                self._shun(node, label, _DIFFERS, counters)
+                continue
+            self._strikes[node], self._trust[node] = 0, (self._trust[node] or _TRUSTED_PARTS) - 1
+            admitted.update(samples)
+            counters.add(their_counters)
+            counters.remote += count
+        return admitted
+
+    def _differs(self, task: bytes, samples: dict[int, Any], count: int) -> bool:
+        place = next(iter(samples), WHOLE)
+        theirs, ours = serialise.likeness(samples[place]), set()
+        for _ in range(max(_LEAST_TRIES, _SAMPLES_TRIED // (count if place == WHOLE else 1))):
+            ours.add(serialise.likeness(self._maker.make(task, [place], Counters())[place]))
+            if theirs in ours or len(ours) > 1:  # A dataset that doesn't repeat itself promises nothing.
+                return False
+        return True
+
+    def _shun(self, node: str, label: str, objection: str, counters: Counters) -> None:
+        self._shunned.add(node)
+        counters.shunned |= {node}
+        counters.warn(f"node {label} is not used any more, because {objection}.")

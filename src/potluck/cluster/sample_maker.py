@@ -1,0 +1,29 @@
+"""Making some samples of a task, uncollated, exactly as a worker that made the whole batch would."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from potluck.context.counters import Counters
+from potluck.loader.fetch.fetcher import Fetcher, FetchOptions
+from potluck.loader.workers.status import WHOLE
+
+
+class SampleMaker(Fetcher):
+    def __init__(self, dataset: Any, batched: bool) -> None:
+        # No `collate_fn` of the user's sees these samples, so none keeps the dataset from being sealed.
+        recipe = FetchOptions(False, batched, default_collate, drop_last=False, ranks=(1, 0), collates=False)
+        super().__init__(dataset, recipe)
+        self.start_epoch()
+
+    def make(self, task: bytes, places: Sequence[int], counters: Counters) -> dict[int, Any]:
+        """By their places in the batch. The place `WHOLE` stands for all that would be collated."""
+        indices, seeds, _ = pickle.loads(task)
+        if places[0] == WHOLE:
+            return {WHOLE: self.fetch(indices, seeds, None, counters)[0]}
+        indices = list(indices)
+        seeds = seeds._replace(samples=[seeds.samples[place] for place in places], witnesses={})
+        samples, _ = self.fetch([indices[place] for place in places], seeds, None, counters)
+        return dict(zip(places, samples, strict=True))

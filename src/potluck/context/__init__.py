@@ -1,0 +1,1 @@
+"""The fetch in progress, and its counters."""

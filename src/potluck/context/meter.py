@@ -1,0 +1,66 @@
+"""Timing the steps of one run of a chain, in this thread's CPU time."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+
+
+@dataclass
+class StepTime:
+    name: str
+    no_kernel: str | None
+    size: int
+    cost_s: float
+    blocked_s: float = 0.0
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.laps: list[StepTime] = []
+        self._fused: list[StepTime] = []  # Those whose kernel has yet to run.
+        self._began = 0.0
+        self._awake: tuple[float, int] | None = None  # The clock and the thread's sleeps, as a step began.
+
+    def start(self) -> None:
+        self._awake = time.perf_counter(), _sleeps()
+        self._began = time.thread_time()
+
+    def exclude(self, decode_s: float) -> None:
+        """A step that is the first to touch an image is not to blame for reading and decoding it."""
+        self._began, self._awake = self._began + decode_s, None
+
+    def stop(self, name: str, no_kernel: str | None, size: int) -> None:
+        self.laps.append(lap := StepTime(name, no_kernel, size, self._lap()))
+        if no_kernel is None:
+            self._fused.append(lap)
+        elif self._awake and _sleeps() > self._awake[1]:
+            lap.blocked_s = max(time.perf_counter() - self._awake[0] - lap.cost_s, 0.0)
+
+    def stop_kernel(self) -> None:
+        """One kernel does several steps. Its time goes to the resize, which takes most of it."""
+        cost_s, fused, self._fused = self._lap(), self._fused, []
+        if fused:
+            next((lap for lap in reversed(fused) if "Resize" in lap.name), fused[-1]).cost_s += cost_s
+
+    def _lap(self) -> float:
+        began, self._began = self._began, time.thread_time()
+        return max(self._began - began, 0.0)
+
+
+def _sleeps() -> int:
+    import resource  # Windows has none, and runs no chains of ours.
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
+def size_of(value: object) -> int:
+    if isinstance(value, Image.Image):
+        return value.width * value.height * Image.getmodebands(value.mode)
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size()
+    if type(value) is list or type(value) is tuple:
+        return sum(size_of(item) for item in value[:100] if not isinstance(item, list | tuple))
+    return value.nbytes if type(value) is np.ndarray else 0

@@ -1,0 +1,122 @@
+"""Noticing that a library's code has been patched or hooked, since a fast path would bypass the change."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Set
+from operator import attrgetter
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from torch.nn.modules import module as nn
+
+LIBRARIES = frozenset({"PIL", "potluck", "torch", "torchvision"})
+# What the libraries import for their own use. Mocks and partials are how patches are made.
+_IMPORTED = frozenset({*sys.stdlib_module_names, "torch", "numpy"}) - {"unittest", "functools"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def is_original(function: object, libraries: Set[str] = LIBRARIES) -> bool:
+    """Whether the function is the own code of one of these packages or modules, and nobody's patch.
+
+    That goes by the module whose globals the function uses, which `functools.wraps` doesn't disguise.
+    A library's decorator, such as `torch.no_grad`, is only as original as what it wraps.
+    """
+    if type(function) is FunctionType:
+        home = function.__globals__.get("__name__", "")
+        if home.partition(".")[0] not in libraries and home not in libraries:
+            return False
+        return not hasattr(function, "__wrapped__") or is_original(function.__wrapped__, libraries)
+    return type(function) is BuiltinFunctionType and function.__module__ == "torch"
+
+
+class PatchDetector:
+    """Tells whether some functions of a class or a module are original. Cheap enough for every sample."""
+
+    def __init__(self, owner: object, names: Iterable[str], libraries: Set[str] = LIBRARIES) -> None:
+        self._owner, self._libraries = owner, libraries
+        present = [name for name in names if hasattr(owner, name)]
+        self._read = attrgetter("__name__", "__name__", *present)  # Always a tuple.
+        self._verdict: tuple[object, bool] = ((), False)
+
+    def intact(self) -> bool:
+        functions = self._read(self._owner)
+        seen, intact = self._verdict
+        if functions != seen:
+            intact = all(is_original(function, self._libraries) for function in functions[2:])
+            self._verdict = (functions, intact)
+        return intact
+
+
+class Bypassed:
+    """The functions that some steps would call, by module and class. A module counts once it is imported."""
+
+    def __init__(
+        self, functions: Mapping[tuple[str, str | None], Iterable[str]], libraries: Set[str] = LIBRARIES
+    ) -> None:
+        self._functions, self._libraries = functions, libraries
+        self._watches: dict[tuple[str, str | None], PatchDetector] = {}
+
+    def intact(self) -> bool:
+        watches = self._watches
+        if len(watches) < len(self._functions):
+            for (name, cls), functions in self._functions.items():
+                if (name, cls) not in watches and (module := sys.modules.get(name)):
+                    owner = getattr(module, cls) if cls else module
+                    watches[name, cls] = PatchDetector(owner, functions, self._libraries)
+        return all([watch.intact() for watch in list(watches.values())])  # noqa: C419 (a generator is slower)
+
+
+class Namespaces:
+    """Tells whether every function is original in some modules, their classes, and one whole package."""
+
+    def __init__(self, modules: Iterable[str], package: str) -> None:
+        self._modules, self._package = modules, package
+        self._module_count = 0
+        self._namespaces: list[Mapping[str, Any]] = []
+        self._members: list[object] = []  # Kept alive, so that no `id` is used again.
+        self._verdict: tuple[list[int], bool] = ([], False)
+
+    def intact(self) -> bool:
+        if len(sys.modules) != self._module_count:
+            self._module_count, self._namespaces = len(sys.modules), list(self._find())
+        members = [member for namespace in self._namespaces for member in list(namespace.values())]
+        if (identities := list(map(id, members))) != self._verdict[0]:
+            self._members, self._verdict = members, (identities, not any(map(_is_patch, members)))
+        return self._verdict[1]
+
+    def _find(self) -> Iterator[Mapping[str, Any]]:
+        """Not by going through `sys.modules`: a forked worker would copy every page that holds a module."""
+        for module in filter(None, map(sys.modules.get, self._modules)):
+            yield vars(module)
+            classes = (cls for cls in list(vars(module).values()) if isinstance(cls, type))
+            yield from (vars(cls) for cls in classes if cls.__module__ == module.__name__)
+        yield from map(vars, _modules_under(sys.modules.get(self._package)))
+
+
+def _modules_under(package: ModuleType | None) -> Iterator[ModuleType]:
+    if package is not None:
+        yield package
+        for name, part in list(vars(package).items()):
+            if isinstance(part, ModuleType) and part.__name__ == f"{package.__name__}.{name}":
+                yield from _modules_under(part)
+
+
+def _is_patch(member: object, trusted: Set[str] = LIBRARIES | _IMPORTED) -> bool:
+    if type(member) is FunctionType:
+        return not is_original(member, trusted)
+    is_instance = callable(member) and not isinstance(member, type)
+    return is_instance and type(member).__module__.partition(".")[0] not in _IMPORTED
+
+
+def has_global_hooks() -> bool:
+    """Whether a forward hook is registered for all of torch's modules."""
+    return bool(nn._global_forward_hooks or nn._global_forward_pre_hooks)
+
+
+def is_hooked(step: object) -> bool:
+    """Whether calling the step would run a hook or compiled code."""
+    attributes = vars(step)
+    if _HOOKS[0] not in attributes:
+        return False
+    return bool(
+        any(map(attributes.get, _HOOKS)) or attributes.get("_compiled_call_impl") or has_global_hooks()
+    )

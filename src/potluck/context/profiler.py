@@ -1,0 +1,179 @@
+"""One worker's picture of its chains in one epoch: the steps, their cost and their size."""
+
+import statistics
+from collections import deque
+from dataclasses import dataclass, field
+
+import xxhash
+
+from potluck.context.counters import Note
+from potluck.context.meter import Meter, StepTime
+from potluck.pipeline.prefix import CacheablePrefix
+from potluck.protocol.survey import DECODE, LONGEST_CHAIN, MOST_CHAINS, Kind, Plan, Step
+from potluck.transforms.engine.chain import name_of
+from potluck.transforms.engine.pending import StepSpec
+
+_FIRST_RUNS = 8
+_THEN_EVERY = 37  # A prime, so that each of a sample's several chains has its turn.
+_SETTLED, _FINALLY_EVERY = 1200, 367  # Timing a run costs ten times as much as a small image's run.
+_NO_KEY = "its input is not a file as it was decoded"
+_AFTER_UNKNOWN = "it follows a step that is not shared"
+
+
+def _is_due(count: int) -> bool:
+    return count <= _FIRST_RUNS or count % (_THEN_EVERY if count < _SETTLED else _FINALLY_EVERY) == 0
+
+
+@dataclass
+class _Record:
+    name: str
+    kind: Kind
+    no_kernel: str | None = None
+    not_shared: str | None = None
+    marked: bool = False
+    costs: deque[float] = field(default_factory=lambda: deque(maxlen=31))
+    blocked: deque[float] = field(default_factory=lambda: deque(maxlen=31))
+    timings: int = 0
+    sizes: int = 0
+    total_size: int = 0
+
+    def add(self, cost_s: float | None, size: int) -> None:
+        self.sizes, self.total_size = self.sizes + 1, self.total_size + size
+        if cost_s is not None:
+            self.timings += 1
+            if self.timings > 1:  # The first run also pays for checks, tables and buffers.
+                self.costs.append(cost_s)
+
+    @property
+    def size(self) -> int | None:
+        return self.total_size // self.sizes if self.sizes else None
+
+
+@dataclass(slots=True)
+class Streak:
+    """A decoder's calls in a row that were left to its library."""
+
+    lasts: bool  # Into later epochs, as none of its calls has been shared in this one.
+    label: str = ""  # The last one's, in `Tally.left_alone`.
+    length: int = 0
+    unseen: int = 0  # How many more go by without a look.
+
+
+class ChainProfiler:
+    def __init__(self, streaks: dict[str, Streak] | None = None) -> None:
+        self._records: dict[bytes, _Record] = {}
+        self._chains: dict[bytes, list[bytes]] = {}  # By their last node.
+        self._runs = 0
+        self._meter: Meter | None = None  # Of the run in hand.
+        self.changed = False
+        self.streaks = {} if streaks is None else streaks  # By decoder. They may be an earlier epoch's.
+        for name in [name for name, streak in self.streaks.items() if not streak.lasts]:
+            del self.streaks[name]
+        self.crops_once = True  # Until an image is needed again after a part of it has been decoded.
+
+    def meter(self) -> Meter | None:
+        """For the runs that are to be timed."""
+        self._runs += 1
+        self._meter = Meter() if _is_due(self._runs) else None
+        return self._meter
+
+    def lets_pass(self) -> bool:
+        """Whether the next run may go by unseen. If it does, `meter` must still count it."""
+        return not _is_due(self._runs + 1)
+
+    def times_decode(self) -> bool:
+        """Reading a thread's clock is a system call, and one at which the thread tends to lose its core."""
+        if self._meter or DECODE not in self._records:
+            return True
+        return _is_due(self._records[DECODE].timings + 1) or not self.lets_pass()
+
+    def times(self, node: bytes) -> bool:
+        """For a node that is in no chain but its own."""
+        record = self._records.get(node)
+        return record is None or record.timings < _FIRST_RUNS or _is_due(record.sizes + 1)
+
+    def is_conclusive(self) -> bool:
+        """A first photo that was grey, and so was converted, says nothing of the others' chain."""
+        return not 0 < self._runs < _FIRST_RUNS or self._has_keyed_chain()
+
+    def size_of(self, node: bytes) -> int:
+        return (record.size or 0) if (record := self._records.get(node)) else 0
+
+    def note_decode(self, cost_s: float | None, size: int) -> None:
+        record = self._records.get(DECODE) or self._records.setdefault(DECODE, _Record("decode", "fixed"))
+        record.add(cost_s, size)
+        if self._meter and cost_s:
+            self._meter.exclude(cost_s)
+        self.changed |= _is_due(record.sizes)
+
+    def note_marked(
+        self, name: str, node: bytes, cost_s: float | None, size: int, reason: str | None
+    ) -> None:
+        """Also for decoders other than Pillow's: they too stand alone, and are always published."""
+        if node in self._chains or len(self._chains) < MOST_CHAINS - 1:
+            record = self._records.setdefault(node, _Record(name, "marked", marked=True))
+            self.changed |= _is_due(record.sizes) or reason != record.not_shared
+            record.kind, record.not_shared = "private" if reason else "marked", reason
+            record.add(cost_s, size)
+            self._chains[node] = [node]
+
+    def note_run(self, route: CacheablePrefix, keyed: bool, skipped: int, laps: list[StepTime]) -> bool:
+        """`laps` are those of the steps after the `skipped` ones. Returns whether the chain is new."""
+        keyed, self._meter = keyed and DECODE in self._records, None
+        if not keyed and self._has_keyed_chain():
+            return False  # The odd greyscale photo, which was converted on the way.
+        nodes = [DECODE, *(stop.node for stop in route.stops)] if keyed else []
+        stops = route.stops if keyed else []
+        for lap in laps[len(stops) - skipped :]:
+            nodes.append(xxhash.xxh3_64_digest(b"".join(nodes[-1:]) + lap.name.encode(errors="replace")))
+        nodes = nodes[:LONGEST_CHAIN]
+        new = bool(nodes) and nodes[-1] not in self._chains
+        if not nodes or (new and len(self._chains) >= MOST_CHAINS - 1):
+            return False
+        if keyed and not self._has_keyed_chain():
+            self._chains = {last: chain for last, chain in self._chains.items() if self._records[last].marked}
+        self._chains[nodes[-1]], self.changed = nodes, True
+        self._note_steps(
+            nodes[keyed:], route if keyed else CacheablePrefix([], _NO_KEY), [None] * skipped + [*laps]
+        )
+        return new
+
+    def notes(self, plan: Plan | None) -> list[tuple[Note, ...]]:
+        """`plan` is None where there is no pool."""
+        alone = [[DECODE]] if DECODE in self._records and not self._has_keyed_chain() else []
+        return [tuple(self._note(node, plan) for node in chain) for chain in [*alone, *self._chains.values()]]
+
+    def _note_steps(self, nodes: list[bytes], route: CacheablePrefix, laps: list[StepTime | None]) -> None:
+        for place, (node, lap) in enumerate(zip(nodes, laps, strict=False)):
+            if place < len(route.stops):
+                step, verdict = route.stops[place].examined
+                fallback = _Record(name_of(step), "fixed", verdict if isinstance(verdict, str) else None)
+                record = self._records.setdefault(node, fallback)
+                cheap = lap and not lap.no_kernel and isinstance(verdict, StepSpec) and verdict.move is None
+                record.kind = "random" if route.stops[place].draws else "cheap" if cheap else "fixed"
+            else:
+                reason = route.obstacle if place == len(route.stops) or not route.stops else _AFTER_UNKNOWN
+                record = self._records.setdefault(
+                    node, _Record(lap.name if lap else "", "private", None, reason)
+                )
+            if lap:
+                record.no_kernel = lap.no_kernel
+                record.add(lap.cost_s, lap.size)
+                record.blocked.append(lap.blocked_s)
+
+    def _note(self, node: bytes, plan: Plan | None) -> Note:
+        record = self._records[node]
+        average = (
+            statistics.fmean if node == DECODE else statistics.median
+        )  # Photos differ, and steps hiccup.
+        cost_us = average(record.costs) * 1e6 if record.costs else None
+        name = record.name[:100].encode(errors="replace").decode()
+        published = plan is not None and (
+            not plan.withhold_decodes if node == DECODE else record.kind == "marked" or node in plan.publish
+        )
+        step = Step(node, name, record.kind, cost_us, record.size)
+        blocked_us = statistics.median_low(record.blocked or [0.0]) * 1e6
+        return Note(step, record.no_kernel, record.not_shared, published, record.marked, blocked_us)
+
+    def _has_keyed_chain(self) -> bool:
+        return any(chain[0] == DECODE for chain in self._chains.values())

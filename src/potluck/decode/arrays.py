@@ -1,0 +1,202 @@
+"""One call of a decoder during a fetch: take its result from the pool, or decode and publish it.
+
+What is published was decoded from the very bytes that were hashed, whatever has happened to the file since.
+After any failure the caller's own call is made, so that errors and their messages are the library's.
+"""
+
+import os
+import stat
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from types import ModuleType
+from typing import Any
+
+import xxhash
+
+from potluck.cache import front
+from potluck.cache.arrays import Parts
+from potluck.cache.files import File
+from potluck.cache.front import Lookup
+from potluck.cache.store import Held, Store, derived_key
+from potluck.context.fetch import Fetch
+from potluck.context.profiler import Streak
+from potluck.decode.media import HEAD
+from potluck.machine.forks import Descriptor
+from potluck.machine.linux import anonymous_file
+from potluck.protocol.survey import DECODE
+
+UNUSUAL = "the call has arguments that are not shared"
+
+_UNREADABLE = "the file is unreadable, changing or very long"
+_LONGEST = 256 << 20  # Of a file that is read whole to be hashed.
+_SECONDS_PER_BYTE = 1e-7  # Of a file, generously. Bounds the wait for another worker's decode.
+# After this many calls in a row that were left to the library, ever fewer are looked at. A look costs as
+# much as decoding a small image.
+_PATIENCE, _MOST_UNSEEN = 32, 1008
+
+
+def build_of(module: ModuleType, *versions: object) -> str:
+    """Builds of one version may use different codecs, so the installation counts too."""
+    file = os.path.realpath(module.__file__ or "")
+    changed = os.path.getmtime(file) if os.path.exists(file) else None
+    return xxhash.xxh3_128_hexdigest(ascii((file, changed, versions)).encode())
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """One decoding function of a library: which files are worth pooling, and how a result is stored."""
+
+    name: str
+    build: str
+    refusal: Callable[[bytes, int], str | None]  # Given a file's first bytes and its size.
+    is_whole: Callable[[bytes], bool]
+    pack: Callable[[Any], Parts | None]
+    unpack: Callable[[memoryview], Any]
+
+    @cached_property
+    def node(self) -> bytes:
+        """Not `DECODE` itself, which plans withhold for the sake of Pillow's chains."""
+        return DECODE + xxhash.xxh3_64_digest(self.name.encode())[:2]
+
+    def attends(self, fetch: Fetch) -> bool:
+        """Whether to look at this call. A marked function's result is pooled in place of its decodes."""
+        if (streak := fetch.profiler.streaks.get(self.name)) is None or not streak.unseen:
+            return fetch.store is not None and fetch.on_open is None
+        streak.unseen -= 1  # Not through `leave`: the call itself may take microseconds.
+        fetch.counters.left_alone[streak.label] += 1
+        return False
+
+    def leave(self, fetch: Fetch, reason: str) -> None:
+        streak = fetch.profiler.streaks.setdefault(self.name, Streak(not fetch.profiler.size_of(self.node)))
+        streak.label, streak.length = fetch.counters.leave(self.name, reason), streak.length + 1
+        if streak.length >= _PATIENCE:
+            streak.unseen = min(streak.length // 2, _MOST_UNSEEN)
+            streak.length += streak.unseen
+
+
+class DecoderCall:
+    """One call of a decoder, on a path, a descriptor or a buffer.
+
+    `flags` is all besides the bytes that decides the result, and is known by its `repr`.
+    `own` makes the caller's own call. `decode` makes the same of the given bytes; it may raise or give None.
+    `quick` is tried before either, and gives None for the bytes that it leaves to them.
+    """
+
+    def __init__(
+        self,
+        fetch: Fetch,
+        decoder: Decoder,
+        flags: object,
+        own: Callable[[], Any],
+        decode: Callable[[bytes], Any],
+        quick: Callable[[bytes], Any] = lambda _: None,
+    ) -> None:
+        assert fetch.store is not None
+        self._store: Store = fetch.store
+        self._fetch, self._decoder, self._own, self._decode = fetch, decoder, own, decode
+        self._quick = quick
+        self._recipe = f"{decoder.name} {decoder.build} {flags!r}"
+
+    def of_path(self, path: str) -> Any:
+        if (fd := _open_regular(path)) is None:
+            return self._leave(_UNREADABLE)
+        try:
+            return self.of_descriptor(fd)
+        finally:
+            os.close(fd)
+
+    def of_descriptor(self, fd: int) -> Any:
+        """Its position is not moved."""
+        try:
+            size = (file := File(fd)).size
+            reason = _UNREADABLE if size > _LONGEST else self._decoder.refusal(os.pread(fd, HEAD, 0), size)
+            if not reason:
+                if file.proof and (value := self._get(file.pooled_digest(self._store))) is not None:
+                    return value
+                content, digest = file.read(), file.digest()
+        except OSError:  # The library meets the same fault, and reports it in its own way.
+            reason = _UNREADABLE
+        return self._leave(reason) if reason else self._of_content(content, digest)
+
+    def of_buffer(self, buffer: bytes | memoryview) -> Any:
+        if reason := self._decoder.refusal(bytes(buffer[:HEAD]), len(buffer)):
+            return self._leave(reason)
+        content = bytes(buffer)  # Another thread or process may write to a buffer.
+        return self._of_content(content, xxhash.xxh3_128_digest(content))
+
+    def _of_content(self, content: bytes, digest: bytes) -> Any:
+        if (value := self._get(digest)) is not None:
+            return value
+        if not self._decoder.is_whole(content):
+            return self._leave("the file is incomplete or animated")
+        self._fetch.tidy()  # Nobody should wait for this worker's images while it waits.
+        lookup = self._lookup(digest)
+        lookup.size = self._fetch.profiler.size_of(self._decoder.node) or len(content)
+        lookup.cost_s = len(content) * _SECONDS_PER_BYTE
+        use, compute = partial(self._use, lookup), partial(self._compute, lookup, content)
+        return front.get_or_compute(lookup, use, compute)
+
+    def _lookup(self, digest: bytes) -> Lookup:
+        return Lookup(
+            self._store, self._fetch.counters, derived_key(digest, self._recipe), self._decoder.node
+        )
+
+    def _get(self, digest: bytes) -> Any:
+        return front.get(lookup := self._lookup(digest), partial(self._use, lookup))
+
+    def _leave(self, reason: str) -> Any:
+        self._decoder.leave(self._fetch, reason)
+        return self._own()
+
+    def _use(self, lookup: Lookup, held: Held) -> Any:
+        self._account(lookup.key, None, len(held.data))
+        return self._decoder.unpack(held.data)
+
+    def _compute(self, lookup: Lookup, content: bytes) -> Any:
+        wanted = lookup.has_room()
+        began = time.thread_time() if self._fetch.profiler.times(self._decoder.node) else None
+        if (value := self._quick(content)) is None:
+            value = self._attempt(content) if wanted else self._own()
+        cost_s = None if began is None else time.thread_time() - began
+        if value is None or not (parts := self._decoder.pack(value)):
+            self._decoder.leave(self._fetch, "the library could not decode all of the file")
+            return self._own() if wanted and value is None else value
+        if wanted:
+            lookup.publish(*parts)
+        self._fetch.counters.decoded += 1
+        self._account(lookup.key, cost_s, len(parts[1]))
+        return value
+
+    def _attempt(self, content: bytes) -> Any:
+        try:
+            return self._decode(content)
+        except Exception:  # The caller's own call follows, and raises it with the right file's name.
+            return None
+
+    def _account(self, key: bytes, cost_s: float | None, size: int) -> None:
+        decoder, profiler = self._decoder, self._fetch.profiler
+        self._fetch.sight(key)
+        profiler.streaks.pop(decoder.name, None)
+        profiler.note_marked(decoder.name, decoder.node, cost_s, size, None)
+
+
+def as_file(content: bytes, read: Callable[[str], Any]) -> Any:
+    """For a library that treats files and buffers differently: `read` gets the path of a private copy."""
+    copy = Descriptor(anonymous_file("potluck-decode", 0))
+    try:
+        return read(f"/proc/self/fd/{copy.fd}") if os.pwrite(copy.fd, content, 0) == len(content) else None
+    finally:
+        copy.close()
+
+
+def _open_regular(path: str) -> int | None:
+    """Merely opening a pipe or a device has effects. An odd name may mean another file to a C library."""
+    if path == "-" or not path.isprintable() or not (path.isascii() or os.fsencode("é") == "é".encode()):
+        return None
+    try:
+        regular = stat.S_ISREG(os.stat(path).st_mode)
+        return os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK) if regular else None
+    except OSError:
+        return None

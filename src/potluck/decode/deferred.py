@@ -1,0 +1,160 @@
+"""Pixels that have been decoded, or found in the pool, and not yet copied into a Pillow image.
+
+A `Deferred` sits where the image keeps its pixels. Pillow reaches those only through the `im` property, whose
+patch swaps the real thing in. Most images go to a kernel and are dropped, so the copy is never made.
+"""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from PIL import Image
+
+from potluck.cache.store import Held
+from potluck.context.torch_internals import untraced
+from potluck.decode.record import DecodeRecord
+from potluck.transforms.views.view import Later, Pixels
+
+# The dataset may hand an image to a thread of its own, and any thread may fork.
+_lock = threading.RLock()
+_pinned: set["Decoded"] = set()  # Those of every thread whose pixels lie in the pool, or in a file.
+
+
+class Overwritten(OSError):
+    """The file of a decode that was put off no longer has the bytes that were loaded."""
+
+
+class Deferred:
+    """Has the attributes that Pillow reads from its pixel storage without going through `im`."""
+
+    readonly = 0
+
+    def __init__(self, source: "Decoded") -> None:
+        self.source: Decoded | None = source
+        self.mode, self.size = source.mode, source.size
+        self._core: Any = None
+
+    @untraced
+    def core(self) -> Any:
+        with _lock:
+            if self.source is not None:
+                self._core, self.source = self.source.make_core(), None
+            return self._core
+
+
+class Decoded:
+    """One image's packed pixels, or the means to get them, and the images that stand for them."""
+
+    def __init__(
+        self,
+        mode: str,
+        size: tuple[int, int],
+        data: memoryview | Callable[[], memoryview],
+        held: Held | None = None,
+        entry: DecodeRecord | None = None,
+        part: Later | None = None,
+    ) -> None:
+        self.mode, self.size = mode, size
+        self.entry = entry  # If they are a file's, and have a key.
+        self._data = data
+        self._part = part
+        self._held = held
+        self._loaded: Image.Image | None = None
+        self._users: list[tuple[weakref.ref[Deferred], weakref.ref[Image.Image]]] = []
+
+    @staticmethod
+    def of_loaded(image: Image.Image, entry: DecodeRecord) -> "Decoded":
+        """Defer pixels that Pillow already has. They are packed only on demand, and given back uncopied."""
+        loaded = image._new(image.im)
+        decoded = Decoded(image.mode, image.size, lambda: memoryview(loaded.tobytes()), entry=entry)
+        decoded._loaded = loaded
+        decoded.give_to(image)
+        return decoded
+
+    @property
+    def data(self) -> memoryview:
+        if not isinstance(self._data, memoryview):
+            with _lock:
+                self._data = self._data if isinstance(self._data, memoryview) else self._data()
+        return self._data
+
+    @property
+    def for_kernels(self) -> Pixels:
+        return self._part or self.data
+
+    def publish_if_withheld(self) -> None:
+        if self.entry is not None:
+            self.entry.needed(lambda: self.data)
+
+    def make_core(self) -> Any:
+        self.publish_if_withheld()
+        # Pillow's own pixels can go to one image only, and only while nothing else may need them unchanged.
+        if self._loaded is not None and (self._count_users() == 1 or isinstance(self._data, memoryview)):
+            loaded, self._loaded = self._loaded, None
+            return loaded.im
+        image = Image.new(self.mode, self.size, None)
+        image.frombytes(self.data)
+        self.publish_if_withheld()  # A decode that was put off is only now withheld.
+        return image.im
+
+    def give_to(self, image: Image.Image) -> None:
+        deferred: Any = Deferred(self)
+        with _lock:
+            if self._held is not None or not isinstance(self._data, memoryview):
+                _pinned.add(self)
+            self._users.append((weakref.ref(deferred), weakref.ref(image)))
+            image._im = deferred
+
+    def copy_of(self, image: Image.Image) -> Image.Image:
+        stand_in: Any = self  # `_new` reads only its mode and size.
+        copy = image._new(stand_in)
+        self.give_to(copy)
+        return copy
+
+    def in_use(self) -> bool:
+        return self._count_users() > 0
+
+    def _count_users(self) -> int:
+        return sum([bool((deferred := user()) and deferred.source) for user, _ in self._users])
+
+    def copy_out(self) -> None:
+        """Give each image that is still alive its own pixels. One whose file is lost raises when used."""
+        with contextlib.suppress(Overwritten):
+            for user, owner in self._users:
+                if deferred := user():
+                    core, image = deferred.core(), owner()
+                    if image is not None and vars(image).get("_im") is deferred:
+                        image._im = core
+
+    def settle(self) -> None:
+        """Let go of the pool's pixels. Only the thread that found them knows that no kernel reads them."""
+        try:
+            self.copy_out()
+        finally:
+            if self.entry is not None:
+                self.entry.unclaim()
+        _pinned.discard(self)
+        if self._held is not None:
+            self._held.release()
+
+
+def _before_fork() -> None:
+    """A child inherits the images of every thread, and none of their pins."""
+    _lock.acquire()
+    for decoded in list(_pinned):
+        decoded.copy_out()
+
+
+def _after_fork_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _pinned.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_after_fork_in_child
+    )

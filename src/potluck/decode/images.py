@@ -1,0 +1,178 @@
+"""Loading one Pillow image with as little work as the pool allows."""
+
+import functools
+import io
+import time
+from collections.abc import Callable
+from typing import Any
+
+from potluck.cache import front
+from potluck.cache.files import File
+from potluck.cache.front import Lookup
+from potluck.cache.store import Held, Store, content_key, derived_key
+from potluck.context.fetch import Fetch
+from potluck.decode import formats
+from potluck.decode.deferred import Decoded
+from potluck.decode.file_names import is_plain_file
+from potluck.decode.formats import Format
+from potluck.decode.partial import Undecoded
+from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, Header, plain_header, recipe_digest
+from potluck.decode.reuse import LaterDecode, decode_after_all
+from potluck.transforms.views.view import CHANNELS
+
+_METADATA_ALLOWANCE = 4 << 20  # A file that is far longer than its pixels is not read whole to be hashed.
+_UNREADABLE = "the file is unreadable, or mostly not an image"
+
+
+def load(image: Any, fetch: Fetch, pillow_load: Callable[[Any], object]) -> str | None:
+    """Load an image that has not been loaded; or say why not, and leave that to Pillow."""
+    if isinstance(form := formats.format_of(image), str):
+        return form
+    fetch.tidy()
+    return _Loading(image, form, fetch, pillow_load).run()
+
+
+class _Loading:
+    """One call of an image's `load`."""
+
+    def __init__(self, image: Any, form: Format, fetch: Fetch, pillow_load: Callable[[Any], object]) -> None:
+        self._image, self._form, self._fetch, self._pillow_load = image, form, fetch, pillow_load
+        self._size = formats.packed_size(image)
+        self._longest = 2 * self._size + _METADATA_ALLOWANCE
+
+    def run(self) -> str | None:
+        if (store := self._fetch.store) is None:
+            if (content := self._read(None)) is not None:
+                self._decode(content, None)
+            return _UNREADABLE if content is None else None
+        recipe, (file, name) = formats.recipe(self._image, self._form), self._identify()
+        if (
+            file
+            and name
+            and (note := front.get(Lookup(store, self._fetch.counters, name, None), FileNote.of))
+        ):
+            name = None  # There is one note for a file, even if this job decodes it in another way.
+            if note.recipe == recipe_digest(recipe) and self._recall(store, file, note, recipe):
+                return None
+        if (content := self._read(file)) is None:
+            return _UNREADABLE
+        key = derived_key(file.digest(), recipe) if file else content_key(content, recipe)
+        entry, poolable = self._entry(store, key, noted=False), self._form.may_pool(content)
+        if name and poolable and len(summary := self._form.summarise(content)) < NOTE_ROOM // 2:
+            header = self._header(content, recipe) if self._fetch.skips_headers else None
+            entry.file_note = (name, FileNote(key, recipe_digest(recipe), summary, header))
+        use = functools.partial(self._use, entry, content)
+
+        def put_off() -> bool:
+            return self._may_put_off(entry) and self._put_off(entry, content, lambda: content)
+
+        def decode() -> None:
+            if not put_off():  # Whoever held the claim may have published a later node instead.
+                self._decode(content, entry if poolable else None)
+
+        if not (bool(store.plan.look_up) and (front.get(entry, use, keep_pin=True) or put_off())):
+            front.get_or_compute(entry, use, decode, keep_pin=True)
+        return None
+
+    def _entry(self, store: Store, key: bytes, noted: bool) -> DecodeRecord:
+        self._fetch.sight(key)
+        cost_s = self._size * self._form.seconds_per_byte
+        return DecodeRecord(store, self._fetch.counters, key, self._size, cost_s, noted)
+
+    def _identify(self) -> tuple[File | None, bytes | None]:
+        """The image's file, if it is a plain one; and the name of its note, if that would spare any work."""
+        opened = self._image.fp  # Any other kind of file may give bytes that are not its descriptor's.
+        try:
+            if not is_plain_file(opened) or (file := File(opened.fileno())).size > self._longest:
+                return None, None
+            opened.seek(0, io.SEEK_END)  # Where reading it would leave it.
+            if not (file.proof or self._fetch.skips_headers):
+                return file, None
+            return file, derived_key(file.identity(), formats.note_purpose(self._form))
+        except (OSError, ValueError):
+            return None, None
+
+    def _header(self, content: bytes, recipe: str) -> Header | None:
+        """The header of the bytes that were hashed. The file may have changed since it was opened."""
+        image = plain_header(self._image) and formats.open_jpeg(content)  # Which then gives no warning.
+        return plain_header(image) if image and formats.recipe(image, self._form) == recipe else None
+
+    def _recall(self, store: Store, file: File, note: FileNote, recipe: str) -> bool:
+        """Load the image from its file's note, without reading the file. False if that can't be done."""
+        entry, summary = self._entry(store, note.key, noted=True), self._form.expand(note.summary)
+        if front.get(entry, functools.partial(self._use, entry, summary), keep_pin=True):
+            return True
+        try:
+            read = file.later_reader() if self._may_put_off(entry) else None
+        except OSError:
+            return False
+        return read is not None and self._put_off(
+            entry, summary, lambda: now if content_key(now := read(), recipe) == note.key else None
+        )
+
+    def _may_put_off(self, entry: DecodeRecord) -> bool:
+        return bool(entry.store.plan.look_up) and self._image.mode in CHANNELS and entry.is_known_clean()
+
+    def _put_off(self, entry: DecodeRecord, content: bytes, read: Callable[[], bytes | None]) -> bool:
+        entry.count_hit()
+        later = functools.partial(decode_after_all, LaterDecode(read, self._image), entry, self._fetch)
+        return self._reuse(entry, content, Decoded(self._image.mode, self._image.size, later, entry=entry))
+
+    def _use(self, entry: DecodeRecord, content: bytes, held: Held) -> bool:
+        return self._reuse(
+            entry, content, Decoded(self._image.mode, self._image.size, held.data, held, entry)
+        )
+
+    def _reuse(self, entry: DecodeRecord, content: bytes, decoded: Decoded) -> bool:
+        self._fetch.profiler.note_decode(None, self._size)
+        self._give(decoded, content)
+        entry.publish_file_note()
+        return True
+
+    def _give(self, decoded: Decoded, content: bytes) -> None:
+        self._fetch.keep(decoded)
+        decoded.give_to(self._image)
+        formats.finish_loading(self._image, self._form, content)
+
+    def _decode(self, content: bytes, entry: DecodeRecord | None) -> None:
+        image, profiler = self._image, self._fetch.profiler
+        began = time.thread_time() if profiler.times_decode() else None
+        if decoded := self._without_pillow(content, entry, whole=began is not None):
+            self._give(decoded, content)
+        else:
+            with formats.reading(image, content):
+                self._pillow_load(image)
+        self._fetch.counters.decoded += 1
+        profiler.note_decode(None if began is None else time.thread_time() - began, self._size)
+        if entry is not None:
+            self._offer(entry, decoded)
+
+    def _without_pillow(self, content: bytes, entry: DecodeRecord | None, whole: bool) -> Decoded | None:
+        image, wanted = self._image, entry and entry.wants_pixels()
+        if not (whole or wanted) and (later := Undecoded.of(image, content, self._fetch.profiler)):
+            return Decoded(image.mode, image.size, later.whole, entry=entry, part=later.part)
+        pixels = self._form.decode(image, content)
+        return None if pixels is None else Decoded(image.mode, image.size, pixels, entry=entry)
+
+    def _offer(self, entry: DecodeRecord, decoded: Decoded | None) -> None:
+        image = self._image
+        keyed = image.mode in CHANNELS and not image.palette
+        if decoded is None and keyed:  # Pillow has decoded it. Deferring it again is what gives it its key.
+            decoded = Decoded.of_loaded(image, entry)
+            self._fetch.keep(decoded)
+        entry.offer(lambda: decoded.data if decoded else memoryview(image.tobytes()), may_withhold=keyed)
+
+    def _read(self, file: File | None) -> bytes | None:
+        """All of the image's file; or None if that is too long or can't be read."""
+        opened = self._image.fp
+        try:
+            if file is not None:
+                return file.read()
+            length = opened.seek(0, io.SEEK_END) or opened.tell()  # Some, such as `mmap`, return nothing.
+            if length > self._longest:
+                return None
+            opened.seek(0)
+            content = opened.read()
+        except Exception:  # Any kind of file can fail in any way. Pillow will meet the fault and raise it.
+            return None
+        return content if type(content) is bytes and len(content) == length else None

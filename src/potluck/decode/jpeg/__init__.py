@@ -1,0 +1,56 @@
+"""A decoder of ordinary baseline JPEG files that gives libjpeg-turbo's pixels in about half the time.
+
+This package owns the C extension. It knows bytes and sizes, and nothing of Pillow's objects or the pool.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from potluck.transforms.kernels import Box, Buffer
+
+try:
+    import potluck.decode.jpeg._native as _native
+except ImportError as error:
+    _import_error: str | None = str(error)
+else:
+    _import_error = None
+
+
+def unavailable() -> str | None:
+    """None when the decoder can run; otherwise why it declines every file."""
+    if _import_error is not None:
+        return (
+            f"Potluck's JPEG decoder did not load ({_import_error}). It was probably installed without a "
+            "compiler; install one and Python's headers, then reinstall Potluck."
+        )
+    return None if _native.supported() else "Potluck's JPEG decoder needs an x86-64 CPU with AVX2 and BMI2."
+
+
+def decode(
+    content: Buffer, width: int, height: int, channels: int, out: Buffer, box: Box | None = None
+) -> bool:
+    """Write the file's packed RGB or grey pixels to `out`; or decline, leaving anything there.
+
+    If Pillow opens an accepted file, it decodes it without error to the same pixels. (Metadata such as EXIF
+    is skipped here, not judged.) Accepted files have one sequential 8-bit Huffman scan, are grey or YCbCr at
+    4:4:4, 4:2:2 or 4:2:0, show no damage, and have the given size.
+
+    With a `box`, only that part of `out` is written. Damage that comes after it in the file goes unseen, so
+    only `is_sound` tells that Pillow would not raise.
+
+    Releases the GIL, and `content` must not change meanwhile. `out` is contiguous, writable and of exactly
+    the image's size, or this raises.
+    """
+    top, left, down, across = box or (0, 0, height, width)
+    part = (top, left, top + down, left + across)
+    return _import_error is None and _native.decode(content, width, height, channels, out, part)
+
+
+def is_sound(content: Buffer, width: int, height: int, channels: int) -> bool:
+    """Whether Pillow, if it opens the file, decodes it without error. It takes about 1% of a decode's time.
+
+    The file's headers, tables and markers are those that `decode` accepts. Its scan may still be damaged.
+    """
+    return _import_error is None and _native.is_sound(content, width, height, channels)

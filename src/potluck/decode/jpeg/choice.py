@@ -1,0 +1,126 @@
+"""JPEG files: when a faster decoder may stand in for Pillow's. Potluck's own is tried, then simplejpeg."""
+
+import functools
+import hashlib
+import io
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+from PIL import Image, JpegImagePlugin
+
+from potluck.context.fetch import current
+from potluck.decode import jpeg
+from potluck.transforms.kernels import Box
+
+_COLOUR_SPACES = {"RGB": "RGB", "L": "GRAY"}
+_LUMA_SAMPLINGS = {(1, 1): "4:4:4", (2, 1): "4:2:2", (2, 2): "4:2:0"}
+_SAMPLE_SIZE = (35, 19)  # More than one MCU each way, ending in a part of one.
+
+# Given a file, its mode and its size, fills the buffer with its pixels or returns False.
+_Decoder = Callable[[bytes, str, tuple[int, int], NDArray[np.uint8]], bool]
+
+
+def decode(image: Any, content: bytes) -> memoryview | None:
+    """The pixels that Pillow would give, packed; or None, and Pillow decodes."""
+    if not _is_ordinary(image):
+        return None
+    out = _room_for(image.mode, image.size)  # Also a bound on what the file can allocate.
+    for decoder in (_by_potluck, _by_simplejpeg):
+        if _agrees_with_pillow(decoder) and decoder(content, image.mode, image.size, out):
+            return out.data
+    return None
+
+
+def is_sound(image: Any, content: bytes) -> bool:
+    """Whether Pillow is sure to decode it without error, and `decode_part` may be tried."""
+    return (
+        type(image) is JpegImagePlugin.JpegImageFile
+        and _is_ordinary(image)
+        and _agrees_with_pillow(_by_potluck)
+        and jpeg.is_sound(content, *image.size, len(image.mode))
+    )
+
+
+def decode_part(content: bytes, mode: str, size: tuple[int, int], box: Box) -> memoryview | None:
+    """For a sound file: room for all of its pixels, with those in the box filled in. None if damaged."""
+    out = _room_for(mode, size)
+    return out.data if jpeg.decode(content, *size, len(mode), out, box) else None
+
+
+def may_warn(content: bytes) -> bool:
+    """Pillow parses EXIF on opening a file unless JFIF gives the dots per inch, and that parser warns."""
+    has_dpi = (content[2:4], content[6:11], content[13:14]) == (b"\xff\xe0", b"JFIF\0", b"\1")
+    return not (has_dpi and content[4:6] >= b"\0\x10") and b"Exif\0\0" in content
+
+
+def check_decoders() -> None:
+    if not _agrees_with_pillow(_by_potluck):
+        _agrees_with_pillow(_by_simplejpeg)
+
+
+def _is_ordinary(image: Any) -> bool:
+    """Two builds of libjpeg-turbo may differ on progressive scans and on rare kinds of subsampling."""
+    samplings = [tuple(layer[1:3]) for layer in image.layer]
+    return bool(
+        image.mode in _COLOUR_SPACES
+        and len(samplings) == len(image.mode)
+        and samplings[0] in _LUMA_SAMPLINGS
+        and all(chroma == (1, 1) for chroma in samplings[1:])
+        and "progressive" not in image.info
+        and not image.decoderconfig
+        and image.tile[0] == ("jpeg", (0, 0, *image.size), 0, (image.mode, ""))
+    )
+
+
+def _room_for(mode: str, size: tuple[int, int]) -> NDArray[np.uint8]:
+    return np.empty(size[0] * size[1] * len(mode), np.uint8)
+
+
+def _by_potluck(content: bytes, mode: str, size: tuple[int, int], out: NDArray[np.uint8]) -> bool:
+    return jpeg.decode(content, *size, len(mode), out)
+
+
+def _by_simplejpeg(content: bytes, mode: str, size: tuple[int, int], out: NDArray[np.uint8]) -> bool:
+    try:
+        pixels = simplejpeg.decode_jpeg(
+            content, _COLOUR_SPACES[mode], fastdct=False, fastupsample=False, buffer=out, strict=True
+        )
+    except (ValueError, RuntimeError, KeyError):  # Damage of any kind is for Pillow to judge.
+        return False
+    return bool(pixels.shape == (size[1], size[0], len(mode)))
+
+
+@functools.cache
+def _agrees_with_pillow(decoder: _Decoder) -> bool:
+    """Pillow may be built on another JPEG library, whose pixels differ."""
+    try:
+        files = samples()
+    except OSError:  # This Pillow has no JPEG support, and will say so itself.
+        return False
+    for content, mode, expected in files:
+        out = _room_for(mode, _SAMPLE_SIZE)
+        if not decoder(content, mode, _SAMPLE_SIZE, out) or out.tobytes() != expected:
+            return False
+    return True
+
+
+@functools.cache
+def samples() -> list[tuple[bytes, str, bytes]]:
+    """A file of each ordinary kind, with its mode and Pillow's pixels."""
+    kinds = [("RGB", name) for name in _LUMA_SAMPLINGS.values()] + [("L", "4:4:4")]
+    fetch, current.fetch = current.fetch, None
+    try:
+        return [_sample(mode, subsampling) for mode, subsampling in kinds]
+    finally:
+        current.fetch = fetch
+
+
+def _sample(mode: str, subsampling: str) -> tuple[bytes, str, bytes]:
+    noise = hashlib.shake_128(b"potluck").digest(_SAMPLE_SIZE[0] * _SAMPLE_SIZE[1] * len(mode))
+    file = io.BytesIO()
+    Image.frombytes(mode, _SAMPLE_SIZE, noise).save(file, "JPEG", quality=90, subsampling=subsampling)
+    content = file.getvalue()
+    return content, mode, JpegImagePlugin.JpegImageFile(io.BytesIO(content)).tobytes()

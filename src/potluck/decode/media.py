@@ -1,0 +1,56 @@
+"""Which files are worth the pool, and safe in it. Sizes decide and no clock does, so all jobs agree.
+
+The limits are where a decode takes about twice as long as finding its result; see `benchmarks/decoders.py`.
+"""
+
+import struct
+
+from potluck.decode import png
+
+HEAD = 32  # The bytes that a verdict needs.
+CHEAP = "decoding such a small file costs less than the pool"
+
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
+_SMALLEST_JPEG, _SMALLEST_WEBP = 4 << 10, 2 << 10
+_FEWEST_PNG_PIXELS = 64 * 64  # A mask is a small file and a long decode, so its length says nothing.
+
+
+def is_webp(head: bytes) -> bool:
+    return head[:4] == b"RIFF" and head[8:12] == b"WEBP"
+
+
+def image_refusal(head: bytes, size: int) -> str | None:
+    if head.startswith(_JPEG):
+        return CHEAP if size < _SMALLEST_JPEG else None
+    if head.startswith(_PNG) and len(head) == HEAD:
+        width, height = struct.unpack_from(">II", head, 16)
+        return CHEAP if width * height < _FEWEST_PNG_PIXELS else None
+    if is_webp(head):
+        return CHEAP if size < _SMALLEST_WEBP else None
+    return "only JPEG, PNG and WebP images are shared"
+
+
+def is_whole_image(content: bytes) -> bool:
+    """Libraries make what they can of a truncated file, and complain. That must happen each time."""
+    if content.startswith(_JPEG):  # Its last scan must end.
+        return (end := content.rfind(b"\xff\xd9")) > 0 and _has_scan_ending_at(content, end)
+    if content.startswith(_PNG):
+        return png.is_whole(content)
+    return int.from_bytes(content[4:8], "little") + 8 <= len(content)
+
+
+def _has_scan_ending_at(content: bytes, end: int) -> bool:
+    """A thumbnail among the headers has an end of its own, so they are stepped over."""
+    position = 2
+    while position + 4 <= end and content[position] == 0xFF:
+        if (marker := content[position + 1]) == 0xDA:
+            return True
+        position += 1 if marker == 0xFF else 2 + int.from_bytes(content[position + 2 : position + 4], "big")
+    return False
+
+
+def audio_refusal(head: bytes, size: int) -> str | None:
+    mpeg = head.startswith(b"ID3") or (len(head) > 1 and head[0] == 0xFF and head[1] >= 0xE0)
+    if mpeg or head.startswith((b"fLaC", b"OggS")):
+        return None
+    return "only FLAC, Ogg and MP3 are shared; reading plain samples costs no more than the pool"

@@ -1,0 +1,60 @@
+"""Putting off the decode of a file that the pool knows, since a later node may make it needless.
+
+Only bytes that have decoded cleanly before are put off, so no error is moved.
+"""
+
+import copy
+import io
+from collections.abc import Callable
+from typing import Any
+
+from PIL import ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+
+from potluck.context.fetch import Fetch, current
+from potluck.decode.deferred import Overwritten
+from potluck.decode.formats import FORMATS
+from potluck.decode.record import DecodeRecord
+
+_SETTINGS = ("_mode", "_size", "decoderconfig", "decodermaxblock", "tile")
+
+
+class LaterDecode:
+    """Remembers how an image was about to be loaded. `read` gives None if the bytes are lost."""
+
+    def __init__(self, read: Callable[[], bytes | None], image: Any) -> None:
+        self._read, self._class = read, type(image)
+        self._name = image.filename or getattr(image.fp, "name", None) or "An image file"
+        # A JPEG's header is not parsed again, since that may warn. A PNG's reader is bound to its file.
+        self._parses = self._class is not JpegImageFile
+        self._state = {} if self._parses else vars(image) | {"info": dict(image.info), "fp": None}
+        self._state |= {name: copy.copy(getattr(image, name)) for name in _SETTINGS}
+        self._truncated = ImageFile.LOAD_TRUNCATED_IMAGES
+
+    def run(self) -> memoryview:
+        if (content := self._read()) is None:
+            raise Overwritten(f"{self._name} was overwritten between being loaded and being used.")
+        fetch, current.fetch = current.fetch, None
+        truncated, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, self._truncated
+        try:
+            image = self._open(io.BytesIO(content))
+            return FORMATS[self._class].decode(image, content) or memoryview(image.tobytes())
+        finally:
+            current.fetch = fetch
+            if truncated != self._truncated:
+                ImageFile.LOAD_TRUNCATED_IMAGES = truncated
+
+    def _open(self, file: io.BytesIO) -> Any:
+        image = self._class(file) if self._parses else object.__new__(self._class)
+        vars(image).update(self._state, fp=file, filename="")
+        return image
+
+
+def decode_after_all(later: LaterDecode, entry: DecodeRecord, fetch: Fetch) -> memoryview:
+    """Run a decode that was put off, and counted as a hit, because its pixels are needed."""
+    pixels = later.run()
+    if current.fetch is fetch and fetch.store is not None:
+        fetch.counters.decoded += 1
+        entry.count_hit(-1)
+        entry.offer(lambda: pixels)
+    return pixels

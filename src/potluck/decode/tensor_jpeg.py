@@ -1,0 +1,54 @@
+"""Potluck's JPEG decoder in place of torchvision's, which takes twice as long."""
+
+import functools
+from typing import Any
+
+import simplejpeg
+import torch
+
+from potluck.cache import arrays
+from potluck.decode import jpeg as baseline
+from potluck.decode.jpeg import choice
+
+_PLAIN_FLAGS = ((0, False), (3, False))  # The modes UNCHANGED and RGB, with no turn by EXIF.
+
+
+def decode(operator: Any, flags: tuple[Any, ...], content: bytes) -> torch.Tensor | None:
+    """What the operator gives for a colour JPEG; or None, and it must be called."""
+    if flags in _PLAIN_FLAGS and content.startswith(b"\xff\xd8") and _agrees(operator, flags):
+        return _decode(content)
+    return None
+
+
+def _decode(content: bytes) -> torch.Tensor | None:
+    try:
+        height, width, *_ = simplejpeg.decode_jpeg_header(content)
+    except (ValueError, RuntimeError, KeyError):
+        return None
+    if not baseline.is_sound(content, width, height, 3):
+        return None
+    pixels = torch.empty((height, width, 3), dtype=torch.uint8, device="cpu")
+    return (
+        pixels.permute(2, 0, 1)
+        if baseline.decode(content, width, height, 3, arrays.bytes_of(pixels))
+        else None
+    )
+
+
+@functools.cache
+def _agrees(operator: Any, flags: tuple[Any, ...]) -> bool:
+    """In pixels and layout. torchvision may be built on another JPEG library."""
+
+    def described(tensor: torch.Tensor | None) -> bytes | None:
+        parts = None if tensor is None else arrays.pack_tensor(tensor)
+        return b"".join(parts) if parts else None
+
+    try:
+        return all(
+            (ours := described(_decode(content)))
+            and ours == described(operator(torch.frombuffer(bytearray(content), dtype=torch.uint8), *flags))
+            for content, mode, _ in choice.samples()
+            if mode == "RGB"
+        )
+    except (OSError, RuntimeError):  # Pillow or the operator knows no JPEG.
+        return False

@@ -1,0 +1,1 @@
+"""Choosing workers and prefetch for `num_workers="auto"`."""

@@ -1,0 +1,102 @@
+"""The controller's link to the world: this job's limits, its share from the server, and stored tunings."""
+
+import math
+import os
+import threading
+from collections import deque
+from pathlib import Path
+
+from potluck.client.job import Job
+from potluck.loader.autoscale.controller import Controller, Limits
+from potluck.loader.autoscale.host import this_machine
+from potluck.machine.cpus import allowed_cpus, cpu_quotas, usable_cpus
+from potluck.machine.memory import rooms
+from potluck.protocol import messages as m
+from potluck.server.shares import Claim, share_of
+from potluck.stored.tunings import Setting, StoredResults, Traits
+
+_FIRST_WORKERS = 2  # Until something is known of their size, and of the other ranks.
+_DEMAND_S = 0.5
+_CPU_LIMITS_S = 2.0
+_AMPLE_S, _AMPLE = 1.0, 8  # With so many times the workers' memory free, a reading of it may get so old.
+_WORKERS_PER_CPU, _LOWEST_CEILING, _HIGHEST_CEILING = 16, 32, 512
+_FILES_PER_WORKER = 8  # It takes three. The rest are for the script.
+
+
+class _Tunings:
+    def __init__(self, folder: Path) -> None:
+        self._stored = StoredResults(folder)
+        self._known = False
+
+    def recall(self, traits: Traits) -> Setting | None:
+        setting = self._stored.recall(this_machine(), traits)
+        self._known = setting is not None
+        return setting
+
+    def offer(self, traits: Traits, setting: Setting) -> None:
+        """It replaces nothing, since a search measures better. The trainer doesn't wait for the disk."""
+        if not self._known:
+            self._known, arguments = True, (this_machine(), traits, setting)
+            threading.Thread(target=self._stored.remember, args=arguments, name="potluck-tunings").start()
+
+
+class Autoscaler:
+    """Lasts as long as its loader."""
+
+    def __init__(self, folder: Path, prefetch_factor: int) -> None:
+        cpus = usable_cpus()
+        self.most_workers = _most_workers(cpus)
+        self._tunings = _Tunings(folder)
+        self.controller = Controller(
+            min(_FIRST_WORKERS, math.ceil(cpus)), prefetch_factor, self._tunings.recall
+        )
+        self.workers = self.controller.workers  # At work now, which lags behind the controller's choice.
+        self.last_epoch_s = math.inf
+        self.departed: deque[int] = deque()  # Workers' serials. A finalizer may add some, in any thread.
+        self._grant: m.Grant | None = None
+        self._demand_at = self._cpu_limits_at = self._free_at = 0.0
+        self._free: dict[str, int] = {}
+
+    def steer(self, now: float, job: Job | None, most_workers: int, staffed: bool) -> Limits:
+        """Lets the controller decide. Returns the limits that it was under."""
+        while self.departed:
+            self.controller.footprints.forget(self.departed.popleft(), now)
+        claim = self._claim(now, most_workers)
+        if now >= self._demand_at:
+            self._demand_at = now + _DEMAND_S
+            self._grant = job.demand(_demand(claim)) if job else None
+        own = share_of(claim)  # Fresher than a grant, which matters when memory is running out.
+        grant = self._grant or own
+        limits = Limits(min(own.cpus, grant.cpus), min(own.memory, grant.memory), most_workers)
+        self.controller.decide(now, limits, staffed)
+        if (
+            limits.cpus == own.cpus
+            and most_workers == self.most_workers
+            and (found := self.controller.finding())
+        ):
+            self._tunings.offer(*found)
+        return limits
+
+    def _claim(self, now: float, most_workers: int) -> Claim:
+        if now >= self._cpu_limits_at:
+            self._cpu_limits_at = now + _CPU_LIMITS_S
+            self._mask, self._quotas = allowed_cpus(), cpu_quotas()
+        held = self.controller.footprints.held
+        cpus, memory = self.controller.wants(now, most_workers) or (self.controller.workers, held)
+        if now >= self._free_at or min(self._free.values()) < _AMPLE * max(held, memory):
+            self._free_at, self._free = now + _AMPLE_S, {room.name: room.free for room in rooms()}
+        return Claim(cpus, memory, held, self._mask, self._quotas, self._free)
+
+
+def _demand(claim: Claim) -> m.Demand:
+    cpus = len(claim.mask)
+    quotas = {name: min(quota, m.MOST_CPUS) for name, quota in claim.quotas.items()}
+    return m.Demand(
+        min(claim.cpus, cpus), claim.memory, claim.held, sorted(claim.mask), quotas, dict(claim.free)
+    )
+
+
+def _most_workers(cpus: float) -> int:
+    most = min(max(_LOWEST_CEILING, math.ceil(_WORKERS_PER_CPU * cpus)), _HIGHEST_CEILING)
+    files = os.sysconf("SC_OPEN_MAX")
+    return most if files < 0 else max(_FIRST_WORKERS, min(most, files // _FILES_PER_WORKER))

@@ -1,0 +1,242 @@
+"""Pickling a batch so that its tensors travel in batch buffers, with no descriptor for each.
+
+Storages are sent whole, so strides, offsets and tensors that share memory arrive as torch would deliver them.
+Small ones go inside the pickle. Those that no buffer holds yet are copied: large ones to a buffer each, the
+rest to one *mixed* buffer. The exception is a small part of something large that is not in the batch, such
+as one row of the whole dataset: only that part is sent.
+"""
+
+import io
+import pickle
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import torch
+
+from potluck.loader.batches.buffers import (
+    Buffer,
+    BufferChanges,
+    MappedBuffers,
+    TensorLocation,
+    WorkerBuffers,
+    too_many_kept,
+)
+from potluck.loader.batches.fingerprints import fingerprint
+from potluck.machine.forks import Descriptor
+from potluck.machine.linux import bytes_at
+
+SMALL = 16 << 10
+
+_LARGE = 1 << 20
+_LONGEST_PICKLE = 48 << 10  # Several answers must fit the socket, or a worker would wait for a busy trainer.
+_ALIGNMENT = 64
+_IN_PARCEL = 0  # In place of a buffer's number.
+_SHM_MARGIN = 8  # Other workers are about to do the same.
+_WASTE = 256 << 10  # A tensor is a mere view if its storage exceeds this, and four times its own size.
+
+
+class PackedBatch(NamedTuple):
+    pickled: bytes | TensorLocation
+    places: list[TensorLocation]
+    news: BufferChanges
+    fingerprint: int | None  # None if part of the batch travels as a handle, which differs each time.
+    mixed: int | bytearray | None  # That buffer's number; or its content, if `ulimit -f` forbids its size.
+
+    @property
+    def size(self) -> int:
+        pickled = self.pickled.size if isinstance(self.pickled, TensorLocation) else len(self.pickled)
+        return pickled + sum(place.size for place in self.places)
+
+
+@dataclass(eq=False)
+class _Span:
+    """Not a slice of the storage: that would dangle once torch's reducer moves the storage to /dev/shm."""
+
+    storage: torch.UntypedStorage
+    start: int
+    size: int
+
+    def content(self) -> memoryview:
+        return _bytes_of(self.storage)[self.start : self.start + self.size]
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
+    return bytes_at(storage.data_ptr(), storage.nbytes()) if storage.nbytes() else memoryview(bytearray())
+
+
+def _own_storage(content: bytes | memoryview) -> torch.UntypedStorage:
+    storage = torch.UntypedStorage(len(content), device="cpu")
+    _bytes_of(storage)[:] = content
+    return storage
+
+
+def _placed_storage(index: int) -> torch.UntypedStorage:
+    raise pickle.UnpicklingError("a packed batch can only be read together with its buffers")
+
+
+def _tensor(storage: torch.UntypedStorage, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *geometry)
+
+
+def _moves_to_dev_shm(storage: torch.UntypedStorage) -> bool:
+    """From there it is sent with no further copy. Some builds of torch end in a bus error if it is full."""
+    try:
+        if not storage.is_shared() and shutil.disk_usage("/dev/shm").free > _SHM_MARGIN * storage.nbytes():
+            storage.share_memory_()
+    except (OSError, RuntimeError):
+        return False
+    return storage.is_shared()
+
+
+class _Packer(ForkingPickler):
+    """Leaves to torch's own reducers whatever isn't plain memory on the CPU."""
+
+    def __init__(self, value: object, placing: bool, uncut: Iterable[int] = ()) -> None:
+        """Storages at the addresses in `uncut` are sent whole, however little of them a tensor uses."""
+        self.file = io.BytesIO()
+        super().__init__(self.file)  # torch's protocol. Under a later one, read-only arrays stay read-only.
+        self._placing = placing
+        self._uncut = set(uncut)
+        self._left_to_torch: set[torch.UntypedStorage] = set()
+        self.spans: list[_Span] = []
+        self.has_handles = False
+        self.dump(value)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
+            if obj in self._left_to_torch:
+                return NotImplemented
+            self._uncut.add(obj.data_ptr())
+            return self._reduce_span(_Span(obj, 0, obj.nbytes()), SMALL)
+        if (
+            type(obj) is _Span
+        ):  # Placed even if small, since its whole storage may be further on in the batch.
+            return self._reduce_span(obj, 0)
+        if isinstance(obj, torch.Tensor) and obj.is_cpu and obj.layout == torch.strided and not obj.is_nested:
+            return self._reduce_tensor(obj)
+        self.has_handles |= isinstance(obj, torch.Tensor) and not obj.is_cpu
+        return NotImplemented
+
+    def _reduce_span(self, span: _Span, most_inline: int) -> Any:
+        if span.size <= most_inline or not self._placing:
+            return _own_storage, (bytes(span.content()),)
+        self.spans.append(span)
+        return _placed_storage, (len(self.spans) - 1,)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        if not torch._C._has_storage(tensor):
+            return NotImplemented
+        storage, item = tensor.untyped_storage(), tensor.element_size()
+        plain = type(tensor) is torch.Tensor and not (tensor.requires_grad or tensor.is_quantized)
+        most = max(_WASTE, 4 * tensor.numel() * item)
+        if storage.nbytes() <= most or storage.data_ptr() in self._uncut or storage in self._left_to_torch:
+            geometry = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+            return (_tensor, (storage, tensor.dtype, *geometry)) if plain else NotImplemented
+        last = sum((side - 1) * stride for side, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        start, size = int(tensor.storage_offset()) * item, (last + 1) * item if tensor.numel() else 0
+        if plain and size <= most:
+            part = _Span(storage, start, size)
+            return _tensor, (part, tensor.dtype, 0, tuple(tensor.shape), tensor.stride())
+        if not _moves_to_dev_shm(storage):
+            self._uncut.add(storage.data_ptr())
+            return self._reduce_tensor(tensor)
+        self._left_to_torch.add(storage)
+        self.has_handles = True
+        return NotImplemented
+
+
+def dumps(value: object) -> bytes:
+    """For indices, which may be tensors. They go inside the pickle."""
+    return _Packer(value, placing=False).file.getvalue()
+
+
+def pack(value: object, stock: WorkerBuffers) -> tuple[PackedBatch, list[Descriptor]]:
+    packer = _Packer(value, placing=True, uncut=stock.addresses())
+    file, spans = packer.file, packer.spans
+    digest = None if packer.has_handles else fingerprint(file.getbuffer(), [span.content() for span in spans])
+    if long_pickle := file.tell() > _LONGEST_PICKLE:
+        spans.append(_Span(_own_storage(file.getbuffer()), 0, file.tell()))
+    places, buffers, mixed = _place(spans, stock)
+    pickled = places.pop() if long_pickle else file.getvalue()
+    news, files = stock.hand_over(buffers)
+    return PackedBatch(pickled, places, news, digest, mixed), files
+
+
+def _place(
+    spans: list[_Span], stock: WorkerBuffers
+) -> tuple[list[TensorLocation], list[Buffer], int | bytearray | None]:
+    """A part of a storage that is also sent whole lies within it, so that the two still share memory."""
+    wholes = {span.storage: span for span in spans if span.size == span.storage.nbytes()}
+    outers = [wholes.get(span.storage, span) for span in spans]
+    starts, buffers, mixed = _store(dict.fromkeys(outers), stock)
+    places = [
+        TensorLocation(starts[outer].buffer, starts[outer].offset + span.start - outer.start, span.size)
+        for span, outer in zip(spans, outers, strict=True)
+    ]
+    return places, buffers, mixed
+
+
+def _store(
+    spans: Iterable[_Span], stock: WorkerBuffers
+) -> tuple[dict[_Span, TensorLocation], list[Buffer], int | bytearray | None]:
+    places: dict[_Span, TensorLocation] = {}
+    # The storages keep the buffers from being allocated twice.
+    homes: dict[Buffer, torch.UntypedStorage] = {}
+    offsets: dict[_Span, int] = {}
+    shared_size = 0
+    for span in spans:
+        home, offset, buffer = span.storage, span.start, stock.holder_of(span.storage)
+        if buffer is None and span.size >= _LARGE and stock.can_allocate(span.size):
+            (home, buffer), offset = stock.allocate(span.size), 0
+            _bytes_of(home)[:] = span.content()
+        if buffer is not None:
+            homes.setdefault(buffer, home)
+            places[span] = TensorLocation(buffer.number, offset, span.size)
+        else:
+            offsets[span] = shared_size
+            shared_size += span.size + -span.size % _ALIGNMENT
+    if not offsets:
+        return places, list(homes), None
+    content, number = None, _IN_PARCEL
+    if shared_size > stock.largest:
+        memory = memoryview(content := bytearray(shared_size))
+    else:
+        home, buffer = stock.allocate(shared_size)
+        homes[buffer], memory, number = home, _bytes_of(home), buffer.number
+    for span, offset in offsets.items():
+        memory[offset : offset + span.size] = span.content()
+        places[span] = TensorLocation(number, offset, span.size)
+    return places, list(homes), content or number
+
+
+class _Unpacker(pickle.Unpickler):
+    storages: list[torch.UntypedStorage]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _placed_storage.__name__):
+            return self.storages.__getitem__
+        return super().find_class(module, name)
+
+
+def unpack(parcel: PackedBatch, files: list[Descriptor], shelf: MappedBuffers) -> Any:
+    placed = parcel.pickled if isinstance(parcel.pickled, TensorLocation) else None
+    places = [*parcel.places, placed] if placed else parcel.places
+    if isinstance(parcel.mixed, bytearray):
+        content = memoryview(parcel.mixed)
+        in_buffers = [place for place in places if place.buffer != _IN_PARCEL]
+        lent = iter(shelf.borrow(in_buffers, None, placed, parcel.news, files))
+        storages = [
+            _own_storage(content[offset : offset + size]) if buffer == _IN_PARCEL else next(lent)
+            for buffer, offset, size in places
+        ]
+    else:
+        storages = shelf.borrow(places, parcel.mixed, placed, parcel.news, files)
+    pickled = parcel.pickled
+    if isinstance(pickled, TensorLocation):
+        pickled = bytes(_bytes_of(storages[-1]))
+    unpacker = _Unpacker(io.BytesIO(pickled))
+    unpacker.storages = [_own_storage(_bytes_of(s)) for s in storages] if too_many_kept() else storages
+    return unpacker.load()

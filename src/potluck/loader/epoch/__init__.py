@@ -1,0 +1,1 @@
+"""An epoch's indices, seeds and progress."""

@@ -1,0 +1,161 @@
+"""What `share` means for one epoch: where its indices come from, and how its samples are seeded."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from torch.utils.data import DistributedSampler, IterableDataset, SubsetRandomSampler
+
+from potluck.client.job import Job
+from potluck.context.counters import Counters
+from potluck.loader.config.options import checked_on_error
+from potluck.loader.epoch import shared_order
+from potluck.loader.epoch.numbering import SampleNumbering, length_of
+from potluck.loader.epoch.replacements import ReplacementIndices, Replacements
+from potluck.loader.epoch.seeding import Seeder, Seeds, name_of
+from potluck.loader.state.saved import EpochPosition
+from potluck.protocol import messages as m
+
+_WITNESS_EVERY = 8  # Of the samples, those whose file the server compares between jobs.
+
+
+@dataclass
+class Seed:
+    """What a job's per-sample seeds come from. It lasts as long as the loader."""
+
+    job: int  # The base seed that torch's loader would draw for the first epoch.
+    epoch: int = -1
+    round: m.Round | None = None  # Its last one under `share="all"`.
+    resumes_round: bool = False  # Whether the next epoch is the rest of that round.
+
+
+class Epoch:
+    def __init__(
+        self,
+        loader: Any,
+        share: str,
+        samples: SampleNumbering,
+        seed: Seed,
+        base_seed: int,
+        rank: int,
+        tuned_depth: int | None = None,
+    ) -> None:
+        self._samples, self._seed = samples, seed
+        self.number = seed.epoch
+        self._batched: bool = loader._auto_collation
+        self._batch_size: int | None = getattr(loader.batch_sampler, "batch_size", None)
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        self.share = "exact" if is_stream and share != "none" else share
+        self.keeps_order = (
+            "it is a stream" if is_stream else shared_order.objection(loader._index_sampler, self._batched)
+        )
+        sampler = shared_order.sampler_of(loader._index_sampler)
+        self._ranks, self._rank = (
+            (sampler.num_replicas, sampler.rank) if type(sampler) is DistributedSampler else (1, rank)
+        )
+        part = len(sampler) / max(samples.length, 1) if type(sampler) is SubsetRandomSampler else 1
+        self._weight = min(max(part / self._ranks, 1e-6), 1.0)
+        self._ahead = tuned_depth or max(1, loader.num_workers * (loader.prefetch_factor or 0))
+        self._shares_order = self.share in ("order", "all")
+        self._seeds_samples = self._shares_order or tuned_depth is not None
+        self._size = max(samples.size, samples.length)
+        if self._seeds_samples and not self._size:
+            self._size = length_of(loader.dataset) or 0
+        self._torch_luck = (
+            base_seed,
+            loader.num_workers,
+            self._batch_size,
+            seed.epoch * loader.persistent_workers,
+        )
+        self._index_sampler = loader._index_sampler
+        self._skips = checked_on_error(loader.on_error) == "skip" and not is_stream
+        self._shared: shared_order.SharedEpoch | None = None
+        self._reserve: ReplacementIndices | None = None
+        self._taken: NDArray[np.bool_] | None = None
+        self.seeder: Seeder | None = None
+        self.names: list[int] = []  # What the last task's seeds were counted by.
+
+    def announcement(self) -> m.EpochBegan:
+        seed, last = self._seed, self._seed.round
+        luck = (seed.job, self._rank, seed.epoch) if self._seeds_samples else self._torch_luck
+        batch_size = self._batch_size if type(self._batch_size) is int else 1
+        return m.EpochBegan(
+            share=self.share,  # type: ignore[arg-type]
+            shuffles=self.keeps_order is None,
+            length=self._samples.length,
+            weight=self._weight,
+            in_flight=min(self._ahead * max(batch_size, 1), m.MOST_SAMPLES),
+            luck=xxhash.xxh3_64_hexdigest(repr(luck).encode()),
+            seed=last.seed if last else seed.job,
+            round=last.number + (not seed.resumes_round) if last else 0,
+        )
+
+    def start(
+        self, indices: Iterator[Any], job: Job | None, counters: Counters, place: EpochPosition | None
+    ) -> None:
+        """`job` has announced the epoch. With a `place`, it is resumed."""
+        salt: tuple[int, ...] = (self._seed.job, self._rank, self._seed.epoch)
+        if self.share == "all":
+            salt = self._join_round(job)
+        self._seed.resumes_round = False
+        if place and place.taken is not None:
+            indices = self._without(place.taken, indices)
+        if self._seeds_samples:
+            self.seeder = Seeder(salt, self._size)
+        if self.seeder and place:
+            self.seeder.resume(place.anchor if place.taken is None else place.delivered, place.occurrences)
+        counted = place is not None and place.taken is None and place.delivered > 0
+        if self._shares_order and self.keeps_order is None and job is not None and not counted:
+            self._shared = shared_order.SharedEpoch(indices, self._batch_size, self._samples, job, counters)
+            indices = iter(self._shared)
+        if self._skips:
+            indices = self._reserve = ReplacementIndices(indices, self._index_sampler, self._batched, salt)
+        self._indices = indices
+
+    @property
+    def is_reordered(self) -> bool:
+        return self._shared is not None and self._shared.is_rearranging
+
+    def taken(self) -> NDArray[np.bool_]:
+        """For each index, whether it was delivered before the epoch was resumed."""
+        return np.zeros(self._samples.length, np.bool_) if self._taken is None else self._taken
+
+    def next_task(self, number: int, instead: Any = None) -> tuple[Any, Seeds | None, Replacements | None]:
+        """`instead` is what the sampler gave here before the epoch was resumed."""
+        indices = next(self._indices)
+        if instead is not None:
+            indices = instead
+        spares = self._reserve.spares(number) if self._reserve else None
+        if self.seeder is None:
+            return indices, None, spares
+        if self._batched and not hasattr(indices, "__len__"):
+            indices = list(indices)
+        names = [name_of(index) for index in indices] if self._batched else [name_of(indices)]
+        numbers = self._numbers(names) if self._shares_order else None
+        # The jobs of a group may reach one sample by different indices.
+        self.names = numbers if numbers and self.share == "all" else names
+        seeds = self.seeder.seeds(self.names)
+        witnesses = {place: n for place, n in enumerate(numbers or []) if not n % _WITNESS_EVERY}
+        return indices, seeds._replace(common=self.share == "all", witnesses=witnesses), spares
+
+    def _join_round(self, job: Job | None) -> tuple[int, int]:
+        own, groups = self.announcement(), job.round if job and not self._seed.resumes_round else None
+        group = self._seed.round = groups or m.Round(own.seed, own.round)
+        return group.seed, group.number
+
+    def _without(self, bits: bytes, indices: Iterator[Any]) -> Iterator[Any]:
+        self._taken = np.unpackbits(np.frombuffer(bits, np.uint8)).astype(np.bool_)
+        taken, size = self._taken.data, self._batch_size
+        items = itertools.chain.from_iterable(indices) if size else indices
+        left = [index for index in items if not taken[index]]
+        return (left[start : start + size] for start in range(0, len(left), size)) if size else iter(left)
+
+    def _numbers(self, names: list[int]) -> list[int] | None:
+        if not names or max(names) >= self._samples.length:
+            return None
+        numbers = self._samples.numbers(np.array(names, np.int64))
+        return None if numbers is None else numbers.tolist()

@@ -1,0 +1,196 @@
+"""Which of an epoch's tasks have been handed out, and reading up to that point again."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from potluck.loader.epoch.plan import Epoch
+from potluck.loader.epoch.replacements import Replacements
+from potluck.loader.epoch.sampler_reader import SamplerLog
+from potluck.loader.epoch.seeding import Seeder, Seeds
+from potluck.loader.state.checkpoints import CheckpointTracker, WorkerCheckpoint, WorkerCheckpoints
+from potluck.loader.state.own_states import Snapshot
+from potluck.loader.state.saved import EpochPosition, Occurrences
+from potluck.machine.notices import say_once
+
+Work = tuple[Any, Seeds | None, Replacements | None]
+
+_COMPARED = 16  # Of the first task's indices.
+
+
+class _Issued(NamedTuple):
+    indices: Any
+    names: list[int]  # As the seeder has counted them.
+
+
+class Progress:
+    """It outlives its iterator, so that a state can be taken after a loop. It holds no process or sampler."""
+
+    def __init__(
+        self, notes: SamplerLog, base_seed: int, pipe_seed: int | None, marks: WorkerCheckpoints
+    ) -> None:
+        self.base_seed, self.marks = base_seed, marks
+        self._notes, self._pipe_seed = notes, pipe_seed
+        self.iterator: weakref.ref[Any] | None = None
+        self.epoch = -1  # Its number.
+        self.first: list[int] | None = None
+        self.trail: CheckpointTracker | None = None  # Without workers.
+        self.seeder: Seeder | None = None
+        self.taken: NDArray[np.bool_] | None = None
+        self.keeps_waiting = False
+        self.finished = self.exhausted = False
+        self.delivered = self.turn = self.prefix = self.issued = 0
+        self._window: dict[int, _Issued] = {}  # From `prefix` on.
+        self._done: set[int] = set()
+        self._at_anchor: Occurrences | None = None  # Kept once the prefix has passed the anchor.
+
+    @property
+    def is_running(self) -> bool:
+        """Whether its iterator may still hand out batches."""
+        iterator = self.iterator() if self.iterator else None
+        return not self.finished and iterator is not None and iterator._progress is self
+
+    def issue(self, indices: Any, names: list[int]) -> int:
+        if not self.issued:
+            self.first = _some_of(indices)
+        self._window[self.issued] = _Issued(indices, names)
+        self.issued += 1
+        return self.issued - 1
+
+    def deliver(self, number: int | None) -> None:
+        """A batch that raised counts as well. A stream's tasks have no numbers."""
+        self.delivered += 1
+        if number is None:
+            return
+        if self.taken is not None:
+            self.taken[np.asarray(self._window[number].indices, np.int64)] = True
+        self._done.add(number)
+        states = self._notes.states
+        while self.prefix in self._done:
+            if self.prefix and self.prefix in states and self.prefix + 1 not in states:
+                self._at_anchor = self._occurrences()
+            self._done.remove(self.prefix)
+            del self._window[self.prefix]
+            self.prefix += 1
+            if self.prefix in states:
+                for count in [count for count in states if count < self.prefix]:
+                    del states[count]
+
+    def _occurrences(self) -> Occurrences | None:
+        """How often each sample has occurred before the prefix."""
+        later = [name for issued in self._window.values() for name in issued.names]
+        return self.seeder.occurrences(without=later) if self.seeder else None
+
+    def current_marks(self, is_routine: bool = False) -> dict[int, WorkerCheckpoint]:
+        return (
+            {0: WorkerCheckpoint(**self.trail.place(is_routine))} if self.trail else dict(self.marks.consumed)
+        )
+
+    def place(self) -> tuple[EpochPosition, Snapshot]:
+        """Where the epoch stands, and the sampler's own state at the place's anchor."""
+        anchor = max((count for count in self._notes.states if count <= self.prefix), default=0)
+        occurrences = None if not anchor else self._at_anchor if anchor < self.prefix else self._occurrences()
+        waiting = {n: task.indices for n, task in self._window.items() if n not in self._done}
+        place = EpochPosition(
+            opening=self._notes.opening,
+            pipe_seed=self._pipe_seed,
+            seeded=self.seeder is not None,
+            delivered=self.delivered,
+            turn=self.turn,
+            anchor=anchor,
+            prefix=self.prefix,
+            done=sorted(self._done),
+            issued=self.issued,
+            exhausted=self.exhausted,
+            waiting={n: task for n, task in waiting.items() if self.keeps_waiting and _is_plain(task)},
+            taken=None if self.taken is None else np.packbits(self.taken).tobytes(),
+            occurrences=occurrences,
+            first=self.first if self.taken is None else None,
+        )
+        return place, self._notes.states.get(anchor, Snapshot())
+
+
+def _some_of(indices: Any) -> list[int] | None:
+    items = indices[:_COMPARED] if type(indices) is list else [indices]
+    numbers = [int(item) if isinstance(item, np.integer) else item for item in items]
+    return numbers if _is_plain(numbers) else None
+
+
+def _is_plain(indices: Any) -> bool:
+    items = indices if type(indices) is list else [indices]
+    return all(type(item) is int and abs(item) < 1 << 63 for item in items)
+
+
+class Tasks:
+    """An epoch's tasks that are still to be given out, with their numbers."""
+
+    def __init__(self, epoch: Epoch, progress: Progress, is_stream: bool) -> None:
+        self._epoch, self._progress, self._is_stream = epoch, progress, is_stream
+        self._ahead: deque[tuple[int | None, Work]] = deque()
+        progress.seeder = epoch.seeder
+
+    def next(self) -> tuple[int | None, Work]:
+        return self._ahead.popleft() if self._ahead else self._read()
+
+    def catch_up(self, place: EpochPosition, on_skip: Callable[[], None]) -> None:
+        """Reads the sampler exactly as far as it had been read, so that it has made the same draws."""
+        progress = self._progress
+        if place.taken is not None:  # The epoch has left out what was delivered.
+            progress.prefix = progress.issued = place.delivered
+            progress.taken = self._epoch.taken()
+        elif not self._is_stream:
+            progress.prefix = progress.issued = place.anchor
+            if not self._replay(place, on_skip):
+                return
+        progress.delivered, progress.turn = place.delivered, place.turn
+
+    def _replay(self, place: EpochPosition, on_skip: Callable[[], None]) -> bool:
+        """False if the epoch starts again instead."""
+        done = set(place.done)
+        for number in range(place.anchor, place.issued + place.exhausted):
+            try:
+                task = self._read(place.waiting.get(number))
+            except StopIteration:
+                if number >= place.prefix or place.may_restart:
+                    break
+                raise ValueError(
+                    f"Can't resume after {place.prefix:,} batches, since the sampler now ends after "
+                    f"{number:,}. Build the loader as it was when the state was saved."
+                ) from None
+            if number == 0 and place.first not in (None, self._progress.first):
+                _say_order_differs(place.may_restart)
+                if place.may_restart:
+                    self._ahead.append(task)
+                    return False
+            if number < place.prefix or number in done:
+                self._progress.deliver(number)
+                on_skip()
+            else:
+                self._ahead.append(task)
+        return True
+
+    def _read(self, instead: Any = None) -> tuple[int | None, Work]:
+        epoch, progress = self._epoch, self._progress
+        try:
+            work = epoch.next_task(progress.issued, instead)
+        except StopIteration:
+            progress.exhausted = True
+            raise
+        if self._is_stream:
+            return None, work
+        if progress.taken is None and epoch.is_reordered:
+            progress.taken = epoch.taken()
+        return progress.issue(work[0], epoch.names), work
+
+
+def _say_order_differs(restarts: bool) -> None:
+    outcome = "starts again, as with torch's loader" if restarts else "may repeat and miss samples"
+    say_once(
+        "resume-order",
+        f"the resumed epoch {outcome}, because the sampler gives another order than before. Give it "
+        "state_dict() and load_state_dict(), or build it as it was.",
+    )

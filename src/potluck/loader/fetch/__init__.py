@@ -1,0 +1,1 @@
+"""Turning indices into a batch."""

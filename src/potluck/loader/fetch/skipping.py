@@ -1,0 +1,98 @@
+"""What a fetcher does about a sample that raises: it notes which it was, and may load another instead."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from potluck.context.fetch import Fetch
+from potluck.loader.epoch.failures import MOST_FAILURES, NotedError, Skips, shown, with_file
+from potluck.loader.epoch.replacements import Replacements
+
+
+class SampleSkipper:
+    """For one batch. Its methods are called while the exception is being handled."""
+
+    def __init__(self, fetch: Fetch, spares: Replacements | None) -> None:
+        self._fetch, self._spares = fetch, spares
+        self._bad: set[str] = set()
+        self.note: str | None = None  # For the exception that ends the batch.
+        self.skips: Skips | None = None
+
+    def close(self) -> None:
+        """What it has found is read later. The fetch, which holds the batch, must go now."""
+        del self._fetch
+
+    def blame(self, sample: str, error: Exception) -> str:
+        sample = with_file(sample, error, self._fetch.last_file)
+        self.note = f"Raised while loading {sample}."
+        return sample
+
+    def replace(
+        self, error: Exception, place: int, batch: list[Any], load: Callable[[Any, int], Any]
+    ) -> tuple[Any, Any]:
+        """Another index and its sample. `load` is also told which attempt it is."""
+        assert self._spares is not None
+        skips, file = self._record(f"index {shown(batch[place])}", error), self._fetch.last_file
+        for attempt, index in enumerate(self._spares.candidates(place, batch), 1):
+            if (name := f"index {shown(index)}") in self._bad:
+                continue
+            try:
+                sample = load(index, attempt)
+            except Exception as another:
+                self._record(name, another)
+            else:
+                skips.replaced, self.note = skips.replaced + 1, None
+                self._fetch.last_file = file  # Whose time this was.
+                return index, sample
+        skips.hopeless = True
+        raise error
+
+    def next_of(self, stream: Iterator[Any], position: int, error: Exception) -> tuple[Any, int]:
+        """The stream's next item that loads, and how many failed. `position` is that of the first."""
+        if inspect.isgenerator(stream):
+            raise self._unskippable(error)
+        skips, last = self._record(item_at(position), error), error
+        for failed in range(1, MOST_FAILURES + 1):
+            skips.replaced += 1
+            self._fetch.last_file = None
+            try:
+                return next(stream), failed
+            except StopIteration:
+                if _has_left_a_generator(last):  # Which the stream wraps, so this is not its real end.
+                    skips.replaced -= 1
+                    raise self._unskippable(last) from None
+                skips.hopeless = position == 0
+                if skips.hopeless:
+                    raise error from None
+                raise
+            except Exception as another:
+                self._record(item_at(position + failed), last := another)
+        skips.hopeless = True
+        raise error
+
+    def _unskippable(self, error: Exception) -> Exception:
+        self.note = f'{self.note} on_error="skip" can\'t skip it: an exception ends a generator.'
+        return error
+
+    def _record(self, name: str, error: Exception) -> Skips:
+        sample = self.blame(name, error)
+        if self.skips is None:
+            info = get_worker_info()
+            where = f"in DataLoader worker process {info.id}" if info else "in DataLoader"
+            self.skips = Skips(NotedError(where, self.note))
+        self._bad.add(name)
+        self.skips.add(name, sample, error)
+        return self.skips
+
+
+def item_at(position: int) -> str:
+    info = get_worker_info()
+    return f"item {position} of " + (f"worker {info.id}'s stream" if info else "the stream")
+
+
+def _has_left_a_generator(error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_flags & inspect.CO_GENERATOR for frame, _ in frames)

@@ -1,0 +1,239 @@
+"""A loader's measurements over time, from which its profile is made. It refers to no loader or dataset."""
+
+import contextlib
+import os
+import shlex
+import sys
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import Any
+
+from potluck.context.counters import Counters, Note, Timing
+from potluck.loader.config.options import is_tuned
+from potluck.loader.epoch.failures import SkippedSamples
+from potluck.loader.epoch.lookahead import is_torchs
+from potluck.loader.epoch.progress import Progress
+from potluck.loader.epoch.shared_order import sampler_of
+from potluck.loader.profile.costs import costs
+from potluck.machine.cpus import idle_s, usable_cpus
+from potluck.machine.memory import available_memory
+from potluck.protocol.messages import text
+from potluck.protocol.profile import MOST_LISTED, MOST_MOMENTS, Moment, Profile, Skipped, Slow, Stretch
+
+_RECENT_S, _RECENT_MOMENTS = 5.0, 64
+_SPACING_S = 0.2
+# The kernel counts idle time in hundredths of a second, and is slow to list it for many CPUs.
+_READING_S = max(0.2, (os.cpu_count() or 1) / 100)
+_TELLING_S = 2.0  # Later epochs are judged by themselves once one is over, or they have lasted this long.
+_LARGEST = 1 << 60
+
+Counts = defaultdict[str | bytes, float]
+
+
+class ProfileRecorder:
+    """An epoch's time runs from its start to its latest batch, so time between epochs does not count."""
+
+    def __init__(self, counters: Counters, losses: SkippedSamples) -> None:
+        self._counters, self._losses = counters, losses
+        self._pid = 0
+        self._progress: Progress | None = None
+        self._facts: dict[str, Any] = {}
+        self._sums: Counts = defaultdict(float)
+        self._samples, self._waited_s = 0, 0.0  # The account's, as last seen.
+        self._reset()
+
+    def _reset(self) -> None:
+        self._sums.clear()
+        self._origin = self._counts()
+        self._later: Counts | None = None  # As the second epoch began.
+        self._moments: list[Moment] = []
+        self._recent: deque[Moment] = deque(maxlen=_RECENT_MOMENTS)
+        self._spacing_s = _SPACING_S
+        self._slowest: dict[tuple[str, str], float] = {}
+        self._reading: tuple[float, float, float, float] | None = None
+        self._counted_until: float | None = None  # None before an epoch's first batch.
+        self._epoch_batches = self._workers = 0
+
+    def begin_epoch(self, loader: Any, length: int) -> None:
+        """After `advance`, for the epoch before."""
+        self._began = now = time.monotonic()
+        if self._pid != os.getpid():  # A forked rank starts afresh.
+            self._reset()
+            self._pid, self._first_began = os.getpid(), now
+            self._machine: dict[str, Any] = {"cpus": usable_cpus(), "free_memory": max(available_memory(), 0)}
+            self._command = text(shlex.join(map(str, getattr(sys, "argv", []))))
+            self._read_cpus(now)
+        if self._sums["epochs"] == 1:
+            self._later = self._counts()
+        if self._progress and self._progress.finished:
+            self._epoch_batches = self._progress.delivered
+        self._sums["epochs"] += 1
+        self._counted_until = self._progress = None
+        self._facts = _facts(loader, length, self._epoch_batches)
+
+    def start(self, progress: Progress) -> None:
+        """The epoch's workers have been started."""
+        self._progress, self._delivered = progress, progress.delivered
+        self._add_start(launch_s := time.monotonic() - self._began)
+        self._sums["waited_s"] += launch_s
+
+    def add(self, timing: Timing) -> None:
+        for name, amount in zip(("timed", "cpu_s", "blocked_s", "queued_s"), timing[:4], strict=True):
+            self._sums[name] += amount
+            if not timing.cold:
+                self._sums[f"warm {name}"] += amount
+        if timing.slowest:
+            seconds, sample, file = timing.slowest
+            self._slowest[sample, file] = max(seconds, self._slowest.get((sample, file), 0.0))
+            if len(self._slowest) > 4 * MOST_LISTED:
+                self._slowest = dict(self._ranked())
+
+    def advance(self, at: float, samples: int, waited_s: float, workers: int) -> None:
+        """The account's totals as of its latest batch. It must be told of each epoch's first at once."""
+        sums, waited = self._sums, waited_s - self._waited_s
+        sums["samples"] += samples - self._samples
+        self._samples, self._waited_s, self._workers = samples, waited_s, workers
+        if (progress := self._progress) is None or at < self._began:
+            return
+        sums["waited_s"] += waited
+        sums["batches"] += progress.delivered - self._delivered
+        self._delivered = progress.delivered
+        if self._counted_until is None:
+            self._add_start(waited)
+        else:
+            sums["seconds"] += (seconds := max(at - self._counted_until, 0.0))
+            sums["steady_s"] += seconds
+            sums["worker_s"] += seconds * workers
+        self._counted_until = at
+        self._read_cpus(time.monotonic())
+        self._note_moment(at)
+
+    def profile(self, chains: Iterable[tuple[Note, ...]], **facts: Any) -> Profile:
+        counts, progress = self._counts(), self._progress
+        first_epoch, base = 1, self._origin
+        if (later := self._later) is not None and counts["timed"] > later["timed"]:
+            over = counts["epochs"] > 2 or (progress is not None and progress.finished)
+            if over or counts["seconds"] - later["seconds"] >= _TELLING_S:
+                first_epoch, base = 2, later
+        for name, count in base.items():
+            counts[name] -= count
+        recent = list(self._recent)
+        return Profile(
+            pid=self._pid,
+            command=self._command,
+            workers=self._workers,
+            delivered=progress.delivered if progress else 0,
+            finished=bool(progress and progress.finished),
+            stretch=self._stretch(first_epoch, counts),
+            steps=costs(chains, counts),
+            moments=self._moments + [last for last in recent[-1:] if last is not self._moments[-1]],
+            recent=(recent[0], recent[-1]) if recent else None,
+            slowest=[Slow(seconds, text(sample), text(file)) for (sample, file), seconds in self._ranked()],
+            skipped=self._losses.skipped,
+            skips=[Skipped(text(one.sample), text(one.cause)) for one in self._losses.listed],
+            **self._machine | self._facts | facts,
+        )
+
+    def seconds(self, at: float) -> float:
+        """Within epochs, if the latest batch came `at` that time."""
+        return self._sums.get("seconds", 0.0) + max(at - (self._counted_until or at), 0.0)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._pid == os.getpid()
+
+    def _add_start(self, seconds: float) -> None:
+        self._sums["start_s"] += seconds
+        self._sums["seconds"] += seconds
+
+    def _counts(self) -> Counts:
+        counters, counts = self._counters, self._sums.copy()
+        counts.update({"decoded": counters.decoded, "reused": counters.reused})
+        counts.update(counters.hits.items())
+        counts.update(counters.left_alone.items())
+        return counts
+
+    def _stretch(self, first_epoch: int, counts: Counts) -> Stretch:
+        def mean(name: str, over: str, otherwise: float = 0.0) -> float:
+            return max(counts[name], 0.0) / counts[over] if counts[over] > 0 else otherwise
+
+        # What first batches cost beyond the others is part of the start, unless they are most of the work.
+        warm = "warm " if 2 * counts["warm timed"] >= counts["timed"] else ""
+        seconds = max(counts["seconds"], 0.0)
+        waited_s = min(max(counts["waited_s"], 0.0), seconds)
+        return Stretch(
+            first_epoch,
+            epochs=int(counts["epochs"]),
+            batches=int(counts["batches"]),
+            samples=int(counts["samples"]),
+            seconds=seconds,
+            waited_s=waited_s,
+            start_s=min(max(counts["start_s"], 0.0), waited_s),
+            decoded=int(counts["decoded"]),
+            reused=int(counts["reused"]),
+            workers=mean("worker_s", "steady_s", self._workers),
+            trainer_cpus=mean("trainer_s", "read_s"),
+            idle_cpus=mean("idle_s", "read_s"),
+            cpu_s=mean(f"{warm}cpu_s", f"{warm}timed"),
+            blocked_s=mean(f"{warm}blocked_s", f"{warm}timed"),
+            queued_s=mean(f"{warm}queued_s", f"{warm}timed"),
+        )
+
+    def _ranked(self) -> list[tuple[tuple[str, str], float]]:
+        return sorted(self._slowest.items(), key=lambda item: -item[1])[:MOST_LISTED]
+
+    def _read_cpus(self, now: float) -> None:
+        """A reading that spans a pause between epochs counts only for the part that was within them."""
+        if (last := self._reading) and now - last[0] < _READING_S:
+            return
+        sums = self._sums
+        self._reading = reading = now, sums["seconds"], time.process_time(), idle_s()
+        if last and (within_s := min(reading[1] - last[1], now - last[0])) > 0:
+            weight = (part := within_s / (now - last[0])) * part
+            sums["read_s"] += weight * (now - last[0])
+            sums["trainer_s"] += weight * (reading[2] - last[2])
+            sums["idle_s"] += weight * max(reading[3] - last[3], 0.0) / _local_ranks()
+
+    def _note_moment(self, at: float) -> None:
+        sums, moments, recent = self._sums, self._moments, self._recent
+        waited_s, samples, epoch = min(sums["waited_s"], sums["seconds"]), sums["samples"], sums["epochs"]
+        moment = Moment(
+            at - self._first_began, sums["seconds"], int(samples), waited_s, self._workers, int(epoch)
+        )
+        recent.append(moment)
+        while len(recent) > 2 and moment.at - recent[1].at >= _RECENT_S:
+            recent.popleft()
+        if not moments or moment.at - moments[-1].at >= self._spacing_s:
+            moments.append(moment)
+        if len(moments) > MOST_MOMENTS:
+            self._moments, self._spacing_s = moments[::2], 2 * moment.at / MOST_MOMENTS
+
+
+def identity_of(loader: Any, length: int = 0) -> tuple[str, int, int]:
+    """The dataset's class and length, and the batch size. By these a report finds a tuning's heat map."""
+    if not (length or loader._dataset_kind) and is_torchs(sampler_of(loader._index_sampler)):
+        with contextlib.suppress(Exception):
+            length = len(loader.dataset)
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    size = size if type(size) is int and size > 0 else 0
+    return text(type(loader.dataset).__name__), min(length, _LARGEST), min(size, _LARGEST)
+
+
+def _facts(loader: Any, length: int, last_epoch_batches: int) -> dict[str, Any]:
+    batches = last_epoch_batches
+    if is_torchs(sampler_of(loader._index_sampler)):  # Another's `__len__` may be slow, or may draw.
+        with contextlib.suppress(Exception):
+            batches = len(loader._index_sampler)
+    return dict(zip(("dataset", "length", "batch_size"), identity_of(loader, length), strict=True)) | {
+        "is_stream": bool(loader._dataset_kind),
+        "is_tuned": is_tuned(loader),
+        "is_persistent": bool(loader.persistent_workers),
+        "epoch_batches": min(batches, _LARGEST),
+    }
+
+
+def _local_ranks() -> int:
+    """They all see the same idle CPUs, and would all follow the same advice."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(int(ranks), 1) if ranks.isdecimal() else 1

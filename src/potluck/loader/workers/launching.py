@@ -1,0 +1,94 @@
+"""Starting a process with a wire to it, and seeing processes off."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from potluck.loader.workers import worker
+from potluck.protocol.wire import Wire
+
+
+def launch(context: Any, main: Callable[..., None], *arguments: object) -> tuple[BaseProcess, Wire]:
+    """The process gets its end of the wire as a last argument."""
+    ours, theirs = socket.socketpair()
+    wire = Wire(ours).disowned_in_children()
+    with theirs:
+        process = context.Process(target=main, args=(*arguments, theirs), daemon=True)
+        try:
+            with _sigint_blocked() if context.get_start_method() == "fork" else contextlib.nullcontext():
+                process.start()
+        except BaseException as error:
+            wire.close()
+            if isinstance(error, TypeError | AttributeError | pickle.PicklingError):
+                warnings.warn(
+                    "Got pickle error when starting a worker. Under spawn and forkserver the dataset, "
+                    "collate_fn and worker_init_fn must pickle; under fork they need not.",
+                    stacklevel=2,
+                )
+            raise
+    return process, wire
+
+
+@contextlib.contextmanager
+def _sigint_blocked() -> Iterator[None]:
+    """In the middle of a fork Python would print the exception and carry on. The child unblocks it itself."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
+def ctrl_c_deferred() -> Iterator[None]:
+    """Run the handler of a SIGINT only when the block has ended.
+
+    Blocking the signal would not do: another thread would take it, and Python would still raise in this one.
+    """
+    handler, pid, caught = signal.getsignal(signal.SIGINT), os.getpid(), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def defer(*arguments: Any) -> None:
+        if os.getpid() == pid:
+            caught.append(arguments)
+        else:  # A worker that was forked inside the block never leaves it.
+            handler(*arguments)
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
+
+
+def see_off(processes: list[BaseProcess], patience_s: float) -> None:
+    """Those that are still running after `patience_s` are ended in the background."""
+    if busy := _join(processes, patience_s):
+        with contextlib.suppress(RuntimeError):  # Python is exiting, and will end them itself.
+            threading.Thread(target=_reap, args=(busy,), name="potluck-reaper", daemon=True).start()
+
+
+def _join(processes: list[BaseProcess], patience_s: float) -> list[BaseProcess]:
+    """Returns those that are still running."""
+    deadline = time.monotonic() + patience_s
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+    return [process for process in processes if process.is_alive()]
+
+
+def _reap(processes: list[BaseProcess]) -> None:
+    for process in _join(processes, worker.GRACE_S):
+        process.kill()
+        process.join(worker.GRACE_S)

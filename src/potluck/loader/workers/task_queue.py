@@ -1,0 +1,101 @@
+"""The board: one queue of tasks, from which each worker takes the next when it is free.
+
+It is a packet socket that all the workers read. The kernel gives each packet to one of them, so there is no
+lock for a dying worker to hold, and no thread in the trainer's process for them to wait on.
+"""
+
+import array
+import contextlib
+import errno
+import mmap
+import pickle
+import socket
+from collections import deque
+
+from potluck.cluster import messages
+from potluck.loader.workers.messages import QueuedTask
+from potluck.machine import forks
+from potluck.machine.linux import anonymous_file
+
+_LONGEST_PACKET = 32 << 10  # A longer post travels in a file.
+_CAPACITY = 4 << 20  # The kernel gives less, as a rule.
+
+
+class TaskQueue:
+    """The loader's side."""
+
+    def __init__(self) -> None:
+        self._writer, self._reader = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._writer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _CAPACITY)
+        self._writer.setblocking(False)
+        self._reader.setblocking(False)
+        self._unposted: deque[bytes] = deque()
+        forks.disown_in_children(self)
+
+    @property
+    def writer(self) -> int:
+        """For a relay, which puts up deliveries."""
+        return self._writer.fileno()
+
+    def reader(self) -> socket.socket:
+        """For a new process. The caller closes it."""
+        return self._reader.dup()
+
+    def post(self, post: QueuedTask) -> None:
+        self._unposted.append(pickle.dumps(post))
+        self.flush()
+
+    def flush(self) -> None:
+        """Put up what there was no room for before."""
+        try:
+            while self._unposted:
+                self._send(self._unposted[0])
+                self._unposted.popleft()
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.ETOOMANYREFS):
+                raise
+
+    def clear(self) -> None:
+        self._unposted.clear()
+        with contextlib.suppress(BlockingIOError):
+            while self._reader.recv(1):
+                pass
+
+    def close(self) -> None:
+        self._writer.close()
+        self._reader.close()
+
+    disown = close
+
+    def _send(self, payload: bytes) -> None:
+        if len(payload) <= _LONGEST_PACKET:
+            self._writer.send(payload)
+            return
+        with open(anonymous_file("potluck-task", 0), "wb") as file:
+            file.write(payload)
+            file.flush()
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [file.fileno()]))
+            self._writer.sendmsg([b"\0"], [rights])
+
+
+def take(reader: socket.socket) -> QueuedTask | None:
+    """The oldest post, if there is one. Raises EOFError once the loader has gone."""
+    try:
+        payload, rights, flags, _ = reader.recvmsg(
+            _LONGEST_PACKET, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC
+        )
+    except BlockingIOError:
+        return None
+    if flags & socket.MSG_CTRUNC:
+        raise OSError(errno.EMFILE, "Too many open files to take a task; raise `ulimit -n`")
+    if not payload:
+        raise EOFError
+    parts: list[messages.RemoteSamples] = []
+    for _, _, packed in rights:
+        with open(array.array("i", packed)[0], "rb") as file:
+            data = memoryview(
+                mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+            )
+        payload, parts = messages.opened(data) if payload == messages.DELIVERY else (bytes(data), [])
+    post: QueuedTask = pickle.loads(payload)
+    return post._replace(parts=parts) if parts else post

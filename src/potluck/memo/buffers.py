@@ -1,0 +1,76 @@
+"""Arrays, tensors and images as parts of a key, and whether a result shares memory with them."""
+
+import ctypes
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from PIL import Image
+
+from potluck.cache.values import Unshareable, extent
+from potluck.patches.pillow import deferred_source
+
+
+def array_token(array: Any) -> tuple[object, ...]:
+    dtype = array.dtype
+    if dtype.hasobject or dtype.metadata or dtype.kind not in "biufcmMSUV":
+        raise Unshareable(f"it reaches NumPy data of type {dtype}")
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data if array.nbytes else b""
+    layout = (array.shape, array.strides, array.flags.writeable)
+    return (
+        "array",
+        dtype.str,
+        dtype.char,
+        dtype.names and repr(dtype),
+        layout,
+        xxhash.xxh3_128_digest(content),
+    )
+
+
+def tensor_token(tensor: Any) -> tuple[object, ...]:
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Unshareable("it reaches a tensor that is not a dense one on the CPU")
+    flags = (tensor.requires_grad, tensor.is_conj(), tensor.is_neg(), tensor.is_inference())
+    plain = tensor.is_contiguous() and not (flags[1] or flags[2])
+    dense = tensor if plain else tensor.detach().resolve_conj().resolve_neg().contiguous()
+    size, address = dense.nbytes, dense.data_ptr()
+    if size and not address:
+        raise Unshareable("it reaches a tensor that has no memory of its own")
+    digest = xxhash.xxh3_128_digest((ctypes.c_char * size).from_address(address) if size else b"")
+    return "tensor", str(tensor.dtype), tuple(tensor.shape), tensor.stride(), flags, digest
+
+
+def image_token(image: Any) -> tuple[object, ...]:
+    # Loading it here would change what `draft` and `thumbnail` do, and where a damaged file raises.
+    if getattr(image, "tile", None) or getattr(image, "fp", None) is not None:
+        raise Unshareable("it is given an image that is still tied to its file; convert it or pass the path")
+    source = deferred_source(image)
+    digest = xxhash.xxh3_128_digest(source.data if source else image.tobytes())
+    palette = image.palette and (image.palette.mode, bytes(image.palette.palette))
+    inner = image.getpalette(None) if image.mode in ("P", "PA") else None
+    levels = bytes(iter(image.im)) if image.mode == "1" else None  # Packing loses levels other than 255.
+    return "image", image.mode, tuple(image.size), digest, palette, inner, levels
+
+
+def aliases(result: object, objects: Container[int], buffers: Iterable[Any]) -> bool:
+    """Whether editing the result, which `encode` has accepted, could edit one of the objects or buffers."""
+    extents = [extent(buffer) for buffer in buffers]
+    for part in _mutable_parts(result):
+        if id(part) in objects or (isinstance(part, Image.Image) and part.readonly and extents):
+            return True
+        if isinstance(part, np.ndarray | torch.Tensor):
+            start, end = extent(part)
+            if any(start < other_end and other_start < end for other_start, other_end in extents):
+                return True
+    return False
+
+
+def _mutable_parts(value: object) -> Iterator[object]:
+    if isinstance(value, list | dict | set | bytearray | np.ndarray | torch.Tensor | Image.Image):
+        yield value
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            if type(item) is not int:
+                yield from _mutable_parts(item)

@@ -1,0 +1,221 @@
+"""One call of a marked function inside a fetch: reuse its result, recheck it, or compute it."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from potluck.cache import front
+from potluck.cache.front import Lookup
+from potluck.cache.store import Held, Store, derived_key, read_value
+from potluck.cache.values import Unshareable, decode, encode
+from potluck.context.fetch import Fetch
+from potluck.memo.keys import Key, SharedBase, key_of
+from potluck.memo.watch import SideEffectWatch
+from potluck.patches import registry
+
+FIRST_RECHECKS = 3
+RECHECK_EVERY = 64
+# After this many calls in a row that could not be shared, only one in `_RETRY_EVERY` is tried.
+_PATIENCE, _RETRY_EVERY = 16, 16
+_SLOW_KEY_S = 0.005  # Below this, keying is never weighed against the function's own cost.
+_FIRST_COST_S = 0.05  # How long to expect another worker to take, before any call has been timed.
+_MOST_IDENTITIES = 256
+_NODE = 8  # The bytes of a function's identity that name it to the server.
+_CHANGED = "its arguments, its own state or a file changed during the call"
+
+Parts = list[bytes | memoryview]
+
+
+@dataclass
+class CallHistory:
+    """What one process has learnt about one marked function."""
+
+    caught: str | None = None  # Why the guard has stopped it for good.
+    refusal: str = ""
+    refusals: int = 0  # In a row.
+    changes: int = 0  # Calls that changed what they reach. The first may only have set something up.
+    cost_s: float | None = None
+    key_s: float = 0.0  # What the last key took.
+    size: int = 0
+    hits: dict[bytes, int] = field(default_factory=dict)
+
+    def is_due_a_recheck(self, identity: bytes) -> bool:
+        if len(self.hits) > _MOST_IDENTITIES:
+            self.hits.clear()
+        hits = self.hits[identity] = self.hits.get(identity, 0) + 1
+        return hits <= FIRST_RECHECKS or hits % RECHECK_EVERY == 0
+
+    def is_resting(self) -> bool:
+        return self.refusals >= _PATIENCE and self.refusals % _RETRY_EVERY != 0
+
+    def note_cost(self, cost_s: float) -> None:
+        self.cost_s = cost_s if self.cost_s is None else 0.8 * self.cost_s + 0.2 * cost_s
+
+
+@dataclass
+class SharedCall:
+    """One call of a marked function in a fetch that has a pool."""
+
+    mark: SharedBase
+    name: str
+    record: CallHistory
+    fetch: Fetch
+    store: Store
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    _identity: bytes | None = None
+    _cost_s: float | None = None
+    _reason: str | None = None
+    _to_recheck: bytes | None = None  # The pooled result, if it is to be compared with a fresh one.
+
+    def result(self) -> Any:
+        registry.install()  # A decoder imported during this batch must report the files that it opens.
+        try:
+            key = self._usable_key()
+            return self._run_unshared() if key is None else self._through_pool(key)
+        finally:
+            self._account()
+
+    def _usable_key(self) -> Key | None:
+        record = self.record
+        if record.caught or record.is_resting():
+            self._reason = record.caught or record.refusal
+            return None
+        try:
+            key = self._timed_key()
+        except Unshareable as refusal:
+            self._reason = str(refusal)
+            return None
+        self._identity = key.identity
+        if verdict := read_value(self.store, _marker(key)):
+            self._reason = record.caught = verdict.decode()
+            return None
+        return key
+
+    def _timed_key(self) -> Key:
+        started, record = time.thread_time(), self.record
+        key = key_of(self.mark, self.args, self.kwargs, self.store)
+        # One slow key means little: the first has to find versions and read code.
+        previous_s, record.key_s = record.key_s, time.thread_time() - started
+        slow = record.cost_s is not None and min(previous_s, record.key_s) > max(record.cost_s, _SLOW_KEY_S)
+        if slow and not key.reached.files.hashed_once:
+            raise Unshareable("checking all that it reaches takes longer than calling it")
+        return key
+
+    def _through_pool(self, key: Key) -> Any:
+        record = self.record
+        cost_s = _FIRST_COST_S if record.cost_s is None else record.cost_s
+        lookup = Lookup(
+            self.store, self.fetch.counters, key.digest, key.identity[:_NODE], record.size, cost_s
+        )
+        (value,) = front.get_or_compute(
+            lookup, lambda held: self._use(key, held), lambda: (self._compute(key, lookup),)
+        )
+        return value
+
+    def _use(self, key: Key, held: Held) -> tuple[Any] | None:
+        """The pooled result, in a tuple since it may be None itself."""
+        self.record.size = len(held.data)
+        if self.record.is_due_a_recheck(key.identity):
+            self._to_recheck = bytes(held.data)
+            return None
+        try:
+            return (decode(held.data),)
+        except ValueError:
+            self._reason = "the pooled value can't be read"
+            return None
+
+    def _compute(self, key: Key, lookup: Lookup) -> Any:
+        if lookup.found:
+            return self._run_unshared() if self._to_recheck is None else self._recheck(key, self._to_recheck)
+        self.fetch.counters.computed += 1
+        value, parts = self._run_watched(key)
+        if parts is not None:
+            self.record.size = sum(map(len, parts))
+            lookup.publish(*parts)
+        return value
+
+    def _recheck(self, key: Key, pooled: bytes) -> Any:
+        self.fetch.counters.rechecked += 1
+        try:
+            value, parts = self._run_watched(key)
+        except Exception:
+            self._catch(key, "it raised where the same call had returned a result")
+            raise
+        if parts is not None and b"".join(parts) != pooled:
+            self._catch(key, "the same call gave two different results")
+        return value
+
+    def _run_unshared(self) -> Any:
+        self.fetch.counters.computed += 1
+        return self._run()
+
+    def _run(self) -> Any:
+        started = time.thread_time()
+        try:
+            return self.mark.__wrapped__(*self.args, **self.kwargs)
+        finally:
+            self._cost_s = time.thread_time() - started
+            self.record.note_cost(self._cost_s)
+
+    def _run_watched(self, key: Key) -> tuple[Any, Parts | None]:
+        """The result, and its encoding if the call may be shared."""
+        watch = SideEffectWatch(key.reached.files)
+        self.fetch.on_open = watch.hear_decoder
+        try:
+            with watch:
+                value = self._run()
+        finally:
+            self.fetch.on_open = None
+        if watch.drew_from:
+            self._catch(key, f"it draws from {watch.drew_from} global random generator")
+            return value, None
+        try:
+            return value, self._encoded(value, key, watch)
+        except Unshareable as refusal:
+            self._reason = str(refusal)
+            return value, None
+
+    def _encoded(self, value: object, key: Key, watch: SideEffectWatch) -> Parts:
+        if watch.strayed:
+            raise Unshareable(watch.strayed)
+        if watch.imported_a_decoder or not key.matches(key_of(self.mark, self.args, self.kwargs, self.store)):
+            self.record.changes += 1
+            raise Unshareable(_CHANGED)
+        try:
+            parts = encode(value)
+        except Unshareable as refusal:
+            raise Unshareable(f"its result can't be pooled, as {refusal}") from None
+        if key.is_aliased_by(value):
+            raise Unshareable("its result shares memory with its arguments or its state; return a copy")
+        return parts
+
+    def _catch(self, key: Key, reason: str) -> None:
+        self._reason = self.record.caught = reason
+        self.store.publish(_marker(key), reason.encode())
+
+    def _account(self) -> None:
+        record, reason, counters = self.record, self._reason, self.fetch.counters
+        record.refusals = record.refusals + 1 if reason else 0
+        if reason:
+            record.refusal = reason
+            counters.leave(self.name, reason)
+            if reason != _CHANGED or record.changes > 1:
+                counters.warn(_warning(self.name, reason, caught=record.caught is not None))
+        node = (self._identity or derived_key(b"", ascii(self.name)))[:_NODE]
+        self.fetch.profiler.note_marked(self.name, node, self._cost_s, record.size, reason)
+
+
+def _warning(name: str, reason: str, caught: bool) -> str:
+    if caught:
+        return (
+            f"{name} is no longer shared: {reason}. `potluck.shared` is for functions whose result depends "
+            "only on their input; move the part that varies out of it."
+        )
+    return f"{name} is marked with `potluck.shared`, but a call of it was not shared: {reason}."
+
+
+def _marker(key: Key) -> bytes:
+    """Where the pool says why this function's values are not to be trusted."""
+    return derived_key(key.identity, "caught")

@@ -1,0 +1,77 @@
+"""A path stands for its file as it is now."""
+
+import os
+import stat
+
+from potluck.cache.files import File, stamp_of
+from potluck.cache.store import Store
+from potluck.cache.values import Unshareable
+
+_LONGEST_PATH = 4096
+_MOST_FILES = 64
+_MOST_HASHED = 256 << 20  # Hashing a larger file would stall every worker.
+
+
+class Files:
+    """The files that one key covers."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.stamps: dict[str, tuple[int, ...]] = {}  # Their statuses, by absolute path.
+        self.hashed_once = False  # Whether one of them is slow to hash only the first time.
+
+    def key(self, path: str | bytes, literal: bool = False) -> tuple[bytes, str] | None:
+        """None for text that is not a path. In a `literal`, dots and slashes alone are just punctuation."""
+        if len(path) > _LONGEST_PATH:
+            return None
+        if (status := _status(path)) is None:
+            _check_not_a_stem(os.fsdecode(path))
+            return None
+        if stat.S_ISDIR(status.st_mode):
+            if not os.fsdecode(path).strip("./" if literal else "/"):
+                return None
+            raise Unshareable("it is given or names a folder, whose files may change; pass the file's path")
+        if not stat.S_ISREG(status.st_mode):
+            raise Unshareable("it is given or names a device, a pipe or a socket")
+        self.stamps[_absolute(path)] = stamp_of(status)
+        if len(self.stamps) > _MOST_FILES:
+            raise Unshareable(f"it reaches over {_MOST_FILES} files; pass only the path that it reads")
+        try:
+            return self._identity(path), "" if os.path.isabs(path) else os.getcwd()
+        except OSError:
+            raise Unshareable("it is given or names a file that can't be read, or is changing") from None
+
+    def covers(self, path: str | bytes | os.PathLike[str]) -> bool:
+        """Whether the key covers this path. Not by inode: some file systems give many files one number."""
+        name = _absolute(path)
+        return name in self.stamps or any(os.path.realpath(known) == name for known in self.stamps)
+
+    def _identity(self, path: str | bytes) -> bytes:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            file = File(fd)
+            self.hashed_once |= file.proof is not None
+            if file.size <= _MOST_HASHED:
+                return file.pooled_digest(self._store)
+        finally:
+            os.close(fd)
+        if file.proof is None:
+            raise Unshareable("a file is too large to hash, and may change without its status showing it")
+        return file.proof
+
+
+def _absolute(path: str | bytes | os.PathLike[str]) -> str:
+    return os.path.abspath(os.fsdecode(path))
+
+
+def _status(path: str | bytes) -> os.stat_result | None:
+    try:
+        return os.stat(path) if os.access(path, os.F_OK) else None  # Most strings fail, and raising is slow.
+    except (OSError, ValueError):
+        return None
+
+
+def _check_not_a_stem(text: str) -> None:
+    """Code may finish "data/clip_" into a path and hand it to a C library, where no hook sees it."""
+    if (folder := text.rpartition("/")[0]).strip("/") and os.path.isdir(folder):
+        raise Unshareable("it is given or names a missing file, or only the start of a path")

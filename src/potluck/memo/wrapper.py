@@ -1,0 +1,134 @@
+"""What `potluck.shared` returns: a stand-in that behaves, pickles and copies as the original does."""
+
+import copy
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+
+from potluck.context.fetch import active_fetch
+from potluck.memo import packages, watch
+from potluck.memo.calls import CallHistory, SharedCall
+from potluck.memo.keys import SharedBase
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NOT_GIVEN: Any = object()
+# These return their module, and `shared(module).eval()` must stay marked.
+_CHAINING = {"train", "eval", "to", "cpu", "float", "double", "half", "bfloat16", "requires_grad_", "apply"}
+
+
+@overload
+def shared(function: F, /, *, version: object = None) -> F: ...
+@overload
+def shared(*, version: object = None) -> Callable[[F], F]: ...
+def shared(function: Any = _NOT_GIVEN, /, *, version: object = None) -> Any:
+    """Mark a pure function or callable object, so that jobs compute each of its results once between them.
+
+    Use it as `@shared`, `@shared(version=2)` or `shared(transform)`. A path among the arguments stands for
+    the file as it is now. Change `version` when the result depends on something that the key can't see.
+    A call that can't be shared safely just runs, with a notice that says why. Outside a Potluck loader
+    every call just runs.
+    """
+    if function is _NOT_GIVEN:
+        return functools.partial(shared, version=version)
+    if isinstance(function, type):
+        raise TypeError(
+            f"shared() got the class {function.__name__}; mark an instance, or its __call__ method"
+        )
+    if not callable(function) and not isinstance(function, classmethod):
+        raise TypeError(f"shared() needs a function or a callable object, not {type(function).__name__}")
+    return (SharedModule if isinstance(function, torch.nn.Module) else Shared)(function, version)
+
+
+class Shared(SharedBase):
+    _potluck_record: CallHistory
+
+    def __init__(self, function: Any, version: object, record: CallHistory | None = None) -> None:
+        own = {
+            "__wrapped__": function,
+            "_potluck_version": version,
+            "_potluck_record": record or CallHistory(),
+        }
+        vars(self).update(own, __module__=getattr(function, "__module__", None), __doc__=function.__doc__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        fetch = active_fetch()
+        # Inside another marked function it just runs, so that the outer one's guard sees all that happens.
+        if fetch is None or fetch.store is None or watch.active.watch is not None:
+            return self.__wrapped__(*args, **kwargs)
+        return SharedCall(
+            self, _name(self.__wrapped__), self._potluck_record, fetch, fetch.store, args, kwargs
+        ).result()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        function = self.__wrapped__
+        if type(function) is types.FunctionType:
+            return self if instance is None else types.MethodType(self, instance)
+        if not hasattr(type(function), "__get__"):
+            return self
+        return Shared(function.__get__(instance, owner), self._potluck_version, self._potluck_record)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__wrapped__":
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return f"shared({self.__wrapped__!r})"
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        name = getattr(self.__wrapped__, "__qualname__", None)
+        if isinstance(name, str) and packages.is_at(self, self.__module__, name):
+            return name  # It has taken the original's place, so that can't be pickled by its name.
+        return type(self), (self.__wrapped__, self._potluck_version)
+
+    def __copy__(self) -> "Shared":
+        return self._around(copy.copy(self.__wrapped__))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Shared":
+        return self._around(copy.deepcopy(self.__wrapped__, memo))
+
+    def _around(self, function: object) -> "Shared":
+        return self if function is self.__wrapped__ else type(self)(function, self._potluck_version)
+
+
+class SharedModule(Shared):
+    """Passes for its module, so that it can be a child of another with the same `state_dict`."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        if name not in _CHAINING or not isinstance(found, types.MethodType):
+            return found
+
+        @functools.wraps(found)
+        def chained(*args: Any, **kwargs: Any) -> Any:
+            result = found(*args, **kwargs)
+            return self if result is self.__wrapped__ else result
+
+        return chained
+
+
+def _name(function: Any) -> str:
+    if issubclass(type(function), SharedBase):
+        return _name(function.__wrapped__)
+    if isinstance(function, functools.partial):
+        return _name(function.func)
+    # An object's own `__getattr__` may answer anything, or raise anything.
+    name = None if hasattr(type(function), "__getattr__") else getattr(function, "__qualname__", None)
+    return (name or type(function).__qualname__).rpartition("<locals>.")[2]

@@ -1,0 +1,54 @@
+"""The patch of torch's default collation, made only in Potluck's own worker processes."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from potluck.context.fetch import active_fetch
+from potluck.context.originals import is_original
+from potluck.context.torch_internals import torch_collate as collate
+
+# Returns None to leave the tensors to torch.
+Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
+
+_originals: tuple[object, ...] = ()  # The last that were found to be, since every batch asks.
+
+
+def install(stack: Stack) -> None:
+    """Stack tensors with `stack`, also where the user's `collate_fn` calls `default_collate`.
+
+    Only this thread of this process does. A dataset may run a loader of its own in another thread or in a
+    forked child, which would take the same batch buffers.
+    """
+    owner = _caller()
+    original = collate.default_collate_fn_map.get(torch.Tensor)
+    if original is not collate.collate_tensor_fn:
+        return
+
+    def collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        stacked = stack(batch) if active_fetch() and _caller() == owner else None
+        return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map) if stacked is None else stacked
+
+    collate.default_collate_fn_map[torch.Tensor] = collate_tensors
+
+
+def _caller() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()
+
+
+def is_default(collate_fn: object) -> bool:
+    """Whether the samples pass through no code but torch's and Potluck's on their way into the batch."""
+    functions = (collate_fn, collate.collate, *collate.default_collate_fn_map.values())
+    return collate_fn is collate.default_collate and _are_original(functions)
+
+
+def _are_original(functions: tuple[object, ...]) -> bool:
+    global _originals
+    if functions != _originals:
+        if not all(map(is_original, functions)):
+            return False
+        _originals = functions
+    return True

@@ -1,0 +1,100 @@
+"""`cv2.imread` and `cv2.imdecode`."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import BuiltinFunctionType
+from typing import Any
+
+import numpy as np
+
+from potluck.cache import arrays
+from potluck.context.fetch import Fetch
+from potluck.decode import media
+from potluck.decode.arrays import UNUSUAL, Decoder, DecoderCall, as_file, build_of
+from potluck.decode.file_names import path_of
+from potluck.patches import stand_ins
+
+EXAMPLES: dict[str, Callable[[Any, str], Any]] = {
+    "imread": lambda cv2, path: cv2.imread(path),
+    "imread unchanged": lambda cv2, path: cv2.imread(Path(path), flags=cv2.IMREAD_UNCHANGED),
+    "imread halved": lambda cv2, path: cv2.imread(path, cv2.IMREAD_REDUCED_GRAYSCALE_2),
+    "imdecode": lambda cv2, path: cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR),
+    "imdecode unturned": lambda cv2, path: cv2.imdecode(
+        buf=np.fromfile(path, np.uint8), flags=cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
+    ),
+}
+
+
+def install(cv2: Any) -> bool:
+    if not all(type(vars(cv2).get(name)) is BuiltinFunctionType for name in ("imread", "imdecode")):
+        return False
+    seam = _Seam(cv2)
+    stand_ins.replace_compiled(cv2, "imread", seam.imread)
+    stand_ins.replace_compiled(cv2, "imdecode", seam.imdecode)
+    return True
+
+
+class _Seam:
+    def __init__(self, cv2: Any) -> None:
+        limits = sorted(item for item in os.environ.items() if item[0].startswith("OPENCV_"))
+        build = build_of(cv2, cv2.__version__, cv2.getBuildInformation(), limits)
+        self._cv2, self._takes_paths = cv2, _takes_paths(cv2)
+        self._files, self._buffers = (
+            Decoder(name, build, media.image_refusal, media.is_whole_image, arrays.pack_array, _unpack)
+            for name in ("cv2.imread", "cv2.imdecode")
+        )
+
+    def imread(self, fetch: Fetch, imread: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = args[0] if args else kwargs.get("filename")
+        fetch.report_open(given)
+        if not self._files.attends(fetch):
+            return imread(*args, **kwargs)
+        path, bound = path_of(given), stand_ins.bind(("filename", "flags"), args, kwargs)
+        flags = None if bound is None else self._key_of(bound.get("flags", self._cv2.IMREAD_COLOR))
+        if path is None or flags is None or not (type(given) is str or self._takes_paths):
+            self._files.leave(fetch, UNUSUAL)
+            return imread(*args, **kwargs)
+
+        def decode(content: bytes) -> Any:
+            return as_file(content, lambda copy: imread(copy, flags[0]))
+
+        return DecoderCall(fetch, self._files, flags, lambda: imread(*args, **kwargs), decode).of_path(path)
+
+    def imdecode(self, fetch: Fetch, imdecode: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._buffers.attends(fetch):
+            return imdecode(*args, **kwargs)
+        bound = stand_ins.bind(("buf", "flags"), args, kwargs) or {}
+        if (flags := self._key_of(bound.get("flags"))) is None or not _is_bytes(bound.get("buf")):
+            self._buffers.leave(fetch, UNUSUAL)
+            return imdecode(*args, **kwargs)
+
+        def decode(content: bytes) -> Any:
+            return imdecode(np.frombuffer(content, np.uint8), flags[0])
+
+        call = DecoderCall(fetch, self._buffers, flags, lambda: imdecode(*args, **kwargs), decode)
+        return call.of_buffer(bound["buf"].data.cast("B"))
+
+    def _key_of(self, flags: object) -> tuple[int, bool] | None:
+        """GDAL also reads the files beside the one that it is given."""
+        if type(flags) is not int or (flags != -1 and flags & self._cv2.IMREAD_LOAD_GDAL):
+            return None
+        return flags, self._cv2.useOptimized()
+
+
+def _unpack(data: memoryview) -> Any:
+    return arrays.unpack_array(data)[0]
+
+
+def _is_bytes(buffer: Any) -> bool:
+    plain = type(buffer) is np.ndarray and buffer.dtype == np.uint8 and buffer.flags.c_contiguous
+    return bool(plain and buffer.size and buffer.shape in ((buffer.size,), (buffer.size, 1)))
+
+
+def _takes_paths(cv2: Any) -> bool:
+    """Older versions take only strings. This call touches no file."""
+    try:
+        cv2.haveImageWriter(Path("probe.png"))
+    except (TypeError, SystemError, cv2.error):
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Running a sample's steps, from the latest cached result."""

@@ -1,0 +1,209 @@
+"""Running a chain from the latest node that the pool holds, and publishing those that the plan names."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import xxhash
+from PIL import Image
+
+from potluck.cache import front, values
+from potluck.cache.front import Lookup
+from potluck.cache.store import Held
+from potluck.context.fetch import Fetch
+from potluck.context.meter import Meter
+from potluck.decode.deferred import Decoded
+from potluck.decode.formats import FORMATS
+from potluck.decode.record import NOTE_ROOM, DecodeRecord, info_names
+from potluck.patches.pillow import deferred_source, packed_pixels
+from potluck.pipeline import node_values
+from potluck.pipeline.prefix import CacheablePrefix, CachePoint, trace
+from potluck.protocol.survey import Plan
+from potluck.transforms.engine.chain import Examined, run_chain
+from potluck.transforms.views.view import CHANNELS, Loader
+
+_STATE_ROOM = 6 << 10
+_WAIT_S = 0.002
+_NO_PLAN = Plan()
+
+
+def run(steps: Iterable[Examined], value: Any, fetch: Fetch, sealed: bool) -> Any:
+    slot = fetch.slot if sealed else None
+    meter, plan = fetch.profiler.meter(), fetch.store.plan if fetch.store else _NO_PLAN
+    if meter is None and not plan.look_up:
+        return run_chain(steps, value, packed_pixels, fetch.counters, slot)
+    route, rest = route_of(steps, fetch, sealed)
+    loadable = _is_unread(value) and route.surely_reads(value)
+    source, load = _source_of(value, fetch, load_now=loadable and bool(plan.look_up))
+    keyed, image = source is not None or loadable, value
+    done = skipped = 0
+    if source is not None and source.entry is not None:
+        passage = _CachedRun(route, value, source.entry, fetch, plan, meter)
+        value, done = passage.advance(len(route.stops))
+        skipped = passage.skipped
+        if not passage.pooled:
+            source.publish_if_withheld()
+    remaining = itertools.chain([stop.examined for stop in route.stops[done:]], rest)
+    value = run_chain(remaining, value, load, fetch.counters, slot, meter)
+    if not keyed and plan.withhold_decodes and (late := fetch.source_of(image)):
+        late.publish_if_withheld()
+    if meter and fetch.profiler.note_run(route, keyed, skipped, meter.laps):
+        fetch.send_survey(wait=True)
+    return value
+
+
+def route_of(
+    steps: Iterable[Examined], fetch: Fetch, sealed: bool
+) -> tuple[CacheablePrefix, Iterable[Examined]]:
+    if not sealed:
+        return trace(steps, fetch.tokens)
+    if id(steps) not in fetch.routes:
+        route, rest = trace(steps, fetch.tokens)
+        fetch.routes[id(steps)] = (route, list(rest))
+    return fetch.routes[id(steps)]
+
+
+def _is_unread(value: Any) -> bool:
+    return type(value) in FORMATS and value._im is None and value.mode in CHANNELS
+
+
+def _source_of(value: Any, fetch: Fetch, load_now: bool) -> tuple[Decoded | None, Loader]:
+    """The file that the value is, if it is untouched; and how the steps are to load it."""
+    if not isinstance(value, Image.Image):
+        return None, packed_pixels
+    try:
+        source = deferred_source(value) if load_now else fetch.source_of(value)
+    except Exception as error:
+        _postpone(error, value)
+        return None, _load_plainly
+    # Steps warn about an image that is over Pillow's limit, so they must run.
+    ordinary = value.mode in CHANNELS and value.width * value.height <= (Image.MAX_IMAGE_PIXELS or math.inf)
+    return (source if source and source.entry and ordinary else None), packed_pixels
+
+
+def _load_plainly(image: Image.Image) -> None:
+    image.load()
+
+
+def _postpone(error: Exception, image: Image.Image) -> None:
+    """An image that was loaded early, for its key, fails where the library would have loaded it."""
+
+    def load() -> None:
+        del vars(image)["load"]
+        raise error
+
+    vars(image)["load"] = load
+
+
+class _CachedRun:
+    """Takes one image through the steps of a chain whose results are nodes."""
+
+    def __init__(
+        self,
+        route: CacheablePrefix,
+        image: Image.Image,
+        entry: DecodeRecord,
+        fetch: Fetch,
+        plan: Plan,
+        meter: Meter | None,
+    ) -> None:
+        self._stops, self._image, self._entry = route.stops, image, entry
+        self._fetch, self._plan, self._meter = fetch, plan, meter
+        self._origin = entry.key + info_names(image)
+        self._draws = b""
+        self.skipped = 0  # How many steps a value from the pool stood for.
+        self.pooled = False  # Whether the pool now has a node of it, or was found to have no room for one.
+
+    def advance(self, most: int) -> tuple[Any, int]:
+        """The latest node within the first `most` steps that is found or published, and its step count."""
+        for done in range(most, 0, -1):
+            stop = self._stops[done - 1]
+            if stop.node not in self._plan.look_up or (stop.random and not self._fetch.shares_draws):
+                continue
+            lookup, use = self._lookup(stop), functools.partial(self._take, done)
+            if stop.node in self._plan.publish:
+                compute = functools.partial(self._compute, lookup, done)
+                return front.get_or_compute(lookup, use, compute, keep_pin=True)
+            if found := front.get(lookup, use, keep_pin=True):
+                return found
+        return self._image, 0
+
+    def _lookup(self, stop: CachePoint) -> Lookup:
+        if stop.random and not self._draws:  # No step runs until the last lookup has been made.
+            self._draws = node_values.draws_to_come()
+        key = node_values.key_of(stop, self._draws, self._origin)
+        room = self._fetch.profiler.size_of(stop.node) + NOTE_ROOM + _STATE_ROOM * stop.random
+        return Lookup(self._entry.store, self._fetch.counters, key, stop.node, room, _WAIT_S, is_step=True)
+
+    def _compute(self, lookup: Lookup, end: int) -> tuple[Any, int]:
+        if not lookup.has_room():
+            lookup.unclaim()
+            self.pooled |= not lookup.found  # The decode, which is larger, shouldn't take its place.
+            return self.advance(end - 1)
+        value, done = self.advance(end - 1)
+        steps = [stop.examined for stop in self._stops[done:end]]
+        with self._entry.making_node():
+            value = run_chain(
+                steps, value, packed_pixels, self._fetch.counters, None, self._meter, self._wrap
+            )
+            return self._publish(lookup, value, self._stops[end - 1]), end
+
+    def _note_pooled(self) -> None:
+        self.pooled = True
+        self._entry.node_is_pooled()
+
+    def _take(self, done: int, held: Held) -> tuple[Any, int] | None:
+        """Use a pooled node, and leave the generator as the skipped steps would. None if it doesn't fit."""
+        record = node_values.read(held.data)
+        if record.info and record.info != self._info_digest():
+            held.release()
+            return None
+        record.restore_generator()
+        if record.mode:
+            value = self._defer(Decoded(record.mode, record.size, record.body, held), record.inherits)
+        else:
+            try:
+                value = values.decode(record.body)
+            finally:
+                held.release()
+        self.skipped = done
+        self._note_pooled()
+        return value, done
+
+    def _publish(self, lookup: Lookup, value: Any, stop: CachePoint) -> Any:
+        """Returns the value, or an equal one whose pixels need not be packed again."""
+        if value is self._image:
+            return value
+        plain = type(value) is Image.Image and value.mode in CHANNELS and not value.palette
+        if plain and ((inherits := value.info == self._image.info) or not value.info):
+            source = self._fetch.source_of(value)
+            pixels = source.data if source else memoryview(value.tobytes())
+            lookup.publish(node_values.head_of_pixels(stop, value.mode, value.size, inherits), pixels)
+            value = value if source else self._wrap(value, value.size, pixels)
+        else:
+            try:
+                parts = values.encode(value)
+            except values.Unshareable as reason:
+                self._fetch.counters.leave("publishing a step's result", str(reason))
+                return value
+            info = b"" if isinstance(value, torch.Tensor) else self._info_digest()
+            lookup.publish(node_values.head_of_value(stop, info), *parts)
+        self._note_pooled()
+        return value
+
+    def _wrap(self, like: Image.Image, size: tuple[int, int], pixels: memoryview) -> Image.Image:
+        self._fetch.keep(decoded := Decoded(like.mode, size, pixels))
+        return decoded.copy_of(like)
+
+    def _defer(self, decoded: Decoded, inherits: bool) -> Image.Image:
+        self._fetch.keep(decoded)
+        image = decoded.copy_of(self._image)
+        if not inherits:
+            image.info = {}
+        return image
+
+    def _info_digest(self) -> bytes:
+        return xxhash.xxh3_64_digest(repr(self._image.info).encode(errors="replace"))

@@ -1,0 +1,213 @@
+"""The short way from a sealed dataset's JPEG file to its sample.
+
+No user code sees such an image, so no Pillow object carries its pixels, and a file that the pool knows is not
+parsed. Anything out of the ordinary, and each run that is to be timed, is left to the usual way.
+"""
+
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from potluck.cache import front
+from potluck.cache.files import File
+from potluck.cache.front import Lookup
+from potluck.cache.store import Held, Store, derived_key
+from potluck.context.fetch import Fetch
+from potluck.decode import formats
+from potluck.decode.jpeg import choice
+from potluck.decode.partial import Undecoded
+from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, Header, plain_header, recipe_digest
+from potluck.patches.pillow import packed_pixels
+from potluck.pipeline import node_values
+from potluck.pipeline.cached_run import route_of
+from potluck.pipeline.prefix import CachePoint
+from potluck.protocol.survey import DECODE, Plan
+from potluck.transforms.engine.chain import Examined
+from potluck.transforms.engine.compiled_chain import CompiledChain
+from potluck.transforms.views.view import Pixels, View
+
+_MODE, _CHANNELS = "RGB", 3
+_JPEG = formats.FORMATS[JpegImageFile]
+_LONGEST_FILE = 32 << 20
+_SECONDS_PER_FILE_BYTE = 1e-8
+_OTHER_FORMATS = (".png", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff")  # Not worth opening here.
+
+
+class _Node(NamedTuple):
+    stop: CachePoint
+    steps: int  # Up to and including its own.
+    tail: CompiledChain
+    published: bool  # By this job.
+    last_draws: bool  # Whether no later step draws.
+
+
+class FolderSource:
+    """Makes the samples of one `ImageFolder` for one batch."""
+
+    def __init__(self, steps: list[Examined], fetch: Fetch, store: Store) -> None:
+        self._steps, self._fetch, self._store = steps, fetch, store
+        self._purpose = formats.note_purpose(_JPEG)
+        self._most_pixels = math.inf if Image.MAX_IMAGE_PIXELS is None else Image.MAX_IMAGE_PIXELS
+        self._whole = CompiledChain(steps, _MODE, packed_pixels, fetch.counters)
+        self._plan = Plan()
+        self._nodes: list[_Node] = []  # The latest first.
+        self._to_publish: list[_Node] = []
+
+    def make(self, path: Any) -> Any:
+        """The sample; or None, and nothing has been drawn."""
+        if str(path).lower().endswith(_OTHER_FORMATS) or not self._fetch.profiler.lets_pass():
+            return None
+        try:
+            fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
+        except (OSError, TypeError, ValueError):  # The usual way meets the same fault, and raises it.
+            return None
+        try:
+            if (sample := self._from_file(fd)) is not None:
+                self._fetch.profiler.meter()
+            return sample
+        finally:
+            os.close(fd)
+
+    def _from_file(self, fd: int) -> Any:
+        try:
+            if (file := File(fd)).size > _LONGEST_FILE:
+                return None
+            name = derived_key(file.identity(), self._purpose)
+        except OSError:
+            return None
+        self._fetch.tidy()
+        if self._store.plan is not self._plan:
+            self._follow(self._store.plan)
+        draws = node_values.draws_to_come() if self._nodes and self._nodes[0].stop.random else b""
+        # Claiming the note spares those who come meanwhile from reading and parsing the file.
+        cost_s = file.size * _SECONDS_PER_FILE_BYTE
+        lookup = Lookup(self._store, self._fetch.counters, name, None, NOTE_ROOM, cost_s)
+        found = front.get_or_compute(lookup, FileNote.of, lambda: self._anew(file, name, draws))
+        return self._from_note(found, file, draws) if lookup.found else found
+
+    def _from_note(self, note: FileNote, file: File, draws: bytes) -> Any:
+        if (header := note.header) is None or not self._allows(header):
+            return None
+        self._fetch.sight(note.key)
+        lookup = Lookup(self._store, self._fetch.counters, note.key, DECODE)
+        if (sample := self._from_nodes(lookup, header, draws)) is not None:
+            return sample
+        sample = front.get(lookup, lambda held: self._from_pixels(header, held))
+        return sample if lookup.found else self._anew(file, None, draws)
+
+    def _from_pixels(self, header: Header, held: Held) -> Any:
+        """None if a node is to be published, since the usual way claims it."""
+        return None if self._to_publish else self._whole.run(header.size, held.data, self._fetch.slot)
+
+    def _from_nodes(self, decode: Lookup, header: Header, draws: bytes) -> Any:
+        for node in self._nodes:
+            lookup = self._lookup(node, decode.key + header.info_names, draws)
+            if (sample := front.get(lookup, functools.partial(self._from_record, node))) is not None:
+                decode.count_hit()
+                return sample
+            if lookup.found or node.published:
+                break
+        return None
+
+    def _lookup(self, node: _Node, origin: bytes, draws: bytes) -> Lookup:
+        key = node_values.key_of(node.stop, draws, origin)
+        return Lookup(self._store, self._fetch.counters, key, node.stop.node, is_step=True)
+
+    def _from_record(self, node: _Node, held: Held) -> Any:
+        if (record := node_values.read(held.data)).mode != _MODE:
+            return None
+        if not (node.last_draws and self._fetch.reseeds):
+            record.restore_generator()
+        return node.tail.run(record.size, record.body, self._fetch.slot)
+
+    def _anew(self, file: File, name: bytes | None, draws: bytes) -> Any:
+        """Read and parse the file. `name` is that of its note, if it has none yet."""
+        try:
+            if not self._has_simple_plan() or choice.may_warn(content := file.read()):
+                return None  # The usual way would give the warning again.
+        except OSError:
+            return None
+        image = formats.open_jpeg(content)
+        if image is None or (header := plain_header(image)) is None or not self._allows(header):
+            return None
+        recipe, size = formats.recipe(image, _JPEG), image.width * image.height * _CHANNELS
+        self._fetch.sight(key := derived_key(file.digest(), recipe))
+        entry = DecodeRecord(
+            self._store, self._fetch.counters, key, size, size * _JPEG.seconds_per_byte, name is None
+        )
+        entry.file_note = (name, FileNote(key, recipe_digest(recipe), b"", header)) if name else None
+
+        def use(held: Held) -> Any:
+            entry.publish_file_note()
+            return self._from_pixels(header, held)
+
+        def decode() -> Any:
+            if entry.found:
+                return None
+            # Whoever held the claim may have published a node.
+            if (sample := self._from_nodes(entry, header, draws)) is not None:
+                entry.node_is_pooled()
+                return sample
+            if not entry.wants_pixels() and (later := Undecoded.of(image, content, self._fetch.profiler)):
+                return self._from_decode(entry, header, later.part, later.whole, draws)
+            pixels = choice.decode(image, content)
+            return None if pixels is None else self._from_decode(entry, header, pixels, lambda: pixels, draws)
+
+        return front.get_or_compute(entry, use, decode)
+
+    def _from_decode(
+        self,
+        entry: DecodeRecord,
+        header: Header,
+        pixels: Pixels,
+        whole: Callable[[], memoryview],
+        draws: bytes,
+    ) -> Any:
+        self._fetch.counters.decoded += 1
+        entry.offer(whole)
+        calls = {
+            node.steps: functools.partial(self._publish, node, entry, entry.key + header.info_names, draws)
+            for node in self._to_publish
+        }
+        try:
+            sample = self._whole.run(header.size, pixels, self._fetch.slot, calls)
+            entry.needed(whole)
+            return sample
+        finally:
+            entry.drop()
+
+    def _publish(self, node: _Node, entry: DecodeRecord, origin: bytes, draws: bytes, view: View) -> None:
+        if not view.is_by_kernels:
+            return
+        lookup, size = self._lookup(node, origin, draws), (view.width, view.height)
+        head = node_values.head_of_pixels(node.stop, _MODE, size, view.keeps_info)
+        lookup.size = len(head) + size[0] * size[1] * _CHANNELS + NOTE_ROOM
+        if lookup.has_room():
+            lookup.publish(head, view.carry_out())
+            entry.node_is_pooled()
+        entry.drop()  # Without room for the node, the larger decode shouldn't take its place.
+
+    def _allows(self, header: Header) -> bool:
+        return header.size[0] * header.size[1] <= self._most_pixels
+
+    def _has_simple_plan(self) -> bool:
+        """Whether there is one node at most, which kernels lead to."""
+        nodes = self._nodes
+        return not nodes or (
+            len(nodes) == 1 and (nodes[0].steps <= self._whole.moves or not nodes[0].published)
+        )
+
+    def _follow(self, plan: Plan) -> None:
+        self._plan, self._nodes, fetch = plan, [], self._fetch
+        stops = route_of(self._steps, fetch, sealed=True)[0].stops if plan.look_up else []
+        for done, stop in enumerate(stops, 1):
+            if stop.node in plan.look_up and (fetch.shares_draws or not stop.random):
+                tail = CompiledChain(self._steps[done:], _MODE, packed_pixels, fetch.counters)
+                last_draws = len(stops) == len(self._steps) and not any(later.draws for later in stops[done:])
+                self._nodes.insert(0, _Node(stop, done, tail, stop.node in plan.publish, last_draws))
+        self._to_publish = [node for node in self._nodes if node.published]

@@ -1,0 +1,67 @@
+"""How a node's value is named and laid out in the pool.
+
+A value starts with: its channels if it is packed pixels, or else 0; whether such an image has its input's
+`info`; its size; the length of the generator's state, which follows; and, if it may hold other images, a hash
+of the input's `info`, since those have copies of it.
+"""
+
+import ctypes
+import struct
+from typing import NamedTuple
+
+import torch
+import xxhash
+
+from potluck.pipeline.prefix import CachePoint
+from potluck.transforms.views.view import CHANNELS
+
+_HEAD = struct.Struct("<B?III8s")
+_MODES = {0: "", **{channels: mode for mode, channels in CHANNELS.items()}}
+_NO_DRAWS = bytes(16)
+
+
+class NodeValue(NamedTuple):
+    mode: str  # Empty unless the body is packed pixels.
+    inherits: bool
+    size: tuple[int, int]
+    info: bytes
+    state: memoryview
+    body: memoryview
+
+    def restore_generator(self) -> None:
+        """Leave it as the steps that are skipped would have."""
+        if self.state:
+            torch.set_rng_state(torch.frombuffer(bytearray(self.state), dtype=torch.uint8))
+
+
+def draws_to_come() -> bytes:
+    return xxhash.xxh3_128_digest(_generator_state())
+
+
+def key_of(stop: CachePoint, draws: bytes, origin: bytes) -> bytes:
+    """`origin` is the key of the file's decode, and the names in the image's `info`."""
+    return xxhash.xxh3_128_digest(stop.digest + (draws if stop.random else _NO_DRAWS) + origin)
+
+
+def head_of_pixels(stop: CachePoint, mode: str, size: tuple[int, int], inherits: bool) -> bytes:
+    state = _generator_state() if stop.random else b""
+    return _HEAD.pack(CHANNELS[mode], inherits, *size, len(state), b"") + state
+
+
+def head_of_value(stop: CachePoint, info: bytes) -> bytes:
+    state = _generator_state() if stop.random else b""
+    return _HEAD.pack(0, False, 0, 0, len(state), info) + state
+
+
+def read(data: memoryview) -> NodeValue:
+    channels, inherits, width, height, state_size, info = _HEAD.unpack_from(data)
+    body = _HEAD.size + state_size
+    state = data[_HEAD.size : body]
+    return NodeValue(
+        _MODES[channels], inherits, (width, height), info if any(info) else b"", state, data[body:]
+    )
+
+
+def _generator_state() -> bytes:
+    state = torch.default_generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.nbytes)  # Several times quicker than through NumPy.

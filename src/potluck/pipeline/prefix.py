@@ -1,0 +1,67 @@
+"""The nodes of a chain: its first steps, for as long as their results can be named by a key.
+
+A node's key is made of the file's key and the tokens of all the steps up to it. From the first random step
+on, it also holds the state of torch's generator before the chain, which decides every draw. Such a node's
+value carries the state after it. So a job that takes the value is left exactly as if it had made the draws,
+and no step needs code of its own to be shared.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import xxhash
+from PIL import Image
+
+from potluck.pipeline.step_keys import Tokens
+from potluck.protocol.survey import LONGEST_CHAIN
+from potluck.transforms.engine.chain import Examined
+from potluck.transforms.engine.pending import StepSpec
+from potluck.transforms.views.view import View
+
+_ALWAYS_READ = frozenset(
+    {"CenterCrop", "FiveCrop", "Grayscale", "Pad", "RandomResizedCrop", "TenCrop"}
+    | {"PILToTensor", "ToImage", "ToTensor"}
+)
+
+
+class CachePoint(NamedTuple):
+    examined: Examined
+    node: bytes
+    digest: bytes  # Of the steps up to and including this one.
+    draws: bool  # Whether this step is random.
+    random: bool  # Whether it or an earlier one is.
+
+
+class CacheablePrefix(NamedTuple):
+    stops: list[CachePoint]
+    obstacle: str | None  # Why the next step, if there is one, is no node.
+
+    def surely_reads(self, image: Image.Image) -> bool:
+        """Whether the first step loads the image. If not, a later one could still `draft` it."""
+        if not self.stops:
+            return False
+        step, verdict = self.stops[0].examined
+        if type(step).__name__ == "Resize" and isinstance(verdict, StepSpec) and verdict.move:
+            verdict.move(view := View(image, lambda _: None))
+            return (view.width, view.height) != image.size
+        return type(step).__name__ in _ALWAYS_READ
+
+
+def trace(steps: Iterable[Examined], tokens: Tokens) -> tuple[CacheablePrefix, Iterator[Examined]]:
+    """The route, and the steps that come after it."""
+    rest = iter(steps)
+    if (digest := tokens.surroundings) is None:
+        return CacheablePrefix([], "functions of torchvision or Pillow have been patched"), rest
+    stops: list[CachePoint] = []
+    for examined in rest:
+        token = tokens.of(examined) if len(stops) < LONGEST_CHAIN - 1 else "the chain is too long"
+        if isinstance(token, str):
+            return CacheablePrefix(stops, token), itertools.chain([examined], rest)
+        digest = xxhash.xxh3_128_digest(digest + token.digest)
+        stops.append(
+            CachePoint(
+                examined, digest[:8], digest, token.random, token.random or any(s.draws for s in stops)
+            )
+        )
+    return CacheablePrefix(stops, None), rest

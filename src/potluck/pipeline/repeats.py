@@ -1,0 +1,67 @@
+"""Running a prepared chain, the short way where the pool and the surveyor have no part in it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from PIL import Image
+
+from potluck.context.fetch import Fetch
+from potluck.patches.pillow import packed_pixels
+from potluck.pipeline import cached_run
+from potluck.transforms.engine.chain import run_chain
+from potluck.transforms.engine.prepared import Prepared
+from potluck.transforms.engine.small_images import SmallImagePlan
+from potluck.transforms.views.view import packed_storage
+
+_LONGEST = 1 << 16
+_STORAGE = type(Image.new("L", (1, 1)).im)
+
+
+def run(compose: Any, prepared: Prepared, value: Any, fetch: Fetch, sealed: bool) -> Any:
+    if not (
+        type(value) is Image.Image
+        and fetch.profiler.lets_pass()
+        and _is_ordinary(value, fetch)
+        and (tail := prepared.tail_for(value.mode, packed_pixels, fetch.counters))
+    ):
+        return cached_run.run(prepared.steps, value, fetch, sealed)
+    fetch.profiler.meter()
+    if id(compose) not in fetch.repeats and type(value._im) is _STORAGE:
+        shifts = tail.shifts_for(value.size)
+        fetch.repeats[id(compose)] = (
+            _repeater(compose, prepared, shifts, value, fetch, sealed) if shifts else None
+        )
+    return _finish(prepared, tail.run_on(value, fetch.slot if sealed else None), fetch)
+
+
+def _is_ordinary(image: Image.Image, fetch: Fetch) -> bool:
+    """Not if it is empty or enormous, or if the pool may hold a node of it."""
+    width, height = image.size
+    pooled = type(image._im) is not _STORAGE and fetch.store and fetch.store.plan.look_up
+    return 0 < width <= _LONGEST and 0 < height <= _LONGEST and not pooled
+
+
+def _finish(prepared: Prepared, tensor: Any, fetch: Fetch) -> Any:
+    rest = prepared.rest()
+    return tensor if rest is None else run_chain(rest, tensor, packed_pixels, fetch.counters, None)
+
+
+def _repeater(
+    compose: Any, prepared: Prepared, shifts: SmallImagePlan, like: Image.Image, fetch: Fetch, sealed: bool
+) -> Callable[[Any], tuple[Any] | None]:
+    """For the rest of the batch: the chain's result for a like image. Or None, and nothing has been drawn."""
+    mode, size, listed, holds = like.mode, like.size, compose.transforms, prepared.holds
+    slot, counters, is_whole = fetch.slot if sealed else None, fetch.counters, prepared.rest() is None
+
+    def repeat(image: Any) -> tuple[Any] | None:
+        if type(image) is not Image.Image or type(storage := image._im) is not _STORAGE:
+            return None
+        if image._size != size or image._mode != mode or compose.transforms is not listed:
+            return None
+        if holds is not None and not holds():
+            return None
+        tensor = shifts.run(packed_storage(storage, mode, size), slot)
+        counters.fused += 1
+        return (tensor if is_whole else _finish(prepared, tensor, fetch),)
+
+    return repeat

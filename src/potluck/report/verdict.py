@@ -1,0 +1,124 @@
+"""What limits a loader's job, in plain words. Pure."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from potluck.protocol.profile import MOST_LISTED, Profile
+from potluck.report import remedies
+from potluck.report.model import FED, MOST_SLACK, Model, Part, parts_of
+from potluck.report.remedies import LEAST_GAIN, Remedy
+from potluck.report.words import amount, counted, duration
+
+_FEWEST_BATCHES = 4
+_OUTLIER = 2  # A sample that takes so many batches' time holds up those behind it.
+_HICCUP_S = 0.02  # Any sample may lose its CPU for this long.
+
+Limit = Literal[
+    "unknown", "training", "start", "uneven", "handover", "storage", "decoding", "step", "dataset"
+]
+
+_NAMES = {
+    "training": "the training step",
+    "start": "starting each epoch",
+    "uneven": "waiting behind slow samples",
+    "handover": "passing batches to the trainer",
+    "storage": "storage",
+    "decoding": "decoding",
+    "dataset": "the dataset's own code",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    limit: Limit
+    name: str  # Of the limit.
+    evidence: str
+    remedies: tuple[Remedy, ...] = ()
+
+    @property
+    def headline(self) -> str:
+        if self.limit == "unknown":
+            return "It is too early to tell what the limit is."
+        return f"{self.name[0].upper()}{self.name[1:]} is the limit."
+
+
+def judge(profile: Profile) -> Verdict:
+    s = profile.stretch
+    if s.batches < _FEWEST_BATCHES or not (s.samples and s.seconds and s.cpu_s + s.blocked_s):
+        return Verdict("unknown", "", f"The loader has given {counted(s.batches, 'batch')} so far.")
+    model = Model.of(profile)
+    waits = f"The trainer waited for data {s.waited_s / s.seconds:.0%} of the time."
+    if s.waited_s >= FED * s.seconds and 2 * model.start_s > s.waited_s:
+        each = f"Starting the workers took {duration(model.start_s / max(s.epochs, 1))} an epoch."
+        if (verdict := _verdict("start", f"{waits} {each}", remedies.for_start(profile, model))).remedies:
+            return verdict
+    if model.is_fed:
+        return _fed(profile, model, waits)
+    if model.slack > MOST_SLACK:
+        return _held_up(profile, model, waits)
+    parts = parts_of(profile)
+    part = _limiting(model, parts)
+    evidence = (
+        f"{waits} Making a sample takes {duration(s.cpu_s + s.blocked_s)}, and "
+        f"{part.seconds / (s.cpu_s + s.blocked_s):.0%} of that is {_doing(part)}."
+    )
+    return _verdict(part.kind, evidence, remedies.for_part(profile, model, part, parts), part.name)
+
+
+def leading(profiles: Sequence[Profile]) -> Profile:
+    """The loader to speak of first: the one most waited for or, if none matters, the one most read."""
+    longest = max(profiles, key=lambda profile: profile.stretch.seconds)
+    worst = max(profiles, key=lambda profile: profile.stretch.waited_s - profile.stretch.start_s)
+    matters = worst.stretch.waited_s - worst.stretch.start_s >= FED * longest.stretch.seconds
+    return worst if matters else longest
+
+
+def _verdict(limit: Limit, evidence: str, found: Iterable[Remedy], step: str = "") -> Verdict:
+    useful = tuple(remedy for remedy in found if remedy.gain >= LEAST_GAIN)
+    return Verdict(limit, _NAMES.get(limit) or f"the step {step}", evidence, useful)
+
+
+def _fed(profile: Profile, model: Model, waits: str) -> Verdict:
+    s = profile.stretch
+    rate, says = s.samples / s.seconds, [waits]
+    if s.waited_s >= FED * s.seconds and 2 * s.start_s > s.waited_s:
+        says.append("Most of that was for an epoch's first batch.")
+    if model.workers and 1 / model.feed_s > rate:
+        says.append(
+            f"It takes {amount(rate)} samples a second; the workers could make {amount(1 / model.feed_s)}."
+        )
+    says.append("A faster loader would gain little.")
+    return _verdict("training", " ".join(says), remedies.for_training(model))
+
+
+def _held_up(profile: Profile, model: Model, waits: str) -> Verdict:
+    """The trainer waits although the workers have time to spare."""
+    waits += f" Yet the workers could make {amount(model.slack)} times as many samples."
+    batch_s = (model.cpu_s + model.blocked_s) * model.samples / model.batches
+    wait_s = profile.stretch.waited_s / model.batches
+    slow = [one.seconds for one in profile.slowest if one.seconds > max(_OUTLIER * batch_s, _HICCUP_S)]
+    # A full list is only the tip. A shorter one must account for the wait.
+    if len(slow) == MOST_LISTED or sum(slow) > profile.stretch.waited_s / 2:
+        evidence = f"{waits} The slowest sample took {duration(slow[0])}, and a batch {duration(batch_s)}."
+        return _verdict("uneven", evidence, remedies.for_uneven(profile, model))
+    evidence = (
+        f"{waits} A batch takes {duration(batch_s)} to make, and the trainer waits {duration(wait_s)} for it."
+    )
+    return _verdict("handover", evidence, remedies.for_handover(model))
+
+
+def _limiting(model: Model, parts: list[Part]) -> Part:
+    """The longest part, unless the CPUs are what has run out: then waiting for storage costs nothing."""
+    unhurried = replace(model, blocked_s=0.0)
+    if model.workers and model.feed_s < LEAST_GAIN * unhurried.feed_s:
+        return max(parts, key=lambda part: part.cpu_s)
+    return max(parts, key=lambda part: part.seconds)
+
+
+def _doing(part: Part) -> str:
+    if part.kind == "storage":
+        return "spent off the CPU, waiting for a disk, a network or a lock"
+    if part.kind == "dataset":
+        return "spent outside the decoders and steps that Potluck can see"
+    return "decoding" if part.kind == "decoding" else part.name

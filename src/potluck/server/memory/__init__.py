@@ -1,0 +1,1 @@
+"""Which values stay in the pool, and how much memory it may take."""

@@ -1,0 +1,1 @@
+"""The files that Potluck keeps in its home folder."""

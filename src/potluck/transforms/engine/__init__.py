@@ -1,0 +1,1 @@
+"""Running a chain of steps through the kernels."""

@@ -1,0 +1,78 @@
+"""The last steps of a chain, prepared once for many images."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from PIL import Image
+
+from potluck.context.counters import Counters
+from potluck.transforms.engine.chain import Examined, resume_chain
+from potluck.transforms.engine.pending import StepSpec
+from potluck.transforms.engine.small_images import SmallImagePlan
+from potluck.transforms.views import lookup_table
+from potluck.transforms.views.view import Loader, Pixels, View
+
+
+class CompiledChain:
+    """Gives what `run_chain` gives. Nothing may change the steps while it is in use."""
+
+    def __init__(self, steps: Sequence[Examined], mode: str, load: Loader, counters: Counters) -> None:
+        self._steps, self._mode, self._load, self._counters = steps, mode, load, counters
+        moves = (verdict.move if isinstance(verdict, StepSpec) else None for _, verdict in steps)
+        self._moves = [move for move in itertools.takewhile(bool, moves) if move]
+        self._table = _table_for(steps[len(self._moves) :], mode)
+
+    @property
+    def moves(self) -> int:
+        """How many of the first steps have kernels that give pixels."""
+        return len(self._moves)
+
+    @property
+    def makes_tensor(self) -> bool:
+        return self._table is not None
+
+    def shifts_for(self, size: tuple[int, int]) -> SmallImagePlan | None:
+        steps = [step for step, _ in self._steps[: len(self._moves)]]
+        return SmallImagePlan.of(steps, self._mode, size, self._table) if self._table else None
+
+    def run(
+        self,
+        size: tuple[int, int],
+        pixels: Pixels,
+        slot: lookup_table.BatchSlot | None,
+        calls: Mapping[int, Callable[[View], None]] | None = None,
+    ) -> Any:
+        """Each of `calls` is given the view after that many moves."""
+        self._counters.fused += 1
+        return self._finish(View.over(self._mode, size, pixels, self._load), slot, calls)
+
+    def run_on(self, image: Image.Image, slot: lookup_table.BatchSlot | None) -> Any:
+        result = self._finish(view := View(image, self._load), slot, None)
+        self._counters.fused += view.kernel_ran
+        return result
+
+    def _finish(
+        self,
+        view: View,
+        slot: lookup_table.BatchSlot | None,
+        calls: Mapping[int, Callable[[View], None]] | None,
+    ) -> Any:
+        done = 0
+        for move in self._moves:
+            if move(view) is not None:
+                break
+            done += 1
+            if calls and done in calls:
+                calls[done](view)
+        if self._table and done == len(self._moves) and view.height > 1 < view.width and not view.refusals:
+            return self._table.apply(view, slot)
+        return resume_chain(self._steps[done:], view, self._load, self._counters, slot)
+
+
+def _table_for(steps: Sequence[Examined], mode: str) -> lookup_table.LookupTable | None:
+    """If the steps make a tensor and then only change its levels."""
+    readings = [verdict for _, verdict in steps if isinstance(verdict, StepSpec) and verdict.parameters]
+    if [reading.makes_tensor for reading in readings] != [True] + [False] * (len(steps) - 1):
+        return None
+    return lookup_table.table_for(mode, [step for step, _ in steps], tuple(r.parameters for r in readings))

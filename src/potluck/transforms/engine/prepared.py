@@ -1,0 +1,91 @@
+"""Chains that are read once for a batch. For a small image, reading the steps costs more than running them.
+
+The libraries' classes and modules are taken to stay as they are during a batch. The steps are not.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from potluck.context.counters import Counters
+from potluck.transforms.engine.chain import Examined, examine
+from potluck.transforms.engine.compiled_chain import CompiledChain
+from potluck.transforms.engine.snapshot import StepsSnapshot
+from potluck.transforms.views.view import CHANNELS, Loader
+
+_SMALLEST_BATCH = 8  # Preparing a chain costs as much as reading it a few times.
+_MOST_CHAINS = 16
+
+
+class Prepared:
+    """A chain, or as many of its first steps as have kernels."""
+
+    def __init__(
+        self,
+        known: list[Examined],
+        later: Sequence[Any] = (),
+        start: int = 0,
+        holds: Callable[[], bool] | None = None,
+    ) -> None:
+        self.holds = holds  # Whether the steps are still as they were read. None if nothing can change them.
+        self.known, self._later, self._start = known, later, start
+        self._tails: dict[str, CompiledChain | None] = {}
+
+    @property
+    def steps(self) -> Iterable[Examined]:
+        return itertools.chain(self.known, rest) if (rest := self.rest()) else self.known
+
+    def rest(self) -> Iterable[Examined] | None:
+        later, start = self._later, self._start
+        return examine(itertools.islice(later, start, None)) if start < len(later) else None
+
+    def tail_for(self, mode: str, load: Loader, counters: Counters) -> CompiledChain | None:
+        """If the prepared steps make a tensor of an image in this mode with one kernel."""
+        if mode not in self._tails:
+            tail = CompiledChain(self.known, mode, load, counters) if mode in CHANNELS else None
+            self._tails[mode] = tail if tail and tail.makes_tensor else None
+        return self._tails[mode]
+
+
+class _Watched:
+    def __init__(self, listed: Sequence[Any], patience: int) -> None:
+        self._listed = listed  # Kept, so that its `id` stays its own.
+        self._runs_to_go = patience
+        self._prepared: Prepared | None = None
+
+    def prepared(self) -> Prepared | None:
+        self._runs_to_go -= 1
+        if self._runs_to_go == 0:
+            self._prepared = _prepare(self._listed)
+        elif (prepared := self._prepared) and prepared.holds and not prepared.holds():
+            self._prepared = None  # It probably changes with every sample.
+        return self._prepared
+
+
+def _prepare(listed: Sequence[Any]) -> Prepared | None:
+    known: list[Examined] = []
+    count = 0
+    for step in listed:
+        found = list(examine([step]))
+        if any(isinstance(verdict, str) for _, verdict in found):
+            break
+        known, count = known + found, count + 1
+    if count and (snapshot := StepsSnapshot(listed, count)).is_complete:
+        return Prepared(known, listed, count, snapshot.holds)
+    return None
+
+
+class Chains:
+    """Those of one batch, where the user's code runs between two samples."""
+
+    def __init__(self, batch_size: int) -> None:
+        self._room = _MOST_CHAINS if batch_size >= _SMALLEST_BATCH else 0
+        self._watched: dict[int, _Watched] = {}
+
+    def prepared(self, listed: Sequence[Any]) -> Prepared | None:
+        if (watched := self._watched.get(id(listed))) is None:
+            if len(self._watched) >= self._room:
+                return None
+            # Any but the first may be one that the dataset makes for each sample, which runs only once.
+            watched = self._watched[id(listed)] = _Watched(listed, 2 if self._watched else 1)
+        return watched.prepared()

@@ -1,0 +1,101 @@
+"""The usual recipe for small images of one size: a border, a random crop, flips, and a tensor.
+
+All but the draws is worked out once, because for such images the rest of a view's work outweighs the kernel.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from potluck.transforms.rules import draws, geometry
+from potluck.transforms.rules.known import identify
+from potluck.transforms.views.lookup_table import BatchSlot, LookupTable
+from potluck.transforms.views.padding import Border, Fill, padded, read_border, read_fill, read_padding
+from potluck.transforms.views.view import CHANNELS, View
+
+_NO_BORDER = (0, 0, 0, 0)
+_MOST_PIXELS = 128 * 128  # With the border.
+
+
+class SmallImagePlan:
+    """For one thread."""
+
+    def __init__(self, mode: str, size: tuple[int, int], table: LookupTable) -> None:
+        self._mode, self._table = mode, table
+        self._shape = (size[1], size[0], CHANNELS[mode])
+        self._height, self._width = size[1], size[0]  # Of the result.
+        self._border: Border = _NO_BORDER
+        self._fill: Fill = (0,)
+        self._room = (0, 0)  # For the crop to move down and across.
+        self._draws: list[tuple[float | None, bool]] = []  # A flip's chance and axis; or None for the crop.
+
+    @staticmethod
+    def of(
+        steps: Sequence[Any], mode: str, size: tuple[int, int], table: LookupTable
+    ) -> "SmallImagePlan | None":
+        """Each of the steps has a move. None unless they are such a recipe."""
+        shifts = SmallImagePlan(mode, size, table)
+        if not all(map(shifts._add, steps)) or min(shifts._height, shifts._width) < 2:
+            return None
+        return shifts if shifts._lay_out() else None
+
+    def run(self, pixels: memoryview, slot: BatchSlot | None) -> torch.Tensor:
+        top = left = 0
+        flip_x = flip_y = False
+        for chance, horizontally in self._draws:
+            if chance is None:
+                top, left = draws.two_up_to(*self._room)
+                top, left = self._room[0] - top if flip_y else top, self._room[1] - left if flip_x else left
+            elif draws.happens(chance):
+                flip_x, flip_y = flip_x ^ horizontally, flip_y ^ (not horizontally)
+        if isinstance(self._fill, str):
+            self._canvas[:] = padded(pixels, self._shape, self._border, self._fill)
+        else:
+            self._inside[...] = np.ndarray(self._shape, np.uint8, pixels)
+        self._view.aim(top, left, flip_x, flip_y)
+        return self._table.apply(self._view, slot)
+
+    def _add(self, step: Any) -> bool:
+        known, v2 = identify(step), geometry.is_v2(step)
+        move = known and known.row and known.row.move
+        if move is geometry.horizontal_flip or move is geometry.vertical_flip:
+            self._draws.append((step.p, move is geometry.horizontal_flip))
+            return True
+        if move is geometry.pad:
+            return self._pad(read_border(step.padding, parsed=False), read_fill(step, v2))
+        if move is not geometry.random_crop or any(self._room) or not (padding := read_padding(step, v2)):
+            return False
+        border = padding.border_for((self._height, self._width), *step.size)
+        if border and not self._pad(border, padding.fill):
+            return False
+        self._room = (self._height - step.size[0], self._width - step.size[1])
+        self._height, self._width = step.size
+        self._draws.append((None, False))
+        return min(self._room) > 0
+
+    def _pad(self, border: Border | None, fill: Fill | None) -> bool:
+        """It is done first, which after a flip gives the same only for an even border."""
+        if border is None or fill is None or self._border != _NO_BORDER or any(self._room):
+            return False
+        left, top, right, bottom = self._border = border
+        self._fill = fill
+        self._height, self._width = top + self._height + bottom, left + self._width + right
+        suits = isinstance(fill, str) or len(fill) <= self._shape[2]
+        return suits and (not self._draws or (left, top) == (right, bottom))
+
+    def _lay_out(self) -> bool:
+        height, width = self._height + self._room[0], self._width + self._room[1]
+        if height * width > min(_MOST_PIXELS, Image.MAX_IMAGE_PIXELS or _MOST_PIXELS):
+            return False
+        (rows, columns, channels), (left, top, _, _) = self._shape, self._border
+        self._canvas = padded(
+            memoryview(bytes(rows * columns * channels)), self._shape, self._border, self._fill
+        )
+        whole = np.ndarray((height, width, channels), np.uint8, self._canvas)
+        self._inside = whole[top : top + rows, left : left + columns]
+        self._view = View.over(self._mode, (width, height), self._canvas, lambda _: None)
+        self._view.crop(0, 0, self._height, self._width)
+        return True

@@ -1,0 +1,127 @@
+"""The operations from which `RandAugment` and its kin choose, on a view."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from potluck.context.originals import Bypassed
+from potluck.transforms import kernels
+from potluck.transforms.kernels import edits
+from potluck.transforms.rules import chances, colour
+from potluck.transforms.views.view import View
+
+Matrix = tuple[float, float, float, float, float, float]
+
+FILTERS = {"nearest": edits.NEAREST, "bilinear": kernels.BILINEAR, "bicubic": kernels.BICUBIC}
+
+_V1_MODULE = "torchvision.transforms.autoaugment"
+_WARPS = ("affine", "rotate", "_get_inverse_affine_matrix", "_parse_fill")
+_BYPASSED = Bypassed(
+    {
+        (_V1_MODULE, None): ("_apply_op",),
+        ("torchvision.transforms.functional", None): _WARPS,
+        ("torchvision.transforms._functional_pil", None): _WARPS,
+        ("torchvision.transforms.v2.functional", None): _WARPS,
+        ("PIL.Image", "Image"): ("transform", "rotate"),
+    }
+)
+
+
+def _slant(magnitude: float) -> float:
+    """The library's detour through degrees shows in the last bit."""
+    return math.radians(math.degrees(math.atan(magnitude)))
+
+
+def _rotation(degrees: float, height: int, width: int) -> Matrix:
+    angle = -math.radians(degrees % 360.0)
+    cos, sin, x, y = round(math.cos(angle), 15), round(math.sin(angle), 15), width / 2, height / 2
+    return (cos, sin, cos * -x + sin * -y + x, -sin, cos, -sin * -x + cos * -y + y)
+
+
+_MATRICES: dict[str, Callable[[float, int, int], Matrix]] = {
+    "ShearX": lambda m, *_: (1, math.tan(_slant(m)), 0, 0, 1, 0),
+    "ShearY": lambda m, *_: (1, 0, 0, math.sin(_slant(m)) / math.cos(_slant(m)), 1, 0),
+    "TranslateX": lambda m, *_: (1, 0, -int(m), 0, 1, 0),
+    "TranslateY": lambda m, *_: (1, 0, 0, 0, 1, -int(m)),
+    "Rotate": _rotation,
+}
+_ENHANCEMENTS: dict[str, Callable[[View, float], None]] = {
+    "Brightness": lambda view, factor: view.blend(kernels.TOWARDS_BLACK, factor),
+    "Color": lambda view, factor: view.blend(kernels.TOWARDS_OWN_GREY, factor),
+    "Contrast": lambda view, factor: view.blend(kernels.TOWARDS_MEAN_GREY, factor),
+    "Sharpness": colour.sharpen,
+}
+_PLAIN: dict[str, Callable[[View], None]] = {
+    "Identity": lambda view: None,
+    "AutoContrast": colour.autocontrast,
+    "Equalize": colour.equalize,
+    "Invert": colour.invert,
+}
+
+
+class Operations(NamedTuple):
+    """With one step's options."""
+
+    step: Any
+    v2: bool
+    resample: int
+    fill: tuple[int, ...]  # One level, or three.
+
+    def apply(self, view: View, name: str, magnitude: float) -> None:
+        if not self.by_kernel(view, name, magnitude):
+            what, why = type(self.step).__name__, f"its {name} has no kernel at this size, strength or fill"
+            view.leave_to(lambda image: self.by_library(image, name, magnitude), what, why)
+
+    def by_library(self, image: Image.Image, name: str, magnitude: float) -> Any:
+        step = self.step
+        if self.v2:
+            return step._apply_image_or_video_transform(
+                image, name, magnitude, step.interpolation, step._fill
+            )
+        return sys.modules[_V1_MODULE]._apply_op(image, name, magnitude, step.interpolation, step.fill)
+
+    def by_kernel(self, view: View, name: str, magnitude: float) -> bool:
+        """Does nothing if it returns False."""
+        if name in _PLAIN:
+            _PLAIN[name](view)
+        elif not math.isfinite(magnitude):
+            return False
+        elif name in _MATRICES:
+            return self._warp(view, _MATRICES[name](magnitude, view.height, view.width))
+        elif name in _ENHANCEMENTS and 0 <= 1.0 + magnitude <= kernels.MAX_BLEND_FACTOR:
+            _ENHANCEMENTS[name](view, 1.0 + magnitude)
+        elif name == "Posterize" and 1 <= int(magnitude) <= 8:
+            colour.posterize(view, int(magnitude))
+        elif name == "Solarize":
+            colour.solarize(view, 255.0 * magnitude if self.v2 else magnitude)
+        else:
+            return False
+        return True
+
+    def _warp(self, view: View, matrix: Matrix) -> bool:
+        # Where the samples fall on whole pixels, every filter gives the nearest one.
+        whole = matrix[0] == matrix[4] == 1 and matrix[1] == matrix[3] == matrix[2] % 1 == matrix[5] % 1 == 0
+        resample = edits.NEAREST if whole else self.resample
+        if len(self.fill) > view.channels or not edits.can_warp(view.height, view.width, matrix, resample):
+            return False
+        edits.warp(*colour.own_pixels(view), matrix, resample, (self.fill * 3)[:3])
+        return True
+
+
+def read(step: Any) -> Operations | str:
+    if not (colour.is_intact() and _BYPASSED.intact()):
+        return colour.PATCHED
+    v2, mode = chances.is_v2(step), step.interpolation
+    name = mode._value_ if type(mode).__name__ == "InterpolationMode" else mode if v2 else None
+    if type(name) is not str or name not in FILTERS:
+        return "only nearest, bilinear and bicubic have kernels"
+    if v2 and (type(step._fill) is not dict or list(step._fill) != ["others"]):
+        return "its fill depends on the type of its input"
+    fill = step._fill["others"] if v2 else step.fill
+    levels = [0] if fill is None else fill if type(fill) in (list, tuple) else [fill]
+    if len(levels) not in (1, 3) or not all(chances.is_number(level, 0, 255) for level in levels):
+        return "its fill is not a plain colour"
+    return Operations(step, v2, FILTERS[name], tuple(map(int, levels)))

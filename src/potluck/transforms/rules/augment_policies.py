@@ -1,0 +1,171 @@
+"""The draws of `RandAugment`, `TrivialAugmentWide` and `AutoAugment`. See `geometry` for what a move is.
+
+The names and strengths of the operations come from the step's own tables, read once for each size of image.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from potluck.context.originals import is_original
+from potluck.transforms.rules import augment_ops, chances, colour, draws
+from potluck.transforms.rules.augment_ops import Operations
+from potluck.transforms.rules.geometry import Move
+from potluck.transforms.views.view import View
+
+Part = tuple[Move, Callable[[Image.Image], Any]]
+
+_AUTO_AUGMENT_BINS = 10
+_MOST_BINS = 1000
+_OTHER_NUMBERS = "its parameters are not plain numbers in range"
+
+
+class _Kind(NamedTuple):
+    name: str
+    magnitudes: Callable[[], list[float] | None]
+    signed: bool
+
+
+# All the operations, for an image of this height and width.
+_Space = Callable[[int, int], list[_Kind]]
+
+
+@functools.lru_cache(maxsize=128)
+def _v1_kinds(method: Any, *arguments: Any) -> list[_Kind]:
+    """`method` is the step's `_augmentation_space`, which makes no use of the step."""
+    table = method(None, *arguments)
+    return [
+        _Kind(name, _listed(lambda values=values: values if values.ndim else None), signed)
+        for name, (values, signed) in table.items()
+    ]
+
+
+@functools.lru_cache(maxsize=128)
+def _v2_kinds(table: tuple[Any, ...], *arguments: int) -> list[_Kind]:
+    return [
+        _Kind(name, _listed(functools.partial(make, *arguments)), signed) for name, (make, signed) in table
+    ]
+
+
+def _listed(make: Callable[..., Any]) -> Callable[[], list[float] | None]:
+    """Put off, since images of many sizes would each use one operation of the table."""
+    known: list[list[float] | None] = []
+
+    def magnitudes() -> list[float] | None:
+        if not known:
+            known.append(None if (values := make()) is None else list(map(float, values.tolist())))
+        return known[0]
+
+    return magnitudes
+
+
+def _space(step: Any, bins: Any, sized: bool) -> _Space | str:
+    if type(bins) is not int or not 2 <= bins <= _MOST_BINS:
+        return _OTHER_NUMBERS
+    if not chances.is_v2(step):
+        method = type(step)._augmentation_space
+        return lambda *size: _v1_kinds(method, bins, size) if sized else _v1_kinds(method, bins)
+    table = tuple(step._AUGMENTATION_SPACE.items()) if type(step._AUGMENTATION_SPACE) is dict else ()
+    if not table or not all(map(_is_librarys, table)):
+        return "its table of operations has been changed"
+    return lambda height, width: _v2_kinds(table, bins, height, width)
+
+
+def _is_librarys(item: tuple[Any, Any]) -> bool:
+    name, entry = item
+    plain = type(name) is str and type(entry) is tuple and len(entry) == 2 and type(entry[1]) is bool
+    return plain and is_original(entry[0])
+
+
+def _move(
+    step: Any, bins: Any, sized: bool, run: Callable[[View, Operations, list[_Kind]], None]
+) -> Move | str:
+    if isinstance(options := augment_ops.read(step), str):
+        return options
+    if isinstance(space := _space(step, bins, sized), str):
+        return space
+
+    def move(view: View) -> str | None:
+        if view.has_transparency:
+            return colour.TRANSPARENT
+        run(view, options, space(view.height, view.width))
+        return None
+
+    return move
+
+
+def _apply_any(view: View, options: Operations, kinds: list[_Kind], strength: int | None) -> None:
+    """A random operation, with a random sign, at this strength or else a random one."""
+    name, magnitudes, signed = kinds[draws.up_to(len(kinds) - 1)]
+    magnitude = 0.0
+    if (values := magnitudes()) is not None:
+        magnitude = values[draws.up_to(len(values) - 1) if strength is None else strength]
+        if signed and (chances.at_most(0.5) if options.v2 else draws.up_to(1)):
+            magnitude = -magnitude
+    options.apply(view, name, magnitude)
+
+
+def rand_augment(step: Any) -> Move | str:
+    count, strength, bins = step.num_ops, step.magnitude, step.num_magnitude_bins
+    if not (type(count) is type(strength) is type(bins) is int and 0 <= strength < bins):
+        return _OTHER_NUMBERS
+
+    def run(view: View, options: Operations, kinds: list[_Kind]) -> None:
+        for _ in range(count):
+            _apply_any(view, options, kinds, strength)
+
+    return _move(step, bins, True, run)
+
+
+def trivial_augment(step: Any) -> Move | str:
+    return _move(step, step.num_magnitude_bins, False, functools.partial(_apply_any, strength=None))
+
+
+def auto_augment(step: Any) -> Move | str:
+    v2 = chances.is_v2(step)
+    policies = step._policies if v2 else step.policies
+    if not _are_the_librarys(policies, step):
+        return "its policies have been changed"
+
+    def run(view: View, options: Operations, kinds: list[_Kind]) -> None:
+        policy, by_name = policies[draws.up_to(len(policies) - 1)], {kind.name: kind for kind in kinds}
+        # v1 makes all of its draws first, and v2 each one when it is needed.
+        chosen = [] if v2 else [chances.at_most(probability) for _, probability, _ in policy]
+        negated = [] if v2 else [draws.up_to(1) == 0 for _ in policy]
+        for number, (name, probability, strength) in enumerate(policy):
+            if chances.at_most(probability) if v2 else chosen[number]:
+                values = by_name[name].magnitudes()
+                magnitude = 0.0 if values is None else values[strength]
+                if by_name[name].signed and (chances.at_most(0.5) if v2 else negated[number]):
+                    magnitude = -magnitude
+                options.apply(view, name, magnitude)
+
+    return _move(step, _AUTO_AUGMENT_BINS, True, run)
+
+
+def _are_the_librarys(policies: Any, step: Any) -> bool:
+    if type(policies) is not list or type(step.policy).__name__ != "AutoAugmentPolicy":
+        return False
+    return is_original(type(step)._get_policies) and policies == type(step)._get_policies(step, step.policy)
+
+
+def parts(example: Any) -> Iterator[Part]:
+    """Every operation of a step that is made for the check, and every warp with every filter."""
+    from torchvision.transforms import InterpolationMode  # Loaded by now.
+
+    warps = {"ShearX": 0.1, "ShearY": -0.3, "TranslateX": 4.7, "TranslateY": -4.7, "Rotate": -27.0}
+    tones = {"Brightness": 0.3, "Color": -0.3, "Contrast": 0.3, "Sharpness": 0.9, "Posterize": 5.0}
+    tones |= {"Solarize": 0.7 if chances.is_v2(example) else 178.5}
+    tones |= dict.fromkeys(("AutoContrast", "Equalize", "Invert", "Identity"), 0.0)
+    for mode in augment_ops.FILTERS:
+        step = type(example)(interpolation=InterpolationMode(mode), fill=example.fill)
+        if isinstance(options := augment_ops.read(step), str):
+            raise ValueError(options)
+        for name, magnitude in (warps | tones if mode == "nearest" else warps).items():
+            arguments: dict[str, Any] = {"name": name, "magnitude": magnitude}
+            yield (
+                functools.partial(options.apply, **arguments),
+                functools.partial(options.by_library, **arguments),
+            )

@@ -1,0 +1,83 @@
+"""`RandomApply`, `RandomChoice` and `RandomOrder`, opened up so that the steps inside them get kernels.
+
+Each function reads a container as it is now, and returns its choice or the reason why it stays closed.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from potluck.transforms.rules import chances
+from potluck.transforms.rules.geometry import Move
+from potluck.transforms.views.view import View
+
+# Makes the container's draws, and gives the steps that are to run, in order.
+Choice = Callable[[], Iterable[Any]]
+
+_NOT_PLAIN = "its steps or their probabilities are not a plain list"
+
+
+class Mixed(str):
+    """The reason why a container is not one move. Its steps still get kernels, one by one."""
+
+    choice: Choice
+
+    def __new__(cls, choice: Choice) -> "Mixed":
+        reason = super().__new__(cls, "some of its steps have no kernel")
+        reason.choice = choice
+        return reason
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        """Only the words go from a worker to the loader's process."""
+        return str, (str(self),)
+
+
+def _has_plain_steps(step: Any) -> bool:
+    if hasattr(type(step), "transforms"):
+        return False
+    steps = getattr(step, "transforms", None)
+    return type(steps) in (list, tuple, torch.nn.ModuleList) and bool(steps)
+
+
+def random_apply(step: Any) -> Choice | str:
+    if not _has_plain_steps(step):
+        return _NOT_PLAIN
+    if not chances.is_probability(p := step.p):
+        return chances.OTHER_PROBABILITY
+    happens = chances.below if chances.is_v2(step) else chances.at_most
+    return lambda: step.transforms if happens(p) else ()
+
+
+def random_choice(step: Any) -> Choice | str:
+    if not (_has_plain_steps(step) and (step.p is None or chances.are_numbers(step.p))):
+        return _NOT_PLAIN
+    if chances.is_v2(step):
+        return lambda: [step.transforms[int(torch.multinomial(torch.tensor(step.p), 1))]]
+    return lambda: chances.python_random(step).choices(step.transforms, weights=step.p)
+
+
+def random_order(step: Any) -> Choice | str:
+    if not _has_plain_steps(step):
+        return _NOT_PLAIN
+
+    def choice() -> Iterable[Any]:
+        if chances.is_v2(step):
+            order = torch.randperm(len(step.transforms)).tolist()
+        else:
+            chances.python_random(step).shuffle(order := list(range(len(step.transforms))))
+        return (step.transforms[number] for number in order)
+
+    return choice
+
+
+def one_move(choice: Choice, moves: Mapping[int, Sequence[tuple[Any, Move]]]) -> Move:
+    """`moves` has, by the `id` of each step, the step and its move; for a `Compose`, each of its steps'."""
+
+    def move(view: View) -> None:
+        for chosen in choice():
+            for step, inner in moves[id(chosen)]:
+                if (refusal := inner(view)) is not None:
+                    view.leave_to(step, type(step).__name__, refusal)
+
+    return move

@@ -1,0 +1,93 @@
+"""torchvision's random draws, made from the same generator in the same order, with far fewer tensors.
+
+Every draw is still made by torch's own kernels. Each step is checked against torchvision before first use.
+"""
+
+import functools
+import math
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from potluck.transforms.kernels import Box
+
+_ATTEMPTS = 10
+_EXP_ERROR = 2e-6  # Of torch's `exp`, with a wide margin. It is asked only where its last bits could matter.
+_NARROW = 1 << 24  # For a range below this, torch takes the remainder of one 32-bit number.
+
+
+class _Cells(threading.local):
+    """Tiny tensors to draw into, and views that read them without a call to torch."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self.real = torch.zeros(1, dtype=torch.float32, device="cpu")
+            self.whole = torch.zeros(1, dtype=torch.int64, device="cpu")
+            self.pair = torch.zeros(2, dtype=torch.int64, device="cpu")
+        self.reals, self.wholes = self.real.numpy().data, self.whole.numpy().data
+        self.pairs = self.pair.numpy().data
+
+
+_cells = _Cells()
+
+
+@functools.lru_cache(maxsize=64)
+def _as_float32(number: float) -> float:
+    return torch.tensor(number, dtype=torch.float32).item()
+
+
+@functools.lru_cache(maxsize=64)
+def logarithms(low: float, high: float) -> list[float]:
+    return torch.tensor([low, high], dtype=torch.float32).log().tolist()
+
+
+def happens(probability: float) -> bool:
+    cells = _cells
+    cells.real.uniform_()
+    return bool(cells.reals[0] < _as_float32(probability))
+
+
+def between(low: float, high: float) -> float:
+    cells = _cells
+    cells.real.uniform_(low, high)
+    return cells.reals[0]
+
+
+def up_to(most: int) -> int:
+    cells = _cells
+    cells.whole.random_(0, most + 1)
+    return cells.wholes[0]
+
+
+def two_up_to(first: int, second: int) -> tuple[int, int]:
+    """Two calls of `up_to` in one. A remainder by a multiple of n keeps the remainder by n."""
+    if (both := (first + 1) * (second + 1)) >= _NARROW:
+        return up_to(first), up_to(second)
+    cells = _cells
+    cells.pair.random_(0, both)
+    return cells.pairs[0] % (first + 1), cells.pairs[1] % (second + 1)
+
+
+def _sides(area: float, ratio: float) -> tuple[int, int]:
+    return round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+
+
+def resized_crop_box(
+    height: int, width: int, scale: Sequence[float], ratio: Sequence[float], log_ratio: Sequence[float]
+) -> Box:
+    """A random share of the area at a random aspect ratio; failing that, the centre at an allowed ratio."""
+    cell, drawn = _cells.real, _cells.reals
+    for _ in range(_ATTEMPTS):
+        cell.uniform_(scale[0], scale[1])
+        area = height * width * drawn[0]
+        cell.uniform_(log_ratio[0], log_ratio[1])
+        across, down = _sides(area, math.exp(drawn[0]) * (1 - _EXP_ERROR))
+        if (across, down) != _sides(area, math.exp(drawn[0]) * (1 + _EXP_ERROR)):
+            cell.exp_()
+            across, down = _sides(area, drawn[0])
+        if 0 < across <= width and 0 < down <= height:
+            return *two_up_to(height - down, width - across), down, across
+    down = round(width / min(ratio)) if width / height < min(ratio) else height
+    across = round(height * max(ratio)) if width / height > max(ratio) else width
+    return (height - down) // 2, (width - across) // 2, down, across

@@ -1,0 +1,169 @@
+"""torchvision's crops, resizes and flips, as operations on a view.
+
+Each function reads a step's parameters as they are now, and returns the move or the reason why there is none.
+A move may still refuse an image, with a reason, but only before it has drawn any random number.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from potluck.transforms import kernels
+from potluck.transforms.rules import draws
+from potluck.transforms.views.padding import Fill, read_border, read_fill, read_padding
+from potluck.transforms.views.view import View
+
+Move = Callable[[View], str | None]
+
+_FILTERS: dict[object, int] = {"bilinear": kernels.BILINEAR, "bicubic": kernels.BICUBIC}
+LONGEST = 1 << 20  # The kernel's limit on a side.
+_OTHER_FILTER = "only bilinear and bicubic with antialiasing have kernels"
+OTHER_PADDING = "its padding has no kernel"
+UNSUITED = "its size or fill doesn't suit the image"
+OTHER_SIZE = "its size is not plain positive integers"
+
+
+def is_v2(step: Any) -> bool:
+    return hasattr(type(step), "make_params")
+
+
+def _filter(step: Any) -> int | None:
+    mode = step.interpolation
+    if step.antialias is False:  # The library warns about it.
+        return None
+    if type(mode) is str:
+        return _FILTERS.get(mode) if is_v2(step) else None
+    if type(mode) is int:
+        return mode if mode in _FILTERS.values() else None
+    return _FILTERS.get(mode._value_) if type(mode).__name__ == "InterpolationMode" else None
+
+
+def _is_length(side: object) -> bool:
+    return type(side) is int and side > 0
+
+
+def is_size(size: Any) -> bool:
+    return type(size) in (list, tuple) and len(size) == 2 and _is_length(size[0]) and _is_length(size[1])
+
+
+def is_range(bounds: Any) -> bool:
+    if type(bounds) not in (list, tuple) or len(bounds) != 2:
+        return False
+    low, high = bounds
+    return type(low) in (int, float) and type(high) in (int, float) and bool(0 <= low <= high < 1e6)
+
+
+def resize(step: Any) -> Move | str:
+    size, limit, resample = step.size, step.max_size, _filter(step)
+    if resample is None:
+        return _OTHER_FILTER
+    if is_size(size) and limit is None:
+        height, width = size
+        return lambda view: view.resize(height, width, resample)
+    side = size[0] if type(size) in (list, tuple) and len(size) == 1 else size
+    if not _is_length(side) or not (limit is None or (type(limit) is int and limit > side)):
+        return OTHER_SIZE
+
+    def move(view: View) -> str | None:
+        short, long = side, int(side * max(view.height, view.width) / min(view.height, view.width))
+        if limit is not None and long > limit:
+            short, long = int(limit * short / long), limit
+        if not short:
+            return OTHER_SIZE
+        height, width = (long, short) if view.width <= view.height else (short, long)
+        view.resize(height, width, resample)
+        return None
+
+    return move
+
+
+def random_resized_crop(step: Any) -> Move | str:
+    resample = _filter(step)
+    if resample is None:
+        return _OTHER_FILTER
+    if not is_size(step.size):
+        return OTHER_SIZE
+    if not (is_range(step.scale) and is_range(step.ratio) and step.ratio[0] > 1e-6):
+        return "its scale or ratio is not a plain range"
+    (height, width), scale, ratio = step.size, tuple(step.scale), tuple(step.ratio)
+    log_ratio = step._log_ratio.tolist() if is_v2(step) else draws.logarithms(*ratio)
+
+    def move(view: View) -> None:
+        view.crop(*draws.resized_crop_box(view.height, view.width, scale, ratio, log_ratio))
+        view.resize(height, width, resample)
+
+    return move
+
+
+def center_crop(step: Any) -> Move | str:
+    if not is_size(step.size):
+        return OTHER_SIZE
+    height, width = step.size
+    return lambda view: crop_centre(view, height, width, (0,))
+
+
+def crop_centre(view: View, height: int, width: int, fill: Fill) -> None:
+    if height > view.height or width > view.width:
+        down, across = max(0, height - view.height), max(0, width - view.width)
+        view.pad((across // 2, down // 2, (across + 1) // 2, (down + 1) // 2), fill)
+        if (view.height, view.width) == (height, width):
+            return
+    view.crop(round((view.height - height) / 2), round((view.width - width) / 2), height, width)
+
+
+def pad(step: Any) -> Move | str:
+    border, fill = read_border(step.padding, parsed=False), read_fill(step, is_v2(step))
+    if border is None or fill is None:
+        return OTHER_PADDING
+    (left, top, right, bottom), levels = border, 0 if isinstance(fill, str) else len(fill)
+
+    def move(view: View) -> str | None:
+        if max(top + view.height + bottom, left + view.width + right) > LONGEST or levels > view.channels:
+            return UNSUITED
+        view.pad(border, fill)
+        return None
+
+    return move
+
+
+def random_crop(step: Any) -> Move | str:
+    if not is_size(step.size):
+        return OTHER_SIZE
+    (height, width), v2 = step.size, is_v2(step)
+    if (padding := read_padding(step, v2)) is None:
+        return OTHER_PADDING
+    levels = 0 if isinstance(padding.fill, str) else len(padding.fill)
+
+    def move(view: View) -> str | None:
+        border = padding.border_for((view.height, view.width), height, width)
+        left, top, right, bottom = border or (0, 0, 0, 0)
+        below, beside = top + view.height + bottom - height, left + view.width + right - width
+        if not (0 <= below <= LONGEST - height and 0 <= beside <= LONGEST - width) or levels > view.channels:
+            return UNSUITED
+        if border and not v2:  # v1 pads before it draws, which shows when the file is bad.
+            view.touch()
+        # v1 draws for both axes even if one has no room, and v2 doesn't.
+        if (below and beside) if v2 else (below or beside):
+            down, across = draws.two_up_to(below, beside)
+        else:
+            down, across = below and draws.up_to(below), beside and draws.up_to(beside)
+        if border:
+            view.pad(border, padding.fill)
+        if below or beside or not v2:
+            view.crop(down, across, height, width)
+        return None
+
+    return move
+
+
+def _flip(probability: Any, horizontally: bool) -> Move | str:
+    if type(probability) not in (int, float) or not 0 <= probability <= 1:
+        return "its probability is not a plain number from 0 to 1"
+    return lambda view: view.flip(horizontally) if draws.happens(probability) else None
+
+
+def horizontal_flip(step: Any) -> Move | str:
+    return _flip(step.p, horizontally=True)
+
+
+def vertical_flip(step: Any) -> Move | str:
+    return _flip(step.p, horizontally=False)

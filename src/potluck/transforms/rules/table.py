@@ -1,0 +1,181 @@
+"""The table of known steps."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from potluck.transforms.rules import augment_policies, blur, colour, containers, erasing, geometry, timm
+from potluck.transforms.views import lookup_table
+
+V1, V2, TIMM = "torchvision.transforms", "torchvision.transforms.v2", timm.MODULE
+
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StepRule:
+    """A step has `move`, `choose` or `erase`; or else `parameters` and a place among the levels."""
+
+    name: str
+    modules: tuple[str, ...] = (V1, V2)
+    examples: list[Arguments] = field(default_factory=lambda: [{}])  # Checked against the library before use.
+    move: Callable[[Any], geometry.Move | str] | None = None
+    parameters: Callable[[Any], Hashable | None] = lookup_table.no_parameters
+    makes_tensor: bool = False
+    sketched: bool = False  # Whether v2's step also has a kernel for a tensor of bytes.
+    may_refuse: bool = False  # Whether it may turn such a tensor down, which it can't inside a container.
+    choose: Callable[[Any], containers.Choice | str] | None = None
+    erase: Callable[[Any], erasing.Erasure | str] | None = None
+    # Moves that a few draws might miss, each with the library's code for it. They are checked as well.
+    parts: Callable[[Any], Iterable[augment_policies.Part]] | None = None
+
+    @property
+    def changes_levels(self) -> bool:
+        return not (self.move or self.choose or self.erase or self.makes_tensor)
+
+
+_FLIPS: list[Arguments] = [{"p": 0.0}, {"p": 0.5}, {"p": 1.0}]
+_SOMETIMES: list[Arguments] = [{"p": 0.5}, {"p": 1.0}]
+_FILLS: list[Arguments] = [{"fill": None}, {"fill": [9, 80, 200]}] * 2
+_CROPS_OR_PADS: list[Arguments] = [
+    {"size": 18},
+    {"size": (40, 20), "fill": [9, 8, 7]},
+    {"size": (34, 50), "padding_mode": "reflect"},
+]
+_FLOAT: Arguments = {"dtype": torch.float32}
+
+ROWS = [
+    StepRule(
+        "RandomResizedCrop",
+        examples=[
+            {"size": 16},
+            {"size": (40, 9), "interpolation": 3, "scale": (0.9, 1.1)},
+            {"size": 8, "scale": (2, 3), "ratio": (0.5, 0.7)},
+        ],
+        move=geometry.random_resized_crop,
+        sketched=True,
+    ),
+    StepRule(
+        "Resize",
+        examples=[{"size": 17}, {"size": 20, "max_size": 23}, {"size": (9, 50), "interpolation": 3}],
+        move=geometry.resize,
+        sketched=True,
+        may_refuse=True,
+    ),
+    StepRule(
+        "CenterCrop",
+        examples=[{"size": 18}, {"size": (20, 7)}, {"size": 32}],
+        move=geometry.center_crop,
+        sketched=True,
+        may_refuse=True,
+    ),
+    StepRule(
+        "RandomCrop",
+        examples=[
+            {"size": 18},
+            {"size": (29, 7)},
+            {"size": 38, "padding": (1, 2, 3, 4), "pad_if_needed": True, "fill": (9, 8, 7)},
+            {"size": 33, "padding": (1, 2, 3, 4), "padding_mode": "reflect"},
+        ],
+        move=geometry.random_crop,
+        sketched=True,
+        may_refuse=True,
+    ),
+    StepRule(
+        "Pad",
+        examples=[
+            {"padding": (1, 2, 3, 4), "fill": (9, 8, 7)},
+            {"padding": (1, 2), "padding_mode": "symmetric"},
+        ],
+        move=geometry.pad,
+    ),
+    StepRule("RandomHorizontalFlip", examples=_FLIPS, move=geometry.horizontal_flip, sketched=True),
+    StepRule("RandomVerticalFlip", examples=_FLIPS, move=geometry.vertical_flip, sketched=True),
+    StepRule(
+        "ColorJitter",
+        examples=[
+            {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4},
+            {"brightness": (1.1, 1.9), "contrast": (0.1, 0.9)},
+            {"contrast": (1.1, 1.9), "saturation": (1.5, 3)},
+            {"saturation": (0.1, 0.9)},
+            {"hue": (0.1, 0.5)},
+            {"hue": (-0.5, -0.1)},
+            {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1},
+        ],
+        move=colour.color_jitter,
+        sketched=True,
+    ),
+    StepRule("RandomGrayscale", examples=_SOMETIMES, move=colour.random_grayscale, sketched=True),
+    StepRule(
+        "RandomSolarize",
+        examples=[{"threshold": 128}, {"threshold": 77.5, "p": 1.0}],
+        move=colour.random_solarize,
+        sketched=True,
+    ),
+    StepRule(
+        "RandomPosterize",
+        examples=[{"bits": 2}, {"bits": 5, "p": 1.0}],
+        move=colour.random_posterize,
+        sketched=True,
+    ),
+    StepRule("RandomInvert", examples=_SOMETIMES, move=colour.random_invert, sketched=True),
+    StepRule("RandomAutocontrast", examples=_SOMETIMES, move=colour.random_autocontrast),
+    StepRule("RandomEqualize", examples=_SOMETIMES, move=colour.random_equalize),
+    StepRule(
+        "RandomAdjustSharpness",
+        examples=[{"sharpness_factor": 0.3}, {"sharpness_factor": 1.7, "p": 1.0}],
+        move=colour.random_adjust_sharpness,
+    ),
+    StepRule(
+        "GaussianBlur",
+        examples=[{"kernel_size": 23}, {"kernel_size": (3, 7), "sigma": 1.2}],
+        move=blur.gaussian_blur,
+    ),
+    StepRule(
+        "RandAugment", examples=_FILLS, move=augment_policies.rand_augment, parts=augment_policies.parts
+    ),
+    StepRule(
+        "TrivialAugmentWide",
+        examples=_FILLS,
+        move=augment_policies.trivial_augment,
+        parts=augment_policies.parts,
+    ),
+    StepRule(
+        "AutoAugment", examples=_FILLS, move=augment_policies.auto_augment, parts=augment_policies.parts
+    ),
+    StepRule("RandomApply", examples=[{"p": 0.5}], choose=containers.random_apply),
+    StepRule("RandomChoice", examples=[{}, {"p": [0.2, 0.3, 1.5]}], choose=containers.random_choice),
+    StepRule("RandomOrder", choose=containers.random_order),
+    StepRule("RandomErasing", examples=[{"p": 1.0}, {"value": "random"}], erase=erasing.random_erasing),
+    StepRule(
+        "RandomResizedCropAndInterpolation",
+        (TIMM,),
+        examples=[{"size": 16}, {"size": (40, 9), "interpolation": "random"}],
+        move=timm.random_resized_crop,
+    ),
+    StepRule(
+        "ResizeKeepRatio",
+        (TIMM,),
+        examples=[
+            {"size": (16, 12)},
+            {"size": 20, "longest": 1, "interpolation": "bicubic"},
+            {"size": 40, "interpolation": "random", "random_scale_prob": 1, "random_aspect_prob": 1},
+        ],
+        move=timm.resize_keep_ratio,
+    ),
+    StepRule("CenterCropOrPad", (TIMM,), examples=_CROPS_OR_PADS, move=timm.center_crop_or_pad),
+    StepRule("RandomCropOrPad", (TIMM,), examples=_CROPS_OR_PADS, move=timm.random_crop_or_pad),
+    StepRule("MaybeToTensor", (TIMM,), makes_tensor=True),
+    StepRule("MaybePILToTensor", (TIMM,), makes_tensor=True),
+    StepRule("ToTensor", makes_tensor=True),
+    StepRule("PILToTensor", makes_tensor=True),
+    StepRule("ToImage", (V2,), makes_tensor=True),
+    StepRule("ToPureTensor", (V2,)),
+    StepRule("ConvertImageDtype", examples=[_FLOAT], parameters=lookup_table.dtype_parameters),
+    StepRule("ToDtype", (V2,), examples=[_FLOAT | {"scale": True}], parameters=lookup_table.dtype_parameters),
+    StepRule(
+        "Normalize", examples=[{"mean": [0.45], "std": [0.22]}], parameters=lookup_table.normalize_parameters
+    ),
+]

@@ -1,0 +1,112 @@
+"""timm's crops and resizes, as operations on a view. See `geometry` for what a move is.
+
+timm is never imported: its steps are here if it is in use. Their own code makes the draws.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from PIL import Image
+
+from potluck.context.originals import LIBRARIES, Bypassed
+from potluck.transforms import kernels
+from potluck.transforms.rules import chances, geometry
+from potluck.transforms.rules.geometry import Move, is_range, is_size
+from potluck.transforms.views.padding import Fill, read_fill
+from potluck.transforms.views.view import View
+
+MODULE = "timm.data.transforms"
+
+_FILTERS = {"bilinear": kernels.BILINEAR, "bicubic": kernels.BICUBIC}
+_OTHER_FILTER = "only bilinear and bicubic have kernels"
+_BYPASSED = Bypassed({(MODULE, None): ("center_crop_or_pad", "crop_or_pad")}, LIBRARIES | {"timm"})
+
+
+def _filter(mode: Any) -> int | None:
+    return _FILTERS.get(mode._value_) if type(mode).__name__ == "InterpolationMode" else None
+
+
+def _filter_choice(step: Any) -> Callable[[], int] | None:
+    """It draws if the step has a list of filters."""
+    several = type(step.interpolation) in (list, tuple)
+    modes = step.interpolation if several else [step.interpolation]
+    filters = [number for mode in modes if (number := _filter(mode))]
+    if not filters or len(filters) < len(modes):
+        return None
+    return lambda: chances.python_random(step).choice(filters) if several else filters[0]
+
+
+def _outline(view: View) -> Image.Image:
+    """For a step's own draws, which ask only for the size and the mode."""
+    outline = Image.Image()
+    outline._mode, outline._size = view.mode, (view.width, view.height)
+    return outline
+
+
+def random_resized_crop(step: Any) -> Move | str:
+    if (resample := _filter_choice(step)) is None:
+        return _OTHER_FILTER
+    size, scale, ratio = step.size, step.scale, step.ratio
+    if not is_size(size):
+        return geometry.OTHER_SIZE
+    if not (is_range(scale) and is_range(ratio) and ratio[0] > 1e-6):
+        return "its scale or ratio is not a plain range"
+
+    def move(view: View) -> None:
+        box, chosen = step.get_params(_outline(view), scale, ratio), resample()
+        view.crop(*box)
+        view.resize(size[0], size[1], chosen)
+
+    return move
+
+
+def resize_keep_ratio(step: Any) -> Move | str:
+    if (resample := _filter_choice(step)) is None:
+        return _OTHER_FILTER
+    if not is_size(step.size):
+        return geometry.OTHER_SIZE
+    scaling = (step.random_scale_prob, step.random_scale_range, step.random_scale_area)
+    stretching = (step.random_aspect_prob, step.random_aspect_range)
+    shares = all(map(chances.is_probability, (step.longest, scaling[0], stretching[0])))
+    if not (shares and is_range(scaling[1]) and is_range(stretching[1]) and type(scaling[2]) is bool):
+        return "its parameters are not plain numbers in range"
+
+    def move(view: View) -> None:
+        height, width = step.get_params(_outline(view), step.size, step.longest, *scaling, *stretching)
+        view.resize(height, width, resample())
+
+    return move
+
+
+def _crop_or_pad(step: Any, carry_out: Callable[[View, int, int, Fill], None]) -> Move | str:
+    if not _BYPASSED.intact():
+        return "timm's crops have been patched"
+    if not is_size(step.size) or max(step.size) > geometry.LONGEST:
+        return geometry.OTHER_SIZE
+    if (fill := read_fill(step, v2=False)) is None:
+        return geometry.OTHER_PADDING
+    (height, width), levels = step.size, 0 if isinstance(fill, str) else len(fill)
+
+    def move(view: View) -> str | None:
+        if levels > view.channels:
+            return geometry.UNSUITED
+        carry_out(view, height, width, fill)
+        return None
+
+    return move
+
+
+def center_crop_or_pad(step: Any) -> Move | str:
+    return _crop_or_pad(step, geometry.crop_centre)
+
+
+def random_crop_or_pad(step: Any) -> Move | str:
+    def carry_out(view: View, height: int, width: int, fill: Fill) -> None:
+        top, left = step.get_params(_outline(view), (height, width))
+        beyond = (-left, -top, left + width - view.width, top + height - view.height)
+        if max(beyond) > 0:
+            before, above, after, below = (max(side, 0) for side in beyond)
+            view.pad((before, above, after, below), fill)
+        view.crop(max(top, 0), max(left, 0), height, width)
+
+    return _crop_or_pad(step, carry_out)

@@ -1,0 +1,1 @@
+"""Images and tensors with operations yet to be carried out."""

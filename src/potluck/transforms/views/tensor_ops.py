@@ -1,0 +1,131 @@
+"""Moves of a tensor of bytes, as in v2's recipes that start with `ToImage`.
+
+A move only needs sizes to make its draws, so what it does is noted down. If the kernel can give the same
+pixels and strides, the notes go to a view, whose resize then rounds as torch's does. If not, the library runs
+them.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from PIL import Image
+
+from potluck.context.originals import Bypassed
+from potluck.transforms import kernels
+from potluck.transforms.kernels import Shape
+from potluck.transforms.views.view import View
+
+_FUNCTIONAL = "torchvision.transforms.v2.functional"
+_FILTERS = {kernels.BILINEAR: "bilinear", kernels.BICUBIC: "bicubic"}
+_KERNELS = ("resize", "crop", "center_crop", "resized_crop", "horizontal_flip", "vertical_flip")
+_COLOUR = (
+    "_blend",
+    "_rgb_to_grayscale_image",
+    "_rgb_to_hsv",
+    "_hsv_to_rgb",
+    "invert_image",
+    "to_dtype_image",
+)
+_BYPASSED = Bypassed(
+    {
+        (f"{_FUNCTIONAL}._geometry", None): ("interpolate", *(f"{name}_image" for name in _KERNELS)),
+        (f"{_FUNCTIONAL}._color", None): _COLOUR,
+    }
+)
+
+
+def suits(step: Any) -> bool:
+    """Of a move of v2. On a tensor, unlike an image, `antialias=None` means none."""
+    unpadded = getattr(step, "padding", None) is None and not getattr(step, "pad_if_needed", False)
+    return unpadded and getattr(step, "antialias", True) is True and _BYPASSED.intact()
+
+
+def holds_pixels(value: Any) -> bool:
+    """Whether it is laid out as `decode_image` and `pil_to_tensor` lay out an RGB image."""
+    plain = type(value) is torch.Tensor or type(value) is sys.modules["torchvision.tv_tensors"].Image
+    if not (plain and value.dtype is torch.uint8 and value.is_cpu and value.layout is torch.strided):
+        return False
+    if value.is_nested or value.ndim != 3 or value.is_neg() or vars(value):
+        return False
+    channels, height, width = value.shape
+    packed = channels == 3 and value.stride() == (1, 3 * width, 3)
+    return packed and min(height, width) > 1 and kernels.can_resize(height, width, height, width)
+
+
+def maker_of(tensor: torch.Tensor) -> Any:
+    """The function that would make such a tensor of an image."""
+    functional = sys.modules[_FUNCTIONAL]
+    return functional.pil_to_tensor if type(tensor) is torch.Tensor else functional.to_image
+
+
+class NeedsPadding(Exception):
+    pass
+
+
+class TensorOps:
+    """Takes a view's place for moves that `suits` allows."""
+
+    channels, has_transparency = 3, False
+
+    def __init__(self, height: int, width: int, layout: str) -> None:
+        self.height, self.width, self.layout = height, width, layout
+        self._has_gaps = False  # Between its rows.
+        self.fits = True  # Whether the kernel matches every operation.
+        self.is_copy = False  # Whether the library's result would be a new, dense tensor.
+        self.calls: list[Callable[[Any], Any]] = []  # The library's.
+        self._moves: list[Callable[[View], None]] = []
+
+    def draw_on(self, view: View) -> None:
+        for move in self._moves:
+            move(view)
+
+    def crop(self, top: int, left: int, height: int, width: int) -> None:
+        inside = 0 <= top <= self.height - height and 0 <= left <= self.width - width
+        self.fits &= inside and height * width <= (Image.MAX_IMAGE_PIXELS or height * width)
+        self.is_copy, self._has_gaps = False, self._has_gaps or width < self.width
+        self._note(lambda view: view.crop(top, left, height, width), "crop", top, left, height, width)
+        self._become(height, width)
+
+    def resize(self, height: int, width: int, resample: int) -> None:
+        self.fits = self.fits and kernels.can_resize_like_torch(
+            self.height, self.width, height, width, resample
+        )
+        if (height, width) != (self.height, self.width):
+            # torch keeps the channels of a pixel together only if it finds them packed.
+            self.is_copy, self.layout = True, "planar" if self._has_gaps else self.layout
+            self._has_gaps = False
+        mode = sys.modules["torchvision.transforms"].InterpolationMode(_FILTERS[resample])
+        like_torch = resample + kernels.LIKE_TORCH
+        self._note(lambda view: view.resize(height, width, like_torch), "resize", [height, width], mode)
+        self._become(height, width)
+
+    def flip(self, horizontally: bool) -> None:
+        self.is_copy, self._has_gaps = True, False
+        self._note(
+            lambda view: view.flip(horizontally), "horizontal_flip" if horizontally else "vertical_flip"
+        )
+
+    def recolour(
+        self, kernel: Callable[[memoryview, Shape], None], function: str, *arguments: object
+    ) -> None:
+        """`kernel` does in place what the library's `function` does to a copy."""
+        self.is_copy, self._has_gaps, shape = True, False, (self.height, self.width, 3)
+        self._note(lambda view: kernel(view.carry_out(), shape), function, *arguments)
+
+    def repeat_one_plane(self) -> None:
+        """The library's result is a view whose three channels are the same memory."""
+        self.is_copy, self.layout = False, "planar"
+
+    def pad(self, *_: object) -> None:
+        """Only `CenterCrop` asks, and before it has done anything else."""
+        raise NeedsPadding
+
+    def _note(self, move: Callable[[View], None], function: str, *arguments: object) -> None:
+        self._moves.append(move)
+        self.calls.append(lambda tensor: getattr(sys.modules[_FUNCTIONAL], function)(tensor, *arguments))
+
+    def _become(self, height: int, width: int) -> None:
+        self.height, self.width = height, width
+        self.fits &= min(height, width) > 1

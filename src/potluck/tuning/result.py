@@ -1,0 +1,109 @@
+"""What `tune` returns."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from potluck.machine.sizes import format_size
+from potluck.stored.tunings import Machine, Traits
+from potluck.tuning.search.history import Trial, TrialHistory
+from potluck.tuning.trials import copies
+
+FORMAT = 1
+
+_HEADINGS = ("workers", "prefetch", "samples/s", "±", "start-up", "memory", "CPUs", "runs")
+_WIDTHS = (7, 8, 11, 6, 8, 8, 5, 4)
+
+
+@dataclass(frozen=True, repr=False)
+class Tuning:
+    """The setting that `tune` chose, and the trials behind it. It prints as a table.
+
+    Attributes:
+        best: The chosen setting's runs, as one.
+        baseline: Likewise for half of the cores with a prefetch factor of 2. None if it was never reached.
+        trials: Every run, in order.
+        complete: False if Ctrl-C or the time budget ended the search early.
+        confirmed: Whether a stored answer was confirmed, so that no full search was needed.
+    """
+
+    best: Trial
+    baseline: Trial | None
+    trials: tuple[Trial, ...]
+    search: str
+    seconds: float
+    complete: bool
+    interrupted: bool
+    confirmed: bool
+    machine: Machine
+    traits: Traits
+    notes: tuple[str, ...]
+    _original: Any = field(compare=False)
+
+    @property
+    def num_workers(self) -> int:
+        return self.best.num_workers
+
+    @property
+    def prefetch_factor(self) -> int | None:
+        return self.best.prefetch_factor
+
+    @property
+    def gain(self) -> float | None:
+        """The chosen setting's rate over the baseline's. None if the baseline has no rate."""
+        return self.best.rate / self.baseline.rate if self.baseline and self.baseline.rate else None
+
+    @property
+    def arguments(self) -> str:
+        """What to paste into the call of `DataLoader`."""
+        prefetch = f", prefetch_factor={self.prefetch_factor}" if self.num_workers else ""
+        return f"num_workers={self.num_workers}{prefetch}"
+
+    def loader(self) -> Any:
+        """A new loader of the original's class, with its dataset, sampler and options, and this setting."""
+        return copies.with_setting(self._original, self.best.setting)
+
+    def record(self) -> TrialHistory:
+        record = TrialHistory()
+        for trial in self.trials:
+            record.add(trial)
+        return record
+
+    def to_json(self) -> str:
+        head = {"num_workers": self.num_workers, "prefetch_factor": self.prefetch_factor, "gain": self.gain}
+        rest = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
+        return json.dumps({"format": FORMAT} | head | rest, default=dataclasses.asdict)
+
+    def __str__(self) -> str:
+        record = self.record()
+        rows = [row(trial, record.runs(trial.setting)) + self._marks(trial) for trial in record.summaries()]
+        gain = f", {self.gain:.2f} times the baseline" if self.gain else ""
+        verdict = f"Best: {format_rate(self.best.rate)} samples/s{gain}, with"
+        return "\n".join([heading(), *rows, "", *self.notes, "", verdict, f"    {self.arguments}"])
+
+    __repr__ = __str__
+
+    def _marks(self, trial: Trial) -> str:
+        marks = [name for name, one in (("best", self.best), ("baseline", self.baseline)) if one == trial]
+        return f"  <- {', '.join(marks)}" if marks else ""
+
+
+def format_rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def heading() -> str:
+    return _line(_HEADINGS)
+
+
+def row(trial: Trial, runs: int) -> str:
+    setting = (str(trial.num_workers), str(trial.prefetch_factor or "-"))
+    if trial.stopped:
+        return f"{_line(setting)}  stopped at {format_size(trial.peak_memory)}: short of {trial.stopped}"
+    speed = (format_rate(trial.rate), f"{trial.spread / trial.rate:.1%}", f"{trial.startup_s:.2f} s")
+    return _line((*setting, *speed, format_size(trial.peak_memory), f"{trial.cpu:.1f}", str(runs)))
+
+
+def _line(cells: tuple[str, ...]) -> str:
+    return "  ".join(cell.rjust(width) for cell, width in zip(cells, _WIDTHS, strict=False))

@@ -1,0 +1,136 @@
+"""The trials so far, and what follows from them."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from potluck.stored.tunings import Setting
+
+TIE = 0.025  # Half of the 5% that a search may lose; noise gets the other half.
+
+_UNSTEADY = 0.04  # A relative spread above which the CPU used says more than the rate does.
+_CAUTION = 0.1  # In standard errors.
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of one setting. A trial that was `stopped` has no rate."""
+
+    num_workers: int
+    prefetch_factor: int | None
+    rate: float = 0.0  # Samples a second, after start-up.
+    spread: float = 0.0  # The rate's standard error.
+    startup_s: float = 0.0  # Until the first batch.
+    peak_memory: int = 0  # Bytes of private memory in all its processes, and of batches in flight.
+    cpu: float = 0.0  # Cores that loading kept busy.
+    waited: float = 1.0  # The share of the time that the trainer waited for batches.
+    stopped: str | None = None  # What was running out: "memory", "shared memory" or "open files".
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self.num_workers, self.prefetch_factor)
+
+    @property
+    def is_unsteady(self) -> bool:
+        return self.spread > _UNSTEADY * self.rate
+
+
+def setting_of(workers: int, prefetch_factor: int | None) -> Setting:
+    return Setting(workers, prefetch_factor if workers else None)
+
+
+def cost(setting: Setting) -> tuple[int, int]:
+    """For sorting, the cheapest first."""
+    return setting.workers, setting.prefetch_factor or 0
+
+
+class TrialHistory:
+    def __init__(self) -> None:
+        self.trials: list[Trial] = []
+        self.explored = False  # Whether the search has nothing left to do but repeat close calls.
+        self.confirmed = False  # Whether it ended by confirming a stored answer.
+        self._runs: dict[Setting, list[Trial]] = {}
+        self._summaries: dict[Setting, Trial] = {}
+        self._stopped: list[Setting] = []
+        self._cpu_s = 0.0  # For a sample, in the typical trial.
+
+    def add(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        runs = self._runs.setdefault(trial.setting, [])
+        runs.append(trial)
+        self._summaries[trial.setting] = _summary(runs)
+        if trial.stopped:
+            self._stopped.append(trial.setting)
+        elif trial.rate:
+            self._cpu_s = statistics.median(run.cpu / run.rate for run in self.trials if run.rate)
+
+    def runs(self, setting: Setting) -> int:
+        return len(self._runs.get(setting, ()))
+
+    def summary(self, setting: Setting) -> Trial | None:
+        """All of a setting's runs, as one."""
+        return self._summaries.get(setting)
+
+    def summaries(self) -> list[Trial]:
+        return [self._summaries[setting] for setting in sorted(self._summaries, key=cost)]
+
+    def rate(self, setting: Setting) -> float:
+        """Zero for a setting that is too large or has not run."""
+        summary = self.summary(setting)
+        return summary.rate if summary and not self.is_too_large(setting) else 0.0
+
+    def is_too_large(self, setting: Setting) -> bool:
+        """Whether it, or a setting that is larger in neither respect, was stopped."""
+        workers, prefetch = cost(setting)
+        return any(w <= workers and p <= prefetch for w, p in map(cost, self._stopped))
+
+    def usable(self) -> list[Trial]:
+        """The cheapest first."""
+        return [summary for summary in self.summaries() if self.rate(summary.setting)]
+
+    def merit(self, trial: Trial) -> float:
+        """The rate by which settings are ranked.
+
+        Batches held up behind a slow one make a short trial's rate unsteady, but not the work that was done.
+        So such a rate is moved, within its error, to what its CPU use implies, and then counted a little low.
+        """
+        if not trial.is_unsteady:
+            return trial.rate
+        implied = trial.cpu / self._cpu_s if self._cpu_s else trial.rate
+        low, high = trial.rate - 2 * trial.spread, trial.rate + 2 * trial.spread
+        return max(low, min(high, implied)) - _CAUTION * trial.spread
+
+    def fastest(self) -> Trial | None:
+        return max(self.usable(), key=self.merit, default=None)
+
+    def bar(self) -> float:
+        """The lowest merit that ties with the fastest."""
+        fastest = self.fastest()
+        return self.merit(fastest) - TIE * fastest.rate if fastest else math.inf
+
+    def best(self) -> Trial | None:
+        """The cheapest of the settings that tie or, if that one stalls, the middle one.
+
+        A short trial flatters a setting that only just copes with slow samples: its queue starts empty.
+        """
+        bar = self.bar()
+        ties = [summary for summary in self.usable() if self.merit(summary) >= bar]
+        return ties[len(ties) // 2 if ties[0].is_unsteady else 0] if ties else None
+
+
+def _summary(runs: list[Trial]) -> Trial:
+    if stopped := next((run for run in runs if run.stopped), None):
+        return stopped
+    rates = [run.rate for run in runs]
+    within = math.hypot(*(run.spread for run in runs)) / len(runs)
+    between = statistics.stdev(rates) / math.sqrt(len(runs)) if len(runs) > 1 else 0.0
+    return Trial(
+        runs[0].num_workers,
+        runs[0].prefetch_factor,
+        rate=statistics.fmean(rates),
+        spread=max(within, between),
+        startup_s=statistics.median(run.startup_s for run in runs),
+        peak_memory=max(run.peak_memory for run in runs),
+        cpu=statistics.fmean(run.cpu for run in runs),
+        waited=statistics.fmean(run.waited for run in runs),
+    )

@@ -1,0 +1,1 @@
+"""Running one trial of a loader."""

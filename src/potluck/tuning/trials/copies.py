@@ -1,0 +1,57 @@
+"""Copies of a loader with another setting.
+
+They are not built through the constructor, because a subclass's arguments can't be told from its attributes.
+"""
+
+import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, IterDataPipe
+
+from potluck.loader import DataLoader
+from potluck.loader.iterator import BaseIterator
+from potluck.stored.tunings import Setting
+
+# What torch refuses without workers, and the value that it wants then.
+_NEEDS_WORKERS = {"persistent_workers": False, "timeout": 0, "multiprocessing_context": None}
+
+
+def check(loader: object) -> None:
+    if not isinstance(loader, torch.utils.data.DataLoader):
+        raise TypeError(f"tune() needs a DataLoader, torch's or Potluck's, but got {type(loader).__name__}.")
+    if inner := [n for n, value in vars(loader).items() if isinstance(value, torch.utils.data.DataLoader)]:
+        raise ValueError(f"This {type(loader).__name__} only wraps another loader. Tune its `{inner[0]}`.")
+    if isinstance(loader.dataset, IterDataPipe) and dist.is_available() and dist.is_initialized():
+        raise ValueError(
+            "A data pipe's loader talks to the other ranks. Tune it before init_process_group()."
+        )
+
+
+def is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, IterableDataset)
+
+
+def dropped_arguments(loader: Any, setting: Setting) -> list[str]:
+    return [] if setting.workers else [name for name in _NEEDS_WORKERS if getattr(loader, name)]
+
+
+def with_setting(loader: Any, setting: Setting, **attributes: Any) -> Any:
+    """It has the original's dataset, sampler and generator, and none of its workers or totals."""
+    twin = object.__new__(type(loader))
+    vars(twin).update(vars(loader), _iterator=None)
+    if isinstance(loader, DataLoader):
+        twin._account = copy.copy(loader._account)
+        if type(loader) is DataLoader:
+            twin.cluster = None  # A number of workers can't use it.
+    if not setting.workers:
+        twin.multiprocessing_context = None
+        vars(twin).update(persistent_workers=False, timeout=0)
+    twin.num_workers, twin.prefetch_factor = setting.workers, setting.prefetch_factor
+    vars(twin).update(attributes)
+    # Ultralytics' and timm's subclasses keep one iterator for all epochs, which must not be shared.
+    for name, value in list(vars(twin).items()):
+        if isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter | BaseIterator):
+            vars(twin)[name] = twin._get_iterator()
+    return twin

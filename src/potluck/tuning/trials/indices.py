@@ -1,0 +1,71 @@
+"""A trial's indices: the loader's own, from a given place and without end."""
+
+import itertools
+import mmap
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+_MOST_REPLAYED = 10_000
+
+
+class Counter:
+    """A number that a forked process can set and its parent can read, even after killing it."""
+
+    def __init__(self) -> None:
+        self._cell = memoryview(mmap.mmap(-1, 8)).cast("q")
+
+    @property
+    def value(self) -> int:
+        return self._cell[0]
+
+    def add_one(self) -> None:
+        self._cell[0] += 1
+
+
+class TrialIndices:
+    """Stands in for the sampler or batch sampler. With a `window`, it goes round that many batches."""
+
+    def __init__(self, sampler: Any, batched: bool, skip: int, window: int | None, issued: Counter) -> None:
+        self._sampler, self._batched, self._issued = sampler, batched, issued
+        self._sizes: deque[int] = deque()
+        tasks = _without_end(sampler)
+        if window:
+            tasks, skip = itertools.cycle(itertools.islice(tasks, window)), skip % window
+        self._tasks = itertools.islice(tasks, skip, None)
+        self._ahead = list(itertools.islice(self._tasks, 1))  # Skipping is no part of the start-up.
+        self.is_empty = not self._ahead
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_sampler"), name)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        task = self._ahead.pop() if self._ahead else next(self._tasks)
+        if self._batched and not hasattr(task, "__len__"):
+            task = list(task)
+        self._sizes.append(len(task) if self._batched else 1)
+        self._issued.add_one()
+        return task
+
+    def samples_in_next_batch(self) -> int:
+        return self._sizes.popleft() if self._sizes else 1
+
+
+def _without_end(sampler: Any) -> Iterator[Any]:
+    if iter(sampler) is sampler:  # It has only one epoch in it.
+        first = list(itertools.islice(sampler, _MOST_REPLAYED))
+        yield from itertools.chain(first, sampler, itertools.cycle(first))
+        return
+    while True:
+        empty = True
+        for task in sampler:
+            empty = False
+            yield task
+        if empty:
+            return

@@ -1,0 +1,142 @@
+"""A forked process in which a loader can run with no effect on the caller's, and which leaves nothing behind.
+
+Under fork nothing needs to pickle, and whatever the dataset, the sampler or a generator does to itself ends
+with the process. Its workers are started the way that the caller's would be.
+"""
+
+import contextlib
+import gc
+import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.util
+import os
+import random
+import signal
+import stat
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from potluck.tuning.trials import processes
+
+if sys.platform != "win32":
+    import fcntl
+
+PROCESS_NAME = "potluck-trial"
+
+_EXIT_S = 2.0
+
+
+class Isolated:
+    """Runs `body(link)` in a process group of its own, which Ctrl-C does not reach."""
+
+    def __init__(self, body: Callable[[Connection], None]) -> None:
+        if multiprocessing.current_process().daemon:
+            raise RuntimeError("tune() starts processes, which a daemonic process such as a worker may not.")
+        self._scratch = tempfile.TemporaryDirectory(prefix="potluck-trial-", ignore_cleanup_errors=True)
+        self._start_method = multiprocessing.get_start_method(allow_none=True)
+        self._random_state = random.getstate()
+        self.link, link = multiprocessing.Pipe()
+        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        context = multiprocessing.get_context("fork")
+        self.process = context.Process(target=self._main, args=(body, link, lifeline), name=PROCESS_NAME)
+        with link, lifeline, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
+            self.process.start()
+        self.pid: int = self.process.pid or 0
+        with contextlib.suppress(OSError):  # Both sides do it, so that neither has to wait for the other.
+            os.setpgid(self.pid, self.pid)
+
+    def close(self) -> None:
+        """Returns once its memory is free."""
+        try:
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, signal.SIGCONT)
+                self._lifeline.send_bytes(b"end")
+            self.process.join(_EXIT_S)
+        finally:
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._lifeline.close()
+            self.link.close()
+            self._scratch.cleanup()
+        self.process.join(_EXIT_S)
+
+    def _main(self, body: Callable[[Connection], None], link: Connection, lifeline: Connection) -> None:
+        os.setpgid(0, 0)
+        gc.freeze()  # The caller's garbage is not ours to finalize: an old iterator would stop its workers.
+        self.link.close()
+        self._lifeline.close()
+        ender = threading.Thread(target=_end_with, args=(lifeline,), name="potluck-ender", daemon=True)
+        ender.start()
+        try:
+            self._settle_in()
+            body(link)
+        finally:
+            while True:
+                with contextlib.suppress(BaseException):  # torch raises here when its workers are killed.
+                    ender.join()
+
+    def _settle_in(self) -> None:
+        for number in signal.valid_signals():  # The caller's handlers might save a checkpoint.
+            if callable(signal.getsignal(number)) and number != signal.SIGCHLD:
+                signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Sent to a frozen group whose parent dies.
+        random.setstate(self._random_state)  # Python reseeds it at a fork.
+        _reopen_files()
+        # The threads of these libraries did not survive the fork, and waiting for them would never end.
+        torch.set_num_threads(1)
+        if set_opencv_threads := getattr(sys.modules.get("cv2"), "setNumThreads", None):
+            set_opencv_threads(0)
+        multiprocessing.set_start_method(self._start_method, force=True)
+        inherited: Any = multiprocessing.forkserver._forkserver
+        inherited._forkserver_pid = None  # Only the caller can wait for its fork server.
+        this_process: Any = multiprocessing.current_process()
+        this_process._config["tempdir"] = self._scratch.name  # For the sockets that torch's workers leave.
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+
+
+def _reopen_files() -> None:
+    """An inherited file shares its position with the caller's."""
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+            if fd > 2 and stat.S_ISREG(os.fstat(fd).st_mode) and flags & os.O_ACCMODE == os.O_RDONLY:
+                own = os.open(f"/proc/self/fd/{fd}", flags & ~os.O_NOFOLLOW)
+                os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, fd, os.get_inheritable(fd))
+                os.close(own)
+
+
+def _end_with(lifeline: Connection) -> None:
+    """When told to, or when the caller dies. Workers are killed, since each could be seconds from done."""
+    try:
+        lifeline.poll(None)
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        # Unlinks named semaphores. It comes first, as it writes to a tracker that may be a descendant.
+        with contextlib.suppress(Exception):
+            multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]
+        _kill_workers()
+    finally:
+        os.killpg(0, signal.SIGKILL)
+
+
+def _kill_workers() -> None:
+    """They are reaped here, because a container's first process may never do it."""
+    workers = []
+    for pid in processes.all_descendants(os.getpid()):
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid) == os.getpid():
+                os.kill(pid, signal.SIGKILL)
+                workers.append(pid)
+    for pid in workers:
+        with contextlib.suppress(OSError):
+            os.waitpid(pid, 0)

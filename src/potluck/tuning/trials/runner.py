@@ -1,0 +1,132 @@
+"""The outside of a trial: starting it, guarding its memory, serving its batches to the trainer, ending it."""
+
+import contextlib
+import functools
+import math
+import shutil
+import signal
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from potluck.loader import DataLoader
+from potluck.machine.memory import available_memory
+from potluck.stored.tunings import Setting
+from potluck.tuning.search.history import Trial
+from potluck.tuning.trials import copies, measure
+from potluck.tuning.trials.indices import Counter
+from potluck.tuning.trials.isolation import Isolated
+from potluck.tuning.trials.measure import Empty, TrialFailure, TrialPlan, TrialReading
+from potluck.tuning.trials.memory_guard import NEAR, MemoryGuard
+from potluck.tuning.trials.trainer import Trainer
+
+_POLL_S = 0.02
+# Words of torch's and the system's errors that mean a setting is too large, not a broken dataset.
+_SHORTAGES = {
+    "shared memory": ("shared memory", "Bus error", "unable to write to file </torch_"),
+    "memory": ("MemoryError", "Cannot allocate memory", "can't allocate memory", "by signal: Killed"),
+    "open files": ("Too many open files", "received 0 items of ancdata"),
+}
+
+
+class TrialError(RuntimeError):
+    """The loader failed. The cause holds the traceback from the trial's process."""
+
+
+class TrialTraceback(Exception):
+    pass
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+@dataclass
+class Run:
+    trial: Trial
+    reading: TrialReading = field(default_factory=TrialReading)
+    issued: int = 0  # Batches that it began to load.
+    growth: float = 0.0  # Of its memory towards the end, in bytes a second.
+
+
+class Runner:
+    def __init__(self, loader: Any, trainer: Trainer, cap: int | None) -> None:
+        self._loader, self._trainer, self._cap = loader, trainer, cap
+        self.batch_bytes = 0
+
+    def run(self, plan: TrialPlan, deadline: float = math.inf) -> Run:
+        workers, prefetch = plan.setting.workers, plan.setting.prefetch_factor
+        in_flight = workers * (prefetch or 0) * self.batch_bytes
+        if shortage := self._foreseen_shortage(in_flight):
+            return Run(Trial(workers, prefetch, peak_memory=in_flight, stopped=shortage))
+        issued = Counter()
+        with (
+            contextlib.closing(Isolated(functools.partial(measure.run, self._loader, plan, issued))) as child,
+            contextlib.closing(MemoryGuard(child.pid, self._cap, in_flight)) as guard,
+        ):
+            answer = self._serve(child, guard, plan.setting, deadline)
+            guard.check_finally()
+        if guard.tripped or not isinstance(answer, TrialReading):
+            stopped = "memory" if guard.tripped else self._shortage_behind(answer, plan.setting)
+            return Run(Trial(workers, prefetch, peak_memory=guard.peak, stopped=stopped), issued=issued.value)
+        figures = (answer.rate, answer.spread, answer.startup_s, guard.peak, answer.cpu, answer.waited)
+        return Run(Trial(workers, prefetch, *figures), answer, issued.value, guard.growth(plan.seconds))
+
+    def _foreseen_shortage(self, in_flight: int) -> str | None:
+        """A trial keeps its queue empty, but a trainer that pauses lets it fill."""
+        if in_flight >= NEAR * min(self._cap or math.inf, available_memory()):
+            return "memory"
+        if not isinstance(self._loader, DataLoader):
+            with contextlib.suppress(OSError):
+                if in_flight > NEAR * shutil.disk_usage("/dev/shm").free:
+                    return "shared memory"
+        return None
+
+    def _serve(self, child: Isolated, guard: MemoryGuard, setting: Setting, deadline: float) -> object:
+        while not guard.tripped:
+            if time.monotonic() >= deadline:
+                raise OutOfTimeError
+            if not child.link.poll(_POLL_S):
+                if child.process.is_alive() or child.link.poll():
+                    continue
+                return _death_of(child)
+            try:
+                if (answer := child.link.recv()) is not None:
+                    return answer
+            except (EOFError, ConnectionError):
+                return _death_of(child)
+            self._trainer.consume(in_background=setting.workers > 0)
+            with contextlib.suppress(ConnectionError):
+                child.link.send(None)
+        return None
+
+    def _shortage_behind(self, answer: object, setting: Setting) -> str:
+        """Raises for any other failure."""
+        if isinstance(answer, Empty):
+            raise ValueError(f"There is nothing to tune: {_why_empty(self._loader)}.")
+        assert isinstance(answer, TrialFailure)
+        for shortage, signs in _SHORTAGES.items():
+            if setting.workers and any(sign in answer.summary for sign in signs):
+                return shortage
+        message = f"With num_workers={setting.workers}, the loader failed: {answer.summary}"
+        if "re-initialize CUDA" in answer.summary:
+            message += " Trials run in forked processes, so a dataset that uses the GPU can't be tuned."
+        raise TrialError(message) from TrialTraceback("\n" + answer.traceback)
+
+
+def _death_of(child: Isolated) -> TrialFailure:
+    child.process.join(1)
+    code = child.process.exitcode or 0
+    how = f"is killed by signal: {signal.strsignal(-code)}" if code < 0 else f"exited with status {code}"
+    return TrialFailure(f"the trial's process {how}", "")
+
+
+def _why_empty(loader: Any) -> str:
+    if copies.is_stream(loader):
+        return f"the dataset is empty{', or drop_last discards all of it' if loader.drop_last else ''}"
+    with contextlib.suppress(TypeError):
+        if not len(loader.dataset):
+            return "the dataset is empty"
+        if loader.drop_last and (count := len(loader.sampler)):
+            return f"drop_last discards all {count:,} samples, as batch_size is {loader.batch_size:,}"
+    return "the sampler gives no indices"

@@ -1,0 +1,1 @@
+from tests.support.pool_fixtures import *  # noqa: F403

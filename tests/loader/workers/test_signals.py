@@ -1,0 +1,117 @@
+"""Signals that reach a whole job, or only its trainer."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+
+import pytest
+import torch
+
+import potluck
+from potluck.client import control
+from potluck.loader.workers import worker
+from tests.support.auto_loaders import family
+from tests.support.dying import Deadly, Fuse, hang
+from tests.support.loader_datasets import Made
+from tests.support.parity import describe
+from tests.support.processes import is_gone, wait_until
+
+MODES = pytest.mark.parametrize(
+    "options",
+    [{"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}, {"num_workers": "auto"}],
+    ids=["fixed", "persistent", "auto"],
+)
+
+
+@contextlib.contextmanager
+def job(train):
+    """A trainer in a process group of its own, and its standard error as a terminal would show it."""
+
+    def run():
+        os.setsid()
+        sys.stderr = sys.__stderr__
+        torch.set_num_threads(1)
+        train()
+
+    (trainer := multiprocessing.get_context("fork").Process(target=run)).start()
+    try:
+        yield trainer
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(trainer.pid, signal.SIGKILL)
+        trainer.join()
+
+
+def blown(fuse, count=1):
+    wait_until(lambda: sum(file.stat().st_size > 0 for file in fuse.folder.iterdir()) == count, "it is there")
+
+
+@MODES
+def test_a_killed_trainer_takes_even_workers_that_hold_the_interpreters_lock(options, tmp_path):
+    fuse, others = Fuse(tmp_path, [0], fault=lambda: ctypes.PyDLL(None).sleep(600)), family()
+    with job(lambda: list(potluck.DataLoader(Deadly(fuse), **options))) as trainer:
+        blown(fuse)
+        started = family() - others
+        trainer.kill()
+        assert set(fuse.victims) < started
+        wait_until(lambda: all(map(is_gone, started)), "all have gone")
+
+
+@MODES
+def test_ctrl_c_is_one_keyboard_interrupt(options, tmp_path, capfd):
+    fuse, others = Fuse(tmp_path, [3], fault=hang), family()
+    with job(lambda: list(potluck.DataLoader(Deadly(fuse), **options))) as trainer:
+        blown(fuse)
+        started = family() - others
+        os.killpg(trainer.pid, signal.SIGINT)
+        wait_until(lambda: all(map(is_gone, started)), "all have gone")
+    errors = capfd.readouterr().err
+    assert (errors.count("Traceback"), errors.count("KeyboardInterrupt"), errors.count("potluck:")) == (
+        1,
+        1,
+        0,
+    )
+
+
+def test_ctrl_c_spares_the_server_that_the_job_started_and_other_jobs(home, tmp_path):
+    fuse = Fuse(tmp_path, [3], fault=hang)
+    with job(lambda: list(potluck.DataLoader(Deadly(fuse), num_workers=1, share="exact"))) as trainer:
+        blown(fuse)
+        server = wait_until(lambda: control.status(home), "the server answers").server_pid
+        neighbour = iter(potluck.DataLoader(range(9), None, num_workers=1, share="exact"))
+        os.killpg(trainer.pid, signal.SIGINT)
+        wait_until(lambda: is_gone(trainer.pid), "the job has ended")
+    assert list(neighbour) == list(range(9))
+    assert control.status(home).server_pid == server
+
+
+def test_a_trainer_that_catches_ctrl_c_goes_on_with_the_same_batches(tmp_path):
+    def train():
+        def loader(fuse):
+            torch.manual_seed(0)
+            return potluck.DataLoader(Deadly(fuse), 2, num_workers=2)
+
+        read = [next(batches := iter(loader(fuse)))]
+        with pytest.raises(KeyboardInterrupt):
+            (tmp_path / "stepping").touch() or hang()
+        assert describe([*read, *batches]) == describe(list(loader(None)))
+
+    fuse = Fuse(tmp_path, [4], fault=hang)
+    with job(train) as trainer:
+        blown(fuse)
+        wait_until((tmp_path / "stepping").exists, "the trainer is in a step")
+        os.killpg(trainer.pid, signal.SIGINT)
+        trainer.join(60)
+        assert trainer.exitcode == 0
+
+
+def test_ctrl_c_before_a_worker_is_set_up_is_silent(monkeypatch, tmp_path, capfd):
+    main, fuse = worker.main, Fuse(tmp_path, ["start"], fault=lambda: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(worker, "main", lambda *arguments: fuse("start") or main(*arguments))
+    monkeypatch.setattr(sys, "stderr", sys.__stderr__)
+    loader = potluck.DataLoader(Made(int), None, num_workers=1)
+    assert (list(loader), loader.stats().workers_replaced) == (list(range(8)), 1)
+    assert "Traceback" not in capfd.readouterr().err

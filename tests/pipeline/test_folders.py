@@ -1,0 +1,231 @@
+"""In a plain `ImageFolder`, a JPEG that the pool knows is not even parsed."""
+
+import multiprocessing
+import pickle
+import random
+import warnings
+
+import pytest
+import torchvision
+from PIL import Image, ImageFile, JpegImagePlugin
+from torchvision import transforms as v1
+from torchvision.datasets import ImageFolder, folder
+from torchvision.transforms import v2
+
+from potluck.context.fetch import current
+from potluck.transforms import kernels
+from potluck.transforms.rules.table import V1, V2
+from tests.support.files import picture, real_data
+from tests.support.image_datasets import Files, encode, padded, rgb, write_files, write_odd_images
+from tests.support.parity import assert_same
+from tests.support.random_steps import random_chain
+from tests.support.stores import HarshStore, no_node
+
+JPEG = encode(picture(0), "JPEG", icc_profile=b"profile", comment="a comment")
+CHAIN = v1.Compose([v1.Resize((20, 24)), v1.RandomCrop(16), v1.ToTensor()])
+
+
+def first_node(steps):
+    return steps[:1]
+
+
+either_plan = pytest.mark.parametrize("choose", [no_node, first_node])
+
+
+@pytest.fixture
+def folder_of(tmp_path, settle, untimed):
+    def write(contents, chain=CHAIN):
+        (root := tmp_path / "folder" / "class").mkdir(parents=True)
+        settle(write_files(root, {name: padded(content) for name, content in contents.items()}))
+        return ImageFolder(root.parent, chain)
+
+    return write
+
+
+@pytest.fixture
+def noted(same_through, parsed):
+    def run(dataset, choose=no_node):
+        same_through(store := HarshStore(choose, withhold_decodes=True), dataset, epochs=2)
+        parsed.clear()
+        assert (same_through(store, dataset).reused, parsed) == (len(dataset), [])
+        return store
+
+    return run
+
+
+@pytest.mark.filterwarnings("ignore:Palette images")
+@either_plan
+@pytest.mark.parametrize("source", ["generated", "real"])
+def test_odd_images(same_through, folder_of, parsed, tmp_path, source, choose):
+    if source == "real":
+        paths = [path for path in real_data("odd-images").glob("*/*") if path.name != "LICENSE"]
+        plain = {"rgb_pytorch.jpg"}
+    else:
+        paths, plain = write_odd_images(tmp_path), {"colour.jpg", "progressive.jpg", "pixel.jpg"}
+    dataset = folder_of({path.name: path.read_bytes() for path in paths})
+    same_through(store := HarshStore(choose, withhold_decodes=True), dataset, 16)
+    parsed.clear()
+    assert same_through(store, dataset, 16, seed=1).reused == len(paths)
+    assert plain.isdisjoint(parsed)
+    assert {path.name for path in paths if path.suffix != ".jpg" or "cmyk" in path.name} <= set(parsed)
+
+
+@pytest.mark.filterwarnings("ignore:Palette images")
+@either_plan
+@pytest.mark.parametrize("source", ["generated", "real"])
+def test_odd_and_damaged_images_that_the_pool_does_not_know(
+    same_through, folder_of, tmp_path, source, choose
+):
+    paths = real_data("odd-images").glob("*/*") if source == "real" else write_odd_images(tmp_path)
+    contents = {path.name: path.read_bytes() for path in paths if path.name != "LICENSE"}
+    damaged = {"0-good.jpg": JPEG, "cut.jpg": JPEG[:30], "scrambled.jpg": JPEG[:-400] + JPEG[:-401:-1]}
+    dataset, store = folder_of(contents | damaged), HarshStore(choose, withhold_decodes=True)
+    assert same_through(store, dataset, errors=True).decoded > 2
+
+
+@either_plan
+def test_a_file_is_decoded_again_when_only_its_note_is_left(same_through, folder_of, noted, choose):
+    store = noted(dataset := folder_of({"a.jpg": JPEG}), choose)
+    store.drop_values_over(500)
+    assert same_through(store, dataset, epochs=2).decoded == 1
+
+
+@either_plan
+def test_without_kernels(same_through, folder_of, monkeypatch, choose):
+    monkeypatch.setattr(kernels, "_pass_order", lambda: None)
+    assert kernels.unavailable()
+    stats = same_through(HarshStore(choose), folder_of({"a.jpg": JPEG}), epochs=3)
+    assert (stats.reused, stats.fused) == (2, 0)
+
+
+def test_another_loader_function_runs(same_through, folder_of, noted):
+    store = noted(dataset := folder_of({"a.jpg": JPEG}, v1.Compose([v1.Resize(9), v2.ToImage()])))
+    dataset.loader = torchvision.io.decode_image
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        assert same_through(store, dataset).reused == 0
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_most_samples_of_a_real_job_go_unparsed(tmp_path, settle, monkeypatch, workers):
+    def spy(path, mode):
+        with count.get_lock():
+            count.value += bool(current.fetch)
+        return open(path, mode)
+
+    count = multiprocessing.Value("i")
+    monkeypatch.setattr(folder, "open", spy, raising=False)
+    (tmp_path / "class").mkdir()
+    settle(
+        write_files(tmp_path / "class", {f"{n}.jpg": padded(encode(picture(n), "JPEG")) for n in range(4)})
+    )
+    dataset = ImageFolder(tmp_path, v1.Compose([v1.RandomResizedCrop(48), v1.ToTensor()]))
+    dataset.samples *= 20
+    stats = assert_same(lambda cls: cls(dataset, 8, shuffle=True, num_workers=workers)).stats()
+    assert (stats.fused, stats.decoded + stats.reused) == (160, 160)
+    assert 0 < count.value < 80
+
+
+@either_plan
+def test_a_truncated_file_is_known_only_to_lenient_jobs(same_through, folder_of, noted, monkeypatch, choose):
+    dataset = folder_of({"half.jpg": encode(picture(0, 300, 200), "JPEG", quality=99)[:20_000]})
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    store = noted(dataset, choose)
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
+    assert same_through(store, dataset, errors=True).reused == 0
+
+
+@either_plan
+def test_the_limit_on_pixels_holds(same_through, folder_of, noted, parsed, monkeypatch, choose):
+    store = noted(dataset := folder_of({"a.jpg": JPEG}), choose)
+    for limit in (None, 120 * 90):
+        monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
+        assert (same_through(store, dataset).reused, parsed) == (1, [])
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 120 * 90 - 1)
+    with pytest.warns(Image.DecompressionBombWarning) as caught:
+        same_through(store, dataset)
+    assert len(caught) == 2  # One for each loader.
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 5000)
+    assert same_through(store, dataset, errors=True).reused == 0
+
+
+def test_a_header_that_warns_does_so_each_time(same_through, folder_of):
+    dataset = folder_of({"a.jpg": encode(picture(0), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\x09\0")})
+    (store := HarshStore()).surveyed = True
+    with pytest.warns(UserWarning, match="EXIF") as caught:
+        assert same_through(store, dataset, epochs=3).reused == 2
+    assert len(caught) == 2 * 3
+
+
+@pytest.mark.parametrize("seer", ["step", "collate_fn"])
+def test_user_code_sees_the_whole_info(same_through, folder_of, noted, parsed, seer):
+    store = noted(dataset := folder_of({"a.jpg": JPEG}))
+    dataset.transform = v1.Compose([v1.Resize(9), *([lambda image: repr(image.info)] * (seer == "step"))])
+    stats = same_through(store, dataset, collate_fn=list if seer == "collate_fn" else None)
+    assert (stats.reused, parsed) == (1, ["a.jpg"])
+
+
+@pytest.mark.parametrize("step", [v1.Resize(9), v1.Grayscale(3)], ids=repr)
+def test_a_node_of_an_unparsed_file_gives_others_their_own_info(same_through, folder_of, noted, step):
+    dataset = folder_of({"a.jpg": JPEG}, v1.Compose([step, v1.ToTensor()]))
+    store, chain = noted(dataset, first_node), v1.Compose([step])
+    own = Files([dataset.samples[0][0]], lambda path: chain(rgb(path)))
+    assert same_through(store, own).steps_reused == 1
+
+
+@pytest.mark.parametrize("owner", [Image, JpegImagePlugin.JpegImageFile], ids=["Image.open", "_open"])
+def test_a_patched_opener_runs(same_through, folder_of, noted, monkeypatch, owner):
+    store, calls = noted(dataset := folder_of({"a.jpg": JPEG}), first_node), []
+    name = "open" if owner is Image else "_open"
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda argument: calls.append(bool(current.fetch)) or original(argument))
+    same_through(store, dataset)
+    assert calls == [False, True]
+
+
+def test_a_loader_function_that_was_imported_before_the_first_fetch_still_pickles(same_through, folder_of):
+    dataset = folder_of({"a.jpg": JPEG})
+    dataset.loader = getattr(folder.pil_loader, "__wrapped__", folder.pil_loader)
+    same_through(HarshStore(), dataset)
+    assert same_through(HarshStore(), pickle.loads(pickle.dumps(dataset))).decoded == 1
+
+
+@pytest.mark.filterwarnings("ignore:The transform `ToTensor", "ignore:Scale and ratio")
+@pytest.mark.parametrize("modules", [[V1], [V2]], ids=["v1", "v2"])
+def test_random_chains_from_the_decode_or_any_node(same_through, folder_of, parsed, modules):
+    dataset, cases, unparsed = folder_of({"a.jpg": encode(picture(0, 50, 40), "JPEG")}), 60, 0
+    dataset.samples *= 2
+    for seed in range(cases):
+        r = random.Random(f"{modules} {seed}")
+        dataset.transform, place = random_chain(modules, r), r.randrange(5)
+        store = HarshStore(lambda steps, place=place: steps[place : place + 1])
+        same_through(store, dataset, errors=None, seed=seed)
+        parsed.clear()
+        same_through(store, dataset, errors=None, seed=seed)
+        unparsed += len(parsed) < len(dataset)
+    assert unparsed > cases / 2
+
+
+@pytest.mark.filterwarnings("ignore:The transform `ToTensor", "ignore:Scale and ratio")
+@pytest.mark.parametrize("modules", [[V1], [V2]], ids=["v1", "v2"])
+def test_what_the_short_way_publishes_is_right_for_any_reader(same_through, folder_of, parsed, modules):
+    dataset, cases, taken = folder_of({"a.jpg": encode(picture(0, 50, 40), "JPEG", comment="note")}), 60, 0
+    for seed in range(cases):
+        r = random.Random(f"publishing {modules} {seed}")
+        dataset.transform, place = random_chain(modules, r), r.randrange(3)
+        store = HarshStore(lambda steps, place=place: steps[place : place + 1], withhold_decodes=seed % 2)
+        same_through(store, dataset, errors=None, seed=seed)
+        store.values.clear()
+        parsed.clear()
+        same_through(store, dataset, errors=None, seed=seed)
+        start = type(dataset.transform)(dataset.transform.transforms[: place + 1])
+        other = Files([dataset.samples[0][0]], lambda path, start=start: start(rgb(path)))
+        taken += same_through(store, other, errors=None, seed=seed).steps_reused and not parsed
+    assert taken > cases / 6
+
+
+def test_a_format_that_is_offered_the_file_before_jpeg_gets_it(same_through, folder_of, noted, monkeypatch):
+    store = noted(dataset := folder_of({"a.jpg": JPEG}))
+    monkeypatch.setitem(Image.OPEN, "OWN", (lambda file, name: picture(7), None))
+    monkeypatch.setattr(Image, "ID", ["OWN", *Image.ID])
+    assert same_through(store, dataset).reused == 0

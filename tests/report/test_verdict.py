@@ -1,0 +1,144 @@
+"""The verdict, on profiles that `benchmarks.verdicts --record` wrote and on made-up ones."""
+
+import math
+import random
+from pathlib import Path
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from potluck.machine.sizes import parse_size
+from potluck.protocol.profile import Profile, Slow, Stretch
+from potluck.report.model import parts_of
+from potluck.report.page import render
+from potluck.report.verdict import judge, leading
+from tests.support.profiles import made
+
+
+def recorded(name):
+    return msgspec.json.decode(
+        Path(__file__).with_name("recorded").joinpath(f"{name}.json").read_bytes(), type=Profile
+    )
+
+
+def remedies(profile):
+    return {remedy.kind: remedy for remedy in judge(profile).remedies}
+
+
+@pytest.mark.parametrize(
+    ("name", "headline", "kinds"),
+    [
+        ("storage", "Storage is the limit.", {"workers", "local"}),
+        ("large", "Decoding is the limit.", {"pool", "smaller"}),
+        ("step", "The step Soften is the limit.", {"workers", "no step", "faster step"}),
+        ("training", "The training step is the limit.", {"faster training"}),
+    ],
+)
+def test_a_planted_bottleneck_is_named(name, headline, kinds):
+    assert judge(recorded(name)).headline == headline
+    assert remedies(recorded(name)).keys() - {"cpus"} == kinds
+
+
+@pytest.mark.parametrize(
+    ("job", "kind", "followed"),
+    [
+        ({"blocked_ms": 20}, "workers", lambda count: {"workers": count}),
+        ({"blocked_ms": 20, "step_ms": 4}, "workers", lambda count: {"workers": count}),
+        ({"workers": 0, "step_ms": 0.5}, "workers", lambda count: {"workers": count}),
+        ({"blocked_ms": 5}, "local", lambda _: {"blocked_ms": 0}),
+        ({"decode_ms": 9, "own_ms": 1}, "pool", lambda _: {"decode_ms": 0}),
+        ({"steps": {"Blur": 6}}, "no step", lambda _: {"steps": {}}),
+        ({"steps": {"Blur": 6}, "step_ms": 2}, "no step", lambda _: {"steps": {}}),
+        ({"steps": {"Blur": 6}}, "faster step", lambda _: {"steps": {"Blur": 3}}),
+        ({"own_ms": 6}, "faster dataset", lambda _: {"own_ms": 3}),
+        ({"own_ms": 6, "cpus": 2}, "cpus", lambda count: {"cpus": 4, "workers": count}),
+        ({"step_ms": 4}, "faster training", lambda _: {"step_ms": 2}),
+        ({"step_ms": 0.8}, "faster training", lambda _: {"step_ms": 0.4}),
+    ],
+)
+def test_the_promise_is_what_the_changed_job_gains(job, kind, followed):
+    remedy = remedies(before := made(**job))[kind]
+    after = made(**job | followed(remedy.setting))
+    assert remedy.gain == pytest.approx(before.stretch.seconds / after.stretch.seconds, rel=0.06)
+
+
+def test_waiting_for_storage_is_not_the_limit_once_the_cpus_are_full():
+    profile = made(workers=32, cpus=2, blocked_ms=10, decode_ms=2)
+    assert judge(profile).limit == "decoding"
+    assert "workers" not in remedies(profile)
+
+
+def test_storage_is_named_on_a_machine_that_others_keep_busy():
+    profile = made(blocked_ms=10, cpus=2)
+    assert (
+        judge(replace(profile, stretch=replace(profile.stretch, idle_cpus=0, queued_s=5e-4))).limit
+        == "storage"
+    )
+
+
+def test_a_step_that_sleeps_is_not_taken_for_storage():
+    profile = made(blocked_ms=10, steps={"Lookup": 0.1})
+    profile.steps[-1] = replace(profile.steps[-1], blocked_s=0.009)
+    assert judge(profile).name == "the step Lookup"
+
+
+def test_workers_are_the_fewest_that_feed_the_step():
+    assert remedies(made(blocked_ms=18.9, step_ms=4))["workers"].setting == 5
+
+
+def test_advice_fits_the_kind_of_loader():
+    assert "workers" not in remedies(made(blocked_ms=20, is_tuned=True))
+    assert "if the IterableDataset divides" in remedies(made(blocked_ms=20, is_stream=True))["workers"].action
+    assert 'share="exact"' in remedies(made(decode_ms=9, share="none"))["pool"].action
+    assert "pool" not in remedies(made(decode_ms=9, free_memory=1 << 30))
+    assert "smaller" not in remedies(made(decode_ms=9))
+
+
+def test_the_pool_that_is_advised_can_be_typed_and_holds_the_data():
+    profile = made(decode_ms=9)
+    typed = remedies(profile)["pool"].action.rpartition("POTLUCK_MEMORY=")[2].removesuffix(".")
+    assert 1.1 < parse_size(typed, "").amount / (profile.length * profile.steps[0].size) < 1.4
+
+
+def test_limits_outside_the_making_of_samples():
+    assert remedies(made(step_ms=1, start_s=6.4))["persistent"].gain == pytest.approx(2, rel=0.02)
+    assert judge(made(step_ms=1, start_s=6.4, is_persistent=True)).limit == "training"
+    assert judge(made(slack=4, slowest=[Slow(1.0, "index 1", "")] * 20)).limit == "uneven"
+    cheap = {"slack": 9, "decode_ms": 0, "own_ms": 0.002, "step_ms": 0.001}
+    assert judge(made(**cheap)).limit == "handover"
+    assert judge(made(**cheap, slowest=[Slow(0.004, "index 1", "")])).limit == "handover"
+    assert judge(Profile()).limit == "unknown"
+
+
+def test_hiccups_do_not_make_the_loader_the_limit():
+    profile = made(step_ms=4, slowest=[Slow(0.2, "index 1", "")] * 20)
+
+    def waiting(share):
+        seconds = profile.stretch.seconds / (1 - share)
+        return replace(profile, stretch=replace(profile.stretch, seconds=seconds, waited_s=share * seconds))
+
+    assert [judge(waiting(share)).limit for share in (0.2, 0.5)] == ["training", "uneven"]
+
+
+def test_the_loader_that_leads():
+    training, brief, slow = made(step_ms=50), made(), made(blocked_ms=20)
+    assert leading([brief, training]) is training
+    assert leading([training, slow, brief]) is slow
+
+
+def test_any_numbers_give_a_verdict_and_a_page():
+    chance, limits = random.Random(0), set()
+    for _ in range(250):
+        profile = made(steps={"Blur": chance.choice([0, 5])}, workers=chance.choice([0, 1, 64]))
+        fields = chance.sample(Stretch.__struct_fields__, chance.randrange(8))
+        odd = {name: chance.choice([0, 0, 1, 7, 10**9]) for name in fields}
+        profile = replace(
+            profile, stretch=replace(profile.stretch, **odd), moments=profile.moments[: chance.randrange(4)]
+        )
+        limits.add((verdict := judge(profile)).limit)
+        assert all(1 < remedy.gain < math.inf for remedy in verdict.remedies)
+        total_s = profile.stretch.cpu_s + profile.stretch.blocked_s
+        assert sum(part.seconds for part in parts_of(profile)) == pytest.approx(total_s)
+        assert verdict.headline in render({1: profile}, profile, [], 0)
+    assert len(limits) >= 7

@@ -1,0 +1,131 @@
+"""The kernels that work in place against Pillow, on every path that this CPU can run."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+from PIL import Image, ImageEnhance, ImageOps
+
+from potluck.transforms import kernels
+from potluck.transforms.kernels import edits
+
+pytestmark = pytest.mark.skipif(not kernels.paths(), reason="the C extension is not built")
+
+
+def differing_paths(image, expected, kernel, *arguments):
+    before, after, shape = image.tobytes(), expected.tobytes(), (image.height, image.width, len(image.mode))
+    wrong = []
+    for path in kernels.paths():
+        pixels = np.frombuffer(before, np.uint8).copy()  # Of the exact size, for AddressSanitizer.
+        with kernels.forced_path(path):
+            kernel(pixels, shape, *arguments)
+        wrong += [path] * (pixels.tobytes() != after)
+    return wrong
+
+
+def random_images(count):
+    """With a generator for each. Some have few levels, and some only black and white."""
+    for seed in range(count):
+        r = random.Random(seed)
+        shape = [r.randint(1, r.choice([4, 30, 70, 70])) for _ in "hw"] + r.choice([[], [3], [3]])
+        low, high = r.choice([(0, 255), (0, 1), sorted(r.choices(range(256), k=2))])
+        levels = np.random.default_rng(seed).integers(low, high + 1, shape, np.uint8)
+        yield r, Image.fromarray(levels * np.uint8(255 if high == 1 else 1))
+
+
+def turned(image, turn):
+    hue, *others = image.convert("HSV").split()
+    hue = hue.point([(level + turn) % 256 for level in range(256)])
+    return Image.merge("HSV", (hue, *others)).convert("RGB")
+
+
+@pytest.mark.exhaustive
+def test_the_hue_of_every_colour():
+    colours = np.empty((256, 256, 3), np.uint8)
+    colours[..., 1], colours[..., 2] = np.indices((256, 256))
+    for red in range(256):
+        colours[..., 0] = red
+        image, turn = Image.fromarray(colours), red * 7 % 256
+        assert not differing_paths(image, turned(image, turn), edits.turn_hue, turn), red
+
+
+@pytest.mark.exhaustive
+def test_every_turn_at_every_saturation_and_value():
+    high, low = np.tril_indices(256)
+    image = Image.fromarray(np.stack([high, low, low], axis=-1).astype(np.uint8)[None])
+    for turn in range(256):
+        assert not differing_paths(image, turned(image, turn), edits.turn_hue, turn), turn
+
+
+def test_hue_and_grey():
+    for r, image in random_images(150):
+        turn = r.randrange(256)
+        expected = turned(image, turn) if image.mode == "RGB" else image
+        assert not differing_paths(image, expected, edits.turn_hue, turn), image
+        assert not differing_paths(image, image.convert("L").convert(image.mode), edits.make_grey), image
+
+
+def test_every_threshold_and_number_of_bits():
+    image = Image.frombytes("RGB", (257, 1), (bytes(range(256)) * 4)[: 257 * 3])
+    for threshold in range(257):
+        assert not differing_paths(image, ImageOps.solarize(image, threshold), edits.fold, threshold, 255)
+    for bits in range(1, 9):
+        assert not differing_paths(
+            image, ImageOps.posterize(image, bits), edits.fold, 256, 256 - (256 >> bits)
+        )
+
+
+def test_autocontrast_and_equalize():
+    for _, image in random_images(400):
+        assert not differing_paths(image, ImageOps.autocontrast(image), edits.spread, False), image
+        assert not differing_paths(image, ImageOps.equalize(image), edits.spread, True), image
+
+
+def test_sharpness():
+    for r, image in random_images(300):
+        factor = r.choice([0, 1, r.random(), r.uniform(1, 3), kernels.MAX_BLEND_FACTOR])
+        expected = ImageEnhance.Sharpness(image).enhance(factor)
+        assert not differing_paths(image, expected, edits.sharpen, factor), (image, factor)
+
+
+def random_matrix(r):
+    angle, shear = r.uniform(-4, 4), r.choice([r.uniform(-1, 1), 0.1, 0.25, -0.5])
+    cos, sin, shift = math.cos(angle), math.sin(angle), r.uniform(-20, 40)
+    return r.choice(
+        [
+            (cos, sin, shift, -sin, cos, r.uniform(-20, 40)),
+            (1, shear, 0, 0, 1, 0),
+            (1, 0, 0, shear, 1, 0),
+            (1, 0, r.randint(-9, 9), 0, 1, r.randint(-9, 9)),
+            (-1, 0, r.randint(0, 50), 0, -1, r.randint(0, 50)),
+            [r.uniform(-2, 2) for _ in range(6)],
+        ]
+    )
+
+
+@pytest.mark.parametrize("resample", [edits.NEAREST, kernels.BILINEAR, kernels.BICUBIC])
+def test_warps(resample):
+    for r, image in random_images(500):
+        matrix, fill = random_matrix(r), tuple(r.choices(range(256), k=3))
+        expected = image.transform(
+            image.size, Image.AFFINE, matrix, resample, fillcolor=fill[: len(image.mode)]
+        )
+        assert not differing_paths(image, expected, edits.warp, matrix, resample, fill), (image, matrix)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "resample"),
+    [
+        ((1, 0, 0.5, 0, 1, 0), edits.NEAREST),
+        ((2, 0, 0, 0, 1, 0), edits.NEAREST),
+        ((1, 0.5, 32_000, 0, 1, 0), edits.NEAREST),
+        ((1, 0.5, 0, math.nan, 1, 0), kernels.BILINEAR),
+        ((1, 0.5, 0, 0, math.inf, 0), kernels.BICUBIC),
+        ((1, 0.5, 0, 0, 1, 0), 1),
+    ],
+)
+def test_warps_without_a_kernel_are_refused(matrix, resample):
+    assert not edits.can_warp(2, 2, matrix, resample)
+    with pytest.raises(ValueError, match="no warp"):
+        edits.warp(bytearray(4), (2, 2, 1), matrix, resample, (0, 0, 0))

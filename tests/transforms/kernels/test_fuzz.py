@@ -1,0 +1,193 @@
+"""Every C entry point, given seeded arguments that fit and then the same with one or two of them spoiled.
+
+A call either raises an ordinary error, having written nothing, or gives the same result on every path.
+`.ci/sanitize` also runs this under AddressSanitizer, for which each buffer is allocated at its exact size.
+"""
+
+import io
+import math
+import random
+
+import numpy as np
+import pytest
+
+from potluck.decode import jpeg as baseline
+from potluck.transforms import kernels
+from tests.support.files import picture
+
+native = pytest.importorskip("potluck.transforms.kernels._native")
+decoder = pytest.importorskip("potluck.decode.jpeg._native")
+
+PATH = "the path in turn"
+REFUSALS = (ValueError, TypeError, OverflowError, BufferError)
+ODD_NUMBERS = [-1, 0, 1, 2, 3, 4, 255, 256, 257, 2**16, 2**20, 2**20 + 1, 2**31 - 1, 2**31, 2**32 + 3, 2**63]
+ODD_NUMBERS += [-(2**31), -(2**63), 10**30, 0.5, -0.0, 1e-45, 31999.0, 1e39, math.inf, -math.inf, math.nan]
+
+
+def side(r):
+    return r.randint(1, r.choice([3, 20, 70]))
+
+
+def noise(r, count):
+    return np.frombuffer(r.randbytes(count), np.uint8).copy()
+
+
+def box_in(r, height, width):
+    rows, columns = r.randint(1, height), r.randint(1, width)
+    return r.randint(0, height - rows), r.randint(0, width - columns), rows, columns
+
+
+def resample(r):
+    return r.choice([kernels.BILINEAR, kernels.BICUBIC]) + r.choice([0, kernels.LIKE_TORCH])
+
+
+def image(r, channels=(1, 3)):
+    shape = (side(r), side(r), r.choice(channels))
+    return [PATH, noise(r, math.prod(shape)), shape]
+
+
+def render(r):
+    _, source, shape = image(r)
+    size, (flip_x, flip_y, planar, floats, order) = (side(r), side(r)), r.choices([False, True], k=5)
+    window, table = box_in(r, *size), np.arange(256 * shape[2], dtype=np.float32) if floats else None
+    out = np.zeros(window[2] * window[3] * shape[2], np.float32 if floats else np.uint8)
+    geometry = [shape, box_in(r, *shape[:2]), size, resample(r), window, flip_x, flip_y]
+    return [source, *geometry, out, planar, table, order, PATH]
+
+
+def blend(r):
+    _, pixels, shape = image(r)
+    return [pixels, shape[2], r.randrange(3), r.choice([r.uniform(0, 3), 1000]), PATH]
+
+
+def warping(r):
+    reach = r.choice([1, 1, 40, 200])
+    return [tuple(r.uniform(-reach, reach) for _ in range(6)), r.choice([0, 2, 3])]
+
+
+def blur(r):
+    def weights(length):
+        raw = np.array([r.random() ** r.choice([1, 40]) + 1e-40 for _ in range(2 * r.randrange(length) + 1)])
+        return (raw / raw.sum()).astype(np.float32)
+
+    height, width, _ = (arguments := image(r))[2]
+    return [*arguments, weights(min(width, r.choice([3, 3, 9, 64]))), weights(min(height, r.choice([3, 9])))]
+
+
+def sums_match(r):
+    return [*(arguments := blur(r)), np.zeros(arguments[1].size, np.float32)]
+
+
+def jpeg(r):
+    """Most are damaged, in the headers as often as in the scan."""
+    width, height, channels, file = side(r), side(r), r.choice([1, 3]), io.BytesIO()
+    options = {"quality": r.randint(1, 100), "restart_marker_blocks": r.choice([0, 0, 1, 3])}
+    options |= {"subsampling": r.randrange(3), "optimize": r.random() < 0.5}
+    picture(0, width, height).convert("L" if channels == 1 else "RGB").save(file, "JPEG", **options)
+    content = bytearray(file.getvalue())
+    for _ in range(r.choice([0, 1, 1, 2, 8])):
+        at = r.randrange(len(content))
+        content[at : at + r.choice([0, 1, 1, 1, 9])] = r.choice([r.randbytes(1), b"\xff", b"\0", b"\xff\xd9"])
+    content = (
+        content[: r.randrange(len(content))] + r.choice([b"", b"\xff\xd9"]) if r.random() < 0.2 else content
+    )
+    return [np.frombuffer(content, np.uint8).copy(), width, height, channels]
+
+
+def decode(r):
+    _, width, height, channels = arguments = jpeg(r)
+    top, left, rows, columns = r.choice([(0, 0, height, width), box_in(r, height, width)])
+    return [
+        *arguments,
+        np.zeros(width * height * channels, np.uint8),
+        (top, left, top + rows, left + columns),
+    ]
+
+
+def tensor_greys(r):
+    _, _, (height, width, _) = arguments = image(r, [3])
+    return [*arguments, np.zeros(height * width, np.float32)]
+
+
+ENTRY_POINTS = {
+    native.render: render,
+    native.rounds_clearly: lambda r: [side(r), side(r), resample(r)],
+    native.blend: blend,
+    native.sharpen: lambda r: [*image(r), r.choice([r.uniform(0, 3), 1000])],
+    native.turn_hue: lambda r: [*image(r), r.randrange(256)],
+    native.make_grey: image,
+    native.fold: lambda r: [*image(r), r.randint(0, 256), r.randrange(256)],
+    native.spread: lambda r: [*image(r), r.random() < 0.5],
+    native.tensor_greys: tensor_greys,
+    native.tensor_fade: lambda r: [*image(r, [3]), r.choice([r.uniform(0, 3), 1000]), r.uniform(0, 255)],
+    native.tensor_saturate: lambda r: [*image(r, [3]), r.choice([r.uniform(0, 3), 1000])],
+    native.tensor_turn_hue: lambda r: [*image(r, [3]), r.uniform(-0.5, 0.5)],
+    native.can_warp: lambda r: [side(r), side(r), *warping(r)],
+    native.warp: lambda r: [*image(r), *warping(r), tuple(r.randbytes(3))],
+    native.blur: blur,
+    native.sums_match: sums_match,
+    decoder.decode: decode,
+    decoder.is_sound: jpeg,
+}
+
+
+def spoiled(r, value):
+    if r.random() < 0.08:
+        return r.choice([None, "abacus", (), b"", 7, [1.5] * 3])
+    if type(value) is tuple and value:
+        place = r.randrange(len(value))
+        return (*value[:place], *[spoiled(r, value[place])] * r.choice([1] * 8 + [0, 2]), *value[place + 1 :])
+    if type(value) is np.ndarray and value.size and value.flags.c_contiguous:
+        data = value.view(np.uint8)
+        misaligned, strided = np.concatenate([data[:1], data])[1:], np.repeat(value, 2)[::2]
+        others = [data[:-1].copy(), np.concatenate([data, data[:4]]), data[:0], noise(r, data.size)]
+        return r.choice([misaligned, strided, value[::-1], data.tobytes(), *others])
+    if type(value) is int and r.random() < 0.5:
+        return value + r.choice([-1, 1, 2**32, -(2**32)])
+    return r.choice(ODD_NUMBERS)
+
+
+def contents(arguments):
+    return [value.tobytes() for value in arguments if type(value) is np.ndarray]
+
+
+def attempt(function, arguments, path):
+    """What it returns and leaves in its buffers, which are then put back; or None if it refuses."""
+    before = [value.copy() if type(value) is np.ndarray else value for value in arguments]
+    try:
+        result = function(*(path if value is PATH else value for value in arguments)), contents(arguments)
+    except REFUSALS:
+        assert contents(arguments) == contents(before)
+        return None
+    for value, old in zip(arguments, before, strict=True):
+        if type(value) is np.ndarray:
+            value[...] = old
+    return result
+
+
+def test_every_entry_point_is_fuzzed():
+    functions = {value for module in (native, decoder) for value in vars(module).values() if callable(value)}
+    assert functions - {native.paths, decoder.supported} == set(ENTRY_POINTS)
+
+
+@pytest.mark.parametrize("function", ENTRY_POINTS, ids=lambda function: function.__name__)
+def test_calls_are_refused_or_alike_on_every_path(function):
+    cases, refused = 300, 0
+    for seed in range(cases):
+        r = random.Random(f"{function.__name__} {seed}")
+        arguments = ENTRY_POINTS[function](r)
+        paths = kernels.paths() if any(value is PATH for value in arguments) else ["any"]
+        for spoils in range(3):
+            first, *others = [attempt(function, arguments, path) for path in paths]
+            assert all(other == first for other in others), seed
+            assert first or spoils, seed
+            refused += first is None
+            arguments[place] = spoiled(r, arguments[place := r.randrange(len(arguments))])
+    assert refused > cases / 4
+
+
+@pytest.mark.skipif(baseline.unavailable() is not None, reason=str(baseline.unavailable()))
+def test_the_damaged_files_reach_the_decoders_scan():
+    calls = [decode(random.Random(seed)) for seed in range(1500)]
+    verdicts = {(decoder.is_sound(*arguments[:4]), decoder.decode(*arguments)) for arguments in calls}
+    assert verdicts >= {(True, True), (True, False), (False, False)}
