@@ -1,0 +1,25 @@
+"""The waits and intervals that tests shorten or lengthen, in seconds.
+
+Code reads `timeouts.name` at the moment of use, so a change also reaches processes that are forked later.
+A time that no test changes stays a constant beside the code that uses it.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Timeouts:
+    """How long Potluck waits for something, and how often it repeats something."""
+
+    # The server and the pool.
+
+    # Workers.
+
+    # The loader.
+
+    # Files and shared functions.
+
+    # The cluster.
+
+
+timeouts = Timeouts()
