@@ -49,7 +49,7 @@ def task_of(indices):
 def kit_of(dataset, **changes):
     recipe = FetchOptions(False, True, None, False, (1, 0))
     brief = SimpleNamespace(
-        dataset=dataset, init_fn=None, recipe=recipe, base_seed=0, worker_count=2, ticket=None
+        dataset=dataset, init_fn=None, fetch_options=recipe, base_seed=0, worker_count=2, ticket=None
     )
     return pickle.dumps(
         pickle.loads(bundle.packed(brief, SampleNumbering(dataset), None))._replace(**changes)

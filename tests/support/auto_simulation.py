@@ -10,7 +10,7 @@ import random
 from dataclasses import dataclass
 
 from potluck.loader.autoscale.controller import Controller, Limits
-from potluck.loader.autoscale.load import Effort
+from potluck.loader.autoscale.load import BatchCost
 from potluck.protocol import messages as m
 from potluck.server.claims import Claims
 
@@ -121,9 +121,9 @@ class Job:
         staffed = len(self.workers) == before and all(worker.ready for worker in self.workers)
         limits = Limits(grant.cpus, grant.memory, self.most_workers)
         controller.decide(machine.now, limits, staffed)
-        staying = {worker.serial: worker for worker in self.workers if not worker.retiring}
-        for serial in controller.to_recycle(staying, limits):
-            staying[serial].retiring = True
+        active = {worker.serial: worker for worker in self.workers if not worker.retiring}
+        for serial in controller.to_recycle(active, limits):
+            active[serial].retiring = True
         self.changes += controller.workers != before
         self._resize()
         self._post()
@@ -173,7 +173,7 @@ class Job:
             wall_s = machine.now - began
             queued_s = max(0, wall_s - cpu_s - wait_s) * machine.counts_queue
             self._hand_in(
-                worker, task, Effort(began, wall_s, cpu_s, queued_s, 32, work.batch_bytes, worker.cold)
+                worker, task, BatchCost(began, wall_s, cpu_s, queued_s, 32, work.batch_bytes, worker.cold)
             )
 
         machine.after(wait_s, compute)
@@ -186,8 +186,8 @@ class Job:
             machine.peak = max(machine.peak, machine.used)
         if not self.fixed:
             buffers = work.batch_bytes * (self._taken - self.delivered + 2) // len(self.workers)
-            self.controller.note_batch(effort)
-            self.controller.footprints.note(
+            self.controller.record_batch(effort)
+            self.controller.footprints.record(
                 worker.serial, machine.now, work.private + worker.leaked, buffers, work.start_s
             )
         self._done.add(task)
@@ -209,8 +209,8 @@ class Job:
         if self._asked_at is None or self.delivered not in self._done:
             return
         if not (first := self.delivered == self._epoch_start):
-            self.controller.note_step(self._step_s)
-        self.controller.note_wait(self.machine.now - self._asked_at, first)
+            self.controller.record_step(self._step_s)
+        self.controller.record_wait(self.machine.now - self._asked_at, first)
         self._done.remove(self.delivered)
         self.delivered, self._asked_at = self.delivered + 1, None
         self._post()

@@ -67,7 +67,7 @@ def packed(
         ) from error
     kit = DatasetBundle(
         file.getvalue(),
-        brief.recipe.batched,
+        brief.fetch_options.batched,
         brief.base_seed,
         brief.worker_count,
         brief.ticket is not None,

@@ -15,7 +15,6 @@ from potluck.loader.account import Account
 from potluck.loader.auto import AutoIterator
 from potluck.loader.epoch.seeding import name_of
 from potluck.loader.workers.messages import QueuedTask, Ready, Retired, TaskResult, WorkerConfig, WorkerLoad
-from potluck.loader.workers.status import TAKING, Position
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import anonymous_file
 from potluck.machine.notices import say_once
@@ -71,7 +70,7 @@ class ClusterIterator(AutoIterator):
         return self._kit is not None and self._cluster.kit is self._kit
 
     def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
-        cluster, board = self._cluster, self._group.board.writer
+        cluster, board = self._cluster, self._group.queue.writer
         if resuming and self._has_cluster:
             cluster.send(e.Recall())
         if resuming and self._kit and self._shared and self._shared.has_changed():
@@ -82,7 +81,11 @@ class ClusterIterator(AutoIterator):
         if self._kit and cluster.is_checked:
             cluster.assign(self._kit, board)
         super()._start_epoch(loader, resuming)
-        if self._kit and not cluster.is_checked and (owed := next(iter(self._recovery.owed.values()), None)):
+        if (
+            self._kit
+            and not cluster.is_checked
+            and (owed := next(iter(self._recovery.pending.values()), None))
+        ):
             cluster.check(self._kit, board, owed[1].indices)
 
     def _next_batch(self) -> tuple[Any, int]:
@@ -105,15 +108,15 @@ class ClusterIterator(AutoIterator):
 
     def _note(self, serial: int, news: WorkerLoad | Ready | Retired) -> None:
         if isinstance(news, WorkerLoad):
-            self._cluster.borrowing.window.local_busy_s += news.effort.wall_s
-            self._batch_s = max(news.effort.wall_s, _FORGETTING * self._batch_s)
+            self._cluster.borrowing.window.local_busy_s += news.cost.wall_s
+            self._batch_s = max(news.cost.wall_s, _FORGETTING * self._batch_s)
         super()._note(serial, news)
 
     def _tend(self) -> None:
         self._cluster.tend(self._account.counters.shunned, self._batch_s, self._timeout or math.inf)
         if self._losses != self._cluster.losses:
             self._losses = self._cluster.losses
-            self._group.repost(Position(-1, TAKING), [task for _, task in self._recovery.owed.values()])
+            self._recovery.requeue_all()
         super()._tend()
 
     def _most_in_flight(self) -> int:

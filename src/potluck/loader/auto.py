@@ -64,14 +64,14 @@ class AutoIterator(ParallelIterator):
 
     def _fill_group(self, brief: WorkerConfig) -> None:
         autoscaler, controller, group = self._autoscaler, self._controller, self._group
-        self._forget = weakref.finalize(self, autoscaler.departed.extend, group.serials)
+        self._forget = weakref.finalize(self, autoscaler.exited.extend, group.serials)
         self._cpus, self._began = usable_cpus(), time.monotonic()
         for _ in range(controller.workers):
-            group.start_first(brief)
+            group.start_directly(brief)
         self._launch_s = (time.monotonic() - self._began) / controller.workers
         short_s = max(_SHORT_EPOCH_S, _SHORT_EPOCH_STARTS * controller.start_s)
         if self._persistent or autoscaler.last_epoch_s > short_s:
-            group.start_template(brief)
+            group.start_fork_server(brief)
         autoscaler.workers, autoscaler.last_epoch_s = controller.workers, math.inf
 
     def settle(self) -> None:
@@ -85,8 +85,8 @@ class AutoIterator(ParallelIterator):
         self._start_sampler(loader)
         if resuming:
             self._epochs += 1
-            self._group.board.clear()
-            self._recovery.owed.clear()
+            self._group.queue.clear()
+            self._recovery.pending.clear()
             self._group.epoch = self._epochs, self._begin_epoch(loader)
         self._lookahead = Lookahead(self._sampler_iter, self._index_sampler, self._epoch.number)
         self._start_tasks(loader, self._lookahead, self._lookahead.note_delivery)
@@ -109,8 +109,8 @@ class AutoIterator(ParallelIterator):
         self._post()
         self._delivered_at = time.monotonic()
         if delivered_at is not None:  # The loader's own work counts as step: no worker could take it over.
-            self._controller.note_step(self._delivered_at - delivered_at - self._waited_s)
-        self._controller.note_wait(self._waited_s, first=delivered_at is None)
+            self._controller.record_step(self._delivered_at - delivered_at - self._waited_s)
+        self._controller.record_wait(self._waited_s, first=delivered_at is None)
         return self._hand_out(outcome)
 
     def _next_outcome(self) -> TaskResult:
@@ -129,7 +129,7 @@ class AutoIterator(ParallelIterator):
             left_s = answered_at + self._timeout - began if self._timeout else math.inf
             if spots is None and left_s <= self._timeout / 2:
                 # The second half starts now, however long the trainer itself has been held up.
-                spots, left_s = self._group.spots(), self._timeout / 2
+                spots, left_s = self._group.positions(), self._timeout / 2
                 answered_at = began - left_s
             if left_s <= 0:
                 self._recovery.time_out(spots or {})
@@ -137,56 +137,56 @@ class AutoIterator(ParallelIterator):
             heard = self._hear(max(0.0, min(_TICK_S, until_s)))
             self._waited_s += time.monotonic() - began
             self._tend()
-            if left_s <= 0 or (heard and (heard.number >= 0 or heard.is_loss)):
+            if left_s <= 0 or (heard and (heard.number >= 0 or heard.worker_died)):
                 answered_at, spots = time.monotonic(), None
         return outcome
 
     def _hear(self, patience_s: float | None) -> TaskResult | None:
-        if (outcome := super()._hear(patience_s)) is not None and outcome.news is not None:
-            self._note(outcome.worker, outcome.news)
+        if (outcome := super()._hear(patience_s)) is not None and outcome.report is not None:
+            self._note(outcome.worker, outcome.report)
         return outcome
 
     def _file(self, outcome: TaskResult) -> None:
         self._schedule.complete(outcome.number, outcome)
         if self._pinners:
-            self._controller.note_pinned(pinned_size_of(outcome.batch), self._schedule.waiting)
+            self._controller.record_pinned(pinned_size_of(outcome.batch), self._schedule.waiting)
 
     def _note(self, serial: int, news: WorkerLoad | Ready | Retired) -> None:
         controller = self._controller
         if isinstance(news, WorkerLoad):
-            effort = news.effort
-            controller.note_batch(effort)
+            effort = news.cost
+            controller.record_batch(effort)
             at = effort.began + effort.wall_s
-            controller.footprints.note(serial, at, news.private, news.buffers, controller.start_s)
+            controller.footprints.record(serial, at, news.private, news.buffers, controller.start_s)
             if controller.footprints.held > self._alarm:
                 self._tick_at = 0.0
         elif isinstance(news, Ready):  # Launches follow one another; what comes after runs on every CPU.
             controller.start_s = self._launch_s + news.cpu_s / self._cpus
         else:
-            self._group.dismiss(serial)
+            self._group.remove(serial)
             self._recovery.forget(serial)
 
     def _tend(self) -> None:
-        self._group.board.flush()
+        self._group.queue.flush()
         if (now := time.monotonic()) >= self._tick_at:
             self._steer(now)
-            calm = self._group.is_staffed(self._controller.workers) and now > self._began + _FIRST_S
+            calm = self._group.has_exactly(self._controller.workers) and now > self._began + _FIRST_S
             self._tick_at = now + (_CALM_TICK_S if calm else _TICK_S)
             self._post()
 
     def _steer(self, now: float) -> None:
         group, controller, autoscaler = self._group, self._controller, self._autoscaler
-        autoscaler.departed.extend(group.sweep())
-        stuck = self._persistent and not group.can_hire
-        most = max(1, len(group.staying)) if stuck else autoscaler.most_workers
-        limits = autoscaler.steer(now, self._account.job, most, group.is_staffed(controller.workers))
+        autoscaler.exited.extend(group.collect_exited())
+        stuck = self._persistent and not group.can_grow
+        most = max(1, len(group.active)) if stuck else autoscaler.most_workers
+        limits = autoscaler.update(now, self._account.job, most, group.has_exactly(controller.workers))
         held = controller.footprints.held
         self._alarm = held + max(_ALARM_SHARE * (limits.memory - held), _LEAST_ALARM)
-        if group.can_hire:
-            for serial in controller.to_recycle(group.staying, limits):
+        if group.can_grow:
+            for serial in controller.to_recycle(group.active, limits):
                 group.recycle(serial)
-        group.resize(controller.workers, self._recovery.brief)
-        autoscaler.workers = controller.workers if group.can_hire else len(group.staying)
+        group.resize(controller.workers, self._recovery.worker_config)
+        autoscaler.workers = controller.workers if group.can_grow else len(group.active)
 
     def _post(self) -> None:
         """An error of the sampler's waits for its turn, so the same batches come before it at any depth."""
@@ -202,7 +202,7 @@ class AutoIterator(ParallelIterator):
                 self._posted += 1
                 self._numbers[task.number] = number
                 self._schedule.assign(task.number)
-                self._recovery.owed[task.number] = None, task
+                self._recovery.pending[task.number] = None, task
                 self._put_up(QueuedTask(task, *self._group.epoch), work[0])
         if self._posted > (self._controller.epoch_batches or math.inf):
             self._controller.epoch_batches = None
@@ -211,7 +211,7 @@ class AutoIterator(ParallelIterator):
         return self._controller.depth
 
     def _put_up(self, post: QueuedTask, indices: Any) -> None:
-        self._group.board.post(post)
+        self._group.queue.enqueue(post)
 
     def _raise_samplers_error(self) -> None:
         if self._sampler_end is not None and not isinstance(self._sampler_end, StopIteration):

@@ -56,10 +56,10 @@ class LocalIterator(BaseIterator):
             if clock.is_running:
                 counters.timing = clock.stop(samples)
             self._account.add(counters)
-        if self._transfer and self._transfer.runs_ahead:
-            return self._transfer.carry(batch), samples
+        if self._transfer and self._transfer.is_async:
+            return self._transfer.move(batch), samples
         batch = pin(batch) if self._pin_memory else batch
-        return (self._transfer.carry(batch) if self._transfer else batch), samples
+        return (self._transfer.move(batch) if self._transfer else batch), samples
 
     def _fetch(self, counters: Counters) -> tuple[Any, int]:
         """A fetch that is interrupted, as by Ctrl-C, does not count as delivered."""

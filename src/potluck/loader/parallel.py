@@ -66,7 +66,7 @@ class ParallelIterator(BaseIterator):
 
     def settle(self) -> None:
         """Wait for persistent workers to finish the tasks of abandoned epochs, and so their draws."""
-        while self._close.alive and any(task < self._first_task for task in self._recovery.owed):
+        while self._close.alive and any(task < self._first_task for task in self._recovery.pending):
             self._receive()
 
     def _start_workers(self, loader: Any) -> None:
@@ -82,7 +82,7 @@ class ParallelIterator(BaseIterator):
             self._fill_group(brief)
             # Only now may CUDA start: a worker that is forked afterwards can't use it.
             transfer = self._transfer = self._account.transfer(loader)
-            if transfer and transfer.runs_ahead:
+            if transfer and transfer.is_async:
                 self._pinners.append(Pinner(self._group, transfer.device.index, transfer.stage))
             elif self._pin_memory:
                 self._pinners.append(Pinner(self._group, torch.accelerator.current_device_index(), pin))
@@ -96,7 +96,7 @@ class ParallelIterator(BaseIterator):
     def _brief(self, loader: Any, ticket: Ticket | None) -> WorkerConfig:
         return WorkerConfig(
             dataset=self._dataset,
-            recipe=self._recipe,
+            fetch_options=self._recipe,
             init_fn=loader.worker_init_fn,
             base_seed=self._base_seed,
             pipe_seed=self._pipe_seed,
@@ -104,8 +104,8 @@ class ParallelIterator(BaseIterator):
             prefetch_factor=loader.prefetch_factor,
             ticket=ticket,
             parent_pid=os.getpid(),
-            slates=self._group.slates,
-            marks=dict(self._marks.consumed),
+            statuses=self._group.statuses,
+            checkpoints=dict(self._marks.consumed),
         )
 
     def _fill_group(self, brief: WorkerConfig) -> None:
@@ -113,7 +113,7 @@ class ParallelIterator(BaseIterator):
             self._group.start(number, brief)
         # Scripts change the dataset between epochs, which persistent workers don't see.
         if self._persistent and not self._recipe.is_stream:
-            self._group.start_template(brief)
+            self._group.start_fork_server(brief)
 
     def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
         self._start_sampler(loader)  # For the second time in a first epoch, as torch does. It may draw.
@@ -143,8 +143,8 @@ class ParallelIterator(BaseIterator):
         if (worker := self._schedule.assign(task.number)) is not None:
             if number is not None:  # A stream that has ended answers no more.
                 self._numbers[task.number] = number
-                self._recovery.owed[task.number] = worker, task
-            self._group.tell(worker, task)
+                self._recovery.pending[task.number] = worker, task
+            self._group.send(worker, task)
 
     def _next_batch(self) -> tuple[Any, int]:
         if not self._close.alive:
@@ -156,8 +156,8 @@ class ParallelIterator(BaseIterator):
                 raise StopIteration
             self._receive()
         self._assign_next()
-        if outcome.mark:
-            self._marks.consumed[outcome.worker] = outcome.mark
+        if outcome.checkpoint:
+            self._marks.consumed[outcome.worker] = outcome.checkpoint
         self._progress.turn = outcome.worker + 1
         return self._hand_out(outcome)
 
@@ -171,9 +171,9 @@ class ParallelIterator(BaseIterator):
             outcome.error.reraise()
         if (transfer := self._transfer) is None:
             return outcome.batch, outcome.samples
-        if not transfer.runs_ahead:
-            return transfer.carry(outcome.batch), outcome.samples
-        batch = transfer.arrive(outcome.sent or transfer.send(outcome.batch))
+        if not transfer.is_async:
+            return transfer.move(outcome.batch), outcome.samples
+        batch = transfer.receive(outcome.sent or transfer.send(outcome.batch))
         self._send_ahead(transfer)
         return batch, outcome.samples
 
@@ -187,12 +187,12 @@ class ParallelIterator(BaseIterator):
 
     def _receive(self) -> None:
         """A worker that is in one place for the second half of a timeout is taken to be stuck."""
-        owed = self._recovery.owed
-        awaited = self._group.slates.awaited = next(iter(owed)) if owed else self._schedule.oldest
+        owed = self._recovery.pending
+        awaited = self._group.statuses.awaited = next(iter(owed)) if owed else self._schedule.oldest
         if awaited < self._first_task:  # The batches of an abandoned epoch are dropped as they come.
             self._group.return_buffers()
         if self._hear(self._timeout / 2 or None) is None:
-            spots = self._group.spots()
+            spots = self._group.positions()
             if self._hear(self._timeout / 2) is None:
                 self._recovery.time_out(spots)
 
@@ -202,13 +202,13 @@ class ParallelIterator(BaseIterator):
             return None
         self._account.add(outcome.counters)
         mark = self._marks.latest.get(outcome.worker)
-        if not outcome.is_loss:
+        if not outcome.worker_died:
             if self._recovery.accept(outcome, mark):
                 self._file(outcome)
         elif self._is_missed(outcome.worker):
             forks.disown_in_children(self)
             with ctrl_c_deferred():  # A replacement that stopped halfway would leave the loader unusable.
-                if given_up := self._recovery.mend(outcome.worker, mark):
+                if given_up := self._recovery.recover(outcome.worker, mark):
                     self._file(given_up)
         return outcome
 
@@ -221,12 +221,12 @@ class ParallelIterator(BaseIterator):
         return self._persistent or not self._recipe.is_stream or self._schedule.has_turns(worker)
 
     def _file(self, outcome: TaskResult) -> None:
-        outcome.mark = self._marks.receive(outcome.worker, outcome.changes or {})
+        outcome.checkpoint = self._marks.receive(outcome.worker, outcome.changes or {})
         if outcome.number < self._first_task:
-            self._marks.consumed[outcome.worker] = outcome.mark.between_epochs()
-        elif not outcome.ran_dry:
+            self._marks.consumed[outcome.worker] = outcome.checkpoint.between_epochs()
+        elif not outcome.end_of_stream:
             self._schedule.complete(outcome.number, outcome)
-        elif self._schedule.run_dry(outcome.number):
+        elif self._schedule.end_stream(outcome.number):
             self._assign_next()
             if outcome.skips:  # Its last items failed.
                 self._account.losses.note(outcome.skips)

@@ -7,7 +7,7 @@ import pytest
 
 from potluck.loader.autoscale.controller import Controller, Limits
 from potluck.loader.autoscale.footprints import Footprints
-from potluck.loader.autoscale.load import Effort
+from potluck.loader.autoscale.load import BatchCost
 from potluck.stored.tunings import Setting
 from tests.support.auto_simulation import GB, MB, Job, Machine, Work, best_fixed
 
@@ -152,7 +152,7 @@ def test_only_a_setting_for_full_speed_is_a_finding():
     for work, memory in [(STORAGE, 512 * GB), (SLOW_STEP, 512 * GB), (replace(STORAGE, private=GB), 8 * GB)]:
         machine, job = started(2, work, memory=memory)
         machine.run(30)
-        findings.append(job.controller.finding())
+        findings.append(job.controller.settled_setting())
     (traits, setting), *others = findings
     assert (traits.cpu_s, traits.wait_s) == pytest.approx((0.04 / 32, 0.4 / 32), rel=0.1)
     assert setting.workers >= 24
@@ -239,18 +239,18 @@ def test_a_worker_that_only_catches_up_has_no_other_replaced(largest, recycles):
     footprints, sizes = Footprints(), [10 * MB, 90 * MB, *[170 * MB] * 60]
     for batch, size in enumerate(sizes):
         for number in range(5):
-            footprints.note(number, batch / 5, size, 0, start_s=0.05)
+            footprints.record(number, batch / 5, size, 0, start_s=0.05)
     for batch, size in enumerate([10 * MB, 90 * MB, largest]):
-        footprints.note(5, 20 + batch / 5, size, 0, start_s=0.05)
+        footprints.record(5, 20 + batch / 5, size, 0, start_s=0.05)
     assert bool(footprints.to_recycle(range(6), 1080 * MB, 14, 0)) == recycles
 
 
 @pytest.mark.parametrize(("pinned", "workers"), [(0, 8), (256 * MB, 2)])
 def test_pinned_copies_count_against_the_memory(pinned, workers):
     controller = Controller(8, 2, lambda _: None)
-    controller.note_batch(Effort(0, 1, 1, 0, 256, 150 * MB, False))
-    controller.footprints.note(0, 1, 10 * MB, 150 * MB, 0.1)
-    controller.note_pinned(pinned, waiting=3)
+    controller.record_batch(BatchCost(0, 1, 1, 0, 256, 150 * MB, False))
+    controller.footprints.record(0, 1, 10 * MB, 150 * MB, 0.1)
+    controller.record_pinned(pinned, waiting=3)
     assert controller.footprints.held == 160 * MB + 3 * pinned
     for now in (1, 3):
         controller.decide(now, Limits(8, 4 * GB, 32), staffed=False)

@@ -179,7 +179,7 @@ def test_it_starts_from_a_stored_answer_and_stores_its_own(home, monkeypatch):
         loader = tuned(Tagged(delay_s=0.03))
         read_until(iter(loader), lambda _: loader.stats().prefetch_factor == 9, "it has recalled")
     found = Traits(0.001, 0.01, 100), Setting(5, 3)
-    monkeypatch.setattr(Controller, "finding", lambda _: found)
+    monkeypatch.setattr(Controller, "settled_setting", lambda _: found)
     list(tuned(range(2)))
     stored = StoredResults(home.folder)
     assert wait_until(lambda: stored.recall(this_machine(), found[0]), "it is stored") == found[1]
@@ -260,7 +260,7 @@ def test_the_last_worker_is_not_recycled_before_another_can_start(monkeypatch):
         raise OSError("no more processes")
 
     Dial(monkeypatch).turn(1)
-    monkeypatch.setattr(Controller, "to_recycle", lambda _, staying, limits: list(staying))
+    monkeypatch.setattr(Controller, "to_recycle", lambda _, active, limits: list(active))
     monkeypatch.setattr(fork_server.ForkServer, "start", refuse)
     assert [sample["index"] for sample in tuned(Tagged(100))] == list(range(100))
 

@@ -291,11 +291,11 @@ def test_state_that_is_lost_with_a_worker_brings_a_warning(dataset, workers, tmp
 
 def test_a_replacement_that_takes_a_task_from_the_board_first_is_still_checked(tmp_path, monkeypatch, caplog):
     def tell_late(self, key, order):
-        wait_until(lambda: self.spots()[key].task >= 0, "it has taken a task")
+        wait_until(lambda: self.positions()[key].task >= 0, "it has taken a task")
         tell(self, key, order)
 
-    tell = group.WorkerGroup.tell
-    monkeypatch.setattr(group.WorkerGroup, "tell", tell_late)
+    tell = group.WorkerGroup.send
+    monkeypatch.setattr(group.WorkerGroup, "send", tell_late)
     loader = potluck.DataLoader(Deadly(Fuse(tmp_path, [4])), 2, num_workers="auto")
     loader.dataset.length, loader.worker_init_fn = 40, lambda number: number and hang()
     loader.collate_fn = lambda samples: os.getpid()
@@ -473,12 +473,12 @@ def test_a_streams_worker_outlives_a_timeout(tmp_path):
 @BOTH
 def test_ctrl_c_during_a_replacement_is_raised_after_it_and_the_loader_goes_on(monkeypatch, workers):
     loader = potluck.DataLoader(range(100), 2, num_workers=workers, persistent_workers=True)
-    batches, bury = iter(loader), group.WorkerGroup.bury
+    batches, bury = iter(loader), group.WorkerGroup.reap
     next(batches)
     kill(batches._workers[0].pid)
     with monkeypatch.context() as patch:
         patch.setattr(
-            group.WorkerGroup, "bury", lambda *all: (signal.raise_signal(signal.SIGINT), bury(*all))[1]
+            group.WorkerGroup, "reap", lambda *all: (signal.raise_signal(signal.SIGINT), bury(*all))[1]
         )
         with pytest.raises(KeyboardInterrupt):
             list(batches)
@@ -489,7 +489,7 @@ def test_ctrl_c_during_a_replacement_is_raised_after_it_and_the_loader_goes_on(m
 def test_auto_goes_on_when_its_template_dies_while_the_last_workers_retire():
     batches = iter(potluck.DataLoader(range(400), 2, num_workers="auto", persistent_workers=True))
     first = next(batches)
-    for serial in batches._group.staying:
+    for serial in batches._group.active:
         batches._group.retire(serial)
     kill(batches._group._children[-1].pid)
     assert torch.cat([first, *batches]).tolist() == list(range(400))

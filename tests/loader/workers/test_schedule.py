@@ -31,7 +31,7 @@ def run(lengths, prefetch, in_order, generator):
             schedule.complete(task, (worker, made[worker] - 1))
         else:
             queues[worker].clear()
-            assert schedule.run_dry(task)
+            assert schedule.end_stream(task)
             assign()
     return taken
 
@@ -50,6 +50,6 @@ def test_answers_from_an_earlier_epoch_are_ignored():
     schedule = Schedule([0, 1], 4, in_order=False)
     assert schedule.assign(10) == 0
     schedule.complete(3, "old")
-    assert not schedule.run_dry(4)
+    assert not schedule.end_stream(4)
     assert schedule.take() is None
     assert schedule.assign(11) == 1

@@ -52,15 +52,15 @@ class Autoscaler:
         )
         self.workers = self.controller.workers  # At work now, which lags behind the controller's choice.
         self.last_epoch_s = math.inf
-        self.departed: deque[int] = deque()  # Workers' serials. A finalizer may add some, in any thread.
+        self.exited: deque[int] = deque()  # Workers' serials. A finalizer may add some, in any thread.
         self._grant: m.Grant | None = None
         self._demand_at = self._cpu_limits_at = self._free_at = 0.0
         self._free: dict[str, int] = {}
 
-    def steer(self, now: float, job: Job | None, most_workers: int, staffed: bool) -> Limits:
+    def update(self, now: float, job: Job | None, most_workers: int, staffed: bool) -> Limits:
         """Lets the controller decide. Returns the limits that it was under."""
-        while self.departed:
-            self.controller.footprints.forget(self.departed.popleft(), now)
+        while self.exited:
+            self.controller.footprints.forget(self.exited.popleft(), now)
         claim = self._claim(now, most_workers)
         if now >= self._demand_at:
             self._demand_at = now + _DEMAND_S
@@ -72,7 +72,7 @@ class Autoscaler:
         if (
             limits.cpus == own.cpus
             and most_workers == self.most_workers
-            and (found := self.controller.finding())
+            and (found := self.controller.settled_setting())
         ):
             self._tunings.offer(*found)
         return limits

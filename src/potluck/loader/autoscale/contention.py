@@ -58,11 +58,11 @@ class ContentionDetector:
     def _here(self) -> _Rung:
         return _Rung(self._workers, statistics.median(self._typicals))
 
-    def note_growth(self) -> None:
+    def record_growth(self) -> None:
         """From the worker count of the last window."""
         self._rungs = [*(rung for rung in self._rungs if rung.workers < self._workers), self._here]
 
-    def note_window(self, now: float, workers: int, typical_s: float) -> None:
+    def record_window(self, now: float, workers: int, typical_s: float) -> None:
         alike = workers == self._workers and _are_alike(typical_s, self._here.typical_s)
         earlier = self._typicals[-_TRIAL_WINDOWS:] if alike else []
         self._workers, self._typicals = workers, [*earlier, typical_s]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from potluck.loader.autoscale.contention import ContentionDetector
 from potluck.loader.autoscale.footprints import Footprints
-from potluck.loader.autoscale.load import Effort, Load, Window
+from potluck.loader.autoscale.load import BatchCost, Load, Window
 from potluck.stored.tunings import Setting, Traits
 
 MOST_DEPTH = 1024  # Batches in flight.
@@ -88,11 +88,11 @@ class Controller:
         """What a batch in flight takes. While the trainer pauses, a pinned one also keeps its buffer."""
         return self._batch_bytes + self._pinned_bytes
 
-    def note_batch(self, effort: Effort) -> None:
+    def record_batch(self, effort: BatchCost) -> None:
         self._window.efforts.append(effort)
         self._batch_bytes = max(effort.batch_bytes, self._batch_bytes * 63 // 64)
 
-    def note_pinned(self, size: int, waiting: int) -> None:
+    def record_pinned(self, size: int, waiting: int) -> None:
         """A batch has been copied to `size` bytes of page-locked memory, and so many now wait there.
 
         torch never frees those blocks. As many as the depth can use are memory that the loader holds.
@@ -101,7 +101,7 @@ class Controller:
         self._most_pinned = max(self._most_pinned, waiting)
         self.footprints.pinned = min(self._most_pinned, self.depth) * self._pinned_bytes
 
-    def note_step(self, step_s: float) -> None:
+    def record_step(self, step_s: float) -> None:
         """The trainer's time between two batches of an epoch.
 
         Workers gain nothing from a pause once they have filled the queue, so it counts only up to then.
@@ -112,7 +112,7 @@ class Controller:
         window.step_s += min(step_s, wall_s * max(self.prefetch, 2))
         window.elapsed_s += step_s
 
-    def note_wait(self, waited_s: float, first: bool) -> None:
+    def record_wait(self, waited_s: float, first: bool) -> None:
         """The wait for an epoch's `first` batch is start-up, which no setting removes."""
         self._window.elapsed_s += waited_s
         self._window.epochs += first
@@ -131,9 +131,9 @@ class Controller:
         self.prefetch = int(min(self._wanted_prefetch, fitting))
         self.spare_depth = self.workers * (fitting - self.prefetch)
 
-    def to_recycle(self, staying: Collection[int], limits: Limits) -> list[int]:
+    def to_recycle(self, active: Collection[int], limits: Limits) -> list[int]:
         """The workers to replace. It allows for a full queue, which is what a pause of the trainer brings."""
-        return self.footprints.to_recycle(staying, limits.memory, self.depth + _IN_USE, self._batch_memory)
+        return self.footprints.to_recycle(active, limits.memory, self.depth + _IN_USE, self._batch_memory)
 
     def wants(self, now: float, most_workers: int) -> Wants | None:
         """What it would use if nobody else needed it. None until it has measured."""
@@ -145,7 +145,7 @@ class Controller:
         cpus = min(1.1 / load.step_s, workers / load.service_s) * load.cpu_s
         return Wants(cpus, int(max(memory, self.footprints.held)))
 
-    def finding(self) -> tuple[Traits, Setting] | None:
+    def settled_setting(self) -> tuple[Traits, Setting] | None:
         """The setting for full speed within its CPUs, once it has settled on one."""
         if self._load is None or self._steady < _SETTLED_WINDOWS:
             return None
@@ -157,7 +157,7 @@ class Controller:
         if self._loads and load.is_unlike(self._loads[-1]):
             self._loads.clear()
         self._loads = [*self._loads, load][-_COST_WINDOWS:]
-        self._brake.note_window(now, self.workers, load.typical_s)
+        self._brake.record_window(now, self.workers, load.typical_s)
         self._load = Load.pooled(self._loads, _STEP_WINDOWS)
         return self._load
 
@@ -209,7 +209,7 @@ class Controller:
         if self._has_shrunk:
             self._patience, self._has_shrunk = min(2 * self._patience, _MOST_PATIENCE), False
         longest = 4 * self.workers if self._brake.is_free else min(4 * self.workers, math.ceil(cpus))
-        self._brake.note_growth()
+        self._brake.record_growth()
         self._resize(min(workers, max(2 * self.workers, longest)))
 
     def _consider_shrinking(self, plenty: int) -> None:

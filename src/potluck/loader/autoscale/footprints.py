@@ -36,7 +36,7 @@ class Footprints:
     def held(self) -> int:
         return self.pinned + sum(worker.private + worker.buffers for worker in self._workers.values())
 
-    def note(self, number: int, now: float, private: int, buffers: int, start_s: float) -> None:
+    def record(self, number: int, now: float, private: int, buffers: int, start_s: float) -> None:
         """After each batch. `start_s` is what it costs to start a worker."""
         if (worker := self._workers.get(number)) is None:
             self._workers[number] = _Worker(now, private, private, private, buffers)
@@ -66,10 +66,10 @@ class Footprints:
         return max(self.size(now), fresh + self.growth * _SHORTEST_LIFE_S / batch_s)
 
     def to_recycle(
-        self, staying: Collection[int], allowance: float, batches: int, batch_bytes: int
+        self, active: Collection[int], allowance: float, batches: int, batch_bytes: int
     ) -> list[int]:
         """The largest workers, as many as it takes for the rest to fit once so many batches are in flight."""
-        workers = {number: self._workers[number] for number in staying if number in self._workers}
+        workers = {number: self._workers[number] for number in active if number in self._workers}
         buffers = max(sum(worker.buffers for worker in workers.values()), batches * batch_bytes)
         plateau = self._plateau()
         private = sum(max(worker.private, plateau) for worker in workers.values())

@@ -17,7 +17,7 @@ _OVERLAP = 0.2  # A batch that began this little of a typical one before a chang
 _INSTANT_S = 1e-6
 
 
-class Effort(NamedTuple):
+class BatchCost(NamedTuple):
     """What one batch took of its worker."""
 
     began: float
@@ -103,7 +103,7 @@ def _mean(weighted: Iterable[tuple[float, int]]) -> float:
 class Window:
     """Lasts at least one round of the workers, so it is the same whether batches come evenly or in bursts."""
 
-    efforts: list[Effort] = field(default_factory=list)
+    efforts: list[BatchCost] = field(default_factory=list)
     epochs: int = 0
     steps: int = 0
     step_s: float = 0.0
@@ -126,7 +126,7 @@ class Window:
         enough = self.elapsed_s >= load.typical_s and len(current) >= _MOST_OF_A_ROUND * load.busy
         return load if enough else None
 
-    def _load(self, efforts: list[Effort], typical_s: float) -> Load:
+    def _load(self, efforts: list[BatchCost], typical_s: float) -> Load:
         count, active_s = len(efforts), max(self.step_s + self.waited_s, _INSTANT_S)
         cpu_s = sum(effort.cpu_s for effort in efforts) / count
         return Load(

@@ -18,7 +18,7 @@ _WITH_STREAMS = ("cuda", "xpu")
 _ATOMS = (str, bytes, bytearray, int, float, type(None), type)
 
 
-class Sent(NamedTuple):
+class PendingBatch(NamedTuple):
     batch: Any
     copies: list[torch.Tensor]
     done: Any  # An event on the side stream.
@@ -37,7 +37,7 @@ class Transfer:
         self._stream = self._api.Stream(device) if self._api else None
 
     @property
-    def runs_ahead(self) -> bool:
+    def is_async(self) -> bool:
         return self._stream is not None
 
     def stage(self, batch: Any) -> Any:
@@ -45,7 +45,7 @@ class Transfer:
         with self._on_device():
             return _mapped(batch, lambda item: _pinned_copy(item) if _is_plain(item) else item)
 
-    def send(self, staged: Any) -> Sent:
+    def send(self, staged: Any) -> PendingBatch:
         """Start copying a staged batch on the side stream."""
         assert self._stream is not None
         copies = []
@@ -57,9 +57,9 @@ class Transfer:
             return copies[-1]
 
         with self._on_device(), self._api.stream(self._stream):
-            return Sent(_mapped(staged, start_copy), copies, self._stream.record_event())
+            return PendingBatch(_mapped(staged, start_copy), copies, self._stream.record_event())
 
-    def arrive(self, sent: Sent) -> Any:
+    def receive(self, sent: PendingBatch) -> Any:
         """Make the current stream wait for this batch's copies, but not for the next batch's."""
         with self._on_device():
             stream = self._api.current_stream(self.device)
@@ -68,9 +68,9 @@ class Transfer:
                 tensor.record_stream(stream)  # Or its memory could go to a later copy while a step reads it.
             return self._moved(sent.batch)
 
-    def carry(self, batch: Any) -> Any:
+    def move(self, batch: Any) -> Any:
         """Stage, send and receive a batch in one call."""
-        return self.arrive(self.send(self.stage(batch))) if self.runs_ahead else self._moved(batch)
+        return self.receive(self.send(self.stage(batch))) if self.is_async else self._moved(batch)
 
     def _on_device(self) -> Any:
         """Pinning and switching streams would otherwise make a context on the thread's current device."""
@@ -97,7 +97,7 @@ class DeviceIterator:
         return len(self._batches)
 
     def __next__(self) -> Any:
-        return self._transfer.carry(next(self._batches))
+        return self._transfer.move(next(self._batches))
 
 
 def resolved(device: torch.device) -> torch.device:

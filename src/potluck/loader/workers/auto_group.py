@@ -32,9 +32,9 @@ _serials = itertools.count()
 class AutoWorkerGroup(WorkerGroup):
     """Members are known by their serials. Only the thread that sends may add or remove any."""
 
-    def __init__(self, context: Any, slates: StatusTable) -> None:
-        super().__init__(context, slates)
-        self.board = TaskQueue()
+    def __init__(self, context: Any, statuses: StatusTable) -> None:
+        super().__init__(context, statuses)
+        self.queue = TaskQueue()
         self.serials: set[int] = set()  # Of every worker whose process has not been seen to end.
         self._hired = 0
         self._numbers: dict[int, int] = {}  # What `worker_init_fn` was given.
@@ -44,36 +44,36 @@ class AutoWorkerGroup(WorkerGroup):
         self._can_hire = self._has_hired = False
 
     @property
-    def can_hire(self) -> bool:
+    def can_grow(self) -> bool:
         return self._can_hire
 
     @property
-    def staying(self) -> list[int]:
+    def active(self) -> list[int]:
         """Ordered by their numbers."""
         return sorted(self._members.keys() - self._retiring, key=self._numbers.__getitem__)
 
-    def is_staffed(self, count: int) -> bool:
+    def has_exactly(self, count: int) -> bool:
         return len(self._members) == count and not self._starting
 
-    def start_first(self, brief: WorkerConfig) -> int:
+    def start_directly(self, brief: WorkerConfig) -> int:
         hire = self._next_hire()
-        with self.board.reader() as tasks:
+        with self.queue.reader() as tasks:
             self._start(auto_worker.main, hire, [brief], tasks)
         return hire.serial
 
-    def start_template(self, brief: WorkerConfig, tasks: socket.socket | None = None) -> None:
-        with self.board.reader() as reader:
-            super().start_template(brief, reader)
+    def start_fork_server(self, brief: WorkerConfig, tasks: socket.socket | None = None) -> None:
+        with self.queue.reader() as reader:
+            super().start_fork_server(brief, reader)
         self._can_hire = True
 
     def resize(self, count: int, brief: WorkerConfig) -> None:
         """A worker on its way out keeps its place until it has gone, since it still has its memory."""
-        for serial in self.staying[count:]:
+        for serial in self.active[count:]:
             self.retire(serial)
         while self._can_hire and len(self.serials) < count and len(self._starting) < _MOST_STARTING:
             self._hire()
         if not self._members and not self._can_hire:
-            self.start_first(brief)  # The last workers were retiring when the template ended.
+            self.start_directly(brief)  # The last workers were retiring when the template ended.
 
     def retire(self, serial: int) -> None:
         self._retiring.add(serial)
@@ -81,12 +81,12 @@ class AutoWorkerGroup(WorkerGroup):
 
     def recycle(self, serial: int) -> None:
         """The last worker stays until the template is known to be able to start another."""
-        if self._has_hired or len(set(self.staying) - self._starting) > 1:
+        if self._has_hired or len(set(self.active) - self._starting) > 1:
             self.retire(serial)
         elif len(self.serials) == 1:
             self._hire()
 
-    def dismiss(self, serial: int) -> None:
+    def remove(self, serial: int) -> None:
         """For a worker whose `Retired` has been received."""
         member = self._members.pop(serial)
         member.close()
@@ -94,9 +94,9 @@ class AutoWorkerGroup(WorkerGroup):
         self._retiring.discard(serial)
         self._starting.discard(serial)
 
-    def bury(self, key: int) -> WorkerDeath:
-        death = super().bury(key)
-        self.dismiss(key)
+    def reap(self, key: int) -> WorkerDeath:
+        death = super().reap(key)
+        self.remove(key)
         return death
 
     def replace(self, key: int, brief: WorkerConfig, is_needed: bool) -> int | None:
@@ -104,23 +104,23 @@ class AutoWorkerGroup(WorkerGroup):
         if self._dismissed[-1].process.exitcode is not None:
             del self._numbers[key]  # Its replacement may have it.
         if (serial := self._hire()) is None and (is_needed or not self._template or not self._members):
-            return self.start_first(brief)
+            return self.start_directly(brief)
         return serial
 
     def repost(self, spot: Position, unanswered: list[Task]) -> None:
         """If it is not known which it had, some are made twice. The second answer is dropped."""
         if spot.place == TAKING:
-            self.board.clear()
+            self.queue.clear()
         for task in unanswered:
             if spot.place == TAKING or task.number == spot.task:
-                self.board.post(QueuedTask(task, *self.epoch))
+                self.queue.enqueue(QueuedTask(task, *self.epoch))
 
     def do_without(self, reason: str) -> bool:
         if self._members:
             self._stop_hiring(self._trouble(reason))
         return bool(self._members)
 
-    def sweep(self) -> list[int]:
+    def collect_exited(self) -> list[int]:
         """The serials of dismissed workers whose processes have ended since the last call."""
         if self._template and not self._template.listen() and self._can_hire:
             self._stop_hiring(_NO_TEMPLATE)
@@ -134,8 +134,8 @@ class AutoWorkerGroup(WorkerGroup):
 
     def close(self, patience_s: float = QUICK_EXIT_S) -> None:
         if self.is_owned:
-            self.board.clear()
-            self.board.close()
+            self.queue.clear()
+            self.queue.close()
         super().close(patience_s)
 
     def _next_hire(self) -> WorkerId:
@@ -177,7 +177,7 @@ class AutoWorkerGroup(WorkerGroup):
             self._starting.discard(member.key)
         member.left = isinstance(message, Retired)
         if isinstance(message, Ready | Retired):
-            return TaskResult(NO_TASK, Counters(), worker=member.key, news=message)
+            return TaskResult(NO_TASK, Counters(), worker=member.key, report=message)
         outcome = super()._open(member, message, files)
-        outcome.news = message.reading
+        outcome.report = message.reading
         return outcome

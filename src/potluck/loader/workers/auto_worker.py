@@ -72,7 +72,9 @@ class _AutoWorker(Worker):
 
     def _answer_post(self, post: QueuedTask) -> None:
         if post.parts and self._start_error is None:
-            self._intake = self._intake or SampleReceiver(self._brief.dataset, self._brief.recipe.batched)
+            self._intake = self._intake or SampleReceiver(
+                self._brief.dataset, self._brief.fetch_options.batched
+            )
             self._elsewhere = Counters()
             self._fetcher.brought = self._intake.admit(post.task.indices, post.parts, self._elsewhere)
         self._answer(post.task, Counters())

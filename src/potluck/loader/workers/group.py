@@ -75,8 +75,8 @@ class WorkerGroup:
     user's: one that refers back to the loader would keep the workers for ever.
     """
 
-    def __init__(self, context: Any, slates: StatusTable) -> None:
-        self._context, self.slates = context, slates
+    def __init__(self, context: Any, statuses: StatusTable) -> None:
+        self._context, self.statuses = context, statuses
         self.epoch: tuple[int, Ticket | None] = (0, None)  # That a new worker starts in.
         self._template: fork_server.ForkServer | None = None
         self._owner_pid = os.getpid()
@@ -103,7 +103,7 @@ class WorkerGroup:
     def start(self, number: int, brief: WorkerConfig) -> None:
         self._start(worker.main, WorkerId(number, number, number, *self.epoch), [brief])
 
-    def start_template(self, brief: WorkerConfig, tasks: socket.socket | None = None) -> None:
+    def start_fork_server(self, brief: WorkerConfig, tasks: socket.socket | None = None) -> None:
         # A module doesn't pickle, and the default start method is handed down anyway.
         context = self._context if hasattr(self._context, "_name") else None
         self._template = fork_server.ForkServer(self._launch(fork_server.main, context, [brief], tasks)[1])
@@ -127,7 +127,7 @@ class WorkerGroup:
         self._members[key].process.kill()
         self._members[key].wire.hang_up()
 
-    def bury(self, key: int) -> WorkerDeath:
+    def reap(self, key: int) -> WorkerDeath:
         """For a worker whose loss has been received."""
         member = self._members[key]
         member.close()
@@ -138,11 +138,11 @@ class WorkerGroup:
         self._children = [child for child in self._children if child is not process or child.is_alive()]
         return death
 
-    def spots(self) -> dict[int, Position]:
+    def positions(self) -> dict[int, Position]:
         return {key: self._slate(member).spot for key, member in self._members.items() if not member.left}
 
     def _slate(self, member: WorkerHandle) -> WorkerStatus:
-        return self.slates[member.number]
+        return self.statuses[member.number]
 
     def _start(self, main: Callable[..., None], hire: WorkerId, *arguments: object) -> None:
         self._wipe(hire)
@@ -168,7 +168,7 @@ class WorkerGroup:
         return True
 
     def _wipe(self, hire: WorkerId) -> None:
-        slate = self.slates[hire.number]
+        slate = self.statuses[hire.number]
         slate.note(NO_TASK, STARTING)
         slate.resident = 0
 
@@ -180,7 +180,7 @@ class WorkerGroup:
         self._children.append(process)
         return process, wire
 
-    def tell(self, key: int, order: worker.Order) -> None:
+    def send(self, key: int, order: worker.Order) -> None:
         self._send(self._members[key], order)
 
     def return_buffers(self) -> None:
@@ -228,7 +228,7 @@ class WorkerGroup:
             self._template.close()
         for member in members:
             member.close()
-        self.slates.close()
+        self.statuses.close()
         self._outcomes.clear()
         children, self._children = self._children, []
         launching.see_off(children, patience_s)
@@ -240,7 +240,7 @@ class WorkerGroup:
             pass
         if not member.left:
             member.left = True
-            self._outcomes.append(TaskResult(NO_TASK, Counters(), worker=member.key, is_loss=True))
+            self._outcomes.append(TaskResult(NO_TASK, Counters(), worker=member.key, worker_died=True))
 
     def _send(self, member: WorkerHandle, order: worker.Order | FreedBuffers) -> None:
         if member.left:
@@ -269,7 +269,7 @@ class WorkerGroup:
 
 def _unpacked(answer: Reply, files: list[Descriptor], shelf: MappedBuffers) -> TaskResult:
     if answer.parcel is None:
-        return TaskResult(answer.number, answer.counters, ran_dry=True)
+        return TaskResult(answer.number, answer.counters, end_of_stream=True)
     try:
         value = unpack(answer.parcel, files, shelf)
     except Exception:

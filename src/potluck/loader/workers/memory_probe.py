@@ -4,7 +4,7 @@ import mmap
 import os
 import time
 
-from potluck.loader.autoscale.load import Effort
+from potluck.loader.autoscale.load import BatchCost
 from potluck.machine.cpus import queued_s
 from potluck.machine.memory import anonymous_memory, private_memory
 
@@ -28,13 +28,13 @@ class BatchStopwatch:
         # Where the kernel doesn't count the queue it looks like waiting, and the controller's brake acts.
         self._marks = time.monotonic(), time.process_time(), queued_s() or 0.0
 
-    def lap(self, samples: int, batch_bytes: int, cold: bool) -> Effort:
+    def lap(self, samples: int, batch_bytes: int, cold: bool) -> BatchCost:
         before = self._marks
         self.restart()
         wall_s, cpu_s, queue_s = (
             max(0.0, end - start) for start, end in zip(before, self._marks, strict=True)
         )
-        return Effort(before[0], wall_s, cpu_s, queue_s, samples, batch_bytes, cold)
+        return BatchCost(before[0], wall_s, cpu_s, queue_s, samples, batch_bytes, cold)
 
 
 class MemoryProbe:

@@ -8,9 +8,9 @@ from potluck.client.store import Ticket
 from potluck.cluster.messages import RemoteSamples
 from potluck.context.counters import Counters
 from potluck.context.torch_internals import ExceptionWrapper
-from potluck.loader.autoscale.load import Effort
+from potluck.loader.autoscale.load import BatchCost
 from potluck.loader.batches.packing import PackedBatch
-from potluck.loader.batches.transfer import Sent
+from potluck.loader.batches.transfer import PendingBatch
 from potluck.loader.epoch.failures import Skips
 from potluck.loader.fetch.fetcher import FetchOptions
 from potluck.loader.state.checkpoints import Changes, WorkerCheckpoint
@@ -22,7 +22,7 @@ class WorkerConfig:
     """All that a worker starts from. Under fork it is inherited, so nothing in it needs to pickle."""
 
     dataset: Any
-    recipe: FetchOptions
+    fetch_options: FetchOptions
     init_fn: Callable[[int], None] | None
     base_seed: int
     pipe_seed: int | None
@@ -30,8 +30,10 @@ class WorkerConfig:
     prefetch_factor: int
     ticket: Ticket | None
     parent_pid: int
-    slates: StatusTable
-    marks: dict[int, WorkerCheckpoint] = field(default_factory=dict)  # Where resumed workers go on from.
+    statuses: StatusTable
+    checkpoints: dict[int, WorkerCheckpoint] = field(
+        default_factory=dict
+    )  # Where resumed workers go on from.
 
 
 class Task(NamedTuple):
@@ -91,7 +93,7 @@ class Retired(NamedTuple):
 
 
 class WorkerLoad(NamedTuple):
-    effort: Effort
+    cost: BatchCost
     private: int  # The worker's memory
     buffers: int  # and that of its batch buffers.
 
@@ -115,15 +117,15 @@ class TaskResult:
 
     number: int
     counters: Counters
-    ran_dry: bool = False
+    end_of_stream: bool = False
     batch: Any = None
     samples: int = 0
     error: ExceptionWrapper | None = None
     worker: int = 0
     changes: Changes | None = None
-    mark: WorkerCheckpoint | None = None  # The worker's, with those changes.
+    checkpoint: WorkerCheckpoint | None = None  # The worker's, with those changes.
     skips: Skips | None = None
-    sent: Sent | None = None  # Once the batch is on its way to the device.
-    news: WorkerLoad | Ready | Retired | None = None  # From a tuned loader's worker.
+    sent: PendingBatch | None = None  # Once the batch is on its way to the device.
+    report: WorkerLoad | Ready | Retired | None = None  # From a tuned loader's worker.
     fingerprint: int | None = None
-    is_loss: bool = False  # Not an answer: the worker has ended unasked, and all that it sent has come.
+    worker_died: bool = False  # Not an answer: the worker has ended unasked, and all that it sent has come.

@@ -15,7 +15,7 @@ from potluck.loader.state.checkpoints import WorkerCheckpoint
 from potluck.loader.workers.deaths import AbandonedBatch, WorkerDeath, doing
 from potluck.loader.workers.group import WorkerGroup
 from potluck.loader.workers.messages import Restore, Task, TaskResult, WorkerConfig
-from potluck.loader.workers.status import STARTING, Position
+from potluck.loader.workers.status import STARTING, TAKING, Position
 from potluck.machine.notices import say_once
 
 # Deaths in a row with no answer in between and no sample to blame: in one way while starting, and in all.
@@ -43,12 +43,12 @@ class Recovery:
     """For the iterator's own thread, so that no other ever starts a process."""
 
     def __init__(self, group: WorkerGroup, brief: WorkerConfig, account: Account, timeout_s: float) -> None:
-        self._group, self.brief, self._account = group, brief, account
+        self._group, self.worker_config, self._account = group, brief, account
         self._timed_out = f"DataLoader timed out after {timeout_s} seconds"
         self._seats: defaultdict[int, _Seat] = defaultdict(_Seat)
         self._strikes: dict[int, set[tuple[int, str]]] = {}  # By task: where a worker has died, and how.
         self._fatal: str | None = None
-        self.owed: dict[int, tuple[int | None, Task]] = {}  # With its worker, or None for the board.
+        self.pending: dict[int, tuple[int | None, Task]] = {}  # With its worker, or None for the board.
 
     def check(self) -> None:
         """A loss that could not be mended fails every later call alike."""
@@ -64,8 +64,8 @@ class Recovery:
             if outcome.fingerprint != proof.fingerprint:
                 _warn_of_difference()
             return False
-        if (owed := self.owed.pop(outcome.number, None)) is None:
-            return self.brief.recipe.is_stream
+        if (owed := self.pending.pop(outcome.number, None)) is None:
+            return self.worker_config.fetch_options.is_stream
         seat.fruitless = ()
         if outcome.fingerprint is not None:
             seat.proof = _Proof(owed[1], before, outcome.fingerprint)
@@ -79,10 +79,10 @@ class Recovery:
     def forget(self, key: int) -> None:
         self._seats.pop(key, None)
 
-    def mend(self, key: int, mark: WorkerCheckpoint | None) -> TaskResult | None:
+    def recover(self, key: int, mark: WorkerCheckpoint | None) -> TaskResult | None:
         """For a lost worker and its latest mark. Returns what stands for its batch, if that is given up."""
         self._fatal = "A DataLoader worker exited unexpectedly, and its replacement was interrupted."
-        death, seat = self._group.bury(key), self._seats.pop(key, _Seat())
+        death, seat = self._group.reap(key), self._seats.pop(key, _Seat())
         try:
             given_up = self._judge(key, death, seat)
             refusal = self._refusal() or self._replace(key, death, seat, mark)
@@ -93,13 +93,17 @@ class Recovery:
         self.check()
         return given_up
 
+    def requeue_all(self) -> None:
+        """Put every pending task on the task queue again. A second reply to a task is dropped."""
+        self._group.repost(Position(-1, TAKING), [task for _, task in self.pending.values()])
+
     def time_out(self, earlier: dict[int, Position]) -> None:
         """Ends the workers that are still where they were `earlier`.
 
         It raises, unless each of their batches is now given up, and so will raise in its turn.
         """
-        busy = {key: spot for key, spot in self._group.spots().items() if spot.is_in_task}
-        if self.brief.recipe.is_stream:
+        busy = {key: spot for key, spot in self._group.positions().items() if spot.is_in_task}
+        if self.worker_config.fetch_options.is_stream:
             raise RuntimeError(self._timed_out)
         stuck = {key: spot for key, spot in busy.items() if earlier.get(key) == spot}
         for key in stuck:
@@ -120,8 +124,8 @@ class Recovery:
     def _doing(self, key: int, spot: Position) -> str:
         proof = self._seats[key].unchecked
         task = proof.task if proof and proof.task.number == spot.task else None
-        _, task = self.owed.get(spot.task, (None, task))
-        return doing(task.indices if task else None, spot.place, self.brief.recipe)
+        _, task = self.pending.get(spot.task, (None, task))
+        return doing(task.indices if task else None, spot.place, self.worker_config.fetch_options)
 
     def _judge(self, key: int, death: WorkerDeath, seat: _Seat) -> TaskResult | None:
         spot, cause = death.spot, _STUCK if seat.is_stuck else death.cause
@@ -129,8 +133,8 @@ class Recovery:
             seat.fruitless += ((spot.place, cause),)
         elif not self._is_again(spot, cause):
             self._strikes.setdefault(spot.task, set()).add((spot.place, cause))
-        elif owed := self.owed.pop(spot.task, None):
-            what = doing(owed[1].indices, spot.place, self.brief.recipe)
+        elif owed := self.pending.pop(spot.task, None):
+            what = doing(owed[1].indices, spot.place, self.worker_config.fetch_options)
             message = (
                 f"{self._timed_out}, for the second time while {what}. That batch is given up."
                 if seat.is_stuck
@@ -147,7 +151,7 @@ class Recovery:
         return None
 
     def _refusal(self) -> str | None:
-        if self.brief.recipe.is_stream:
+        if self.worker_config.fetch_options.is_stream:
             return "It can't be replaced, because its place in the IterableDataset is lost with it."
         if multiprocessing.util.is_exiting():
             return "It is not replaced, because Python is exiting."
@@ -157,22 +161,24 @@ class Recovery:
         self, key: int, death: WorkerDeath, seat: _Seat, mark: WorkerCheckpoint | None
     ) -> str | None:
         """Returns why not, if the loader can't go on."""
-        self._group.repost(death.spot, [task for worker, task in self.owed.values() if worker is None])
+        self._group.repost(death.spot, [task for worker, task in self.pending.values() if worker is None])
         starting = death.spot.place == STARTING
         false_starts, count = seat.fruitless.count((STARTING, death.cause)), len(seat.fruitless)
         if false_starts >= _MOST_FALSE_STARTS or count >= _MOST_FRUITLESS:
             when = "while starting; look at worker_init_fn" if starting else "without making a batch"
             spared = self._group.do_without(f"one ended with {death.cause}")
             return None if spared else f"{count} in a row have died {when}."
-        if (heir := self._group.replace(key, self.brief, is_needed=not starting or bool(seat.proof))) is None:
+        if (
+            heir := self._group.replace(key, self.worker_config, is_needed=not starting or bool(seat.proof))
+        ) is None:
             return None
         self._seats[heir] = _Seat(seat.proof, seat.proof, fruitless=seat.fruitless)
         if proof := seat.proof:
-            self._group.tell(heir, Restore(proof.before))
-            self._group.tell(heir, proof.task)
-        self._group.tell(heir, Restore(mark))
-        for task in [task for worker, task in self.owed.values() if worker == key]:
-            self._group.tell(heir, task)
+            self._group.send(heir, Restore(proof.before))
+            self._group.send(heir, proof.task)
+        self._group.send(heir, Restore(mark))
+        for task in [task for worker, task in self.pending.values() if worker == key]:
+            self._group.send(heir, task)
         if death.pid is None:
             return None
         self._account.replaced, self._account.death = self._account.replaced + 1, death

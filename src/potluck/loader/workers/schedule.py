@@ -62,7 +62,7 @@ class Schedule(Generic[Result]):
         if task in self._worker_of:
             self._results[task] = result
 
-    def run_dry(self, task: int) -> bool:
+    def end_stream(self, task: int) -> bool:
         """The task's worker has reached the end of its stream. Returns whether the task is this epoch's."""
         if (worker := self._worker_of.get(task)) is None:
             return False

@@ -60,7 +60,7 @@ class StatusTable:
 
     @classmethod
     def blank(cls, count: int) -> "StatusTable":
-        return cls(Descriptor(anonymous_file("potluck-slates", (count + 1) * _WORDS * 8)))
+        return cls(Descriptor(anonymous_file("potluck-status", (count + 1) * _WORDS * 8)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _inherited, (reduction.DupFd(self._file.fd),)

@@ -41,7 +41,7 @@ class TaskQueue:
         """For a new process. The caller closes it."""
         return self._reader.dup()
 
-    def post(self, post: QueuedTask) -> None:
+    def enqueue(self, post: QueuedTask) -> None:
         self._unposted.append(pickle.dumps(post))
         self.flush()
 

@@ -27,8 +27,8 @@ def is_much(size: int) -> bool:
 
 
 class PrefetchThrottle:
-    def __init__(self, stock: WorkerBuffers, slates: StatusTable, workers: int) -> None:
-        self._stock, self._slates, self._workers = stock, slates, workers
+    def __init__(self, stock: WorkerBuffers, statuses: StatusTable, workers: int) -> None:
+        self._stock, self._slates, self._workers = stock, statuses, workers
         self._cleared = 0  # So much may its buffers take,
         self._until = 0.0  # until then.
         self._is_short = False

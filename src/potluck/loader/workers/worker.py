@@ -112,11 +112,11 @@ class Worker:
     def __init__(self, hire: WorkerId, brief: WorkerConfig, wire: Wire) -> None:
         self._number, self._seed_offset = hire.number, hire.seed_offset
         self._brief = dataclasses.replace(brief, ticket=hire.ticket)
-        self._slate = brief.slates[hire.number]
+        self._slate = brief.statuses[hire.number]
         self._wire = wire
         self._stock = WorkerBuffers(brief.prefetch_factor)
         self._stacker = Stacker(self._stock)
-        self._fetcher = Fetcher(brief.dataset, brief.recipe, self._stacker)
+        self._fetcher = Fetcher(brief.dataset, brief.fetch_options, self._stacker)
         self._fetcher.place = self._slate.place
         self._inbox: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._where = f"in DataLoader worker process {hire.number}"
@@ -133,7 +133,7 @@ class Worker:
 
     def _serve(self) -> None:
         self._set_up()
-        purse = throttle.PrefetchThrottle(self._stock, self._brief.slates, self._brief.worker_count)
+        purse = throttle.PrefetchThrottle(self._stock, self._brief.statuses, self._brief.worker_count)
         while (order := self._inbox.get()) is not None and not self._fetcher.cancelled:
             if isinstance(order, NewEpoch):
                 self._start_epoch(order)
@@ -159,11 +159,11 @@ class Worker:
         self._fetcher.use_pool(brief.ticket)
         try:
             if isinstance(brief.dataset, IterDataPipe | MapDataPipe):
-                ranks, rank = brief.recipe.ranks
+                ranks, rank = brief.fetch_options.ranks
                 apply_sharding(brief.dataset, brief.worker_count * ranks, self._number * ranks + rank)
             if brief.init_fn is not None:
                 brief.init_fn(self._number)
-            self._fetcher.resume(brief.marks.get(self._number))
+            self._fetcher.resume(brief.checkpoints.get(self._number))
         except Exception:
             self._start_error = ExceptionWrapper(where=self._where)
         self._slate.place[0] = IDLE
@@ -172,7 +172,7 @@ class Worker:
         if mark is None:
             return
         # Its next answer tells all, not only what changes.
-        self._fetcher.trail = CheckpointTracker(self._brief.dataset, self._brief.recipe.is_stream)
+        self._fetcher.trail = CheckpointTracker(self._brief.dataset, self._brief.fetch_options.is_stream)
         try:
             self._fetcher.resume(mark)
         except Exception:
@@ -212,7 +212,7 @@ class Worker:
                 parcel, files = pack(batch, self._stock)
                 del batch  # Before the loader can free its buffers.
         except Exception as raised:
-            self._ran_dry = isinstance(raised, StopIteration) and self._brief.recipe.is_stream
+            self._ran_dry = isinstance(raised, StopIteration) and self._brief.fetch_options.is_stream
             error = None if self._ran_dry else NotedError(self._where, self._fetcher.note)
         if self._fetcher.clock.is_running:
             counters.timing = self._fetcher.clock.stop(samples)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from potluck.loader.batches.structure import in_new_containers
-from potluck.loader.batches.transfer import Sent, Transfer, resolved
+from potluck.loader.batches.transfer import PendingBatch, Transfer, resolved
 from potluck.loader.epoch.seeding import generators_restored
 from potluck.loader.workers.pinning import pin
 
@@ -31,12 +31,12 @@ class Trainer:
         self.sleep_s = 0.0 if step is None or callable(step) else _checked_time(step)
         self._transfer = None if device is None else Transfer(resolved(_checked_device(device)))
         self._stage: Callable[[Any], Any] | None = None
-        if self._transfer and self._transfer.runs_ahead:
+        if self._transfer and self._transfer.is_async:
             self._stage = self._transfer.stage
         elif pin_memory and self.takes_batches and torch.accelerator.is_available():
             self._stage = pin
         self._specimens: Iterator[tuple[Any, Any]] = iter(())
-        self._ahead: Sent | None = None
+        self._ahead: PendingBatch | None = None
 
     @property
     def has_step(self) -> bool:
@@ -81,11 +81,11 @@ class Trainer:
         batch = in_new_containers(staged)
         if (transfer := self._transfer) is None:
             return batch
-        if not transfer.runs_ahead:
-            return transfer.carry(batch)
+        if not transfer.is_async:
+            return transfer.move(batch)
         if not ahead:
-            return transfer.arrive(transfer.send(batch))
-        arrived = transfer.arrive(self._ahead or transfer.send(in_new_containers(staged)))
+            return transfer.receive(transfer.send(batch))
+        arrived = transfer.receive(self._ahead or transfer.send(in_new_containers(staged)))
         self._ahead = transfer.send(batch)
         return arrived
 
