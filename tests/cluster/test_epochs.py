@@ -51,7 +51,7 @@ class StandIn:
             if next(self._errands) == self.errands_before_death:
                 self.give_up("it has died")
             if not self.lost:
-                self._put_up(e.delivery(order.post, self._parts(order)))
+                self._put_up([order.post, *e.pack_attachment(self._parts(order))])
 
     def _parts(self, errand):
         places = [WHOLE] if errand.is_whole else range(0, len(errand.names), 2)
@@ -74,7 +74,7 @@ class StandIn:
             file.writelines(pieces)
             file.flush()
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [file.fileno()]))
-            board.sendmsg([e.DELIVERY], [rights])
+            board.sendmsg([b"\0"], [rights])
 
     def receive(self):
         return self._replies.popleft() if self._replies and not self.lost else None
@@ -88,7 +88,7 @@ class StandIn:
 
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch):
-    monkeypatch.setattr("potluck.cluster.connection.Relay", StandIn)
+    monkeypatch.setattr("potluck.cluster.connection.RelayHandle", StandIn)
     monkeypatch.setattr(autoscaler, "_most_workers", lambda _: 1)
 
 

@@ -31,14 +31,14 @@ def test_a_later_relay_that_never_connects_is_ended(started, monkeypatch, caplog
     monkeypatch.setattr(relay_handle, "_CONNECT_S", 0)
     cluster, file = ClusterConnection("auto"), Descriptor(anonymous_file("test", 0))
     cluster.assign(file, file.fd)
-    cluster.tend(frozenset(), 0, math.inf)
+    cluster.poll(0, math.inf)
     [(_, process)] = started
     assert process.returncode is not None
     assert "has not answered" in caplog.text
 
 
 def test_a_long_errand_does_not_wait_for_the_training_step(started, monkeypatch):
-    monkeypatch.setattr(relay_handle, "_SEND_S", 30, raising=False)
+    monkeypatch.setattr(relay_handle, "_SEND_S", 30)
     (handle := relay_handle.RelayHandle("auto")).is_connected = True
     handle.send(e.RemoteTask(bytes(4 << 20), b"", 0, [], False))
     assert not handle._wire.unsent

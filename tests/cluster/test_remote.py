@@ -18,14 +18,15 @@ from torchvision.transforms import v2
 import potluck
 from potluck.cli import run
 from potluck.cluster import bundle, serialise
-from potluck.cluster.messages import RemoteSamples
-from potluck.cluster.receiving import SampleReceiver
+from potluck.cluster.messages import RemoteSamples, pack_attachment
+from potluck.cluster.receiving import CheckingReceiver
 from potluck.cluster.remote_worker import RemoteWorker
 from potluck.cluster.sample_maker import SampleMaker
 from potluck.context.counters import Counters
 from potluck.loader.epoch.numbering import SampleNumbering
 from potluck.loader.epoch.seeding import Seeder
 from potluck.loader.fetch.fetcher import FetchOptions
+from potluck.loader.workers.messages import QueuedTask, Task
 from potluck.loader.workers.status import WHOLE
 from potluck.transforms import kernels
 from tests.support.commands import in_process
@@ -46,7 +47,12 @@ def task_of(indices):
     return pickle.dumps((indices, Seeder((1,), 0).seeds(indices), None))
 
 
-def kit_of(dataset, **changes):
+def delivered(indices, packed, label="n"):
+    attachment = b"".join(pack_attachment([RemoteSamples("n", label, memoryview(packed))]))
+    return QueuedTask(Task(0, task_of(indices)), 0, None, memoryview(attachment))
+
+
+def bundle_of(dataset, **changes):
     recipe = FetchOptions(False, True, None, False, (1, 0))
     brief = SimpleNamespace(
         dataset=dataset, init_fn=None, fetch_options=recipe, base_seed=0, worker_count=2, ticket=None
@@ -123,7 +129,7 @@ class Together(Drawing):
 def made_remotely(dataset, indices, places):
     def work():
         worker = RemoteWorker()
-        assert worker.load(kit_of(dataset), 0) is None
+        assert worker.load(bundle_of(dataset), 0) is None
         packed, count, _, trouble = worker.make(task_of(indices), places, len(indices), 0, 0)
         return bytes(packed), count, trouble
 
@@ -134,17 +140,15 @@ def test_any_part_of_a_batch_equals_that_part_of_the_whole_and_a_bad_sample_is_l
     indices = [5, 13, 5, 9]
     packed, count, trouble = made_remotely(Drawing(), indices, [1, 2, 3])
     assert (count, trouble) == (2, "a sample raised there (KeyError: 'unlucky')")
-    admitted = SampleReceiver(Drawing(), True).admit(
-        task_of(indices), [RemoteSamples("n", "n", packed)], counters := Counters()
-    )
+    admitted, receipt = CheckingReceiver(Drawing(), True).receive(delivered(indices, packed), Counters())
     whole = SampleMaker(Drawing(), True).make(task_of([5, 0, 5, 9]), [WHOLE], Counters())[WHOLE]
     assert describe(sorted(admitted.items())) == describe([(2, whole[2]), (3, whole[3])])
-    assert counters.remote == 2
+    assert receipt == (2, set())
 
 
-def test_a_worker_that_has_missed_a_kit_makes_nothing_from_the_one_before():
+def test_a_worker_that_has_missed_a_bundle_makes_nothing_from_the_one_before():
     def work():
-        (worker := RemoteWorker()).load(kit_of(Drawing()), 4)
+        (worker := RemoteWorker()).load(bundle_of(Drawing()), 4)
         with pytest.raises(RuntimeError, match="has not loaded"):
             worker.make(task_of([1]), [0], 1, epoch=1, serial=5)
 
@@ -154,18 +158,15 @@ def test_a_worker_that_has_missed_a_kit_makes_nothing_from_the_one_before():
 def test_a_batch_that_is_loaded_at_once_is_made_whole():
     dataset, indices = Subset(Together(), range(50, 100)), [3, 1, 2]
     packed, count, _ = made_remotely(dataset, indices, [WHOLE])
-    admitted = SampleReceiver(dataset, True).admit(
-        task_of(indices), [RemoteSamples("n", "n", packed)], Counters()
-    )
+    admitted, _ = CheckingReceiver(dataset, True).receive(delivered(indices, packed), Counters())
     assert (count, [sample[0] for sample in admitted[WHOLE]]) == (3, [53, 51, 52])
 
 
 def test_nothing_is_taken_from_a_node_whose_samples_differ():
     (theirs := Drawing()).offset = 1
-    parts = [RemoteSamples("n", "far (10.0.0.9)", made_remotely(theirs, [1, 2], [0, 1])[0])]
-    intake, counters = SampleReceiver(Drawing(), True), Counters()
-    assert [intake.admit(task_of([1, 2]), parts, counters) for _ in range(3)] == [{}] * 3
-    assert (counters.shunned, counters.remote) == ({"n"}, 0)
+    task = delivered([1, 2], made_remotely(theirs, [1, 2], [0, 1])[0], "far (10.0.0.9)")
+    receiver, counters = CheckingReceiver(Drawing(), True), Counters()
+    assert [receiver.receive(task, counters) for _ in range(3)] == [({}, (0, {"n"}))] * 3
     assert "node far (10.0.0.9) is not used any more, because its samples differ" in counters.warnings.pop()
 
 
@@ -176,11 +177,10 @@ class Patchy(Drawing):
 
 def test_a_node_that_has_differed_once_is_not_trusted_for_being_right_the_next_time():
     (theirs := Patchy()).offset = 1
-    intake, counters = SampleReceiver(Patchy(), True), Counters()
+    receiver, counters = CheckingReceiver(Patchy(), True), Counters()
     for indices in ([1, 2], [2, 3]):
-        parts = [RemoteSamples("n", "n", made_remotely(theirs, indices, [0, 1])[0])]
-        assert intake.admit(task_of(indices), parts, counters) == {}
-    assert counters.shunned == {"n"}
+        task = delivered(indices, made_remotely(theirs, indices, [0, 1])[0])
+        assert receiver.receive(task, counters) == ({}, (0, {"n"}))
 
 
 class OwnGenerator(Drawing):
@@ -189,8 +189,8 @@ class OwnGenerator(Drawing):
 
 
 def test_a_dataset_that_does_not_repeat_itself_is_still_helped():
-    parts = [RemoteSamples("n", "n", made_remotely(OwnGenerator(), [1, 2], [1])[0])]
-    assert list(SampleReceiver(OwnGenerator(), True).admit(task_of([1, 2]), parts, Counters())) == [1]
+    task = delivered([1, 2], made_remotely(OwnGenerator(), [1, 2], [1])[0])
+    assert list(CheckingReceiver(OwnGenerator(), True).receive(task, Counters())[0]) == [1]
 
 
 class Opening(Drawing):
@@ -205,7 +205,7 @@ class Importing(Drawing):
 
 def test_a_node_says_what_it_lacks(image_folder):
     def probed(dataset, **changes):
-        return in_a_fork(RemoteWorker().probe, kit_of(dataset, **changes), task_of([13]))
+        return in_a_fork(RemoteWorker().probe, bundle_of(dataset, **changes), task_of([13]))
 
     folder = datasets.ImageFolder(image_folder)
     path = folder.samples[0][0]
@@ -254,12 +254,23 @@ def test_what_cannot_work_is_refused(dataset, options, message):
 
 
 def test_a_dataset_that_cannot_be_pickled_is_refused_before_anything_starts(monkeypatch):
-    monkeypatch.setattr("potluck.cluster.connection.Relay", None)
+    monkeypatch.setattr("potluck.cluster.connection.RelayHandle", None)
     (dataset := Drawing()).rows = (row for row in range(3))
     loader = potluck.DataLoader(dataset, num_workers="auto", cluster="auto")
     assert copy.copy(loader).cluster == "auto"
     with pytest.raises(RuntimeError, match=r"can't be pickled on .*cannot pickle 'generator'"):
         iter(loader)
+
+
+def test_a_job_without_a_cluster_imports_none_of_its_code():
+    source = """
+        import sys
+        import potluck
+
+        list(potluck.DataLoader(range(3), num_workers="auto", share="none"))
+        print([name for name in sys.modules if name.startswith("potluck.cluster")])
+    """
+    assert run_script(source)[0].strip() == "[]"
 
 
 def test_without_ray_it_says_what_to_install(monkeypatch):

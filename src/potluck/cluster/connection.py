@@ -5,6 +5,7 @@ import time
 from potluck.cluster import messages as e
 from potluck.cluster.borrowing import Borrowing
 from potluck.cluster.relay_handle import RelayHandle
+from potluck.machine import forks
 from potluck.machine.forks import Descriptor
 from potluck.machine.notices import say_once
 
@@ -15,41 +16,48 @@ _LEAST_PATIENCE_S, _PATIENCE_BATCHES = 3.0, 4
 
 
 class ClusterConnection:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, samples: int = 0) -> None:
         self.address = address
+        self.samples = samples  # The remote samples that the loader has used.
+        self.rejected: set[str] = set()  # The nodes whose samples can't be trusted.
         self.borrowing = Borrowing()
         self.status = e.ClusterStatus()
-        self.kit: Descriptor | None = None  # The one that the relay has.
-        self.losses = 0  # Of relays, and so of the errands that they had.
+        self.bundle: Descriptor | None = None  # The one that the relay has.
+        self.relays_lost = 0
         self._relay: RelayHandle | None = None
         self.is_checked = False
         self._asked_at: float | None = None
         self._ask_at = self._retry_at = 0.0
+        forks.disown_in_children(self)
 
-    def check(self, kit: Descriptor, board: int, task: bytes) -> None:
+    def disown(self) -> None:
+        """Start afresh in a forked child, whose copy of the loader needs a relay of its own."""
+        ClusterConnection.__init__(self, self.address, self.samples)
+
+    def check(self, bundle: Descriptor, queue: int, task: bytes) -> None:
         """The first assignment, which waits until every node has tried the task."""
         relay = RelayHandle(self.address)
         try:
-            relay.send(e.Assignment(task), [kit.fd, board])
+            relay.send(e.Assignment(task), [bundle.fd, queue])
             _judge(relay.await_checks(), self.address)
         except BaseException:
             relay.give_up("it failed its checks")
             raise
-        self._relay, self.kit, self.is_checked = relay, kit, True
+        self._relay, self.bundle, self.is_checked = relay, bundle, True
 
-    def assign(self, kit: Descriptor, board: int) -> None:
+    def assign(self, bundle: Descriptor, queue: int) -> None:
         """At a later epoch's start."""
         if self._relay is None and time.monotonic() >= self._retry_at:
             self._relay = RelayHandle(self.address)
-        if self._relay and self.kit is not kit:
-            self._relay.send(e.Assignment(None), [kit.fd, board])
-            self.kit = kit
+        if self._relay and self.bundle is not bundle:
+            self._relay.send(e.Assignment(None), [bundle.fd, queue])
+            self.bundle = bundle
 
-    def send(self, order: e.RemoteTask | e.Recall) -> None:
+    def send(self, order: e.RemoteTask | e.CancelTasks) -> None:
         if self._relay:
             self._relay.send(order)
 
-    def tend(self, shunned: frozenset[str], batch_s: float, timeout_s: float) -> None:
+    def poll(self, batch_s: float, timeout_s: float) -> None:
         """`batch_s` is a local worker's time for a batch, and `timeout_s` the loader's, or infinite."""
         if (relay := self._relay) is None:
             return
@@ -61,7 +69,9 @@ class ClusterConnection:
                 window.remote_busy_s += reply.busy_s
         if self._asked_at is None and now >= self._ask_at and relay.is_connected:
             patience_s = min(max(_LEAST_PATIENCE_S, _PATIENCE_BATCHES * batch_s), timeout_s / 4)
-            relay.send(e.Want(self.borrowing.actors, self.borrowing.own_weight, patience_s, list(shunned)))
+            relay.send(
+                e.Want(self.borrowing.actors, self.borrowing.own_weight, patience_s, list(self.rejected))
+            )
             self._asked_at, self._ask_at = now, now + _ASK_S
         elif self._asked_at is not None and now > self._asked_at + min(_SILENCE_S, timeout_s / 3):
             relay.give_up("it does not answer")
@@ -74,9 +84,9 @@ class ClusterConnection:
             f"the cluster is lost, because {reason}. The local workers carry on, with the same batches, and "
             "a later epoch tries to connect again.",
         )
-        self._relay = self.kit = self._asked_at = None
+        self._relay = self.bundle = self._asked_at = None
         self.status, self._retry_at = e.ClusterStatus(), now + _RETRY_S
-        self.losses += 1
+        self.relays_lost += 1
 
 
 def _judge(checked: e.Checked, address: str) -> None:

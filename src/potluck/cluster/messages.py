@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import msgspec
 
-DELIVERY = b"\1"  # The packet on the board that comes with a delivery's file.
-
 _LENGTH = struct.Struct("<Q")
 
 
@@ -34,7 +32,7 @@ class RemoteTask(RelayMessage, frozen=True):
     is_whole: bool  # Whether they can only be made together.
 
 
-class Recall(RelayMessage, frozen=True):
+class CancelTasks(RelayMessage, frozen=True):
     """The errands under way are not wanted any more."""
 
 
@@ -73,7 +71,7 @@ class Failed(RelayMessage, frozen=True):
     reason: str
 
 
-Order = Assignment | RemoteTask | Recall | Want
+Order = Assignment | RemoteTask | CancelTasks | Want
 Reply = Connected | Checked | ClusterStatus | Notice | Failed
 
 encode = msgspec.msgpack.encode
@@ -84,23 +82,21 @@ replies: "msgspec.msgpack.Decoder[Reply]" = msgspec.msgpack.Decoder(Reply)
 class RemoteSamples(NamedTuple):
     node: str
     label: str  # The node's, for messages.
-    freight: memoryview
+    data: memoryview
 
 
-_contents = msgspec.msgpack.Decoder(tuple[bytes, list[tuple[str, str, int]]])
+_contents = msgspec.msgpack.Decoder(list[tuple[str, str, int]])
 
 
-def delivery(post: bytes, parts: Sequence[RemoteSamples]) -> list[bytes | memoryview]:
-    """To be written back to back."""
-    contents = encode((post, [(node, label, freight.nbytes) for node, label, freight in parts]))
-    return [_LENGTH.pack(len(contents)) + contents, *(part.freight for part in parts)]
+def pack_attachment(parts: Sequence[RemoteSamples]) -> list[bytes | memoryview]:
+    """Return the pieces of a task's attachment, to be written back to back after the pickled task."""
+    contents = encode([(node, label, data.nbytes) for node, label, data in parts])
+    return [_LENGTH.pack(len(contents)) + contents, *(part.data for part in parts)] if parts else []
 
 
-def opened(data: memoryview) -> tuple[bytes, list[RemoteSamples]]:
-    at = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-    post, listed = _contents.decode(data[_LENGTH.size : at])
-    parts = []
-    for node, label, size in listed:
+def unpack_attachment(data: memoryview) -> list[RemoteSamples]:
+    at, parts = _LENGTH.size + _LENGTH.unpack_from(data)[0], []
+    for node, label, size in _contents.decode(data[_LENGTH.size : at]):
         parts.append(RemoteSamples(node, label, data[at : at + size]))
         at += size
-    return post, parts
+    return parts

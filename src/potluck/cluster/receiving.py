@@ -6,14 +6,14 @@ made one of that node's samples itself and found it equal, and it goes on checki
 
 import pickle
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 from potluck.cluster import serialise
-from potluck.cluster.messages import RemoteSamples
+from potluck.cluster.messages import unpack_attachment
 from potluck.cluster.sample_maker import SampleMaker
 from potluck.context.counters import Counters
 from potluck.loader.epoch.failures import summary
+from potluck.loader.workers.messages import QueuedTask
 from potluck.loader.workers.status import WHOLE
 
 _TRUSTED_PARTS = 64  # Of one node, between two checks.
@@ -26,40 +26,41 @@ _DIFFERS = (
 )
 
 
-class SampleReceiver:
+class CheckingReceiver:
+    """The `SampleReceiver` for a cluster. Its receipt holds the count of samples and the rejected nodes."""
+
     def __init__(self, dataset: Any, batched: bool) -> None:
         self._maker = SampleMaker(dataset, batched)
         self._trust: Counter[str] = Counter()
         self._strikes: Counter[str] = Counter()
-        self._shunned: set[str] = set()
+        self._rejected: set[str] = set()
+        self._epoch = 0
 
-    def start_epoch(self) -> None:
-        """Scripts tell persistent workers of a new epoch in ways that may not reach a node."""
-        self._trust.clear()
-
-    def admit(self, task: bytes, parts: Sequence[RemoteSamples], counters: Counters) -> dict[int, Any]:
-        """Samples by their places in the batch."""
-        admitted = {}
-        for node, label, packed in parts:
-            if node in self._shunned:
+    def receive(self, task: QueuedTask, counters: Counters) -> tuple[dict[int, Any], tuple[int, set[str]]]:
+        if task.epoch != self._epoch:  # Scripts tell persistent workers of it in ways that may miss a node.
+            self._epoch = task.epoch
+            self._trust.clear()
+        admitted, total = {}, 0
+        for node, label, packed in unpack_attachment(task.attachment) if task.attachment else ():
+            if node in self._rejected:
                 continue
             try:
                 samples, count, their_counters = pickle.loads(packed)
-                differs = not self._trust[node] and self._differs(task, samples, count)
+                differs = not self._trust[node] and self._differs(task.task.indices, samples, count)
             except Exception as error:
                 self._strikes[node] += 1
                 if self._strikes[node] >= _MOST_STRIKES:
                     objection = f"its samples can't be read or made here ({summary(error)})"
-                    self._shun(node, label, objection, counters)
+                    self._reject(node, label, objection, counters)
                 continue
             if differs:  # The next may well be equal, as when a flip hides the difference.
-                self._shun(node, label, _DIFFERS, counters)
+                self._reject(node, label, _DIFFERS, counters)
                 continue
             self._strikes[node], self._trust[node] = 0, (self._trust[node] or _TRUSTED_PARTS) - 1
             admitted.update(samples)
             counters.add(their_counters)
-            counters.remote += count
-        return admitted
+            total += count
+        return admitted, (total, self._rejected)
 
     def _differs(self, task: bytes, samples: dict[int, Any], count: int) -> bool:
         place = next(iter(samples), WHOLE)
@@ -70,7 +71,6 @@ class SampleReceiver:
                 return False
         return True
 
-    def _shun(self, node: str, label: str, objection: str, counters: Counters) -> None:
-        self._shunned.add(node)
-        counters.shunned |= {node}
+    def _reject(self, node: str, label: str, objection: str, counters: Counters) -> None:
+        self._rejected.add(node)
         counters.warn(f"node {label} is not used any more, because {objection}.")

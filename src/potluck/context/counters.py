@@ -37,8 +37,6 @@ class Counters:
     reordered: int = 0
     computed: int = 0
     rechecked: int = 0
-    remote: int = 0  # Samples that came from other machines.
-    shunned: frozenset[str] = frozenset()  # Those whose samples can't be trusted.
     timing: Timing | None = None
     left_alone: Counter[str] = field(default_factory=Counter)
     hits: Counter[bytes] = field(default_factory=Counter)  # Values taken from the pool, by node.
@@ -63,9 +61,6 @@ class Counters:
         self.fused += other.fused
         self.computed += other.computed
         self.rechecked += other.rechecked
-        self.remote += other.remote
-        if other.shunned:
-            self.shunned |= other.shunned
         if other.warnings:
             self.warnings |= other.warnings
         if other.hits:

@@ -8,7 +8,6 @@ from typing import Any
 from potluck.client.home import Home
 from potluck.client.job import Job
 from potluck.client.store import Ticket
-from potluck.cluster.connection import ClusterConnection
 from potluck.context.counters import Counters, Note
 from potluck.context.profiler import Streak
 from potluck.loader.autoscale.autoscaler import Autoscaler
@@ -20,6 +19,7 @@ from potluck.loader.epoch.plan import Epoch, Seed
 from potluck.loader.epoch.progress import Progress
 from potluck.loader.profile.explain import Explanation, explain, merge
 from potluck.loader.profile.recorder import ProfileRecorder
+from potluck.loader.remote import TaskSender
 from potluck.loader.state.loaded_states import LoadedState, is_hugging_face
 from potluck.loader.state.saved import EpochPosition, LoaderState
 from potluck.loader.workers.deaths import WorkerDeath
@@ -41,7 +41,7 @@ class Account:
         self._numbering: SampleNumbering | None = None
         self._transfer: Transfer | None = None
         self._autoscaler: Autoscaler | None = None
-        self._cluster: ClusterConnection | None = None
+        self.sender: TaskSender | None = None  # The latest iterator's, with `cluster=`.
         self._chains: dict[bytes, tuple[Note, ...]] = {}
         self._outdated = self._pooled = False
         self._uses = 0  # Of the pool, before the latest epoch.
@@ -68,7 +68,7 @@ class Account:
         return Account, (self._home, self.memory)
 
     def disown(self) -> None:
-        self._job = self._cluster = None
+        self._job = None
 
     @property
     def job(self) -> Job | None:
@@ -78,16 +78,6 @@ class Account:
         if self._autoscaler is None:
             self._autoscaler = Autoscaler(self._home.folder, max(1, loader.prefetch_factor))
         return self._autoscaler
-
-    def cluster(self, address: str) -> ClusterConnection:
-        if self._cluster is None or self._cluster.address != address:
-            self._cluster = ClusterConnection(address)
-            forks.disown_in_children(self)
-        return self._cluster
-
-    @property
-    def remote_workers(self) -> int:
-        return self._cluster.status.actors if self._cluster else 0
 
     def numbering(self, dataset: Any) -> SampleNumbering:
         """Routing asks for it too, which must not change how `share="none"` counts its samples."""

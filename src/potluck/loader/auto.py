@@ -16,6 +16,7 @@ from potluck.loader.batches.packing import dumps
 from potluck.loader.batches.structure import pinned_size_of
 from potluck.loader.epoch.lookahead import Lookahead
 from potluck.loader.parallel import ParallelIterator
+from potluck.loader.remote import TaskSender
 from potluck.loader.workers.auto_group import AutoWorkerGroup
 from potluck.loader.workers.messages import (
     QueuedTask,
@@ -43,7 +44,8 @@ class AutoIterator(ParallelIterator):
     _group: AutoWorkerGroup
     _tuned = True
 
-    def __init__(self, loader: Any, account: Account) -> None:
+    def __init__(self, loader: Any, account: Account, sender: TaskSender | None = None) -> None:
+        self._sender = sender
         self._autoscaler = account.autoscaler(loader)
         self._controller = self._autoscaler.controller
         self._controller.restarts = not loader.persistent_workers
@@ -60,10 +62,13 @@ class AutoIterator(ParallelIterator):
             super()._brief(loader, ticket),
             worker_count=self._autoscaler.most_workers,
             prefetch_factor=_BATCHES_A_BUFFER_WAITS,
+            new_receiver=self._sender.new_receiver if self._sender else None,
         )
 
     def _fill_group(self, brief: WorkerConfig) -> None:
         autoscaler, controller, group = self._autoscaler, self._controller, self._group
+        if self._sender:
+            self._sender.load(brief)
         self._forget = weakref.finalize(self, autoscaler.exited.extend, group.serials)
         self._cpus, self._began = usable_cpus(), time.monotonic()
         for _ in range(controller.workers):
@@ -82,6 +87,8 @@ class AutoIterator(ParallelIterator):
         self._forget()
 
     def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
+        if self._sender:
+            self._sender.start_epoch(self._group.queue.writer, resuming)
         self._start_sampler(loader)
         if resuming:
             self._epochs += 1
@@ -98,6 +105,8 @@ class AutoIterator(ParallelIterator):
         self._post()
         if not self._posted:
             self._raise_samplers_error()
+        elif self._sender:
+            self._sender.check(self._group.queue.writer, next(iter(self._recovery.pending.values()))[1])
 
     def _next_batch(self) -> tuple[Any, int]:
         if not self._close.alive:
@@ -109,7 +118,12 @@ class AutoIterator(ParallelIterator):
         self._post()
         self._delivered_at = time.monotonic()
         if delivered_at is not None:  # The loader's own work counts as step: no worker could take it over.
-            self._controller.record_step(self._delivered_at - delivered_at - self._waited_s)
+            elapsed_s = self._delivered_at - delivered_at
+            self._controller.record_step(elapsed_s - self._waited_s)
+            if self._sender:
+                self._sender.record_batch(
+                    outcome.samples, elapsed_s, self._waited_s, self._autoscaler.workers
+                )
         self._controller.record_wait(self._waited_s, first=delivered_at is None)
         return self._hand_out(outcome)
 
@@ -154,6 +168,8 @@ class AutoIterator(ParallelIterator):
     def _note(self, serial: int, news: WorkerLoad | Ready | Retired) -> None:
         controller = self._controller
         if isinstance(news, WorkerLoad):
+            if self._sender:
+                self._sender.record_load(news)
             effort = news.cost
             controller.record_batch(effort)
             at = effort.began + effort.wall_s
@@ -167,6 +183,8 @@ class AutoIterator(ParallelIterator):
             self._recovery.forget(serial)
 
     def _tend(self) -> None:
+        if self._sender and self._sender.poll():
+            self._recovery.requeue_all()
         self._group.queue.flush()
         if (now := time.monotonic()) >= self._tick_at:
             self._steer(now)
@@ -190,7 +208,10 @@ class AutoIterator(ParallelIterator):
 
     def _post(self) -> None:
         """An error of the sampler's waits for its turn, so the same batches come before it at any depth."""
-        while self._sampler_end is None and self._schedule.in_flight < self._most_in_flight():
+        sender, depth = self._sender, self._controller.depth
+        if sender:
+            depth += int(min(sender.depth, self._controller.spare_depth))
+        while self._sampler_end is None and self._schedule.in_flight < depth:
             try:
                 number, work = self._tasks.next()
                 task = Task(next(self._task_numbers), dumps(work))
@@ -203,15 +224,11 @@ class AutoIterator(ParallelIterator):
                 self._numbers[task.number] = number
                 self._schedule.assign(task.number)
                 self._recovery.pending[task.number] = None, task
-                self._put_up(QueuedTask(task, *self._group.epoch), work[0])
+                queued = QueuedTask(task, *self._group.epoch)
+                if not (sender and sender.send(queued, work[0], self._epoch.number)):
+                    self._group.queue.enqueue(queued)
         if self._posted > (self._controller.epoch_batches or math.inf):
             self._controller.epoch_batches = None
-
-    def _most_in_flight(self) -> int:
-        return self._controller.depth
-
-    def _put_up(self, post: QueuedTask, indices: Any) -> None:
-        self._group.queue.enqueue(post)
 
     def _raise_samplers_error(self) -> None:
         if self._sampler_end is not None and not isinstance(self._sampler_end, StopIteration):

@@ -7,7 +7,6 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from potluck.client.home import Home
-from potluck.cluster.iterator import ClusterIterator
 from potluck.context.torch_internals import untraced
 from potluck.loader import resume
 from potluck.loader.account import Account
@@ -134,8 +133,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             waited_s=account.waited_s,
             left_alone=dict(counters.left_alone),
             elapsed_s=account.recorder.seconds(account.delivered_at),
-            remote_samples=counters.remote,
-            remote_workers=account.remote_workers,
+            remote_samples=account.sender.samples if account.sender else 0,
+            remote_workers=account.sender.workers if account.sender else 0,
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -175,7 +174,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             say_once(reason, f"using torch's own loader, because {reason}.")
             return self._torchs_iterator()
         if address := options.cluster_of(self):
-            return ClusterIterator(self, self._account, address)
+            from potluck.cluster.sender import cluster_iterator  # Only a job with a cluster imports it.
+
+            return cluster_iterator(self, self._account, address)
         if self.num_workers == 0:
             return LocalIterator(self, self._account)
         if options.is_tuned(self):

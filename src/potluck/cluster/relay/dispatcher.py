@@ -100,7 +100,7 @@ class Dispatcher:
             case e.RemoteTask():
                 assert self._board is not None
                 self._errands.add(self._start(self._deliver(order.post, self._send_out(order), self._board)))
-            case e.Recall():
+            case e.CancelTasks():
                 for errand in self._errands:
                     errand.cancel()
             case e.Want():
@@ -161,7 +161,7 @@ class Dispatcher:
                 self._tell(e.Notice(f"trouble {actor.node}", text))
             if made.freight is not None:
                 parts.append(e.RemoteSamples(actor.node, node.label, made.freight.data))
-        await _put_up(e.delivery(post, parts), board)
+        await _put_up([post, *e.pack_attachment(parts)], board)
 
 
 async def _put_up(pieces: Sequence[bytes | memoryview], board: socket.socket) -> None:
@@ -171,7 +171,7 @@ async def _put_up(pieces: Sequence[bytes | memoryview], board: socket.socket) ->
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [file.fileno()]))
         while True:
             try:
-                board.sendmsg([e.DELIVERY], [rights], socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                board.sendmsg([b"\0"], [rights], socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
                 return
             except OSError as error:
                 if error.errno not in (errno.EAGAIN, errno.ETOOMANYREFS):

@@ -65,7 +65,7 @@ class Fetcher:
         self.trail = CheckpointTracker(dataset, recipe.is_stream)
         self.loaded: LoadedState | None = None  # The stream's, if it was resumed.
         self.rescue: SampleSkipper | None = None  # The last batch's, if a sample raised.
-        self.brought: dict[int, Any] = {}  # Samples of the next batch that were made elsewhere, by place.
+        self.premade: dict[int, Any] = {}  # Samples of the next batch that need no loading, by position.
         self._may_be_spent = self._may_refuse = False
         self._refusal: str | None = None
         self.clock = BatchTimer(owns_process=stacker is not None)
@@ -216,13 +216,13 @@ class Fetcher:
 
     def _prepare(self, fetch: Fetch, size: int) -> None:
         fetch.chains = Chains(size)
-        if seal(self._dataset, self._recipe.collate_fn, fetch) and self._stacker and not self.brought:
+        if seal(self._dataset, self._recipe.collate_fn, fetch) and self._stacker and not self.premade:
             self._stacker.expect(size)
             fetch.slot = self._stacker.next_row
 
     def _from_map(self, indices: Any, seeds: Seeds | None, fetch: Fetch) -> Any:
-        if WHOLE in self.brought:
-            return self.brought[WHOLE]
+        if WHOLE in self.premade:
+            return self.premade[WHOLE]
         if not self._recipe.batched:
             return self._each([], self._dataset, [indices], seeds, fetch)[0]
         subsets, dataset = unwrapped(self._dataset)
@@ -242,14 +242,14 @@ class Fetcher:
                 seed(seeds.samples[place] ^ attempt << 1)
             return dataset[within(subsets, index)]
 
-        samples, at, brought = [], self.place, self.brought
+        samples, at, premade = [], self.place, self.premade
         for place, index in enumerate(self.clock.each(indices, fetch)):
             at[0] = place
             if self.cancelled:
                 raise Cancelled
             if seeds:
-                if place in brought:
-                    samples.append(brought[place])
+                if place in premade:
+                    samples.append(premade[place])
                     continue
                 seed(seeds.samples[place])
                 fetch.sample = seeds.witnesses.get(place)

@@ -4,7 +4,6 @@ import contextlib
 import socket
 import time
 
-from potluck.cluster.receiving import SampleReceiver
 from potluck.context.counters import Counters
 from potluck.loader.workers import task_queue
 from potluck.loader.workers.memory_probe import BatchStopwatch, MemoryProbe
@@ -15,6 +14,7 @@ from potluck.loader.workers.messages import (
     Reply,
     Retire,
     Retired,
+    SampleReceiver,
     Shrink,
     Task,
     WorkerConfig,
@@ -46,10 +46,9 @@ class _AutoWorker(Worker):
         self._bell, self._bell_pull = socket.socketpair()  # Wakes it when there is something in the inbox.
         self._stopwatch, self._scales = BatchStopwatch(), MemoryProbe()
         self._cold = True
-        self._intake: SampleReceiver | None = None
-        self._elsewhere: Counters | None = (
-            None  # Kept from this machine's server, since the nodes tell theirs.
-        )
+        self._receiver: SampleReceiver | None = None
+        self._receipt: object = None
+        self._remote_counters: Counters | None = None  # Not for this machine's server: the nodes tell theirs.
 
     def _serve(self) -> None:
         self._set_up()
@@ -59,26 +58,23 @@ class _AutoWorker(Worker):
             if post.epoch != self._epoch:
                 unreported = self._start_error if self._cold else None  # It may have had no task yet.
                 self._epoch, self._cold = post.epoch, True
-                if self._intake:
-                    self._intake.start_epoch()
                 self._start_epoch(NewEpoch(None, post.ticket))
                 self._start_error = unreported or self._start_error
             self._answer_post(post)
-            del post  # Its parts hold a delivery's memory.
+            del post  # Its attachment keeps a file mapped.
         if not self._fetcher.cancelled:
             self._send(Retired())
         while not self._fetcher.cancelled:
             self._inbox.get()
 
     def _answer_post(self, post: QueuedTask) -> None:
-        if post.parts and self._start_error is None:
-            self._intake = self._intake or SampleReceiver(
-                self._brief.dataset, self._brief.fetch_options.batched
-            )
-            self._elsewhere = Counters()
-            self._fetcher.brought = self._intake.admit(post.task.indices, post.parts, self._elsewhere)
+        if post.attachment and self._start_error is None and (new_receiver := self._brief.new_receiver):
+            batched = self._brief.fetch_options.batched
+            self._receiver = self._receiver or new_receiver(self._brief.dataset, batched)
+            self._remote_counters = Counters()
+            self._fetcher.premade, self._receipt = self._receiver.receive(post, self._remote_counters)
         self._answer(post.task, Counters())
-        self._fetcher.brought, self._elsewhere = {}, None
+        self._fetcher.premade, self._receipt, self._remote_counters = {}, None, None
 
     def _next_post(self) -> QueuedTask | None:
         """None once it is retired or the loader has gone."""
@@ -108,12 +104,13 @@ class _AutoWorker(Worker):
         return post
 
     def _hand_in(self, answer: Reply, files: list[Descriptor]) -> None:
-        if self._elsewhere:
-            answer.counters.add(self._elsewhere)
+        if self._remote_counters:
+            answer.counters.add(self._remote_counters)
         private = self._scales.private()
         effort = self._stopwatch.lap(answer.samples, answer.parcel.size if answer.parcel else 0, self._cold)
         self._cold = False
-        if self._send(answer._replace(reading=WorkerLoad(effort, private, self._stock.memory())), files):
+        load = WorkerLoad(effort, private, self._stock.memory(), self._receipt)
+        if self._send(answer._replace(reading=load), files):
             self._stopwatch.restart()
 
     def _deliver(self, order: Order | None) -> None:

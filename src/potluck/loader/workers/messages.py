@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from potluck.client.store import Ticket
-from potluck.cluster.messages import RemoteSamples
 from potluck.context.counters import Counters
 from potluck.context.torch_internals import ExceptionWrapper
 from potluck.loader.autoscale.load import BatchCost
@@ -15,6 +14,13 @@ from potluck.loader.epoch.failures import Skips
 from potluck.loader.fetch.fetcher import FetchOptions
 from potluck.loader.state.checkpoints import Changes, WorkerCheckpoint
 from potluck.loader.workers.status import StatusTable
+
+
+class SampleReceiver(Protocol):
+    """The hook through which a worker receives samples from other machines. See `loader/remote.py`."""
+
+    def receive(self, task: "QueuedTask", counters: Counters) -> tuple[dict[int, Any], Any]:
+        """Return the usable samples of the task's attachment, by position, and a receipt for the sender."""
 
 
 @dataclass
@@ -31,9 +37,8 @@ class WorkerConfig:
     ticket: Ticket | None
     parent_pid: int
     statuses: StatusTable
-    checkpoints: dict[int, WorkerCheckpoint] = field(
-        default_factory=dict
-    )  # Where resumed workers go on from.
+    checkpoints: dict[int, WorkerCheckpoint] = field(default_factory=dict)  # For resumed workers.
+    new_receiver: Callable[[Any, bool], SampleReceiver] | None = None  # See `TaskSender`.
 
 
 class Task(NamedTuple):
@@ -66,7 +71,7 @@ class QueuedTask(NamedTuple):
     task: Task
     epoch: int
     ticket: Ticket | None
-    parts: Sequence[RemoteSamples] = ()  # Samples of it that other machines have made.
+    attachment: memoryview | None = None  # For the `SampleReceiver`.
 
 
 class WorkerId(NamedTuple):
@@ -96,6 +101,7 @@ class WorkerLoad(NamedTuple):
     cost: BatchCost
     private: int  # The worker's memory
     buffers: int  # and that of its batch buffers.
+    receipt: Any = None  # From its `SampleReceiver`, if the task had an attachment.
 
 
 class Reply(NamedTuple):

@@ -12,7 +12,6 @@ import pickle
 import socket
 from collections import deque
 
-from potluck.cluster import messages
 from potluck.loader.workers.messages import QueuedTask
 from potluck.machine import forks
 from potluck.machine.linux import anonymous_file
@@ -34,7 +33,7 @@ class TaskQueue:
 
     @property
     def writer(self) -> int:
-        """For a relay, which puts up deliveries."""
+        """The descriptor for a `TaskSender`, which enqueues files: a pickled task, then its attachment."""
         return self._writer.fileno()
 
     def reader(self) -> socket.socket:
@@ -90,12 +89,11 @@ def take(reader: socket.socket) -> QueuedTask | None:
         raise OSError(errno.EMFILE, "Too many open files to take a task; raise `ulimit -n`")
     if not payload:
         raise EOFError
-    parts: list[messages.RemoteSamples] = []
-    for _, _, packed in rights:
-        with open(array.array("i", packed)[0], "rb") as file:
-            data = memoryview(
-                mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
-            )
-        payload, parts = messages.opened(data) if payload == messages.DELIVERY else (bytes(data), [])
-    post: QueuedTask = pickle.loads(payload)
-    return post._replace(parts=parts) if parts else post
+    task: QueuedTask
+    if not rights:
+        task = pickle.loads(payload)
+        return task
+    with open(array.array("i", rights[0][2])[0], "rb") as file:
+        data = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+    task = pickle.load(data)
+    return task._replace(attachment=memoryview(data)[data.tell() :] or None)
