@@ -19,9 +19,9 @@ from PIL import Image
 
 import potluck
 from benchmarks.common import describe_machine, parser, print_ratio
-from potluck.cache.files import SETTLED_S
 from potluck.cli.demo.photos import find_images
 from potluck.cli.demo.race import private_server
+from potluck.machine.timeouts import timeouts
 
 
 class Case(NamedTuple):
@@ -74,7 +74,7 @@ def write_files(case: Case, photos: list[Path], folder: str, count: int) -> list
                 path, quality=90, icc_profile=None
             )
     os.sync()
-    time.sleep(SETTLED_S)
+    time.sleep(timeouts.file_settle_s)
     return paths
 
 

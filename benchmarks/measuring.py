@@ -17,11 +17,11 @@ from torchvision import datasets
 
 import potluck
 from benchmarks.common import describe_machine, distinct_files, parser
-from potluck.cache.files import SETTLED_S
 from potluck.cli.demo.job import imagenet_recipe
 from potluck.cli.demo.race import private_server
 from potluck.loader.account import Account
 from potluck.loader.fetch.timing import BatchTimer
+from potluck.machine.timeouts import timeouts
 
 # A dataset, and the workers.
 CASES = {
@@ -74,7 +74,7 @@ def main() -> None:
     with distinct_files(options.photos, options.files) as files, private_server() as environment:
         os.environ.update(environment)
         os.sync()
-        time.sleep(SETTLED_S)
+        time.sleep(timeouts.file_settle_s)
         made = {
             "photos": datasets.ImageFolder(files.folder, imagenet_recipe()),
             "list": list(zip(rows[0], range(20_000), strict=True)),

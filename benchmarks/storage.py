@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio
-from potluck.cache.files import SETTLED_S
 from potluck.cli.demo.race import Heat, Race, private_server
+from potluck.machine.timeouts import timeouts
 
 RECIPES = ["imagenet", "validation"]
 
@@ -40,7 +40,7 @@ def main() -> None:
         distinct_files(options.photos, options.files) as files,
     ):
         os.sync()  # Pages that are yet to be written can't be dropped.
-        time.sleep(SETTLED_S)
+        time.sleep(timeouts.file_settle_s)
         for recipe in options.cases:
             with private_server(int(1.25 * files.decoded_bytes)) as environment:
                 theirs, ours = (

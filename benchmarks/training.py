@@ -12,8 +12,8 @@ import torch
 from msgspec.structs import replace
 
 from benchmarks.common import describe_machine, distinct_files, parser, print_ratio
-from potluck.cache.files import SETTLED_S
 from potluck.cli.demo.race import Heat, Race, Result, private_server
+from potluck.machine.timeouts import timeouts
 
 # Jobs, and the workers of each. All jobs share one GPU.
 CASES = {"few": (1, 4), "many": (1, 16), "three": (3, 2)}
@@ -57,7 +57,7 @@ def main() -> None:
     print(f"{device}; {describe_machine()}. {options.files:,} files, {options.repeats} runs.", flush=True)
     with contextlib.ExitStack() as stack:
         files = stack.enter_context(distinct_files(options.photos, options.files))
-        settled = time.monotonic() + SETTLED_S
+        settled = time.monotonic() + timeouts.file_settle_s
         most_jobs = max(CASES[case][0] for case in options.cases)
         race = stack.enter_context(contextlib.closing(Race(most_jobs, "benchmarks.training_job")))
         time.sleep(max(0, settled - time.monotonic()))  # A dataset's files were not written a moment ago.

@@ -22,9 +22,9 @@ from torchvision.datasets.folder import pil_loader
 import potluck
 from benchmarks import tuning_jobs
 from benchmarks.common import describe_machine
-from potluck.cache.files import SETTLED_S
 from potluck.cli.demo.job import imagenet_recipe
 from potluck.cli.demo.photos import find_images
+from potluck.machine.timeouts import timeouts
 from potluck.protocol.profile import Profile
 from potluck.report.remedies import Remedy
 from potluck.report.verdict import judge
@@ -111,7 +111,7 @@ def write_files(photos: Path, root: Path, cases: list[str]) -> None:
         for number in range(count):
             (folder / f"{number:05}.jpg").write_bytes(contents[number % len(contents)] + b"%d" % number)
     os.sync()
-    time.sleep(SETTLED_S)
+    time.sleep(timeouts.file_settle_s)
 
 
 def _contents(originals: list[Path], size: tuple[int, int] | None, draft: Path) -> Iterator[bytes]:

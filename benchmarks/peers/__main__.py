@@ -17,8 +17,8 @@ from benchmarks.common import describe_machine, distinct_files, parser
 from benchmarks.peers import figures, settings
 from benchmarks.peers.bench import Bench
 from benchmarks.peers.cases import CASES, Case, Entrant
-from potluck.cache.files import SETTLED_S
 from potluck.cli.demo.race import Race, usable_cores
+from potluck.machine.timeouts import timeouts
 
 _PACKAGES = {"dali": "nvidia-dali-cuda130", "spdl": "spdl", "grain": "grain"}
 _INSTALL = "pip install -r benchmarks/peers/requirements.txt"
@@ -115,7 +115,7 @@ def main() -> None:
         counts = (options.files, _FEW_FILES)
         files = [stack.enter_context(distinct_files(options.photos, count)) for count in counts]
         os.sync()
-        settled = time.monotonic() + SETTLED_S
+        settled = time.monotonic() + timeouts.file_settle_s
         race = stack.enter_context(contextlib.closing(Race(jobs, "benchmarks.peers.job")))
         time.sleep(max(0, settled - time.monotonic()))  # A dataset's files were not written a moment ago.
         bench = Bench(race, *files, settings.Settings(options.settings or settings.DEFAULT))

@@ -22,6 +22,7 @@ from potluck import DataLoader, shared
 from potluck.cache import files
 from potluck.context.fetch import current
 from potluck.machine import filesystems
+from potluck.machine.timeouts import timeouts
 from potluck.memo import calls, paths
 from tests.support.files import picture
 from tests.support.image_datasets import Files, encode, rgb
@@ -54,9 +55,9 @@ def write_photo(root, number):
 
 @pytest.fixture(autouse=True)
 def old_times_and_no_rechecks(monkeypatch):
-    monkeypatch.setattr(files, "SETTLED_S", -10)
+    monkeypatch.setattr(timeouts, "file_settle_s", -10)
     monkeypatch.setattr(calls, "FIRST_RECHECKS", 0)
-    monkeypatch.setattr(calls, "_SLOW_KEY_S", float("inf"))
+    monkeypatch.setattr(timeouts, "slow_key_s", float("inf"))
 
 
 @pytest.fixture(params=READERS)

@@ -9,7 +9,7 @@ from PIL import Image
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
-from potluck.cache import files
+from potluck.machine.timeouts import timeouts
 from tests.support.files import picture
 from tests.support.image_datasets import Files, encode, everything, padded, rgb, write_files, write_odd_images
 from tests.support.parity import describe
@@ -75,7 +75,7 @@ def test_a_time_too_recent_is_not_trusted(path, settle, monkeypatch, recent):
     os.utime(path, (1e9, 1e9 if recent == "changed" else time.time() + 3600))
     settle([path])
     if recent == "changed":
-        monkeypatch.setattr(files, "SETTLED_S", 3600)
+        monkeypatch.setattr(timeouts, "file_settle_s", 3600)
     store = HarshStore()
     assert min(share_read(store, path) for _ in range(3)) >= 1
 

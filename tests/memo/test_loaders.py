@@ -13,6 +13,7 @@ from torchvision import datasets, transforms
 
 import potluck
 from potluck import shared
+from potluck.machine.timeouts import timeouts
 from potluck.memo import calls
 from potluck.memo.calls import FIRST_RECHECKS, RECHECK_EVERY
 from tests.support import marked_functions
@@ -25,7 +26,7 @@ TABLE = np.arange(16.0).reshape(8, 2)
 @pytest.fixture(autouse=True)
 def no_history_and_no_clock(monkeypatch):
     monkeypatch.setitem(vars(scaled), "_potluck_record", calls.CallHistory())
-    monkeypatch.setattr(calls, "_SLOW_KEY_S", float("inf"))
+    monkeypatch.setattr(timeouts, "slow_key_s", float("inf"))
 
 
 def run(make_dataset, workers=0, **how):
@@ -180,7 +181,7 @@ def test_a_file_that_the_key_does_not_cover(tmp_path):
 
 
 def test_a_function_that_is_cheaper_than_its_key_just_runs(monkeypatch):
-    monkeypatch.setattr(calls, "_SLOW_KEY_S", 0)
+    monkeypatch.setattr(timeouts, "slow_key_s", 0)
     monkeypatch.setattr(calls.CallHistory, "note_cost", lambda record, _: setattr(record, "cost_s", -1))
     monkeypatch.setattr(calls, "time", types.SimpleNamespace(thread_time=itertools.count().__next__))
     stats = run(lambda: Calls(scaled), epochs=5)

@@ -5,13 +5,13 @@ import time
 import pytest
 from torchvision.datasets import folder
 
-from potluck.cache import files
 from potluck.client.job import Job
 from potluck.client.store import PoolStore, Ticket
 from potluck.context.fetch import current
 from potluck.context.profiler import ChainProfiler
 from potluck.loader.fetch import fetcher
 from potluck.machine import filesystems
+from potluck.machine.timeouts import timeouts
 from tests.support.files import write_image_folder
 from tests.support.parity import assert_same
 from tests.support.processes import wait_until
@@ -66,7 +66,7 @@ def few_paths(few_photos):
 @pytest.fixture
 def settle(monkeypatch):
     """Writes files back and waits until their status is trusted, which here takes a few clock ticks."""
-    monkeypatch.setattr(files, "SETTLED_S", 0.03)
+    monkeypatch.setattr(timeouts, "file_settle_s", 0.03)
 
     def wait(paths):
         for path in paths:
@@ -75,7 +75,7 @@ def settle(monkeypatch):
                 if filesystems.local_mount_id(file.fileno()) is None:
                     pytest.skip("no status proves a file's content on this kernel or file system")
         changed = max(path.stat().st_ctime for path in paths)
-        wait_until(lambda: time.time() > changed + 2 * files.SETTLED_S, "the files have settled")
+        wait_until(lambda: time.time() > changed + 2 * timeouts.file_settle_s, "the files have settled")
         return paths
 
     return wait

@@ -6,7 +6,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
-from potluck.transforms.rules.table import ROWS, TIMM, V1, V2
+from potluck.transforms.rules.table import RULES, TIMM, V1, V2
 
 MODULES = {V1: v1, V2: v2, TIMM: v1}  # Whose `Compose` a step goes into.
 
@@ -106,7 +106,7 @@ def timm_crop_or_pad(r):
 
 def container(name, module, r):
     """Mostly of moves; sometimes with a chain, another container or a step without a kernel among them."""
-    steps = [pick(MOVES * 3 + CONTAINERS, module, r) for _ in range(r.randint(1, 3))]
+    steps = [pick(VIEW_OPS * 3 + CONTAINERS, module, r) for _ in range(r.randint(1, 3))]
     if r.random() < 0.2:
         steps[:2] = [MODULES[module].Compose(steps[:2])]
     if r.random() < 0.2:
@@ -152,32 +152,32 @@ OPTIONS = {
 }
 
 
-def make(row, module, r):
-    if row.choose:
-        options = container(row.name, module, r)
+def make(rule, module, r):
+    if rule.choose:
+        options = container(rule.name, module, r)
     else:
-        options = OPTIONS[row.name](r) if row.examples != [{}] else {}
-    if row.name == "Normalize" and module == V2:  # It takes no tensors.
+        options = OPTIONS[rule.name](r) if rule.examples != [{}] else {}
+    if rule.name == "Normalize" and module == V2:  # It takes no tensors.
         options |= {name: [float(value) for value in options[name]] for name in ("mean", "std")}
-    return getattr(importlib.import_module(module), row.name)(**options)
+    return getattr(importlib.import_module(module), rule.name)(**options)
 
 
-def pick(rows, module, r):
-    return make(r.choice([row for row in rows if module in row.modules]), module, r)
+def pick(rules, module, r):
+    return make(r.choice([rule for rule in rules if module in rule.modules]), module, r)
 
 
-MOVES = [row for row in ROWS if row.move]
-TENSOR_MAKERS = [row for row in ROWS if row.makes_tensor]
-LEVELS = [row for row in ROWS if row.changes_levels]
-CONTAINERS = [row for row in ROWS if row.choose]
-ERASURES = [row for row in ROWS if row.erase]
+VIEW_OPS = [rule for rule in RULES if rule.op]
+TENSOR_MAKERS = [rule for rule in RULES if rule.makes_tensor]
+LEVELS = [rule for rule in RULES if rule.changes_levels]
+CONTAINERS = [rule for rule in RULES if rule.choose]
+ERASURES = [rule for rule in RULES if rule.erase]
 
 
 def random_chain(modules, r):
-    kinds = [MOVES + CONTAINERS] * r.randint(1, 5) + [TENSOR_MAKERS, LEVELS, LEVELS + ERASURES, ROWS][
+    kinds = [VIEW_OPS + CONTAINERS] * r.randint(1, 5) + [TENSOR_MAKERS, LEVELS, LEVELS + ERASURES, RULES][
         : r.randint(0, 4)
     ]
-    steps = [pick(rows, r.choice(modules), r) for rows in kinds]
+    steps = [pick(rules, r.choice(modules), r) for rules in kinds]
     if r.random() < 0.2:
         steps.insert(r.randrange(len(steps)), r.choice([v1.Grayscale(), v2.RandomRotation(20)]))
     if r.random() < 0.2:

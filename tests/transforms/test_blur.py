@@ -21,7 +21,7 @@ both_versions = pytest.mark.parametrize("t", [v1, v2], ids=["v1", "v2"])
 
 @pytest.fixture(autouse=True)
 def unprobed(monkeypatch):
-    monkeypatch.setattr(blur, "_probes", blur._Probes())
+    monkeypatch.setattr(blur, "probes", blur.Probes())
 
 
 def compare(step, image):
@@ -83,6 +83,6 @@ def test_each_setting_of_torch_is_probed_apart():
 
 def test_images_of_many_sizes_are_not_all_probed(monkeypatch):
     skip_unless_used(v1)
-    monkeypatch.setattr(blur._probes, "_credit", 0)
+    monkeypatch.setattr(blur.probes, "_credit", 0)
     assert left_alone(compare(v1.GaussianBlur(23), picture(0)), "too many different sizes") == 1
     assert compare(v1.GaussianBlur(23), picture(1, 48, 40)).left_alone == {}

@@ -9,7 +9,7 @@ from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
-from potluck.transforms.rules.table import ROWS, V1, V2
+from potluck.transforms.rules.table import RULES, V1, V2
 from tests.support.files import picture
 from tests.support.image_datasets import encode, left_alone, outcome
 from tests.support.parity import describe
@@ -54,18 +54,18 @@ def compare(chain, new_image, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("row", "module"),
-    [pytest.param(row, module, id=f"{module}.{row.name}") for row in ROWS for module in row.modules],
+    ("rule", "module"),
+    [pytest.param(rule, module, id=f"{module}.{rule.name}") for rule in RULES for module in rule.modules],
 )
 @pytest.mark.parametrize("cases", [40, pytest.param(100, marks=pytest.mark.slow)])
-def test_each_row(row, module, cases):
+def test_each_rule(rule, module, cases):
     whole = 0
     for seed in range(cases):
-        r = random.Random(f"{module} {row.name} {seed}")
-        steps = [make(row, module, r)]
-        if row in LEVELS or row.erase:
-            steps.insert(0, v1.ToTensor() if row.name == "Normalize" else pick(TENSOR_MAKERS, module, r))
-        elif (row.move or row.choose) and seed % 3:
+        r = random.Random(f"{module} {rule.name} {seed}")
+        steps = [make(rule, module, r)]
+        if rule in LEVELS or rule.erase:
+            steps.insert(0, v1.ToTensor() if rule.name == "Normalize" else pick(TENSOR_MAKERS, module, r))
+        elif (rule.op or rule.choose) and seed % 3:
             steps.append(pick(TENSOR_MAKERS, module, r))
         counters = compare(MODULES[module].Compose(steps), source(r), seed)
         assert not left_alone(counters, "differs")

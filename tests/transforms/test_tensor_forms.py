@@ -15,7 +15,7 @@ from potluck.transforms.engine import check
 from potluck.transforms.kernels import edits
 from potluck.transforms.rules import tensor_colour
 from potluck.transforms.rules.chances import as_float32
-from potluck.transforms.rules.table import ROWS, V2
+from potluck.transforms.rules.table import RULES, V2
 from tests.support.files import picture
 from tests.support.image_datasets import left_alone, outcome
 from tests.support.parity import assert_same, describe
@@ -24,7 +24,7 @@ from tests.support.stores import fetching
 
 pytestmark = pytest.mark.filterwarnings("ignore:Scale and ratio")
 
-SKETCHED = [row for row in ROWS if row.sketched]
+ON_TENSORS = [rule for rule in RULES if rule.on_tensors]
 
 
 def compare(chain, new_input, seed=0):
@@ -50,13 +50,17 @@ def storage_of(tensor):
 
 
 def random_steps(r):
-    to_float = [v2.ToDtype(torch.float32, scale=True), pick(LEVELS, V2, r), pick(ERASURES + SKETCHED, V2, r)]
-    moves = [pick(SKETCHED, V2, r) for _ in range(r.randint(1, 4))]
+    to_float = [
+        v2.ToDtype(torch.float32, scale=True),
+        pick(LEVELS, V2, r),
+        pick(ERASURES + ON_TENSORS, V2, r),
+    ]
+    ops = [pick(ON_TENSORS, V2, r) for _ in range(r.randint(1, 4))]
     if r.random() < 0.3:
-        moves[-2:] = [getattr(v2, r.choice(CONTAINERS).name)(moves[-2:])]
+        ops[-2:] = [getattr(v2, r.choice(CONTAINERS).name)(ops[-2:])]
     if r.random() < 0.3:
-        moves.insert(r.randint(0, len(moves)), r.choice([v2.ToDtype(torch.uint8, True), v2.ToPureTensor()]))
-    return moves + to_float[: r.randint(0, 3)]
+        ops.insert(r.randint(0, len(ops)), r.choice([v2.ToDtype(torch.uint8, True), v2.ToPureTensor()]))
+    return ops + to_float[: r.randint(0, 3)]
 
 
 @pytest.mark.parametrize("start", ["image", "tensor"])
@@ -122,7 +126,7 @@ def test_a_contrast_that_torch_rounds_in_two_ways():
     """A flat image's mean is one level below its own, so these factors blend to nearly a whole number."""
     cases = itertools.product(range(20, 256, 9), [as_float32(2 - k * 3e-6) for k in range(1, 9)])
     unclear = [
-        (level, factor) for level, factor in cases if not tensor_colour._fades_clearly(factor, level - 1)
+        (level, factor) for level, factor in cases if not tensor_colour.fade_is_exact(factor, level - 1)
     ]
     assert unclear
     for seed, (level, factor) in enumerate(unclear[:60]):
@@ -132,13 +136,13 @@ def test_a_contrast_that_torch_rounds_in_two_ways():
         assert compare(chain, flat.copy, seed).fused
 
 
-@pytest.mark.parametrize("row", SKETCHED, ids=lambda row: row.name)
-def test_each_step_passes_its_check_on_tensors(row):
-    assert check.matches_on_tensors(getattr(v2, row.name)(**row.examples[0]), row)
+@pytest.mark.parametrize("rule", ON_TENSORS, ids=lambda rule: rule.name)
+def test_each_step_passes_its_check_on_tensors(rule):
+    assert check.matches_on_tensors(getattr(v2, rule.name)(**rule.examples[0]), rule)
 
 
 def test_blends_are_left_to_a_torch_that_rounds_otherwise(monkeypatch):
-    monkeypatch.setattr(tensor_colour, "_adds_as_kernels_do", lambda: False)
+    monkeypatch.setattr(tensor_colour, "torch_rounds_once", lambda: False)
     counters = compare(v2.Compose([v2.ToImage(), v2.ColorJitter(0.4, 0.4, 0.4)]), picture(0).copy)
     assert left_alone(counters, "moving a tensor's pixels") == 3
 

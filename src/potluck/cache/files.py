@@ -5,7 +5,7 @@ A status proves the content only if every later write is sure to change it. That
 - A local disk file system. On tmpfs a write through a mapping may never set the times; FUSE, network and
   overlay file systems report whatever their source tells them.
 - A mount ID that the kernel never reuses. Device and inode numbers repeat from one mount to the next.
-- Times older than `SETTLED_S`. They are coarse, so a second write may get the same ones as the first.
+- Times older than `timeouts.file_settle_s`. They are coarse, so two writes may get the same ones.
 - No dirty page. A write through a mapping sets the times only when it finds the page clean.
 """
 
@@ -19,10 +19,9 @@ from collections.abc import Callable
 import xxhash
 
 from potluck.cache.store import Store, derived_key, read_value
-from potluck.machine import filesystems
+from potluck.machine import fault_points, filesystems
 from potluck.machine.forks import Descriptor
-
-SETTLED_S = 3.0
+from potluck.machine.timeouts import timeouts
 
 _SMALLEST = 8 << 10  # Hashing a file of this size costs no more than examining its status.
 _CHUNK = 4 << 20
@@ -90,6 +89,7 @@ class File:
             digest.update(chunk)
             position += len(chunk)
         self._check_unchanged(self.size in (0, position))
+        fault_points.reach("large file hashed")
         return digest.digest()
 
     def _check_unchanged(self, complete: bool) -> None:
@@ -104,7 +104,8 @@ def stamp_of(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _proof(fd: int, status: os.stat_result) -> bytes | None:
-    if status.st_size <= _SMALLEST or max(status.st_mtime, status.st_ctime) >= time.time() - SETTLED_S:
+    age_s = time.time() - max(status.st_mtime, status.st_ctime)
+    if status.st_size <= _SMALLEST or age_s <= timeouts.file_settle_s:
         return None
     if (mount := filesystems.local_mount_id(fd)) is None:
         return None

@@ -149,7 +149,7 @@ class ChainProfiler:
                 step, verdict = route.stops[place].examined
                 fallback = _Record(name_of(step), "fixed", verdict if isinstance(verdict, str) else None)
                 record = self._records.setdefault(node, fallback)
-                cheap = lap and not lap.no_kernel and isinstance(verdict, StepSpec) and verdict.move is None
+                cheap = lap and not lap.no_kernel and isinstance(verdict, StepSpec) and verdict.op is None
                 record.kind = "random" if route.stops[place].draws else "cheap" if cheap else "fixed"
             else:
                 reason = route.obstacle if place == len(route.stops) or not route.stops else _AFTER_UNKNOWN

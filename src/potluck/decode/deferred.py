@@ -16,7 +16,7 @@ from PIL import Image
 from potluck.cache.store import Held
 from potluck.context.torch_internals import untraced
 from potluck.decode.record import DecodeRecord
-from potluck.transforms.views.view import Later, Pixels
+from potluck.transforms.views.view import LazyPixels, Pixels
 
 # The dataset may hand an image to a thread of its own, and any thread may fork.
 _lock = threading.RLock()
@@ -55,7 +55,7 @@ class Decoded:
         data: memoryview | Callable[[], memoryview],
         held: Held | None = None,
         entry: DecodeRecord | None = None,
-        part: Later | None = None,
+        part: LazyPixels | None = None,
     ) -> None:
         self.mode, self.size = mode, size
         self.entry = entry  # If they are a file's, and have a key.

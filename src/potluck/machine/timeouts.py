@@ -18,6 +18,8 @@ class Timeouts:
     # The loader.
 
     # Files and shared functions.
+    file_settle_s: float = 3.0  # How old a file's times must be before its status can identify its content.
+    slow_key_s: float = 0.005  # A shared function's key may take this long, however cheap the function is.
 
     # The cluster.
 

@@ -1,5 +1,6 @@
 """One call of a marked function inside a fetch: reuse its result, recheck it, or compute it."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from potluck.cache.front import Lookup
 from potluck.cache.store import Held, Store, derived_key, read_value
 from potluck.cache.values import Unshareable, decode, encode
 from potluck.context.fetch import Fetch
+from potluck.machine.timeouts import timeouts
 from potluck.memo.keys import Key, SharedBase, key_of
 from potluck.memo.watch import SideEffectWatch
 from potluck.patches import registry
@@ -18,7 +20,6 @@ FIRST_RECHECKS = 3
 RECHECK_EVERY = 64
 # After this many calls in a row that could not be shared, only one in `_RETRY_EVERY` is tried.
 _PATIENCE, _RETRY_EVERY = 16, 16
-_SLOW_KEY_S = 0.005  # Below this, keying is never weighed against the function's own cost.
 _FIRST_COST_S = 0.05  # How long to expect another worker to take, before any call has been timed.
 _MOST_IDENTITIES = 256
 _NODE = 8  # The bytes of a function's identity that name it to the server.
@@ -98,8 +99,8 @@ class SharedCall:
         key = key_of(self.mark, self.args, self.kwargs, self.store)
         # One slow key means little: the first has to find versions and read code.
         previous_s, record.key_s = record.key_s, time.thread_time() - started
-        slow = record.cost_s is not None and min(previous_s, record.key_s) > max(record.cost_s, _SLOW_KEY_S)
-        if slow and not key.reached.files.hashed_once:
+        limit_s = math.inf if record.cost_s is None else max(record.cost_s, timeouts.slow_key_s)
+        if min(previous_s, record.key_s) > limit_s and not key.reached.files.hashed_once:
             raise Unshareable("checking all that it reaches takes longer than calling it")
         return key
 

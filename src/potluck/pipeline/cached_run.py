@@ -23,7 +23,7 @@ from potluck.pipeline import node_values
 from potluck.pipeline.prefix import CacheablePrefix, CachePoint, trace
 from potluck.protocol.survey import Plan
 from potluck.transforms.engine.chain import Examined, run_chain
-from potluck.transforms.views.view import CHANNELS, Loader
+from potluck.transforms.views.view import CHANNELS, LoadPixels
 
 _STATE_ROOM = 6 << 10
 _WAIT_S = 0.002
@@ -70,7 +70,7 @@ def _is_unread(value: Any) -> bool:
     return type(value) in FORMATS and value._im is None and value.mode in CHANNELS
 
 
-def _source_of(value: Any, fetch: Fetch, load_now: bool) -> tuple[Decoded | None, Loader]:
+def _source_of(value: Any, fetch: Fetch, load_now: bool) -> tuple[Decoded | None, LoadPixels]:
     """The file that the value is, if it is untouched; and how the steps are to load it."""
     if not isinstance(value, Image.Image):
         return None, packed_pixels

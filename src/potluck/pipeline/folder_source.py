@@ -188,7 +188,7 @@ class FolderSource:
         head = node_values.head_of_pixels(node.stop, _MODE, size, view.keeps_info)
         lookup.size = len(head) + size[0] * size[1] * _CHANNELS + NOTE_ROOM
         if lookup.has_room():
-            lookup.publish(head, view.carry_out())
+            lookup.publish(head, view.materialise())
             entry.node_is_pooled()
         entry.drop()  # Without room for the node, the larger decode shouldn't take its place.
 
@@ -199,7 +199,7 @@ class FolderSource:
         """Whether there is one node at most, which kernels lead to."""
         nodes = self._nodes
         return not nodes or (
-            len(nodes) == 1 and (nodes[0].steps <= self._whole.moves or not nodes[0].published)
+            len(nodes) == 1 and (nodes[0].steps <= self._whole.op_count or not nodes[0].published)
         )
 
     def _follow(self, plan: Plan) -> None:

@@ -42,8 +42,8 @@ class CacheablePrefix(NamedTuple):
         if not self.stops:
             return False
         step, verdict = self.stops[0].examined
-        if type(step).__name__ == "Resize" and isinstance(verdict, StepSpec) and verdict.move:
-            verdict.move(view := View(image, lambda _: None))
+        if type(step).__name__ == "Resize" and isinstance(verdict, StepSpec) and verdict.op:
+            verdict.op(view := View(image, lambda _: None))
             return (view.width, view.height) != image.size
         return type(step).__name__ in _ALWAYS_READ
 

@@ -22,12 +22,12 @@ def run(compose: Any, prepared: Prepared, value: Any, fetch: Fetch, sealed: bool
         type(value) is Image.Image
         and fetch.profiler.lets_pass()
         and _is_ordinary(value, fetch)
-        and (tail := prepared.tail_for(value.mode, packed_pixels, fetch.counters))
+        and (tail := prepared.compiled_for(value.mode, packed_pixels, fetch.counters))
     ):
         return cached_run.run(prepared.steps, value, fetch, sealed)
     fetch.profiler.meter()
     if id(compose) not in fetch.repeats and type(value._im) is _STORAGE:
-        shifts = tail.shifts_for(value.size)
+        shifts = tail.small_image_plan(value.size)
         fetch.repeats[id(compose)] = (
             _repeater(compose, prepared, shifts, value, fetch, sealed) if shifts else None
         )

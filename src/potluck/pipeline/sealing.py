@@ -105,7 +105,7 @@ def _is_plain(dataset: Any) -> bool:
         dataset.target_transform is None
         and (not is_folder or (is_original(dataset.loader) and is_original(module.pil_loader)))
         and known
-        and known.row is None
+        and known.rule is None
         and known.is_plain(chain)
         and steps_of(chain)
     )

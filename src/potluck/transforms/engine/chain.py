@@ -13,12 +13,12 @@ from potluck.context.settings import has_torch_mode
 from potluck.transforms import kernels
 from potluck.transforms.engine.pending import ON_A_TENSOR, Pending, StepSpec, read
 from potluck.transforms.rules import containers
-from potluck.transforms.rules.containers import Mixed
-from potluck.transforms.rules.geometry import Move
+from potluck.transforms.rules.containers import MixedContainer
+from potluck.transforms.rules.geometry import ViewOp
 from potluck.transforms.rules.known import identify, libraries_intact
 from potluck.transforms.views import tensor_ops
 from potluck.transforms.views.lookup_table import BatchSlot
-from potluck.transforms.views.view import CHANNELS, Loader, View, Wrapper
+from potluck.transforms.views.view import CHANNELS, LoadPixels, View, WrapPixels
 
 _IMAGE_TYPES = (Image.Image, JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
 _OTHER_CLASS = "its input is an open file that is neither JPEG nor PNG, or of a subclass"
@@ -38,61 +38,61 @@ def steps_of(compose: Any) -> Sequence[Any] | None:
 
 def examine(steps: Iterable[Any], depth: int = 0) -> Iterator[Examined]:
     """Lazy, because an unknown step may change the ones after it. Opens up chains within the chain."""
-    obstacle = _obstacle()
+    no_kernels = _why_no_kernels()
     for step in steps:
         known = identify(step)
-        verdict: StepSpec | str
+        spec: StepSpec | str
         if known is None:
-            verdict = "it has no kernel"
+            spec = "it has no kernel"
         elif not known.is_plain(step):
-            verdict = "it has hooks or patched methods"
-        elif known.row is None:
+            spec = "it has hooks or patched methods"
+        elif known.rule is None:
             yield from examine(inner, depth) if (inner := steps_of(step)) else [(step, NOT_A_LIST)]
-            obstacle = _obstacle()
+            no_kernels = _why_no_kernels()
             continue
-        elif obstacle:
-            verdict = obstacle
+        elif no_kernels:
+            spec = no_kernels
         else:
             if known.matches_library is None:
                 from potluck.transforms.engine import check  # Imports torchvision, which is loaded by now.
 
-                known.matches_library = check.matches_library(step, known.row)
-                known.matches_on_tensors = check.matches_on_tensors(step, known.row)
+                known.matches_library = check.matches_library(step, known.rule)
+                known.matches_on_tensors = check.matches_on_tensors(step, known.rule)
             if not known.matches_library:
-                verdict = "its kernel differs from torchvision"
-            elif known.row.choose:
-                verdict = _look_inside(step, known.row.choose(step), depth)
+                spec = "its kernel differs from torchvision"
+            elif known.rule.choose:
+                spec = _examine_container(step, known.rule.choose(step), depth)
             else:
-                verdict = read(step, known.row, known.matches_on_tensors)
-        yield step, verdict
-        if isinstance(verdict, str):
-            obstacle = _obstacle()
+                spec = read(step, known.rule, known.matches_on_tensors)
+        yield step, spec
+        if isinstance(spec, str):
+            no_kernels = _why_no_kernels()
 
 
-def _look_inside(container: Any, choice: containers.Choice | str, depth: int) -> StepSpec | str:
+def _examine_container(container: Any, choice: containers.Choice | str, depth: int) -> StepSpec | str:
     """One move if all of its steps have one."""
     if isinstance(choice, str):
         return choice
-    moves: dict[int, list[tuple[Any, Move]]] = {}
-    sketched = True
+    ops: dict[int, list[tuple[Any, ViewOp]]] = {}
+    on_tensors = True
     for step in {id(step): step for step in container.transforms}.values():
         # A container may hold itself.
-        for part, verdict in examine([step], depth + 1) if depth < _DEEPEST else [(step, "")]:
-            if isinstance(verdict, str) or verdict.move is None:
-                return Mixed(choice)
-            moves.setdefault(id(step), []).append((part, verdict.move))
-            sketched &= verdict.sketched and not verdict.may_refuse
-    return StepSpec(containers.one_move(choice, moves), sketched=sketched)
+        for part, spec in examine([step], depth + 1) if depth < _DEEPEST else [(step, "")]:
+            if isinstance(spec, str) or spec.op is None:
+                return MixedContainer(choice)
+            ops.setdefault(id(step), []).append((part, spec.op))
+            on_tensors &= spec.on_tensors and not spec.may_refuse
+    return StepSpec(containers.one_op(choice, ops), on_tensors=on_tensors)
 
 
 def run_chain(
     steps: Iterable[Examined],
     value: Any,
-    load: Loader,
+    load: LoadPixels,
     counters: Counters,
     slot: BatchSlot | None,
     meter: Meter | None = None,
-    wrap: Wrapper | None = None,
+    wrap: WrapPixels | None = None,
 ) -> Any:
     """What calling each step in turn gives. Last steps that are fused write to `outlet` or use `wrap`."""
     value, pending = _advance(steps, value, None, load, counters, meter)
@@ -100,7 +100,7 @@ def run_chain(
 
 
 def resume_chain(
-    steps: Iterable[Examined], view: View, load: Loader, counters: Counters, slot: BatchSlot | None
+    steps: Iterable[Examined], view: View, load: LoadPixels, counters: Counters, slot: BatchSlot | None
 ) -> Any:
     """`run_chain` on what the view shows, with no image in between. The caller counts the view's kernel."""
     value, pending = _advance(steps, None, Pending(view, counters, counted=True), load, counters, None)
@@ -111,28 +111,28 @@ def _advance(
     steps: Iterable[Examined],
     value: Any,
     pending: Pending | None,
-    load: Loader,
+    load: LoadPixels,
     counters: Counters,
     meter: Meter | None,
 ) -> tuple[Any, Pending | None]:
-    for step, verdict in steps:
+    for step, spec in steps:
         if meter:
             meter.start()
-        if type(verdict) is Mixed:
+        if type(spec) is MixedContainer:
             # A meter would charge the container for the steps before it.
-            if pending and (meter or not pending.lets_draws_pass()):
+            if pending and (meter or not pending.allows_later_draws()):
                 value, pending = _finish(pending, None, None, meter), None
-            value, pending = _advance(examine(verdict.choice()), value, pending, load, counters, None)
+            value, pending = _advance(examine(spec.choice()), value, pending, load, counters, None)
             if meter:
-                meter.stop(name_of(step), str(verdict), pending.size if pending else size_of(value))
+                meter.stop(name_of(step), str(spec), pending.size if pending else size_of(value))
             continue
-        if isinstance(verdict, str):
-            refusal: str | None = verdict
-        elif pending is None and verdict.sketched and tensor_ops.holds_pixels(value):
-            refusal = (pending := Pending.of_tensor(value, counters)).add(step, verdict)
-        elif pending is not None or (refusal := _objection_to(value)) is None:
+        if isinstance(spec, str):
+            refusal: str | None = spec
+        elif pending is None and spec.on_tensors and tensor_ops.is_packed_rgb(value):
+            refusal = (pending := Pending.of_tensor(value, counters)).add(step, spec)
+        elif pending is not None or (refusal := _why_unsupported(value)) is None:
             pending = pending or Pending(View(value, load), counters)
-            refusal = pending.add(step, verdict)
+            refusal = pending.add(step, spec)
         if refusal is not None:
             if pending is not None:
                 value, pending = _finish(pending, None, None, meter), None
@@ -147,14 +147,14 @@ def name_of(step: Any) -> str:
     return step.__name__ if type(step) is FunctionType else type(step).__name__
 
 
-def _finish(pending: Pending, slot: BatchSlot | None, wrap: Wrapper | None, meter: Meter | None) -> Any:
+def _finish(pending: Pending, slot: BatchSlot | None, wrap: WrapPixels | None, meter: Meter | None) -> Any:
     value = pending.finish(slot, wrap)
     if meter:
         meter.stop_kernel()
     return value
 
 
-def _objection_to(value: Any) -> str | None:
+def _why_unsupported(value: Any) -> str | None:
     if type(value) not in _IMAGE_TYPES:
         return _OTHER_CLASS if isinstance(value, Image.Image) else ON_A_TENSOR
     if value.mode not in CHANNELS:
@@ -163,7 +163,7 @@ def _objection_to(value: Any) -> str | None:
     return None if kernels.can_resize(height, width, height, width) else "the image is empty or enormous"
 
 
-def _obstacle() -> str | None:
+def _why_no_kernels() -> str | None:
     """Why no kernel can be used just now."""
     if torch.get_default_dtype() is not torch.float32 or has_torch_mode():
         return "torch's default type or device has been changed"

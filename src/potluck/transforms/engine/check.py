@@ -17,7 +17,7 @@ from torchvision.transforms import functional
 from potluck.context.counters import Counters
 from potluck.transforms.engine.pending import Pending, StepSpec, read
 from potluck.transforms.rules import chances
-from potluck.transforms.rules.augment_policies import Part
+from potluck.transforms.rules.augment_policies import OpCheck
 from potluck.transforms.rules.containers import Choice
 from potluck.transforms.rules.table import Arguments, StepRule
 from potluck.transforms.views import tensor_ops
@@ -33,10 +33,10 @@ class _PrivateDraws(TorchFunctionMode):
     def __init__(self, seed: int = 5) -> None:
         super().__init__()
         self.generator = torch.Generator().manual_seed(seed)
-        self._chance = random.Random(seed)
+        self._rng = random.Random(seed)
 
     def states(self) -> object:
-        return self.generator.get_state().numpy().tobytes(), self._chance.getstate()
+        return self.generator.get_state().numpy().tobytes(), self._rng.getstate()
 
     def adopt(self, step: Any) -> Any:
         """If the step draws from Python's generator, a copy whose methods see another under that name."""
@@ -44,9 +44,9 @@ class _PrivateDraws(TorchFunctionMode):
         for name in ("__call__", "get_params"):
             method = getattr(cls, name, None)
             if type(method) is FunctionType and "random" in method.__code__.co_names:
-                twin = FunctionType(method.__code__, method.__globals__ | {"random": self._chance})
+                copy = FunctionType(method.__code__, method.__globals__ | {"random": self._rng})
                 static = isinstance(inspect.getattr_static(cls, name), staticmethod)
-                methods[name] = staticmethod(twin) if static else twin
+                methods[name] = staticmethod(copy) if static else copy
         if not methods:
             return step
         adopted: Any = object.__new__(type(cls.__name__, (cls,), methods))
@@ -59,28 +59,28 @@ class _PrivateDraws(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def matches_library(step: Any, row: StepRule) -> bool:
+def matches_library(step: Any, rule: StepRule) -> bool:
     """Whether the row's examples give the library's pixels, type and strides, and make the same draws."""
     try:
-        if row.choose:
-            return all(_chooses_alike(type(step), arguments, row.choose) for arguments in row.examples)
+        if rule.choose:
+            return all(_choices_agree(type(step), arguments, rule.choose) for arguments in rule.examples)
         # A step without parameters is its own example. Building v2's ToTensor would warn a second time.
-        examples = [type(step)(**arguments) if arguments else step for arguments in row.examples]
-        parts = row.parts(examples[-1]) if row.parts else ()
-        return all(_agree(example, row, seed) for seed, example in enumerate(examples, 5)) and all(
-            map(_part_agrees, parts)
+        examples = [type(step)(**arguments) if arguments else step for arguments in rule.examples]
+        op_checks = rule.op_checks(examples[-1]) if rule.op_checks else ()
+        return all(_agree(example, rule, seed) for seed, example in enumerate(examples, 5)) and all(
+            map(_op_agrees, op_checks)
         )
     except Exception:  # Another version may fail on an example in any way. That is no fault of the job's.
         return False
 
 
-def matches_on_tensors(step: Any, row: StepRule) -> bool:
+def matches_on_tensors(step: Any, rule: StepRule) -> bool:
     """The same for a step of v2 that is given a tensor of bytes."""
-    if not (row.sketched and chances.is_v2(step)):
+    if not (rule.on_tensors and chances.is_v2(step)):
         return False
     try:
-        examples = filter(tensor_ops.suits, (type(step)(**arguments) for arguments in row.examples))
-        return all(_agree(example, row, seed, on_bytes=True) for seed, example in enumerate(examples, 5))
+        examples = filter(tensor_ops.supports, (type(step)(**arguments) for arguments in rule.examples))
+        return all(_agree(example, rule, seed, on_bytes=True) for seed, example in enumerate(examples, 5))
     except Exception:  # As above.
         return False
 
@@ -97,20 +97,20 @@ def _start() -> tuple[Image.Image, Pending]:
     return image, Pending(View(image, lambda source: memoryview(source.tobytes())), Counters())
 
 
-def _agree(step: Any, row: StepRule, seed: int, on_bytes: bool = False) -> bool:
+def _agree(step: Any, rule: StepRule, seed: int, on_bytes: bool = False) -> bool:
     start, pending = _start()
-    if on_bytes or not (row.move or row.makes_tensor):
+    if on_bytes or not (rule.op or rule.makes_tensor):
         maker = functional.pil_to_tensor if on_bytes else functional.to_tensor
         pending.add(maker, StepSpec(None, maker.__name__, makes_tensor=True))
         start = maker(start)
     with _PrivateDraws(seed) as theirs:
         expected = theirs.adopt(step)(start)
     with _PrivateDraws(seed) as ours:
-        reading = read(step := ours.adopt(step), row, on_bytes)
-        if isinstance(reading, str):
+        spec = read(step := ours.adopt(step), rule, on_bytes)
+        if isinstance(spec, str):
             return False
-        if pending.add(step, reading) is not None:
-            return on_bytes and row.may_refuse
+        if pending.add(step, spec) is not None:
+            return on_bytes and rule.may_refuse
         if on_bytes:  # The library would make a result that is a view.
             expected = (to_float := functional.convert_image_dtype)(expected)
             pending.add(to_float, StepSpec(None, to_float.__name__))
@@ -118,14 +118,14 @@ def _agree(step: Any, row: StepRule, seed: int, on_bytes: bool = False) -> bool:
     return ours.states() == theirs.states() and _describe(result) == _describe(expected)
 
 
-def _part_agrees(part: Part) -> bool:
-    (move, library), (image, pending) = part, _start()
-    return pending.add(None, StepSpec(move)) is None and _describe(pending.finish()) == _describe(
+def _op_agrees(check: OpCheck) -> bool:
+    (op, library), (image, pending) = check, _start()
+    return pending.add(None, StepSpec(op)) is None and _describe(pending.finish()) == _describe(
         library(image)
     )
 
 
-def _chooses_alike(cls: type, arguments: Arguments, choose: Callable[[Any], Choice | str]) -> bool:
+def _choices_agree(cls: type, arguments: Arguments, choose: Callable[[Any], Choice | str]) -> bool:
     container = cls([functools.partial(operator.add, name) for name in "abc"], **arguments)
     with _PrivateDraws() as theirs:
         expected = list(map(theirs.adopt(container), [""] * _CHOICES))

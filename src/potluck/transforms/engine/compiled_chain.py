@@ -11,29 +11,22 @@ from potluck.transforms.engine.chain import Examined, resume_chain
 from potluck.transforms.engine.pending import StepSpec
 from potluck.transforms.engine.small_images import SmallImagePlan
 from potluck.transforms.views import lookup_table
-from potluck.transforms.views.view import Loader, Pixels, View
+from potluck.transforms.views.view import LoadPixels, Pixels, View
 
 
 class CompiledChain:
     """Gives what `run_chain` gives. Nothing may change the steps while it is in use."""
 
-    def __init__(self, steps: Sequence[Examined], mode: str, load: Loader, counters: Counters) -> None:
+    def __init__(self, steps: Sequence[Examined], mode: str, load: LoadPixels, counters: Counters) -> None:
         self._steps, self._mode, self._load, self._counters = steps, mode, load, counters
-        moves = (verdict.move if isinstance(verdict, StepSpec) else None for _, verdict in steps)
-        self._moves = [move for move in itertools.takewhile(bool, moves) if move]
-        self._table = _table_for(steps[len(self._moves) :], mode)
+        ops = (spec.op if isinstance(spec, StepSpec) else None for _, spec in steps)
+        self._ops = [op for op in itertools.takewhile(bool, ops) if op]
+        self._table = _table_for(steps[len(self._ops) :], mode)
+        self.op_count = len(self._ops)  # How many of the first steps are operations on a view.
+        self.makes_tensor = self._table is not None
 
-    @property
-    def moves(self) -> int:
-        """How many of the first steps have kernels that give pixels."""
-        return len(self._moves)
-
-    @property
-    def makes_tensor(self) -> bool:
-        return self._table is not None
-
-    def shifts_for(self, size: tuple[int, int]) -> SmallImagePlan | None:
-        steps = [step for step, _ in self._steps[: len(self._moves)]]
+    def small_image_plan(self, size: tuple[int, int]) -> SmallImagePlan | None:
+        steps = [step for step, _ in self._steps[: len(self._ops)]]
         return SmallImagePlan.of(steps, self._mode, size, self._table) if self._table else None
 
     def run(
@@ -59,20 +52,20 @@ class CompiledChain:
         calls: Mapping[int, Callable[[View], None]] | None,
     ) -> Any:
         done = 0
-        for move in self._moves:
-            if move(view) is not None:
+        for op in self._ops:
+            if op(view) is not None:
                 break
             done += 1
             if calls and done in calls:
                 calls[done](view)
-        if self._table and done == len(self._moves) and view.height > 1 < view.width and not view.refusals:
+        if self._table and done == len(self._ops) and view.height > 1 < view.width and not view.refusals:
             return self._table.apply(view, slot)
         return resume_chain(self._steps[done:], view, self._load, self._counters, slot)
 
 
 def _table_for(steps: Sequence[Examined], mode: str) -> lookup_table.LookupTable | None:
     """If the steps make a tensor and then only change its levels."""
-    readings = [verdict for _, verdict in steps if isinstance(verdict, StepSpec) and verdict.parameters]
-    if [reading.makes_tensor for reading in readings] != [True] + [False] * (len(steps) - 1):
+    specs = [spec for _, spec in steps if isinstance(spec, StepSpec) and spec.parameters]
+    if [spec.makes_tensor for spec in specs] != [True] + [False] * (len(steps) - 1):
         return None
-    return lookup_table.table_for(mode, [step for step, _ in steps], tuple(r.parameters for r in readings))
+    return lookup_table.table_for(mode, [step for step, _ in steps], tuple(r.parameters for r in specs))

@@ -11,7 +11,7 @@ from potluck.context.counters import Counters
 from potluck.transforms.engine.chain import Examined, examine
 from potluck.transforms.engine.compiled_chain import CompiledChain
 from potluck.transforms.engine.snapshot import StepsSnapshot
-from potluck.transforms.views.view import CHANNELS, Loader
+from potluck.transforms.views.view import CHANNELS, LoadPixels
 
 _SMALLEST_BATCH = 8  # Preparing a chain costs as much as reading it a few times.
 _MOST_CHAINS = 16
@@ -29,7 +29,7 @@ class Prepared:
     ) -> None:
         self.holds = holds  # Whether the steps are still as they were read. None if nothing can change them.
         self.known, self._later, self._start = known, later, start
-        self._tails: dict[str, CompiledChain | None] = {}
+        self._compiled: dict[str, CompiledChain | None] = {}
 
     @property
     def steps(self) -> Iterable[Examined]:
@@ -39,18 +39,18 @@ class Prepared:
         later, start = self._later, self._start
         return examine(itertools.islice(later, start, None)) if start < len(later) else None
 
-    def tail_for(self, mode: str, load: Loader, counters: Counters) -> CompiledChain | None:
+    def compiled_for(self, mode: str, load: LoadPixels, counters: Counters) -> CompiledChain | None:
         """If the prepared steps make a tensor of an image in this mode with one kernel."""
-        if mode not in self._tails:
-            tail = CompiledChain(self.known, mode, load, counters) if mode in CHANNELS else None
-            self._tails[mode] = tail if tail and tail.makes_tensor else None
-        return self._tails[mode]
+        if mode not in self._compiled:
+            compiled = CompiledChain(self.known, mode, load, counters) if mode in CHANNELS else None
+            self._compiled[mode] = compiled if compiled and compiled.makes_tensor else None
+        return self._compiled[mode]
 
 
-class _Watched:
-    def __init__(self, listed: Sequence[Any], patience: int) -> None:
+class _TrackedChain:
+    def __init__(self, listed: Sequence[Any], runs_to_go: int) -> None:
         self._listed = listed  # Kept, so that its `id` stays its own.
-        self._runs_to_go = patience
+        self._runs_to_go = runs_to_go
         self._prepared: Prepared | None = None
 
     def prepared(self) -> Prepared | None:
@@ -67,7 +67,7 @@ def _prepare(listed: Sequence[Any]) -> Prepared | None:
     count = 0
     for step in listed:
         found = list(examine([step]))
-        if any(isinstance(verdict, str) for _, verdict in found):
+        if any(isinstance(spec, str) for _, spec in found):
             break
         known, count = known + found, count + 1
     if count and (snapshot := StepsSnapshot(listed, count)).is_complete:
@@ -80,12 +80,12 @@ class Chains:
 
     def __init__(self, batch_size: int) -> None:
         self._room = _MOST_CHAINS if batch_size >= _SMALLEST_BATCH else 0
-        self._watched: dict[int, _Watched] = {}
+        self._tracked: dict[int, _TrackedChain] = {}
 
     def prepared(self, listed: Sequence[Any]) -> Prepared | None:
-        if (watched := self._watched.get(id(listed))) is None:
-            if len(self._watched) >= self._room:
+        if (tracked := self._tracked.get(id(listed))) is None:
+            if len(self._tracked) >= self._room:
                 return None
             # Any but the first may be one that the dataset makes for each sample, which runs only once.
-            watched = self._watched[id(listed)] = _Watched(listed, 2 if self._watched else 1)
-        return watched.prepared()
+            tracked = self._tracked[id(listed)] = _TrackedChain(listed, 2 if self._tracked else 1)
+        return tracked.prepared()

@@ -29,7 +29,7 @@ class SmallImagePlan:
         self._height, self._width = size[1], size[0]  # Of the result.
         self._border: Border = _NO_BORDER
         self._fill: Fill = (0,)
-        self._room = (0, 0)  # For the crop to move down and across.
+        self._slack = (0, 0)  # For the crop to move down and across.
         self._draws: list[tuple[float | None, bool]] = []  # A flip's chance and axis; or None for the crop.
 
     @staticmethod
@@ -37,48 +37,48 @@ class SmallImagePlan:
         steps: Sequence[Any], mode: str, size: tuple[int, int], table: LookupTable
     ) -> "SmallImagePlan | None":
         """Each of the steps has a move. None unless they are such a recipe."""
-        shifts = SmallImagePlan(mode, size, table)
-        if not all(map(shifts._add, steps)) or min(shifts._height, shifts._width) < 2:
+        plan = SmallImagePlan(mode, size, table)
+        if not all(map(plan._add, steps)) or min(plan._height, plan._width) < 2:
             return None
-        return shifts if shifts._lay_out() else None
+        return plan if plan._lay_out() else None
 
     def run(self, pixels: memoryview, slot: BatchSlot | None) -> torch.Tensor:
         top = left = 0
         flip_x = flip_y = False
         for chance, horizontally in self._draws:
             if chance is None:
-                top, left = draws.two_up_to(*self._room)
-                top, left = self._room[0] - top if flip_y else top, self._room[1] - left if flip_x else left
+                top, left = draws.two_up_to(*self._slack)
+                top, left = self._slack[0] - top if flip_y else top, self._slack[1] - left if flip_x else left
             elif draws.happens(chance):
                 flip_x, flip_y = flip_x ^ horizontally, flip_y ^ (not horizontally)
         if isinstance(self._fill, str):
             self._canvas[:] = padded(pixels, self._shape, self._border, self._fill)
         else:
             self._inside[...] = np.ndarray(self._shape, np.uint8, pixels)
-        self._view.aim(top, left, flip_x, flip_y)
+        self._view.set_crop(top, left, flip_x, flip_y)
         return self._table.apply(self._view, slot)
 
     def _add(self, step: Any) -> bool:
         known, v2 = identify(step), geometry.is_v2(step)
-        move = known and known.row and known.row.move
-        if move is geometry.horizontal_flip or move is geometry.vertical_flip:
-            self._draws.append((step.p, move is geometry.horizontal_flip))
+        op = known and known.rule and known.rule.op
+        if op is geometry.horizontal_flip or op is geometry.vertical_flip:
+            self._draws.append((step.p, op is geometry.horizontal_flip))
             return True
-        if move is geometry.pad:
+        if op is geometry.pad:
             return self._pad(read_border(step.padding, parsed=False), read_fill(step, v2))
-        if move is not geometry.random_crop or any(self._room) or not (padding := read_padding(step, v2)):
+        if op is not geometry.random_crop or any(self._slack) or not (padding := read_padding(step, v2)):
             return False
         border = padding.border_for((self._height, self._width), *step.size)
         if border and not self._pad(border, padding.fill):
             return False
-        self._room = (self._height - step.size[0], self._width - step.size[1])
+        self._slack = (self._height - step.size[0], self._width - step.size[1])
         self._height, self._width = step.size
         self._draws.append((None, False))
-        return min(self._room) > 0
+        return min(self._slack) > 0
 
     def _pad(self, border: Border | None, fill: Fill | None) -> bool:
         """It is done first, which after a flip gives the same only for an even border."""
-        if border is None or fill is None or self._border != _NO_BORDER or any(self._room):
+        if border is None or fill is None or self._border != _NO_BORDER or any(self._slack):
             return False
         left, top, right, bottom = self._border = border
         self._fill = fill
@@ -87,7 +87,7 @@ class SmallImagePlan:
         return suits and (not self._draws or (left, top) == (right, bottom))
 
     def _lay_out(self) -> bool:
-        height, width = self._height + self._room[0], self._width + self._room[1]
+        height, width = self._height + self._slack[0], self._width + self._slack[1]
         if height * width > min(_MOST_PIXELS, Image.MAX_IMAGE_PIXELS or _MOST_PIXELS):
             return False
         (rows, columns, channels), (left, top, _, _) = self._shape, self._border

@@ -33,10 +33,10 @@ try:
     import potluck.transforms.kernels._native as _native
 except ImportError as error:
     _import_error: str | None = str(error)
-    _path = ""
+    path = ""
 else:
     _import_error = None
-    _path = _native.paths()[0]
+    path = _native.paths()[0]
 
 # Pillow rounds to 8 bits between its two passes, so their order shows in the pixels. Given height, width,
 # new height and new width, a rule says whether the vertical pass comes first.
@@ -139,13 +139,13 @@ def render(
         raise RuntimeError(unavailable())
     vertical_first = resample < LIKE_TORCH and order(box[2], box[3], size[0], size[1])
     _native.render(
-        source, shape, box, size, resample, window, flip_x, flip_y, out, planar, table, vertical_first, _path
+        source, shape, box, size, resample, window, flip_x, flip_y, out, planar, table, vertical_first, path
     )
 
 
 def blend(pixels: Buffer, channels: int, towards: int, factor: float) -> None:
     """What Pillow's `ImageEnhance` gives, in place, on packed pixels. A factor of 1 changes nothing."""
-    _native.blend(pixels, channels, towards, factor, _path)
+    _native.blend(pixels, channels, towards, factor, path)
 
 
 def paths() -> list[str]:
@@ -156,14 +156,14 @@ def paths() -> list[str]:
 @contextmanager
 def forced_path(name: str) -> Iterator[None]:
     """Make every thread's kernels use one of `paths()`. For tests and benchmarks."""
-    global _path
+    global path
     if name not in paths():
         raise ValueError(f"This CPU has no kernel path named {name!r}; it has {paths()}.")
-    previous, _path = _path, name
+    previous, path = path, name
     try:
         yield
     finally:
-        _path = previous
+        path = previous
 
 
 @functools.cache
@@ -192,9 +192,7 @@ def _matching_orders(sizes: tuple[int, int, int, int], channels: int, resample: 
 
     def matches(order: bool) -> bool:
         window = (0, 0, *size)
-        _native.render(
-            noise, shape, box, size, resample, window, False, False, out, False, None, order, _path
-        )
+        _native.render(noise, shape, box, size, resample, window, False, False, out, False, None, order, path)
         return out == expected
 
     return [order for order in (False, True) if matches(order)]

@@ -19,47 +19,47 @@ MAX_BLUR_TAPS = 127
 
 def sharpen(pixels: Buffer, shape: Shape, factor: float) -> None:
     """`ImageEnhance.Sharpness`."""
-    _native.sharpen(kernels._path, pixels, shape, factor)
+    _native.sharpen(kernels.path, pixels, shape, factor)
 
 
 def turn_hue(pixels: Buffer, shape: Shape, turn: int) -> None:
     """Convert to HSV, add `turn` (0 to 255) to the hue, and convert back. Even 0 changes colours."""
-    _native.turn_hue(kernels._path, pixels, shape, turn)
+    _native.turn_hue(kernels.path, pixels, shape, turn)
 
 
 def make_grey(pixels: Buffer, shape: Shape) -> None:
     """Every channel gets what `convert("L")` gives."""
-    _native.make_grey(kernels._path, pixels, shape)
+    _native.make_grey(kernels.path, pixels, shape)
 
 
 def fold(pixels: Buffer, shape: Shape, threshold: int, mask: int) -> None:
     """Levels below `threshold` (0 to 256) keep the bits of `mask`, and the others are inverted."""
-    _native.fold(kernels._path, pixels, shape, threshold, mask)
+    _native.fold(kernels.path, pixels, shape, threshold, mask)
 
 
 def spread(pixels: Buffer, shape: Shape, equalize: bool) -> None:
     """`ImageOps.equalize`, or else `ImageOps.autocontrast`."""
-    _native.spread(kernels._path, pixels, shape, equalize)
+    _native.spread(kernels.path, pixels, shape, equalize)
 
 
 def tensor_greys(pixels: Buffer, shape: Shape, greys: Buffer) -> None:
     """Write v2's whole grey level of each RGB pixel as a float32. Changes no pixel."""
-    _native.tensor_greys(kernels._path, pixels, shape, greys)
+    _native.tensor_greys(kernels.path, pixels, shape, greys)
 
 
 def tensor_fade(pixels: Buffer, shape: Shape, factor: float, dull: float) -> None:
     """v2's blend of an RGB tensor with one level."""
-    _native.tensor_fade(kernels._path, pixels, shape, factor, dull)
+    _native.tensor_fade(kernels.path, pixels, shape, factor, dull)
 
 
 def tensor_saturate(pixels: Buffer, shape: Shape, factor: float) -> None:
     """v2's `adjust_saturation` of an RGB tensor."""
-    _native.tensor_saturate(kernels._path, pixels, shape, factor)
+    _native.tensor_saturate(kernels.path, pixels, shape, factor)
 
 
 def tensor_turn_hue(pixels: Buffer, shape: Shape, turn: float) -> None:
     """v2's `adjust_hue` of an RGB tensor."""
-    _native.tensor_turn_hue(kernels._path, pixels, shape, turn)
+    _native.tensor_turn_hue(kernels.path, pixels, shape, turn)
 
 
 def can_warp(height: int, width: int, matrix: Sequence[float], resample: int) -> bool:
@@ -69,14 +69,14 @@ def can_warp(height: int, width: int, matrix: Sequence[float], resample: int) ->
 
 def warp(pixels: Buffer, shape: Shape, matrix: Sequence[float], resample: int, fill: Sequence[int]) -> None:
     """`Image.transform` with `AFFINE`, at the same size. `fill` has three levels; grey takes the first."""
-    _native.warp(kernels._path, pixels, shape, matrix, resample, fill)
+    _native.warp(kernels.path, pixels, shape, matrix, resample, fill)
 
 
 def blur(pixels: Buffer, shape: Shape, across: Buffer, down: Buffer) -> None:
     """Convolve the reflected image with the products of two odd rows of float32 weights, and round."""
-    _native.blur(kernels._path, pixels, shape, across, down)
+    _native.blur(kernels.path, pixels, shape, across, down)
 
 
 def sums_match(pixels: Buffer, shape: Shape, across: Buffer, down: Buffer, sums: Buffer) -> bool:
     """Whether the float32 `sums` are exactly those that `blur` would round. Changes nothing."""
-    return _native.sums_match(kernels._path, pixels, shape, across, down, sums)
+    return _native.sums_match(kernels.path, pixels, shape, across, down, sums)

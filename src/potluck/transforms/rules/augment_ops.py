@@ -62,7 +62,7 @@ _PLAIN: dict[str, Callable[[View], None]] = {
 }
 
 
-class Operations(NamedTuple):
+class AugmentOps(NamedTuple):
     """With one step's options."""
 
     step: Any
@@ -73,7 +73,7 @@ class Operations(NamedTuple):
     def apply(self, view: View, name: str, magnitude: float) -> None:
         if not self.by_kernel(view, name, magnitude):
             what, why = type(self.step).__name__, f"its {name} has no kernel at this size, strength or fill"
-            view.leave_to(lambda image: self.by_library(image, name, magnitude), what, why)
+            view.fall_back_to(lambda image: self.by_library(image, name, magnitude), what, why)
 
     def by_library(self, image: Image.Image, name: str, magnitude: float) -> Any:
         step = self.step
@@ -107,11 +107,11 @@ class Operations(NamedTuple):
         resample = edits.NEAREST if whole else self.resample
         if len(self.fill) > view.channels or not edits.can_warp(view.height, view.width, matrix, resample):
             return False
-        edits.warp(*colour.own_pixels(view), matrix, resample, (self.fill * 3)[:3])
+        edits.warp(*colour.in_place_args(view), matrix, resample, (self.fill * 3)[:3])
         return True
 
 
-def read(step: Any) -> Operations | str:
+def read(step: Any) -> AugmentOps | str:
     if not (colour.is_intact() and _BYPASSED.intact()):
         return colour.PATCHED
     v2, mode = chances.is_v2(step), step.interpolation
@@ -124,4 +124,4 @@ def read(step: Any) -> Operations | str:
     levels = [0] if fill is None else fill if type(fill) in (list, tuple) else [fill]
     if len(levels) not in (1, 3) or not all(chances.is_number(level, 0, 255) for level in levels):
         return "its fill is not a plain colour"
-    return Operations(step, v2, FILTERS[name], tuple(map(int, levels)))
+    return AugmentOps(step, v2, FILTERS[name], tuple(map(int, levels)))

@@ -11,41 +11,42 @@ from PIL import Image
 
 from potluck.context.originals import is_original
 from potluck.transforms.rules import augment_ops, chances, colour, draws
-from potluck.transforms.rules.augment_ops import Operations
-from potluck.transforms.rules.geometry import Move
+from potluck.transforms.rules.augment_ops import AugmentOps
+from potluck.transforms.rules.geometry import ViewOp
 from potluck.transforms.views.view import View
 
-Part = tuple[Move, Callable[[Image.Image], Any]]
+OpCheck = tuple[ViewOp, Callable[[Image.Image], Any]]
 
 _AUTO_AUGMENT_BINS = 10
 _MOST_BINS = 1000
 _OTHER_NUMBERS = "its parameters are not plain numbers in range"
 
 
-class _Kind(NamedTuple):
+class _Operation(NamedTuple):
     name: str
     magnitudes: Callable[[], list[float] | None]
     signed: bool
 
 
 # All the operations, for an image of this height and width.
-_Space = Callable[[int, int], list[_Kind]]
+_Space = Callable[[int, int], list[_Operation]]
 
 
 @functools.lru_cache(maxsize=128)
-def _v1_kinds(method: Any, *arguments: Any) -> list[_Kind]:
+def _v1_kinds(method: Any, *arguments: Any) -> list[_Operation]:
     """`method` is the step's `_augmentation_space`, which makes no use of the step."""
     table = method(None, *arguments)
     return [
-        _Kind(name, _listed(lambda values=values: values if values.ndim else None), signed)
+        _Operation(name, _listed(lambda values=values: values if values.ndim else None), signed)
         for name, (values, signed) in table.items()
     ]
 
 
 @functools.lru_cache(maxsize=128)
-def _v2_kinds(table: tuple[Any, ...], *arguments: int) -> list[_Kind]:
+def _v2_kinds(table: tuple[Any, ...], *arguments: int) -> list[_Operation]:
     return [
-        _Kind(name, _listed(functools.partial(make, *arguments)), signed) for name, (make, signed) in table
+        _Operation(name, _listed(functools.partial(make, *arguments)), signed)
+        for name, (make, signed) in table
     ]
 
 
@@ -79,24 +80,24 @@ def _is_librarys(item: tuple[Any, Any]) -> bool:
     return plain and is_original(entry[0])
 
 
-def _move(
-    step: Any, bins: Any, sized: bool, run: Callable[[View, Operations, list[_Kind]], None]
-) -> Move | str:
+def _op(
+    step: Any, bins: Any, sized: bool, run: Callable[[View, AugmentOps, list[_Operation]], None]
+) -> ViewOp | str:
     if isinstance(options := augment_ops.read(step), str):
         return options
     if isinstance(space := _space(step, bins, sized), str):
         return space
 
-    def move(view: View) -> str | None:
+    def op(view: View) -> str | None:
         if view.has_transparency:
             return colour.TRANSPARENT
         run(view, options, space(view.height, view.width))
         return None
 
-    return move
+    return op
 
 
-def _apply_any(view: View, options: Operations, kinds: list[_Kind], strength: int | None) -> None:
+def _apply_any(view: View, options: AugmentOps, kinds: list[_Operation], strength: int | None) -> None:
     """A random operation, with a random sign, at this strength or else a random one."""
     name, magnitudes, signed = kinds[draws.up_to(len(kinds) - 1)]
     magnitude = 0.0
@@ -107,29 +108,29 @@ def _apply_any(view: View, options: Operations, kinds: list[_Kind], strength: in
     options.apply(view, name, magnitude)
 
 
-def rand_augment(step: Any) -> Move | str:
+def rand_augment(step: Any) -> ViewOp | str:
     count, strength, bins = step.num_ops, step.magnitude, step.num_magnitude_bins
     if not (type(count) is type(strength) is type(bins) is int and 0 <= strength < bins):
         return _OTHER_NUMBERS
 
-    def run(view: View, options: Operations, kinds: list[_Kind]) -> None:
+    def run(view: View, options: AugmentOps, kinds: list[_Operation]) -> None:
         for _ in range(count):
             _apply_any(view, options, kinds, strength)
 
-    return _move(step, bins, True, run)
+    return _op(step, bins, True, run)
 
 
-def trivial_augment(step: Any) -> Move | str:
-    return _move(step, step.num_magnitude_bins, False, functools.partial(_apply_any, strength=None))
+def trivial_augment(step: Any) -> ViewOp | str:
+    return _op(step, step.num_magnitude_bins, False, functools.partial(_apply_any, strength=None))
 
 
-def auto_augment(step: Any) -> Move | str:
+def auto_augment(step: Any) -> ViewOp | str:
     v2 = chances.is_v2(step)
     policies = step._policies if v2 else step.policies
     if not _are_the_librarys(policies, step):
         return "its policies have been changed"
 
-    def run(view: View, options: Operations, kinds: list[_Kind]) -> None:
+    def run(view: View, options: AugmentOps, kinds: list[_Operation]) -> None:
         policy, by_name = policies[draws.up_to(len(policies) - 1)], {kind.name: kind for kind in kinds}
         # v1 makes all of its draws first, and v2 each one when it is needed.
         chosen = [] if v2 else [chances.at_most(probability) for _, probability, _ in policy]
@@ -142,7 +143,7 @@ def auto_augment(step: Any) -> Move | str:
                     magnitude = -magnitude
                 options.apply(view, name, magnitude)
 
-    return _move(step, _AUTO_AUGMENT_BINS, True, run)
+    return _op(step, _AUTO_AUGMENT_BINS, True, run)
 
 
 def _are_the_librarys(policies: Any, step: Any) -> bool:
@@ -151,7 +152,7 @@ def _are_the_librarys(policies: Any, step: Any) -> bool:
     return is_original(type(step)._get_policies) and policies == type(step)._get_policies(step, step.policy)
 
 
-def parts(example: Any) -> Iterator[Part]:
+def op_checks(example: Any) -> Iterator[OpCheck]:
     """Every operation of a step that is made for the check, and every warp with every filter."""
     from torchvision.transforms import InterpolationMode  # Loaded by now.
 

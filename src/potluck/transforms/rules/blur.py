@@ -16,7 +16,7 @@ from potluck.context import settings
 from potluck.context.originals import Bypassed
 from potluck.transforms.kernels import Shape, edits
 from potluck.transforms.rules import chances, colour, draws
-from potluck.transforms.rules.geometry import Move, is_range
+from potluck.transforms.rules.geometry import ViewOp, is_range
 from potluck.transforms.views.view import View
 
 _V1_MODULE = "torchvision.transforms._functional_tensor"
@@ -39,12 +39,12 @@ _LEAST_PROBE, _MOST_ROUNDS = 1 << 21, 24
 _LARGEST_PROBE = 1 << 24  # Samples.
 
 
-class _Probes:
+class Probes:
     def __init__(self) -> None:
         self._found: dict[tuple[object, ...], bool] = {}
         self._credit = _FIRST_CREDIT
 
-    def objection(self, v2: bool, size: tuple[int, int], shape: Shape) -> str | None:
+    def refusal(self, v2: bool, size: tuple[int, int], shape: Shape) -> str | None:
         case = (v2, size, shape, torch.get_num_threads(), settings.for_steps())
         if (alike := self._found.get(case)) is None:
             work = math.prod(shape) * math.prod(size) + _LEAST_PROBE
@@ -52,11 +52,11 @@ class _Probes:
                 self._credit += work // _CREDIT_SHARE
                 return "its images have too many different sizes to check each"
             self._credit -= work
-            alike = self._found[case] = _sums_alike(v2, size, shape)
+            alike = self._found[case] = _sums_match(v2, size, shape)
         return None if alike else "torch adds this convolution's terms in another order than the kernel"
 
 
-_probes = _Probes()
+probes = Probes()
 
 
 def _weights(v2: bool, size: tuple[int, int], sigma: float) -> list[Any]:
@@ -66,13 +66,13 @@ def _weights(v2: bool, size: tuple[int, int], sigma: float) -> list[Any]:
     return [found[taps] for taps in size]
 
 
-def _sums_alike(v2: bool, size: tuple[int, int], shape: Shape) -> bool:
+def _sums_match(v2: bool, size: tuple[int, int], shape: Shape) -> bool:
     blur = sys.modules[_V2_MODULE].gaussian_blur_image if v2 else sys.modules[_V1_MODULE].gaussian_blur
-    chance, sigma = np.random.default_rng(0), max(size) / 2.3
+    rng, sigma = np.random.default_rng(0), max(size) / 2.3
     across, down = _weights(v2, size, sigma)
     # A few short sums could agree by chance.
     for _ in range(min(_MOST_ROUNDS, -(-_LEAST_PROBE // (math.prod(shape) * math.prod(size))))):
-        noise = chance.integers(256, size=shape, dtype=np.uint8)
+        noise = rng.integers(256, size=shape, dtype=np.uint8)
         floats = torch.from_numpy(noise).permute(2, 0, 1).to(torch.float32)  # With the step's own strides.
         sums = blur(floats, list(size), [sigma, sigma]).permute(1, 2, 0).contiguous()
         if sums.dtype is not torch.float32 or not edits.sums_match(noise, shape, across, down, sums.numpy()):
@@ -84,7 +84,7 @@ def _is_odd_length(taps: object) -> bool:
     return type(taps) is int and 0 < taps <= edits.MAX_BLUR_TAPS and taps % 2 == 1
 
 
-def gaussian_blur(step: Any) -> Move | str:
+def gaussian_blur(step: Any) -> ViewOp | str:
     if not _BYPASSED.intact():
         return "torchvision's blur has been patched"
     size, v2 = step.kernel_size, chances.is_v2(step)
@@ -94,14 +94,14 @@ def gaussian_blur(step: Any) -> Move | str:
         return "its sigma is not a plain range"
     size, (low, high) = tuple(size), step.sigma
 
-    def move(view: View) -> str | None:
+    def op(view: View) -> str | None:
         if size[0] // 2 >= view.width or size[1] // 2 >= view.height:
             return "the image is too small to reflect"
-        if objection := _probes.objection(v2, size, (view.height, view.width, view.channels)):
-            return objection
+        if refusal := probes.refusal(v2, size, (view.height, view.width, view.channels)):
+            return refusal
         across, down = _weights(v2, size, draws.between(low, high))
-        edits.blur(*colour.own_pixels(view), across, down)
+        edits.blur(*colour.in_place_args(view), across, down)
         view.keeps_info = False
         return None
 
-    return move
+    return op

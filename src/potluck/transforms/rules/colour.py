@@ -12,7 +12,7 @@ from potluck.transforms import kernels
 from potluck.transforms.kernels import Shape, edits
 from potluck.transforms.rules import chances, draws, tensor_colour
 from potluck.transforms.rules.chances import is_number
-from potluck.transforms.rules.geometry import Move, is_range
+from potluck.transforms.rules.geometry import ViewOp, is_range
 from potluck.transforms.views.tensor_ops import TensorOps
 from potluck.transforms.views.view import View
 
@@ -56,28 +56,28 @@ def is_intact() -> bool:
     )
 
 
-def own_pixels(view: View) -> tuple[memoryview, Shape]:
+def in_place_args(view: View) -> tuple[memoryview, Shape]:
     """The first arguments of a kernel that works in place."""
-    return view.carry_out(), (view.height, view.width, view.channels)
+    return view.materialise(), (view.height, view.width, view.channels)
 
 
 def turn_hue(view: View, factor: float) -> None:
     if view.channels == 3:
-        edits.turn_hue(*own_pixels(view), int(factor * 255) % 256)
+        edits.turn_hue(*in_place_args(view), int(factor * 255) % 256)
         view.keeps_info = False
 
 
 def make_grey(view: View) -> None:
-    edits.make_grey(*own_pixels(view))
+    edits.make_grey(*in_place_args(view))
     view.keeps_info &= view.channels == 1
 
 
 def solarize(view: View, threshold: float) -> None:
-    edits.fold(*own_pixels(view), min(max(math.ceil(threshold), 0), 256), 255)
+    edits.fold(*in_place_args(view), min(max(math.ceil(threshold), 0), 256), 255)
 
 
 def posterize(view: View, bits: int) -> None:
-    edits.fold(*own_pixels(view), 256, 256 - (256 >> bits))
+    edits.fold(*in_place_args(view), 256, 256 - (256 >> bits))
 
 
 def invert(view: View) -> None:
@@ -85,15 +85,15 @@ def invert(view: View) -> None:
 
 
 def autocontrast(view: View) -> None:
-    edits.spread(*own_pixels(view), equalize=False)
+    edits.spread(*in_place_args(view), equalize=False)
 
 
 def equalize(view: View) -> None:
-    edits.spread(*own_pixels(view), equalize=True)
+    edits.spread(*in_place_args(view), equalize=True)
 
 
 def sharpen(view: View, factor: float) -> None:
-    edits.sharpen(*own_pixels(view), factor)
+    edits.sharpen(*in_place_args(view), factor)
 
 
 def _either(on_image: Callable[..., None], on_tensor: Callable[..., None]) -> Callable[..., None]:
@@ -108,7 +108,7 @@ _posterize = _either(posterize, tensor_colour.posterize)
 _invert = _either(invert, tensor_colour.invert)
 
 
-def color_jitter(step: Any) -> Move | str:
+def color_jitter(step: Any) -> ViewOp | str:
     if not is_intact():
         return PATCHED
     ranges = {number: getattr(step, name) for number, name in enumerate(_ADJUSTMENTS)}
@@ -121,7 +121,7 @@ def color_jitter(step: Any) -> Move | str:
         ranges[len(_ADJUSTMENTS)] = hue
     ranges, towards = {number: tuple(bounds) for number, bounds in ranges.items()}, [*_ADJUSTMENTS.values()]
 
-    def move(view: View) -> str | None:
+    def op(view: View) -> str | None:
         if view.has_transparency:
             return TRANSPARENT
         order = torch.randperm(len(towards) + 1).tolist()  # Each has its turn even when it is off.
@@ -133,10 +133,10 @@ def color_jitter(step: Any) -> Move | str:
                 _turn_hue(view, factors[number])
         return None
 
-    return move
+    return op
 
 
-def _sometimes(step: Any, operation: Callable[[View], None], by_item: bool = True) -> Move | str:
+def _sometimes(step: Any, operation: Callable[[View], None], by_item: bool = True) -> ViewOp | str:
     """`by_item` is whether v1 takes its draw out of the tensor before it compares."""
     if not chances.is_probability(p := step.p):
         return chances.OTHER_PROBABILITY
@@ -144,45 +144,45 @@ def _sometimes(step: Any, operation: Callable[[View], None], by_item: bool = Tru
         return PATCHED
     happens = chances.item_below if by_item and not chances.is_v2(step) else chances.below
 
-    def move(view: View) -> str | None:
+    def op(view: View) -> str | None:
         if view.has_transparency:
             return TRANSPARENT
         if happens(p):
             operation(view)
         return None
 
-    return move
+    return op
 
 
-def random_grayscale(step: Any) -> Move | str:
+def random_grayscale(step: Any) -> ViewOp | str:
     return _sometimes(step, _make_grey, by_item=False)
 
 
-def random_solarize(step: Any) -> Move | str:
+def random_solarize(step: Any) -> ViewOp | str:
     if not is_number(threshold := step.threshold, -1e6, 1e6):
         return "its threshold is not a plain number"
     return _sometimes(step, lambda view: _solarize(view, threshold))
 
 
-def random_posterize(step: Any) -> Move | str:
+def random_posterize(step: Any) -> ViewOp | str:
     if type(bits := step.bits) is not int or not 1 <= bits <= 8:
         return "its number of bits is not from 1 to 8"
     return _sometimes(step, lambda view: _posterize(view, bits))
 
 
-def random_invert(step: Any) -> Move | str:
+def random_invert(step: Any) -> ViewOp | str:
     return _sometimes(step, _invert)
 
 
-def random_autocontrast(step: Any) -> Move | str:
+def random_autocontrast(step: Any) -> ViewOp | str:
     return _sometimes(step, autocontrast)
 
 
-def random_equalize(step: Any) -> Move | str:
+def random_equalize(step: Any) -> ViewOp | str:
     return _sometimes(step, equalize)
 
 
-def random_adjust_sharpness(step: Any) -> Move | str:
+def random_adjust_sharpness(step: Any) -> ViewOp | str:
     if not is_number(factor := step.sharpness_factor, 0, kernels.MAX_BLEND_FACTOR):
         return "its factor is not a plain number"
     return _sometimes(step, lambda view: sharpen(view, factor))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from potluck.transforms.rules import chances
-from potluck.transforms.rules.geometry import Move
+from potluck.transforms.rules.geometry import ViewOp
 from potluck.transforms.views.view import View
 
 # Makes the container's draws, and gives the steps that are to run, in order.
@@ -18,12 +18,12 @@ Choice = Callable[[], Iterable[Any]]
 _NOT_PLAIN = "its steps or their probabilities are not a plain list"
 
 
-class Mixed(str):
+class MixedContainer(str):
     """The reason why a container is not one move. Its steps still get kernels, one by one."""
 
     choice: Choice
 
-    def __new__(cls, choice: Choice) -> "Mixed":
+    def __new__(cls, choice: Choice) -> "MixedContainer":
         reason = super().__new__(cls, "some of its steps have no kernel")
         reason.choice = choice
         return reason
@@ -71,13 +71,13 @@ def random_order(step: Any) -> Choice | str:
     return choice
 
 
-def one_move(choice: Choice, moves: Mapping[int, Sequence[tuple[Any, Move]]]) -> Move:
-    """`moves` has, by the `id` of each step, the step and its move; for a `Compose`, each of its steps'."""
+def one_op(choice: Choice, ops: Mapping[int, Sequence[tuple[Any, ViewOp]]]) -> ViewOp:
+    """`ops` has, by the `id` of each step, the step and its move; for a `Compose`, each of its steps'."""
 
-    def move(view: View) -> None:
+    def op(view: View) -> None:
         for chosen in choice():
-            for step, inner in moves[id(chosen)]:
+            for step, inner in ops[id(chosen)]:
                 if (refusal := inner(view)) is not None:
-                    view.leave_to(step, type(step).__name__, refusal)
+                    view.fall_back_to(step, type(step).__name__, refusal)
 
-    return move
+    return op

@@ -17,7 +17,7 @@ _EXP_ERROR = 2e-6  # Of torch's `exp`, with a wide margin. It is asked only wher
 _NARROW = 1 << 24  # For a range below this, torch takes the remainder of one 32-bit number.
 
 
-class _Cells(threading.local):
+class _Scratch(threading.local):
     """Tiny tensors to draw into, and views that read them without a call to torch."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class _Cells(threading.local):
         self.pairs = self.pair.numpy().data
 
 
-_cells = _Cells()
+_scratch = _Scratch()
 
 
 @functools.lru_cache(maxsize=64)
@@ -43,30 +43,30 @@ def logarithms(low: float, high: float) -> list[float]:
 
 
 def happens(probability: float) -> bool:
-    cells = _cells
-    cells.real.uniform_()
-    return bool(cells.reals[0] < _as_float32(probability))
+    scratch = _scratch
+    scratch.real.uniform_()
+    return bool(scratch.reals[0] < _as_float32(probability))
 
 
 def between(low: float, high: float) -> float:
-    cells = _cells
-    cells.real.uniform_(low, high)
-    return cells.reals[0]
+    scratch = _scratch
+    scratch.real.uniform_(low, high)
+    return scratch.reals[0]
 
 
 def up_to(most: int) -> int:
-    cells = _cells
-    cells.whole.random_(0, most + 1)
-    return cells.wholes[0]
+    scratch = _scratch
+    scratch.whole.random_(0, most + 1)
+    return scratch.wholes[0]
 
 
 def two_up_to(first: int, second: int) -> tuple[int, int]:
     """Two calls of `up_to` in one. A remainder by a multiple of n keeps the remainder by n."""
     if (both := (first + 1) * (second + 1)) >= _NARROW:
         return up_to(first), up_to(second)
-    cells = _cells
-    cells.pair.random_(0, both)
-    return cells.pairs[0] % (first + 1), cells.pairs[1] % (second + 1)
+    scratch = _scratch
+    scratch.pair.random_(0, both)
+    return scratch.pairs[0] % (first + 1), scratch.pairs[1] % (second + 1)
 
 
 def _sides(area: float, ratio: float) -> tuple[int, int]:
@@ -77,7 +77,7 @@ def resized_crop_box(
     height: int, width: int, scale: Sequence[float], ratio: Sequence[float], log_ratio: Sequence[float]
 ) -> Box:
     """A random share of the area at a random aspect ratio; failing that, the centre at an allowed ratio."""
-    cell, drawn = _cells.real, _cells.reals
+    cell, drawn = _scratch.real, _scratch.reals
     for _ in range(_ATTEMPTS):
         cell.uniform_(scale[0], scale[1])
         area = height * width * drawn[0]

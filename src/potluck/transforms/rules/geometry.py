@@ -12,7 +12,7 @@ from potluck.transforms.rules import draws
 from potluck.transforms.views.padding import Fill, read_border, read_fill, read_padding
 from potluck.transforms.views.view import View
 
-Move = Callable[[View], str | None]
+ViewOp = Callable[[View], str | None]
 
 _FILTERS: dict[object, int] = {"bilinear": kernels.BILINEAR, "bicubic": kernels.BICUBIC}
 LONGEST = 1 << 20  # The kernel's limit on a side.
@@ -52,7 +52,7 @@ def is_range(bounds: Any) -> bool:
     return type(low) in (int, float) and type(high) in (int, float) and bool(0 <= low <= high < 1e6)
 
 
-def resize(step: Any) -> Move | str:
+def resize(step: Any) -> ViewOp | str:
     size, limit, resample = step.size, step.max_size, _filter(step)
     if resample is None:
         return _OTHER_FILTER
@@ -63,7 +63,7 @@ def resize(step: Any) -> Move | str:
     if not _is_length(side) or not (limit is None or (type(limit) is int and limit > side)):
         return OTHER_SIZE
 
-    def move(view: View) -> str | None:
+    def op(view: View) -> str | None:
         short, long = side, int(side * max(view.height, view.width) / min(view.height, view.width))
         if limit is not None and long > limit:
             short, long = int(limit * short / long), limit
@@ -73,10 +73,10 @@ def resize(step: Any) -> Move | str:
         view.resize(height, width, resample)
         return None
 
-    return move
+    return op
 
 
-def random_resized_crop(step: Any) -> Move | str:
+def random_resized_crop(step: Any) -> ViewOp | str:
     resample = _filter(step)
     if resample is None:
         return _OTHER_FILTER
@@ -87,14 +87,14 @@ def random_resized_crop(step: Any) -> Move | str:
     (height, width), scale, ratio = step.size, tuple(step.scale), tuple(step.ratio)
     log_ratio = step._log_ratio.tolist() if is_v2(step) else draws.logarithms(*ratio)
 
-    def move(view: View) -> None:
+    def op(view: View) -> None:
         view.crop(*draws.resized_crop_box(view.height, view.width, scale, ratio, log_ratio))
         view.resize(height, width, resample)
 
-    return move
+    return op
 
 
-def center_crop(step: Any) -> Move | str:
+def center_crop(step: Any) -> ViewOp | str:
     if not is_size(step.size):
         return OTHER_SIZE
     height, width = step.size
@@ -110,22 +110,22 @@ def crop_centre(view: View, height: int, width: int, fill: Fill) -> None:
     view.crop(round((view.height - height) / 2), round((view.width - width) / 2), height, width)
 
 
-def pad(step: Any) -> Move | str:
+def pad(step: Any) -> ViewOp | str:
     border, fill = read_border(step.padding, parsed=False), read_fill(step, is_v2(step))
     if border is None or fill is None:
         return OTHER_PADDING
     (left, top, right, bottom), levels = border, 0 if isinstance(fill, str) else len(fill)
 
-    def move(view: View) -> str | None:
+    def op(view: View) -> str | None:
         if max(top + view.height + bottom, left + view.width + right) > LONGEST or levels > view.channels:
             return UNSUITED
         view.pad(border, fill)
         return None
 
-    return move
+    return op
 
 
-def random_crop(step: Any) -> Move | str:
+def random_crop(step: Any) -> ViewOp | str:
     if not is_size(step.size):
         return OTHER_SIZE
     (height, width), v2 = step.size, is_v2(step)
@@ -133,14 +133,14 @@ def random_crop(step: Any) -> Move | str:
         return OTHER_PADDING
     levels = 0 if isinstance(padding.fill, str) else len(padding.fill)
 
-    def move(view: View) -> str | None:
+    def op(view: View) -> str | None:
         border = padding.border_for((view.height, view.width), height, width)
         left, top, right, bottom = border or (0, 0, 0, 0)
         below, beside = top + view.height + bottom - height, left + view.width + right - width
         if not (0 <= below <= LONGEST - height and 0 <= beside <= LONGEST - width) or levels > view.channels:
             return UNSUITED
         if border and not v2:  # v1 pads before it draws, which shows when the file is bad.
-            view.touch()
+            view.decode_now()
         # v1 draws for both axes even if one has no room, and v2 doesn't.
         if (below and beside) if v2 else (below or beside):
             down, across = draws.two_up_to(below, beside)
@@ -152,18 +152,18 @@ def random_crop(step: Any) -> Move | str:
             view.crop(down, across, height, width)
         return None
 
-    return move
+    return op
 
 
-def _flip(probability: Any, horizontally: bool) -> Move | str:
+def _flip(probability: Any, horizontally: bool) -> ViewOp | str:
     if type(probability) not in (int, float) or not 0 <= probability <= 1:
         return "its probability is not a plain number from 0 to 1"
     return lambda view: view.flip(horizontally) if draws.happens(probability) else None
 
 
-def horizontal_flip(step: Any) -> Move | str:
+def horizontal_flip(step: Any) -> ViewOp | str:
     return _flip(step.p, horizontally=True)
 
 
-def vertical_flip(step: Any) -> Move | str:
+def vertical_flip(step: Any) -> ViewOp | str:
     return _flip(step.p, horizontally=False)

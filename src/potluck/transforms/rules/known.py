@@ -4,7 +4,7 @@ import sys
 import weakref
 
 from potluck.context.originals import LIBRARIES, Bypassed, PatchDetector, is_hooked
-from potluck.transforms.rules.table import ROWS, TIMM, V1, V2, StepRule
+from potluck.transforms.rules.table import RULES, TIMM, V1, V2, StepRule
 
 _METHODS = frozenset(
     {"__call__", "_call_impl", "forward", "get_params", "make_params", "transform", "check_inputs"}
@@ -30,11 +30,11 @@ _BYPASSED = Bypassed(
 libraries_intact = _BYPASSED.intact
 
 
-class Known:
-    """One of torchvision's or timm's classes. `row` is None for `Compose`."""
+class KnownClass:
+    """One of torchvision's or timm's classes. `rule` is None for `Compose`."""
 
-    def __init__(self, cls: type, row: StepRule | None) -> None:
-        self.row = row
+    def __init__(self, cls: type, rule: StepRule | None) -> None:
+        self.rule = rule
         self.matches_library: bool | None = None  # Not checked yet.
         self.matches_on_tensors = False
         self._methods = PatchDetector(cls, _METHODS, LIBRARIES | {cls.__module__.partition(".")[0]})
@@ -43,10 +43,10 @@ class Known:
         return self._methods.intact() and _OVERRIDES.isdisjoint(vars(step)) and not is_hooked(step)
 
 
-_by_type: "weakref.WeakKeyDictionary[type, Known | None]" = weakref.WeakKeyDictionary()
+_by_type: "weakref.WeakKeyDictionary[type, KnownClass | None]" = weakref.WeakKeyDictionary()
 
 
-def identify(step: object) -> Known | None:
+def identify(step: object) -> KnownClass | None:
     cls = type(step)
     try:
         return _by_type[cls]
@@ -55,12 +55,12 @@ def identify(step: object) -> Known | None:
         return known
 
 
-def _look_up(cls: type) -> Known | None:
+def _look_up(cls: type) -> KnownClass | None:
     # A script can put a class of its own in a library's namespace, but not give it this module.
     if not str(cls.__module__).startswith((V1, TIMM)):
         return None
     modules = [name for name in (V1, V2, TIMM) if getattr(sys.modules.get(name), cls.__name__, None) is cls]
     if modules and cls.__name__ == "Compose":
-        return Known(cls, None)
-    rows = (row for row in ROWS if row.name == cls.__name__ and set(row.modules) & set(modules))
-    return next((Known(cls, row) for row in rows), None)
+        return KnownClass(cls, None)
+    rules = (rule for rule in RULES if rule.name == cls.__name__ and set(rule.modules) & set(modules))
+    return next((KnownClass(cls, rule) for rule in rules), None)

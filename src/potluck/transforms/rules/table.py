@@ -16,24 +16,24 @@ Arguments = dict[str, Any]
 
 @dataclass(frozen=True)
 class StepRule:
-    """A step has `move`, `choose` or `erase`; or else `parameters` and a place among the levels."""
+    """A step has `op`, `choose` or `erase`; or else `parameters` and a place among the levels."""
 
     name: str
     modules: tuple[str, ...] = (V1, V2)
     examples: list[Arguments] = field(default_factory=lambda: [{}])  # Checked against the library before use.
-    move: Callable[[Any], geometry.Move | str] | None = None
+    op: Callable[[Any], geometry.ViewOp | str] | None = None
     parameters: Callable[[Any], Hashable | None] = lookup_table.no_parameters
     makes_tensor: bool = False
-    sketched: bool = False  # Whether v2's step also has a kernel for a tensor of bytes.
+    on_tensors: bool = False  # Whether v2's step also has a kernel for a tensor of bytes.
     may_refuse: bool = False  # Whether it may turn such a tensor down, which it can't inside a container.
     choose: Callable[[Any], containers.Choice | str] | None = None
     erase: Callable[[Any], erasing.Erasure | str] | None = None
     # Moves that a few draws might miss, each with the library's code for it. They are checked as well.
-    parts: Callable[[Any], Iterable[augment_policies.Part]] | None = None
+    op_checks: Callable[[Any], Iterable[augment_policies.OpCheck]] | None = None
 
     @property
     def changes_levels(self) -> bool:
-        return not (self.move or self.choose or self.erase or self.makes_tensor)
+        return not (self.op or self.choose or self.erase or self.makes_tensor)
 
 
 _FLIPS: list[Arguments] = [{"p": 0.0}, {"p": 0.5}, {"p": 1.0}]
@@ -46,7 +46,7 @@ _CROPS_OR_PADS: list[Arguments] = [
 ]
 _FLOAT: Arguments = {"dtype": torch.float32}
 
-ROWS = [
+RULES = [
     StepRule(
         "RandomResizedCrop",
         examples=[
@@ -54,21 +54,21 @@ ROWS = [
             {"size": (40, 9), "interpolation": 3, "scale": (0.9, 1.1)},
             {"size": 8, "scale": (2, 3), "ratio": (0.5, 0.7)},
         ],
-        move=geometry.random_resized_crop,
-        sketched=True,
+        op=geometry.random_resized_crop,
+        on_tensors=True,
     ),
     StepRule(
         "Resize",
         examples=[{"size": 17}, {"size": 20, "max_size": 23}, {"size": (9, 50), "interpolation": 3}],
-        move=geometry.resize,
-        sketched=True,
+        op=geometry.resize,
+        on_tensors=True,
         may_refuse=True,
     ),
     StepRule(
         "CenterCrop",
         examples=[{"size": 18}, {"size": (20, 7)}, {"size": 32}],
-        move=geometry.center_crop,
-        sketched=True,
+        op=geometry.center_crop,
+        on_tensors=True,
         may_refuse=True,
     ),
     StepRule(
@@ -79,8 +79,8 @@ ROWS = [
             {"size": 38, "padding": (1, 2, 3, 4), "pad_if_needed": True, "fill": (9, 8, 7)},
             {"size": 33, "padding": (1, 2, 3, 4), "padding_mode": "reflect"},
         ],
-        move=geometry.random_crop,
-        sketched=True,
+        op=geometry.random_crop,
+        on_tensors=True,
         may_refuse=True,
     ),
     StepRule(
@@ -89,10 +89,10 @@ ROWS = [
             {"padding": (1, 2, 3, 4), "fill": (9, 8, 7)},
             {"padding": (1, 2), "padding_mode": "symmetric"},
         ],
-        move=geometry.pad,
+        op=geometry.pad,
     ),
-    StepRule("RandomHorizontalFlip", examples=_FLIPS, move=geometry.horizontal_flip, sketched=True),
-    StepRule("RandomVerticalFlip", examples=_FLIPS, move=geometry.vertical_flip, sketched=True),
+    StepRule("RandomHorizontalFlip", examples=_FLIPS, op=geometry.horizontal_flip, on_tensors=True),
+    StepRule("RandomVerticalFlip", examples=_FLIPS, op=geometry.vertical_flip, on_tensors=True),
     StepRule(
         "ColorJitter",
         examples=[
@@ -104,46 +104,46 @@ ROWS = [
             {"hue": (-0.5, -0.1)},
             {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1},
         ],
-        move=colour.color_jitter,
-        sketched=True,
+        op=colour.color_jitter,
+        on_tensors=True,
     ),
-    StepRule("RandomGrayscale", examples=_SOMETIMES, move=colour.random_grayscale, sketched=True),
+    StepRule("RandomGrayscale", examples=_SOMETIMES, op=colour.random_grayscale, on_tensors=True),
     StepRule(
         "RandomSolarize",
         examples=[{"threshold": 128}, {"threshold": 77.5, "p": 1.0}],
-        move=colour.random_solarize,
-        sketched=True,
+        op=colour.random_solarize,
+        on_tensors=True,
     ),
     StepRule(
         "RandomPosterize",
         examples=[{"bits": 2}, {"bits": 5, "p": 1.0}],
-        move=colour.random_posterize,
-        sketched=True,
+        op=colour.random_posterize,
+        on_tensors=True,
     ),
-    StepRule("RandomInvert", examples=_SOMETIMES, move=colour.random_invert, sketched=True),
-    StepRule("RandomAutocontrast", examples=_SOMETIMES, move=colour.random_autocontrast),
-    StepRule("RandomEqualize", examples=_SOMETIMES, move=colour.random_equalize),
+    StepRule("RandomInvert", examples=_SOMETIMES, op=colour.random_invert, on_tensors=True),
+    StepRule("RandomAutocontrast", examples=_SOMETIMES, op=colour.random_autocontrast),
+    StepRule("RandomEqualize", examples=_SOMETIMES, op=colour.random_equalize),
     StepRule(
         "RandomAdjustSharpness",
         examples=[{"sharpness_factor": 0.3}, {"sharpness_factor": 1.7, "p": 1.0}],
-        move=colour.random_adjust_sharpness,
+        op=colour.random_adjust_sharpness,
     ),
     StepRule(
         "GaussianBlur",
         examples=[{"kernel_size": 23}, {"kernel_size": (3, 7), "sigma": 1.2}],
-        move=blur.gaussian_blur,
+        op=blur.gaussian_blur,
     ),
     StepRule(
-        "RandAugment", examples=_FILLS, move=augment_policies.rand_augment, parts=augment_policies.parts
+        "RandAugment", examples=_FILLS, op=augment_policies.rand_augment, op_checks=augment_policies.op_checks
     ),
     StepRule(
         "TrivialAugmentWide",
         examples=_FILLS,
-        move=augment_policies.trivial_augment,
-        parts=augment_policies.parts,
+        op=augment_policies.trivial_augment,
+        op_checks=augment_policies.op_checks,
     ),
     StepRule(
-        "AutoAugment", examples=_FILLS, move=augment_policies.auto_augment, parts=augment_policies.parts
+        "AutoAugment", examples=_FILLS, op=augment_policies.auto_augment, op_checks=augment_policies.op_checks
     ),
     StepRule("RandomApply", examples=[{"p": 0.5}], choose=containers.random_apply),
     StepRule("RandomChoice", examples=[{}, {"p": [0.2, 0.3, 1.5]}], choose=containers.random_choice),
@@ -153,7 +153,7 @@ ROWS = [
         "RandomResizedCropAndInterpolation",
         (TIMM,),
         examples=[{"size": 16}, {"size": (40, 9), "interpolation": "random"}],
-        move=timm.random_resized_crop,
+        op=timm.random_resized_crop,
     ),
     StepRule(
         "ResizeKeepRatio",
@@ -163,10 +163,10 @@ ROWS = [
             {"size": 20, "longest": 1, "interpolation": "bicubic"},
             {"size": 40, "interpolation": "random", "random_scale_prob": 1, "random_aspect_prob": 1},
         ],
-        move=timm.resize_keep_ratio,
+        op=timm.resize_keep_ratio,
     ),
-    StepRule("CenterCropOrPad", (TIMM,), examples=_CROPS_OR_PADS, move=timm.center_crop_or_pad),
-    StepRule("RandomCropOrPad", (TIMM,), examples=_CROPS_OR_PADS, move=timm.random_crop_or_pad),
+    StepRule("CenterCropOrPad", (TIMM,), examples=_CROPS_OR_PADS, op=timm.center_crop_or_pad),
+    StepRule("RandomCropOrPad", (TIMM,), examples=_CROPS_OR_PADS, op=timm.random_crop_or_pad),
     StepRule("MaybeToTensor", (TIMM,), makes_tensor=True),
     StepRule("MaybePILToTensor", (TIMM,), makes_tensor=True),
     StepRule("ToTensor", makes_tensor=True),

@@ -16,7 +16,7 @@ _LEVELS = np.arange(256, dtype=np.uint8)
 
 
 @functools.cache
-def _adds_as_kernels_do() -> bool:
+def torch_rounds_once() -> bool:
     """Whether torch rounds `a + weight * b` once: along rows of any length, and with one b for a pixel."""
     noise = np.random.RandomState(0).rand(2, 64, 64).astype(np.float32)
     for length, others in [*((n, n) for n in range(1, 64)), (2, 1), (3, 1)]:
@@ -27,7 +27,7 @@ def _adds_as_kernels_do() -> bool:
     return True
 
 
-def _fades_clearly(factor: float, dull: float) -> bool:
+def fade_is_exact(factor: float, dull: float) -> bool:
     """With one b for a long row, torch rounds twice at its end. Whether that changes no level."""
     twice = _LEVELS * np.float32(factor) + np.float32(dull) * np.float32(1 - factor)
     edits.tensor_fade(once := _LEVELS.repeat(3), (1, 256, 3), factor, dull)
@@ -38,7 +38,7 @@ def _change_contrast(pixels: memoryview, shape: Shape, factor: float, layout: st
     edits.tensor_greys(pixels, shape, greys := np.empty((1, *shape[:2]), np.float32))
     # The mean is torch's own, since the order of a large sum decides its last bits.
     mean = torch.from_numpy(greys).mean((-3, -2, -1), keepdim=True).item()
-    if _fades_clearly(factor, mean):
+    if fade_is_exact(factor, mean):
         edits.tensor_fade(pixels, shape, factor, mean)
         return
     tensor = torch.frombuffer(pixels, dtype=torch.uint8).view(shape).permute(2, 0, 1)
@@ -46,46 +46,44 @@ def _change_contrast(pixels: memoryview, shape: Shape, factor: float, layout: st
     tensor.copy_(adjust(tensor.contiguous() if layout == "planar" else tensor, factor))
 
 
-def blend(sketch: TensorOps, towards: int, factor: float) -> None:
-    sketch.fits &= _adds_as_kernels_do()
-    layout = sketch.layout
+def blend(ops: TensorOps, towards: int, factor: float) -> None:
+    ops.fits &= torch_rounds_once()
+    layout = ops.layout
     if towards == kernels.TOWARDS_BLACK:
-        sketch.recolour(
+        ops.recolour(
             lambda data, shape: edits.tensor_fade(data, shape, factor, 0), "adjust_brightness", factor
         )
     elif towards == kernels.TOWARDS_MEAN_GREY:
-        sketch.recolour(
+        ops.recolour(
             lambda data, shape: _change_contrast(data, shape, factor, layout), "adjust_contrast", factor
         )
     else:
-        sketch.recolour(
+        ops.recolour(
             lambda data, shape: edits.tensor_saturate(data, shape, factor), "adjust_saturation", factor
         )
 
 
-def turn_hue(sketch: TensorOps, factor: float) -> None:
-    sketch.recolour(lambda data, shape: edits.tensor_turn_hue(data, shape, factor), "adjust_hue", factor)
-    sketch.layout = "planar"
+def turn_hue(ops: TensorOps, factor: float) -> None:
+    ops.recolour(lambda data, shape: edits.tensor_turn_hue(data, shape, factor), "adjust_hue", factor)
+    ops.layout = "planar"
 
 
-def make_grey(sketch: TensorOps) -> None:
-    sketch.fits &= _adds_as_kernels_do()
-    sketch.recolour(lambda data, shape: edits.tensor_saturate(data, shape, 0), "rgb_to_grayscale", 3)
-    sketch.repeat_one_plane()
+def make_grey(ops: TensorOps) -> None:
+    ops.fits &= torch_rounds_once()
+    ops.recolour(lambda data, shape: edits.tensor_saturate(data, shape, 0), "rgb_to_grayscale", 3)
+    ops.repeat_one_plane()
 
 
-def solarize(sketch: TensorOps, threshold: float) -> None:
-    sketch.fits &= 0 <= threshold <= 255
+def solarize(ops: TensorOps, threshold: float) -> None:
+    ops.fits &= 0 <= threshold <= 255
     first = math.ceil(as_float32(threshold))
-    sketch.recolour(lambda data, shape: edits.fold(data, shape, first, 255), "solarize", threshold)
+    ops.recolour(lambda data, shape: edits.fold(data, shape, first, 255), "solarize", threshold)
 
 
-def posterize(sketch: TensorOps, bits: int) -> None:
+def posterize(ops: TensorOps, bits: int) -> None:
     if bits < 8:
-        sketch.recolour(
-            lambda data, shape: edits.fold(data, shape, 256, 256 - (256 >> bits)), "posterize", bits
-        )
+        ops.recolour(lambda data, shape: edits.fold(data, shape, 256, 256 - (256 >> bits)), "posterize", bits)
 
 
-def invert(sketch: TensorOps) -> None:
-    sketch.recolour(lambda data, shape: edits.fold(data, shape, 0, 255), "invert")
+def invert(ops: TensorOps) -> None:
+    ops.recolour(lambda data, shape: edits.fold(data, shape, 0, 255), "invert")

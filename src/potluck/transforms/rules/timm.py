@@ -11,7 +11,7 @@ from PIL import Image
 from potluck.context.originals import LIBRARIES, Bypassed
 from potluck.transforms import kernels
 from potluck.transforms.rules import chances, geometry
-from potluck.transforms.rules.geometry import Move, is_range, is_size
+from potluck.transforms.rules.geometry import ViewOp, is_range, is_size
 from potluck.transforms.views.padding import Fill, read_fill
 from potluck.transforms.views.view import View
 
@@ -36,14 +36,14 @@ def _filter_choice(step: Any) -> Callable[[], int] | None:
     return lambda: chances.python_random(step).choice(filters) if several else filters[0]
 
 
-def _outline(view: View) -> Image.Image:
+def _empty_image(view: View) -> Image.Image:
     """For a step's own draws, which ask only for the size and the mode."""
-    outline = Image.Image()
-    outline._mode, outline._size = view.mode, (view.width, view.height)
-    return outline
+    image = Image.Image()
+    image._mode, image._size = view.mode, (view.width, view.height)
+    return image
 
 
-def random_resized_crop(step: Any) -> Move | str:
+def random_resized_crop(step: Any) -> ViewOp | str:
     if (resample := _filter_choice(step)) is None:
         return _OTHER_FILTER
     size, scale, ratio = step.size, step.scale, step.ratio
@@ -52,15 +52,15 @@ def random_resized_crop(step: Any) -> Move | str:
     if not (is_range(scale) and is_range(ratio) and ratio[0] > 1e-6):
         return "its scale or ratio is not a plain range"
 
-    def move(view: View) -> None:
-        box, chosen = step.get_params(_outline(view), scale, ratio), resample()
+    def op(view: View) -> None:
+        box, chosen = step.get_params(_empty_image(view), scale, ratio), resample()
         view.crop(*box)
         view.resize(size[0], size[1], chosen)
 
-    return move
+    return op
 
 
-def resize_keep_ratio(step: Any) -> Move | str:
+def resize_keep_ratio(step: Any) -> ViewOp | str:
     if (resample := _filter_choice(step)) is None:
         return _OTHER_FILTER
     if not is_size(step.size):
@@ -71,14 +71,14 @@ def resize_keep_ratio(step: Any) -> Move | str:
     if not (shares and is_range(scaling[1]) and is_range(stretching[1]) and type(scaling[2]) is bool):
         return "its parameters are not plain numbers in range"
 
-    def move(view: View) -> None:
-        height, width = step.get_params(_outline(view), step.size, step.longest, *scaling, *stretching)
+    def op(view: View) -> None:
+        height, width = step.get_params(_empty_image(view), step.size, step.longest, *scaling, *stretching)
         view.resize(height, width, resample())
 
-    return move
+    return op
 
 
-def _crop_or_pad(step: Any, carry_out: Callable[[View, int, int, Fill], None]) -> Move | str:
+def _crop_or_pad(step: Any, crop: Callable[[View, int, int, Fill], None]) -> ViewOp | str:
     if not _BYPASSED.intact():
         return "timm's crops have been patched"
     if not is_size(step.size) or max(step.size) > geometry.LONGEST:
@@ -87,26 +87,26 @@ def _crop_or_pad(step: Any, carry_out: Callable[[View, int, int, Fill], None]) -
         return geometry.OTHER_PADDING
     (height, width), levels = step.size, 0 if isinstance(fill, str) else len(fill)
 
-    def move(view: View) -> str | None:
+    def op(view: View) -> str | None:
         if levels > view.channels:
             return geometry.UNSUITED
-        carry_out(view, height, width, fill)
+        crop(view, height, width, fill)
         return None
 
-    return move
+    return op
 
 
-def center_crop_or_pad(step: Any) -> Move | str:
+def center_crop_or_pad(step: Any) -> ViewOp | str:
     return _crop_or_pad(step, geometry.crop_centre)
 
 
-def random_crop_or_pad(step: Any) -> Move | str:
-    def carry_out(view: View, height: int, width: int, fill: Fill) -> None:
-        top, left = step.get_params(_outline(view), (height, width))
+def random_crop_or_pad(step: Any) -> ViewOp | str:
+    def crop(view: View, height: int, width: int, fill: Fill) -> None:
+        top, left = step.get_params(_empty_image(view), (height, width))
         beyond = (-left, -top, left + width - view.width, top + height - view.height)
         if max(beyond) > 0:
             before, above, after, below = (max(side, 0) for side in beyond)
             view.pad((before, above, after, below), fill)
         view.crop(max(top, 0), max(left, 0), height, width)
 
-    return _crop_or_pad(step, carry_out)
+    return _crop_or_pad(step, crop)

@@ -63,9 +63,9 @@ class LookupTable:
 
     def apply(self, view: View, slot: BatchSlot | None) -> torch.Tensor:
         shape = (view.channels, view.height, view.width)
-        if slot and self.collates_plain and (row := slot(shape, self.dtype)):
-            view.render(row[1], True, self.values)
-            return row[0]
+        if slot and self.collates_plain and (target := slot(shape, self.dtype)):
+            view.render(target[1], True, self.values)
+            return target[0]
         out = torch.empty_strided(shape, _strides(self.layout, *shape), dtype=self.dtype)
         # Not through `numpy()`, after which the tensor could no longer be resized.
         view.render(bytes_at(out.data_ptr(), out.nbytes), self.layout == "planar", self.values)
@@ -83,7 +83,7 @@ def table_for(mode: str, steps: Sequence[Callable[[Any], Any]], parameters: Hash
     except KeyError:
         if len(_tables) >= _MOST_TABLES:
             _tables.clear()
-        table = _tables[key] = _learn(mode, steps)
+        table = _tables[key] = _build_table(mode, steps)
         return table
 
 
@@ -92,7 +92,7 @@ def latest_lookups(channels: int, most: int) -> list[memoryview]:
     return [lookup for lookup in lookups if len(lookup) == channels][:most]
 
 
-def _learn(mode: str, steps: Sequence[Callable[[Any], Any]]) -> LookupTable | None:
+def _build_table(mode: str, steps: Sequence[Callable[[Any], Any]]) -> LookupTable | None:
     channels = CHANNELS[mode]
     levels = np.arange(256, dtype=np.uint8)
     result: Any = Image.frombytes(mode, (_RAMP_WIDTH, _RAMP_HEIGHT), levels.repeat(channels).tobytes())

@@ -36,13 +36,13 @@ _BYPASSED = Bypassed(
 )
 
 
-def suits(step: Any) -> bool:
+def supports(step: Any) -> bool:
     """Of a move of v2. On a tensor, unlike an image, `antialias=None` means none."""
     unpadded = getattr(step, "padding", None) is None and not getattr(step, "pad_if_needed", False)
     return unpadded and getattr(step, "antialias", True) is True and _BYPASSED.intact()
 
 
-def holds_pixels(value: Any) -> bool:
+def is_packed_rgb(value: Any) -> bool:
     """Whether it is laid out as `decode_image` and `pil_to_tensor` lay out an RGB image."""
     plain = type(value) is torch.Tensor or type(value) is sys.modules["torchvision.tv_tensors"].Image
     if not (plain and value.dtype is torch.uint8 and value.is_cpu and value.layout is torch.strided):
@@ -65,7 +65,7 @@ class NeedsPadding(Exception):
 
 
 class TensorOps:
-    """Takes a view's place for moves that `suits` allows."""
+    """Takes a view's place for moves that `supports` allows."""
 
     channels, has_transparency = 3, False
 
@@ -75,18 +75,18 @@ class TensorOps:
         self.fits = True  # Whether the kernel matches every operation.
         self.is_copy = False  # Whether the library's result would be a new, dense tensor.
         self.calls: list[Callable[[Any], Any]] = []  # The library's.
-        self._moves: list[Callable[[View], None]] = []
+        self._ops: list[Callable[[View], None]] = []
 
-    def draw_on(self, view: View) -> None:
-        for move in self._moves:
-            move(view)
+    def apply_to(self, view: View) -> None:
+        for op in self._ops:
+            op(view)
 
     def crop(self, top: int, left: int, height: int, width: int) -> None:
         inside = 0 <= top <= self.height - height and 0 <= left <= self.width - width
         self.fits &= inside and height * width <= (Image.MAX_IMAGE_PIXELS or height * width)
         self.is_copy, self._has_gaps = False, self._has_gaps or width < self.width
-        self._note(lambda view: view.crop(top, left, height, width), "crop", top, left, height, width)
-        self._become(height, width)
+        self._record(lambda view: view.crop(top, left, height, width), "crop", top, left, height, width)
+        self._set_size(height, width)
 
     def resize(self, height: int, width: int, resample: int) -> None:
         self.fits = self.fits and kernels.can_resize_like_torch(
@@ -98,12 +98,12 @@ class TensorOps:
             self._has_gaps = False
         mode = sys.modules["torchvision.transforms"].InterpolationMode(_FILTERS[resample])
         like_torch = resample + kernels.LIKE_TORCH
-        self._note(lambda view: view.resize(height, width, like_torch), "resize", [height, width], mode)
-        self._become(height, width)
+        self._record(lambda view: view.resize(height, width, like_torch), "resize", [height, width], mode)
+        self._set_size(height, width)
 
     def flip(self, horizontally: bool) -> None:
         self.is_copy, self._has_gaps = True, False
-        self._note(
+        self._record(
             lambda view: view.flip(horizontally), "horizontal_flip" if horizontally else "vertical_flip"
         )
 
@@ -112,7 +112,7 @@ class TensorOps:
     ) -> None:
         """`kernel` does in place what the library's `function` does to a copy."""
         self.is_copy, self._has_gaps, shape = True, False, (self.height, self.width, 3)
-        self._note(lambda view: kernel(view.carry_out(), shape), function, *arguments)
+        self._record(lambda view: kernel(view.materialise(), shape), function, *arguments)
 
     def repeat_one_plane(self) -> None:
         """The library's result is a view whose three channels are the same memory."""
@@ -122,10 +122,10 @@ class TensorOps:
         """Only `CenterCrop` asks, and before it has done anything else."""
         raise NeedsPadding
 
-    def _note(self, move: Callable[[View], None], function: str, *arguments: object) -> None:
-        self._moves.append(move)
+    def _record(self, op: Callable[[View], None], function: str, *arguments: object) -> None:
+        self._ops.append(op)
         self.calls.append(lambda tensor: getattr(sys.modules[_FUNCTIONAL], function)(tensor, *arguments))
 
-    def _become(self, height: int, width: int) -> None:
+    def _set_size(self, height: int, width: int) -> None:
         self.height, self.width = height, width
         self.fits &= min(height, width) > 1

@@ -17,13 +17,13 @@ _new_encoder = vars(Image)["core"].raw_encoder
 _WIDEST_FILTER = 3  # In pixels to each side, where nothing shrinks. It is that of Lanczos.
 
 # Gives packed pixels, of which only those in the box need be right. They cost less for a small box.
-Later = Callable[[Box], memoryview]
-Pixels = memoryview | Later
+LazyPixels = Callable[[Box], memoryview]
+Pixels = memoryview | LazyPixels
 
 # Loads an image as the library would. If its pixels are not in a Pillow object yet, returns them, packed.
-Loader = Callable[[Image.Image], Pixels | None]
+LoadPixels = Callable[[Image.Image], Pixels | None]
 # Makes an image of this size, in the mode and with the `info` of another, without copying the packed pixels.
-Wrapper = Callable[[Image.Image, tuple[int, int], memoryview], Image.Image]
+WrapPixels = Callable[[Image.Image, tuple[int, int], memoryview], Image.Image]
 
 
 def packed(image: Image.Image) -> memoryview:
@@ -45,9 +45,9 @@ class View:
     An operation that doesn't fit that order, or that the kernel can't match, is made on a real image instead.
     """
 
-    refusals: tuple[tuple[str, str], ...] = ()  # What `leave_to` has left to the library, and why.
+    refusals: tuple[tuple[str, str], ...] = ()  # What `fall_back_to` has left to the library, and why.
 
-    def __init__(self, image: Image.Image, load: Loader) -> None:
+    def __init__(self, image: Image.Image, load: LoadPixels) -> None:
         self._load = load
         self.mode = image.mode
         self.channels = CHANNELS[image.mode]
@@ -56,18 +56,18 @@ class View:
         self._start_from(image)
 
     @staticmethod
-    def over(mode: str, size: tuple[int, int], pixels: Pixels, load: Loader) -> "View":
+    def over(mode: str, size: tuple[int, int], pixels: Pixels, load: LoadPixels) -> "View":
         """Of packed pixels, as if they were an image with no `info`."""
         stand_in = Image.Image()
         stand_in._mode, stand_in._size = mode, size
         view = View(stand_in, load)
-        view._pixels, view._touched = pixels, True
+        view._pixels, view._decoded = pixels, True
         return view
 
     def _start_from(self, image: Image.Image) -> None:
         self._image = image
         self._pixels: Pixels | None = None
-        self._touched = self._owns_pixels = False
+        self._decoded = self._owns_pixels = False
         self.keeps_info = True
         width, height = image.size
         self._reset(height, width)
@@ -88,18 +88,18 @@ class View:
         """Whether the result is a new image that kernels alone make, so `keeps_info` tells its `info`."""
         return self._image is self._first and (self._owns_pixels or self._has_pending())
 
-    def touch(self) -> None:
+    def decode_now(self) -> None:
         """Decode now, where the library would, so that a bad file raises before any later random draw."""
-        if not self._touched:
+        if not self._decoded:
             self._pixels = self._load(self._image)
-            self._touched = True
+            self._decoded = True
 
     def crop(self, top: int, left: int, height: int, width: int) -> None:
         inside = 0 <= top < top + height <= self.height and 0 <= left < left + width <= self.width
         if not inside or height * width > (Image.MAX_IMAGE_PIXELS or height * width):
             self._start_from(self.to_image().crop((left, top, left + width, top + height)))
             return
-        self.touch()
+        self.decode_now()
         self._top += self.height - height - top if self._flip_y else top
         self._left += self.width - width - left if self._flip_x else left
         self.height, self.width = height, width
@@ -111,8 +111,8 @@ class View:
             self._start_from(self.to_image().resize((width, height), resample))
             return
         if self._is_resized() or self._flip_x or self._flip_y:
-            self.carry_out()
-        self.touch()
+            self.materialise()
+        self.decode_now()
         self._box = self._window()
         self._size, self._resample = (height, width), resample
         self._top = self._left = 0
@@ -122,37 +122,37 @@ class View:
         if self.has_transparency and not isinstance(fill, str):  # Some releases of Pillow keep it in `info`.
             self._start_from(ImageOps.expand(self.to_image(), border, fill * (self.channels // len(fill))))
             return
-        self.touch()
+        self.decode_now()
         left, top, right, bottom = border
         if callable(pixels := self._pixels) or self._has_pending():
-            pixels = self.carry_out()
+            pixels = self.materialise()
         elif pixels is None:
             pixels = packed(self._image)
         self._pixels = padded(pixels, (self.height, self.width, self.channels), border, fill)
         self._owns_pixels, self.keeps_info = True, False
         self._reset(top + self.height + bottom, left + self.width + right)
 
-    def aim(self, top: int, left: int, flip_x: bool, flip_y: bool) -> None:
+    def set_crop(self, top: int, left: int, flip_x: bool, flip_y: bool) -> None:
         """Move the crop, and set the flips that follow it."""
         self._top, self._left, self._flip_x, self._flip_y = top, left, flip_x, flip_y
 
     def flip(self, horizontally: bool) -> None:
-        self.touch()
+        self.decode_now()
         self._flip_x ^= horizontally
         self._flip_y ^= not horizontally
 
     def blend(self, towards: int, factor: float) -> None:
-        kernels.blend(self.carry_out(), self.channels, towards, factor)
+        kernels.blend(self.materialise(), self.channels, towards, factor)
         # Pillow's result takes the `info` of the duller image, which only this kind makes from the original.
         self.keeps_info &= towards == kernels.TOWARDS_OWN_GREY
 
-    def leave_to(self, library: Callable[[Image.Image], Image.Image], what: str, why: str) -> None:
+    def fall_back_to(self, library: Callable[[Image.Image], Image.Image], what: str, why: str) -> None:
         """For a move that has drawn already, and so can't refuse. The mode must stay as it is."""
         self.refusals += ((what, why),)
         self._start_from(library(self.to_image()))
 
     def render(self, out: memoryview, planar: bool, table: memoryview | None = None) -> None:
-        self.touch()
+        self.decode_now()
         box, window = self._box, self._window()
         if isinstance(self._pixels, memoryview):
             pixels, shape = self._pixels, self._shape
@@ -176,13 +176,13 @@ class View:
         )
         self.kernel_ran = True
 
-    def to_image(self, wrap: Wrapper | None = None) -> Image.Image:
+    def to_image(self, wrap: WrapPixels | None = None) -> Image.Image:
         """The original object if nothing was done to it, as the library's steps would return it."""
-        if not self._touched:
+        if not self._decoded:
             return self._image
         if self._pixels is None and not self._is_resized():
             return self._cut_and_flip()
-        pixels, size = self.carry_out(), (self.width, self.height)
+        pixels, size = self.materialise(), (self.width, self.height)
         if wrap is not None:
             image = wrap(self._image, size, pixels)
         else:
@@ -192,7 +192,7 @@ class View:
             image.info = {}
         return image
 
-    def carry_out(self) -> memoryview:
+    def materialise(self) -> memoryview:
         """Do what is pending, and go on from the result, which is this view's own."""
         if not isinstance(self._pixels, memoryview) or not self._owns_pixels or self._has_pending():
             out = np.empty(self.height * self.width * self.channels, np.uint8).data
@@ -213,8 +213,8 @@ class View:
 
     def _needed(self) -> Box:
         """The part of the image on which the result depends."""
-        top, height = _reach(self._top, self.height, self._size[0], self._box[2])
-        left, width = _reach(self._left, self.width, self._size[1], self._box[3])
+        top, height = _input_range(self._top, self.height, self._size[0], self._box[2])
+        left, width = _input_range(self._left, self.width, self._size[1], self._box[3])
         return (self._box[0] + top, self._box[1] + left, height, width)
 
     def _cut(self, box: Box) -> Image.Image:
@@ -232,7 +232,7 @@ class View:
         return image.copy() if image is self._image else image
 
 
-def _reach(start: int, length: int, outputs: int, inputs: int) -> tuple[int, int]:
+def _input_range(start: int, length: int, outputs: int, inputs: int) -> tuple[int, int]:
     """Along one axis of a resize, the first input and the number of inputs that some outputs depend on."""
     if outputs == inputs:
         return start, length
