@@ -3,13 +3,12 @@
 import itertools
 import multiprocessing
 import socket
-import sys
 
 import pytest
 import torch.distributed as dist
 
 from potluck.integrations import ranks
-from tests.support.programs import PROGRAMS, finished
+from tests.support.programs import checker, checks_in
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -22,28 +21,39 @@ PAIRWISE = [
 ]
 
 
-def run_matrix(cases, folder):
-    finished(
-        sys.executable, PROGRAMS / "resume_matrix.py", folder, *map(",".join, cases), POTLUCK_SHARE="none"
-    )
+@pytest.fixture(scope="module")
+def matrix(tmp_path_factory):
+    with checker(tmp_path_factory, "resume_matrix.py", POTLUCK_SHARE="none") as check:
+        yield check
 
 
-def test_every_pair_of_choices(tmp_path):
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    with checker(tmp_path_factory, "resume_cases.py", POTLUCK_SHARE="none") as check:
+        yield check
+
+
+def test_the_default_cases_have_every_pair_of_choices():
     for (i, some), (j, others) in itertools.combinations(
         enumerate((FRAMEWORKS, RANKS, DATA, WORKERS, CHECKPOINTS)), 2
     ):
         assert {(case[i], case[j]) for case in PAIRWISE} == set(itertools.product(some, others))
-    run_matrix(PAIRWISE, tmp_path)
+
+
+@pytest.mark.parametrize("case", PAIRWISE, ids="-".join)
+def test_every_pair_of_choices(matrix, case):
+    matrix(",".join(case))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_the_whole_matrix(framework, tmp_path):
-    run_matrix(itertools.product([framework], RANKS, DATA, WORKERS, ["+".join(CHECKPOINTS)]), tmp_path)
+@pytest.mark.parametrize("case", list(itertools.product(FRAMEWORKS, RANKS, DATA, WORKERS)), ids="-".join)
+def test_the_whole_matrix(matrix, case):
+    matrix(",".join([*case, "+".join(CHECKPOINTS)]))
 
 
-def test_other_cases(tmp_path):
-    finished(sys.executable, PROGRAMS / "resume_cases.py", tmp_path, cwd=tmp_path, POTLUCK_SHARE="none")
+@pytest.mark.parametrize("name", checks_in("resume_cases.py"))
+def test_other_cases(cases, name):
+    cases(name)
 
 
 def test_gathering_takes_large_states_and_does_not_wait_for_ever(monkeypatch):

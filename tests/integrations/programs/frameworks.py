@@ -1,5 +1,6 @@
 """Each framework with torch's loader and with Potluck's: as the user gives it, and after `install()`."""
 
+import functools
 import runpy
 import sys
 from unittest import mock
@@ -17,7 +18,7 @@ from potluck.client.home import Home
 from potluck.loader.config.options import is_tuned
 from tests.support.files import ROOT
 from tests.support.processes import wait_until
-from tests.support.programs import run_checks
+from tests.support.programs import serve_checks
 
 OPTIONS = {"batch_size": 5, "shuffle": True, "num_workers": 1}
 OURS = {"num_workers": "auto", "share": "order", "on_error": "skip", "device": "cpu"}
@@ -209,18 +210,43 @@ def through_accelerate():
     return epochs(accelerate.Accelerator(cpu=True).prepare(TorchLoader(images(), **OPTIONS)))
 
 
-def check_loaders_that_frameworks_build_after_install():
-    def reused():
-        return control.status(Home.from_environment()).reused
+@functools.cache
+def torchs_batches():
+    """All are taken at once, since `install()` can't be undone."""
+    return {run: run() for name, run in globals().items() if name.startswith("through_")}
 
-    runs = [run for name, run in globals().items() if name.startswith("through_")]
-    expected = [run() for run in runs]
+
+def assert_same_after_install(run):
+    def reused():
+        status = control.status(Home.from_environment())
+        return status.reused if status else 0
+
+    expected = torchs_batches()[run]
     potluck.install()
-    for run, batches in zip(runs, expected, strict=True):
-        before = reused()
-        assert_equal(run(), batches)
-        wait_until(lambda least=before + 24: reused() >= least, f"{run.__name__} has reused decodes")
+    before = reused()
+    assert_equal(run(), expected)
+    wait_until(lambda: reused() >= before + 24, f"{run.__name__} has reused decodes")
+
+
+def check_datasets_after_install():
+    assert_same_after_install(through_datasets)
+
+
+def check_the_hugging_face_trainer_after_install():
+    assert_same_after_install(through_the_hugging_face_trainer)
+
+
+def check_timm_after_install():
+    assert_same_after_install(through_timm)
+
+
+def check_lightning_after_install():
+    assert_same_after_install(through_lightning)
+
+
+def check_accelerate_after_install():
+    assert_same_after_install(through_accelerate)
 
 
 if __name__ == "__main__":
-    run_checks(globals())
+    serve_checks(lambda name: globals()[f"check_{name}"]())

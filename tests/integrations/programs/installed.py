@@ -11,7 +11,7 @@ from common import assert_equal, epochs, images, notices
 from torch.utils.data import DataLoader
 
 import potluck
-from tests.support.programs import run_checks
+from tests.support.programs import serve_checks
 
 OPTIONS = {"batch_size": 5, "shuffle": True, "num_workers": 1}
 
@@ -81,7 +81,7 @@ def check_tune_measures_a_torch_loader():
             return 1000
 
         def __getitem__(self, index):
-            assert not any(frame.filename.endswith("loader/fetcher.py") for frame in inspect.stack(0))
+            assert not any("/potluck/loader/fetch/" in frame.filename for frame in inspect.stack(0))
             return index
 
     vars(loader := copy.copy(PLAIN))["dataset"] = Telling()
@@ -114,4 +114,4 @@ if __name__ == "__main__":
     PERSISTENT = epochs(DataLoader(images(), persistent_workers=True, **OPTIONS))
     potluck.install()
     potluck.install()
-    run_checks(globals())
+    serve_checks(lambda name: globals()[f"check_{name}"]())

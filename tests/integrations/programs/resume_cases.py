@@ -38,7 +38,7 @@ from potluck.integrations import frameworks
 from potluck.machine import notices as said_once
 from tests.support.files import ROOT
 from tests.support.heap import make_forks_cheap
-from tests.support.programs import run_checks
+from tests.support.programs import serve_checks
 
 LENGTH = BATCHES * SIZE
 RELEASED = ROOT / "tests" / "integrations" / "checkpoints-v1"
@@ -497,4 +497,4 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     make_forks_cheap()
-    run_checks(globals())
+    serve_checks(lambda name: globals()[f"check_{name}"]())

@@ -1,7 +1,7 @@
 """Resumed runs against the uninterrupted run and against torch's loader.
 
-It takes a folder, and cases such as `lightning,2,map,persistent,first+last`. Each rank of each case is
-forked, since importing the frameworks takes far longer than a case.
+It takes a folder. Its checks are cases such as `lightning,2,map,persistent,first+last`. Each rank of each
+case is forked, since importing the frameworks takes far longer than a case.
 """
 
 import gc
@@ -26,6 +26,7 @@ import potluck
 from potluck.loader.iterator import BaseIterator
 from tests.support.heap import make_forks_cheap
 from tests.support.processes import wait_until
+from tests.support.programs import serve_checks
 
 WORKERS = {"0": {}, "2": {"num_workers": 2}, "persistent": {"num_workers": 2, "persistent_workers": True}}
 RUNS = {
@@ -129,9 +130,9 @@ def as_rank(rank, ranks, port, folder, framework, *case):
         dist.barrier()
 
 
-def passes(folder, case):
+def run_case(case):
     framework, ranks, data, workers, names = case.split(",")
-    folder.mkdir()
+    (folder := Path(sys.argv[1]) / case).mkdir()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = int(ranks), port, folder, framework, data, workers, names.split("+")
@@ -141,7 +142,7 @@ def passes(folder, case):
         process.start()
     for process in processes:
         process.join()
-    return not any(process.exitcode for process in processes)
+    assert not any(process.exitcode for process in processes)
 
 
 def count_batches(next_batch=BaseIterator.__next__):
@@ -154,5 +155,4 @@ if __name__ == "__main__":
     count_batches()
     gc.freeze()
     make_forks_cheap()
-    failed = [case for case in sys.argv[2:] if not passes(Path(sys.argv[1]) / case, case)]
-    sys.exit(f"Failed: {failed}" if failed else 0)
+    serve_checks(run_case)

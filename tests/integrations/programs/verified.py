@@ -36,12 +36,15 @@ def with_step(step):
 
 
 print("the script's own output")
+opened = os.open(__file__, os.O_RDONLY)
 loaders = [
     DataLoader(images(), 5, shuffle=True, num_workers=2),
     potluck.DataLoader(images(), 5, shuffle=True, num_workers="auto", share="all"),
     DataLoader(with_step(unseeded), 5),
     Named(with_step(faulty)),
     DataLoader(with_step(broken), 5),
+    DataLoader(range(9), collate_fn=lambda _: os.read(opened, 8)),  # Each pass must start at the same offset.
+    DataLoader(range(9), collate_fn=lambda _: os._exit(3)),
 ]
 for _ in loaders[0]:
     raise AssertionError("the script must not train")
