@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import torch
 
-from potluck.cli import heatmap
+from potluck.cli.plot import draw
 from potluck.stored.tunings import Machine, Traits
 from potluck.tuning.result import Tuning
 from potluck.tuning.search.history import Trial
@@ -170,7 +170,7 @@ def test_the_heat_map_marks_the_best_the_baseline_and_what_ran_out_of_memory():
     trials = (Trial(0, None, 90), Trial(1, 2, 100), Trial(2, 1, 190), Trial(2, 2, stopped="memory"))
     trials += (Trial(3, 1, stopped="memory"),)
     rest = ("grid", 1.0, True, False, False, Machine(2, 1, ()), Traits(1, 1, 1), (), None)
-    axes = heatmap.draw(Tuning(trials[2], trials[1], trials, *rest)).axes[0]
+    axes = draw(Tuning(trials[2], trials[1], trials, *rest)).axes[0]
     frames = {patch.get_label(): patch.get_center().tolist() for patch in axes.patches if not patch.fill}
     assert frames == {"best": [0, 2], "baseline": [1, 1]}
     texts = {text.get_position(): text.get_text() for text in axes.texts}

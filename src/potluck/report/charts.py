@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 from potluck.protocol.profile import Moment, Profile
 from potluck.report.markup import tag
 from potluck.report.words import amount, duration
-from potluck.stored.heat_maps import Surface
+from potluck.stored.heat_maps import HeatMap, axes_of
 
 _WIDTH, _HEIGHT = 300, 140
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 294, 10, 118
@@ -32,10 +32,10 @@ def over_time(profile: Profile) -> Element | None:
     )
 
 
-def heat_map(surface: Surface) -> Element:
-    cells = {(cell.workers, cell.prefetch_factor): cell for cell in surface.cells}
-    depths = sorted({depth for _, depth in cells if depth}) or [1]
-    fastest = max((cell.rate for cell in surface.cells), default=0.0) or 1.0
+def rates_table(heat_map: HeatMap) -> Element:
+    cells = {(cell.workers, cell.prefetch_factor): cell for cell in heat_map.cells}
+    counts, depths = axes_of(heat_map.cells)
+    fastest = max((cell.rate for cell in heat_map.cells), default=0.0) or 1.0
 
     def square(workers: int, depth: int) -> Element:
         if (cell := cells.get((workers, depth))) is None:
@@ -50,10 +50,7 @@ def heat_map(surface: Surface) -> Element:
         )
 
     rows = [
-        tag(
-            "tr", tag("th", str(workers)), *(square(workers, depth) for depth in (depths if workers else [0]))
-        )
-        for workers in sorted({workers for workers, _ in cells})
+        tag("tr", tag("th", str(n)), *(square(n, depth) for depth in (depths if n else [0]))) for n in counts
     ]
     head = tag("tr", tag("th", "workers"), *(tag("th", f"prefetch {depth}") for depth in depths))
     return tag("div", tag("table", head, *rows, class_="heat"), class_="scrolls")

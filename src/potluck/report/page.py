@@ -13,7 +13,7 @@ from potluck.report.model import Part, parts_of
 from potluck.report.tree_picture import tree_picture
 from potluck.report.verdict import Verdict, judge
 from potluck.report.words import amount, counted, duration
-from potluck.stored.heat_maps import Surface, Surfaces
+from potluck.stored.heat_maps import HeatMap, HeatMapFile
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _ROLES = {
@@ -27,12 +27,12 @@ _MOST_SLOWEST = 10
 
 def write_report(path: Path, profiles: Mapping[int, Profile], first: Profile | None, home: Path) -> None:
     """`profiles` are by their numbers. It opens with the verdict on the `first` of them."""
-    page = render(profiles, first, Surfaces(home).read(), time.time())
+    page = render(profiles, first, HeatMapFile(home).read(), time.time())
     path.write_text(page, encoding="utf-8")
 
 
 def render(
-    profiles: Mapping[int, Profile], first: Profile | None, surfaces: Sequence[Surface], now: float
+    profiles: Mapping[int, Profile], first: Profile | None, heat_maps: Sequence[HeatMap], now: float
 ) -> str:
     style = Element("style")
     style.text = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
@@ -45,7 +45,7 @@ def render(
         style,
     )
     banner = tag("header", tag("b", "Potluck report"), tag("span", _date(now)))
-    main = tag("main", banner, *(_body(profiles, first, surfaces) if first else [_nothing()]))
+    main = tag("main", banner, *(_body(profiles, first, heat_maps) if first else [_nothing()]))
     page = tag("html", head, tag("body", main), lang="en")
     return f"<!DOCTYPE html>\n{tostring(page, encoding='unicode', method='html')}\n"
 
@@ -55,7 +55,7 @@ def _nothing() -> Element:
     return tag("section", tag("h1", "No loader was measured."), tag("p", why), class_="verdict")
 
 
-def _body(profiles: Mapping[int, Profile], first: Profile, surfaces: Sequence[Surface]) -> Iterator[Element]:
+def _body(profiles: Mapping[int, Profile], first: Profile, heat_maps: Sequence[HeatMap]) -> Iterator[Element]:
     several = len(profiles) > 1
     names = {id(profile): f"Loader {number}: " if several else "" for number, profile in profiles.items()}
     yield _verdict(first, "h1", names[id(first)])
@@ -66,11 +66,11 @@ def _body(profiles: Mapping[int, Profile], first: Profile, surfaces: Sequence[Su
         keys = [tag("span", words, class_=role) for role, words in _ROLES.items() if role in roles]
         legend = tag("p", *keys, tag("span", "result kept in the pool", class_="pooled"), class_="legend")
         yield _section("The tree of steps", tree, legend)
-    yield from _details(first, surfaces)
+    yield from _details(first, heat_maps)
     for number, profile in profiles.items():
         if profile is not first:
             summary = tag("summary", f"Loader {number}: {judge(profile).headline}")
-            yield tag("details", summary, _verdict(profile, "h2", ""), *_details(profile, surfaces))
+            yield tag("details", summary, _verdict(profile, "h2", ""), *_details(profile, heat_maps))
 
 
 def _section(title: str, *children: Child) -> Element:
@@ -128,7 +128,7 @@ def _loaders(profiles: Mapping[int, Profile]) -> Element:
     return table(headings | {"limit": ""}, (row(*item) for item in profiles.items()))
 
 
-def _details(profile: Profile, surfaces: Sequence[Surface]) -> Iterator[Element]:
+def _details(profile: Profile, heat_maps: Sequence[HeatMap]) -> Iterator[Element]:
     if profile.stretch.cpu_s + profile.stretch.blocked_s:
         yield _section("Time for one sample, by step", *_steps(profile))
     if (timeline := charts.over_time(profile)) is not None:
@@ -144,10 +144,10 @@ def _details(profile: Profile, surfaces: Sequence[Surface]) -> Iterator[Element]
         note = _note(f"Skipped {counted(profile.skipped, 'time')} in all. The log names every sample.")
         yield _section("Skipped samples", table({"sample": "typed", "cause": "typed"}, rows), note)
     key = profile.dataset, profile.length, profile.batch_size
-    if surface := next((one for one in reversed(surfaces) if one.key == key), None):
-        when = f"From tuning a dataset of this class and length on {_date(surface.at)}."
+    if heat_map := next((one for one in reversed(heat_maps) if one.key == key), None):
+        when = f"From tuning a dataset of this class and length on {_date(heat_map.at)}."
         note = _note(f"Samples a second; the chosen setting is framed. {when}")
-        yield _section("The tuner's heat map", charts.heat_map(surface), note)
+        yield _section("The tuner's heat map", charts.rates_table(heat_map), note)
 
 
 def _steps(profile: Profile) -> list[Child]:

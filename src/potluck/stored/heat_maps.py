@@ -5,13 +5,10 @@ Nothing depends on them, so a file that can't be read or written is passed over 
 
 import contextlib
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
-
-from potluck.tuning.search.history import Trial
 
 _MOST = 16
 
@@ -23,34 +20,31 @@ class Cell(msgspec.Struct, frozen=True, array_like=True):
     chosen: bool
 
 
-class Surface(msgspec.Struct, frozen=True):
+class HeatMap(msgspec.Struct, frozen=True):
     key: tuple[str, int, int]  # The dataset's class and length, and the batch size.
     at: Annotated[float, msgspec.Meta(ge=0, le=1e11)]
     cells: list[Cell]
 
 
-def cells_of(summaries: Iterable[Trial], best: Trial) -> list[Cell]:
-    return [
-        Cell(
-            int(one.num_workers), int(one.prefetch_factor or 0), float(one.rate), one.setting == best.setting
-        )
-        for one in summaries
-    ]
+def axes_of(cells: list[Cell]) -> tuple[list[int], list[int]]:
+    """Return a heat map's rows (numbers of workers) and columns (prefetch factors)."""
+    depths = sorted({cell.prefetch_factor for cell in cells if cell.prefetch_factor})
+    return sorted({cell.workers for cell in cells}), depths or [1]
 
 
-class Surfaces:
+class HeatMapFile:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "heat-maps.json"
 
-    def read(self) -> list[Surface]:
+    def read(self) -> list[HeatMap]:
         """The newest last."""
         try:
-            return msgspec.json.decode(self._path.read_bytes(), type=list[Surface])
+            return msgspec.json.decode(self._path.read_bytes(), type=list[HeatMap])
         except (OSError, ValueError, RecursionError, msgspec.DecodeError):
             return []
 
-    def add(self, surface: Surface) -> None:
-        kept = [*(other for other in self.read() if other.key != surface.key), surface][-_MOST:]
+    def add(self, heat_map: HeatMap) -> None:
+        kept = [*(other for other in self.read() if other.key != heat_map.key), heat_map][-_MOST:]
         draft = self._path.with_suffix(f".{os.getpid()}")
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -64,19 +64,13 @@ class Tuning:
         """A new loader of the original's class, with its dataset, sampler and options, and this setting."""
         return copies.with_setting(self._original, self.best.setting)
 
-    def record(self) -> TrialHistory:
-        record = TrialHistory()
-        for trial in self.trials:
-            record.add(trial)
-        return record
-
     def to_json(self) -> str:
         head = {"num_workers": self.num_workers, "prefetch_factor": self.prefetch_factor, "gain": self.gain}
         rest = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
         return json.dumps({"format": FORMAT} | head | rest, default=dataclasses.asdict)
 
     def __str__(self) -> str:
-        record = self.record()
+        record = TrialHistory(self.trials)
         rows = [row(trial, record.runs(trial.setting)) + self._marks(trial) for trial in record.summaries()]
         gain = f", {self.gain:.2f} times the baseline" if self.gain else ""
         verdict = f"Best: {format_rate(self.best.rate)} samples/s{gain}, with"

@@ -16,7 +16,7 @@ from potluck.loader.autoscale.host import this_machine
 from potluck.loader.config.requirements import unmet
 from potluck.loader.epoch.numbering import SampleNumbering
 from potluck.loader.profile.recorder import identity_of
-from potluck.stored.heat_maps import Surface, Surfaces, cells_of
+from potluck.stored.heat_maps import HeatMap, HeatMapFile
 from potluck.stored.tunings import Setting, StoredResults
 from potluck.tuning import notes, result
 from potluck.tuning.options import Options
@@ -161,8 +161,8 @@ class _Tuner:
 
     def _keep_rates(self, best: Trial) -> None:
         key = identity_of(self._loader, SampleNumbering(self._loader.dataset).length)
-        surface = Surface(key, time.time(), cells_of(self._record.summaries(), best))
-        Surfaces(Home.from_environment().folder).add(surface)
+        heat_map = HeatMap(key, time.time(), self._record.cells(best.setting))
+        HeatMapFile(Home.from_environment().folder).add(heat_map)
 
     def _result(self, best: Trial, interrupted: bool) -> Tuning:
         record = self._record

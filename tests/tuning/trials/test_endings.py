@@ -87,6 +87,14 @@ def test_a_dataset_that_crashes_or_hangs_does_not_take_the_caller_along():
         tune(Torch(Calling(lambda _: time.sleep(60)), num_workers=1, timeout=0.05))
 
 
+def test_a_dataset_that_raises_a_base_exception_does_not_hang_the_caller():
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(RuntimeError, match="exited with status 1"):
+        tune(Torch(Calling(interrupt)))
+
+
 @pytest.mark.parametrize(
     "options",
     [

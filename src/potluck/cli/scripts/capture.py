@@ -9,14 +9,20 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
-from potluck.cli.scripts.script import Script, command_line, describe, is_users
+from potluck.cli.scripts.script import Script, command_line, describe, is_users, output_to_standard_error
 
 T = TypeVar("T")
 
@@ -25,10 +31,28 @@ _USE_A_FUNCTION = "Name a function that returns the loader instead, as in `potlu
 
 @dataclass
 class Found:
-    loader: Any
+    """A loader that the user's code has built, and where it did so."""
+
+    loader: DataLoader[Any]
     origin: str
 
+    @property
+    def shuffles(self) -> bool:
+        """Whether its sampler is random, which is the sign of a training loader."""
+        batches = self.loader.batch_sampler
+        sampler = batches.sampler if type(batches) is BatchSampler else self.loader.sampler
+        random = isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+        return random or getattr(sampler, "shuffle", False) is True
 
+    def heading(self, number: int) -> str:
+        loader, dataset = self.loader, type(self.loader.dataset).__name__
+        with contextlib.suppress(TypeError, NotImplementedError):
+            dataset += f" of {len(cast(Sized, loader.dataset)):,}"
+        settings = f"batch_size={loader.batch_size}, num_workers={loader.num_workers}"
+        return f"Loader {number} ({self.origin}): {dataset}, {'shuffled, ' * self.shuffles}{settings}"
+
+
+@output_to_standard_error()
 def with_loaders(target: str, arguments: Sequence[str], use: Callable[[list[Found]], T]) -> T:
     """Calls `use` while the target's files and modules are still as it set them up."""
     if os.path.exists(target) or not (match := re.fullmatch(r"(.+):([\w.]+)", target)):
@@ -71,7 +95,7 @@ class _Interception:
         self._name, self._use = name, use
         self._pid = os.getpid()
         self._found: list[Found] = []
-        self._originals: dict[tuple[Any, str], Any] = {}
+        self._patches: dict[tuple[Any, str], tuple[Any, Any]] = {}  # The original, and its replacement.
         self._over = False
         self._result: Any = None
         self._error: BaseException | None = None
@@ -83,7 +107,7 @@ class _Interception:
                 self._run(script)
                 self._take_over()
             finally:
-                self._unpatch()
+                self._set_patches(on=False)
         if self._error is not None:
             raise self._error
         return self._result
@@ -105,10 +129,11 @@ class _Interception:
         try:
             if not self._found:
                 raise ValueError(f"{self._name} ended without building a DataLoader. {_USE_A_FUNCTION}")
-            with self._unpatched():
-                self._result = self._use(self._found)
+            self._set_patches(on=False)
+            self._result = self._use(self._found)
         except BaseException as error:  # Kept from the script's own handlers.
             self._error = error
+        self._set_patches(on=True)  # For a script that catches everything and carries on.
 
     def _stop(self) -> NoReturn:
         if os.getpid() != self._pid:
@@ -151,24 +176,13 @@ class _Interception:
         return lambda loader: original(loader) if _is_being_built(loader) else self._stop()
 
     def _replace(self, owner: Any, name: str, value: Any) -> None:
-        if (owner, name) not in self._originals:
-            self._originals[owner, name] = vars(owner)[name]
+        if (owner, name) not in self._patches:
+            self._patches[owner, name] = vars(owner)[name], value
             setattr(owner, name, value)
 
-    def _unpatch(self) -> None:
-        for (owner, name), original in self._originals.items():
-            setattr(owner, name, original)
-
-    @contextlib.contextmanager
-    def _unpatched(self) -> Iterator[None]:
-        """Patched again afterwards, for a script that catches everything and carries on."""
-        patches = {key: vars(key[0])[key[1]] for key in self._originals}
-        self._unpatch()
-        try:
-            yield
-        finally:
-            for (owner, name), patch in patches.items():
-                setattr(owner, name, patch)
+    def _set_patches(self, on: bool) -> None:
+        for (owner, name), (original, replacement) in self._patches.items():
+            setattr(owner, name, replacement if on else original)
 
 
 def _how_it_failed(error: BaseException) -> str:

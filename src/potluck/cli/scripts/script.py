@@ -48,6 +48,24 @@ def command_line(argv: Sequence[str], folder: str) -> Iterator[None]:
         sys.argv, sys.path[:] = before
 
 
+@contextlib.contextmanager
+def output_to_standard_error() -> Iterator[None]:
+    """Keeps standard output for the result, whatever the script prints or puts in its place."""
+    streams = sys.stdout, sys.stderr
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
+        sys.stdout, sys.stderr = streams
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def describe(error: BaseException) -> str:
     """In one line, with the last place in the user's own code."""
     if isinstance(error, SyntaxError):

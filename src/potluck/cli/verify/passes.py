@@ -1,18 +1,15 @@
 """One pass over a loader's first batches. Each is a fork, so all start from the same dataset and sampler."""
 
 import contextlib
+import functools
 import itertools
-import multiprocessing
-import os
 import random
-import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-import psutil
 import torch
 
 from potluck.cli.verify.fields import Field, difference, fields_of
@@ -24,6 +21,7 @@ from potluck.loader.epoch.seeding import seed_all
 from potluck.machine.environment import pool_memory
 from potluck.stored.tunings import Setting
 from potluck.tuning.trials import copies
+from potluck.tuning.trials.isolation import IsolatedProcess
 
 _SEED = 0
 
@@ -58,37 +56,18 @@ class Pass:
 
 
 def run_pass(loader: Any, home: Home | None, batches: int, prepare: Callable[[], None] | None = None) -> Pass:
-    """Through torch's iterators, or through Potluck's with the server of `home`."""
-    context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe(duplex=False)
-    child = context.Process(target=_main, args=(theirs, loader, home, batches, prepare))
-    with ours, theirs:
-        child.start()
+    """Read the first batches through torch's iterators, or through Potluck's with the server of `home`."""
+    body = functools.partial(_read, loader, home, batches, prepare)
+    with contextlib.closing(IsolatedProcess(body)) as child:
         try:
-            while not ours.poll(0.1):  # Its workers hold the pipe too, so its death doesn't close that.
-                if not child.is_alive() and not ours.poll():
-                    return Pass(error=("a crash", f"exit code {child.exitcode}"))
-            result: Pass = ours.recv()
-            return result
-        finally:
-            _end(child)
+            while not child.has_message(0.1):
+                pass
+            return cast(Pass, child.link.recv())
+        except (EOFError, ConnectionError):
+            return Pass(error=("a crash", f"exit code {child.exit_code()}"))
 
 
-def _end(child: Any) -> None:
-    """With its workers, which a subclass or a traceback may have kept."""
-    with contextlib.suppress(psutil.Error):
-        workers = psutil.Process(child.pid).children(recursive=True) if child.is_alive() else []
-        child.kill()
-        for worker in workers:
-            with contextlib.suppress(psutil.Error):
-                worker.kill()
-    child.join()
-
-
-def _main(link: Connection, loader: Any, home: Home | None, batches: int, prepare: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.dup2(2, 1)  # Standard output is for the verdict.
-    torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.
+def _read(loader: Any, home: Home | None, batches: int, prepare: Any, link: Connection) -> None:
     if prepare:
         prepare()
     result = Pass()
@@ -97,7 +76,7 @@ def _main(link: Connection, loader: Any, home: Home | None, batches: int, prepar
         loader = _configured(loader, home)
         for batch in itertools.islice(loader, batches):
             result.batches.append(list(fields_of(batch)))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         result.error = type(error).__name__, str(error).strip().rpartition("\n")[2]
     states = {"torch": torch.get_rng_state(), "random": random.getstate(), "numpy": np.random.get_state()}
     result.generators = [

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from potluck.cli.scripts.capture import Found, with_loaders
-from potluck.cli.tune import _describe, _output_to_standard_error
 from potluck.cli.verify.passes import Pass, run_pass
 from potluck.cli.verify.steps import find_step
 from potluck.client import control
@@ -31,8 +30,7 @@ class Comparison(enum.IntEnum):
 
 
 def run_verify(target: str, arguments: Sequence[str], batches: int) -> int:
-    with _output_to_standard_error():
-        results = with_loaders(target, arguments, functools.partial(_verify_all, batches))
+    results = with_loaders(target, arguments, functools.partial(_verify_all, batches))
     print("\n".join(printable(line) for _, lines in results for line in lines), flush=True)
     verdicts = {verdict for verdict, _ in results}
     return Comparison.DIFFERENT if Comparison.DIFFERENT in verdicts else max(verdicts)
@@ -47,8 +45,8 @@ def _verify_all(batches: int, found: list[Found]) -> list[tuple[Comparison, list
                 verdict, lines = _verify(one.loader, home, batches)
             finally:
                 control.stop(home)
-        heading = f"Loader {number} ({one.origin}): {_describe(one.loader)}"
-        results.append((verdict, [heading, *(f"  {line}" for line in lines + _remarks(one.loader))]))
+        lines += _remarks(one.loader)
+        results.append((verdict, [one.heading(number), *(f"  {line}" for line in lines)]))
     return results
 
 

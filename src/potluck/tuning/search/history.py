@@ -2,8 +2,10 @@
 
 import math
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from potluck.stored.heat_maps import Cell
 from potluck.stored.tunings import Setting
 
 TIE = 0.025  # Half of the 5% that a search may lose; noise gets the other half.
@@ -45,7 +47,7 @@ def cost(setting: Setting) -> tuple[int, int]:
 
 
 class TrialHistory:
-    def __init__(self) -> None:
+    def __init__(self, trials: Iterable[Trial] = ()) -> None:
         self.trials: list[Trial] = []
         self.explored = False  # Whether the search has nothing left to do but repeat close calls.
         self.confirmed = False  # Whether it ended by confirming a stored answer.
@@ -53,6 +55,8 @@ class TrialHistory:
         self._summaries: dict[Setting, Trial] = {}
         self._stopped: list[Setting] = []
         self._cpu_s = 0.0  # For a sample, in the typical trial.
+        for trial in trials:
+            self.add(trial)
 
     def add(self, trial: Trial) -> None:
         self.trials.append(trial)
@@ -73,6 +77,13 @@ class TrialHistory:
 
     def summaries(self) -> list[Trial]:
         return [self._summaries[setting] for setting in sorted(self._summaries, key=cost)]
+
+    def cells(self, chosen: Setting) -> list[Cell]:
+        """Return each setting's rate, for a heat map."""
+        return [
+            Cell(int(one.num_workers), int(one.prefetch_factor or 0), float(one.rate), one.setting == chosen)
+            for one in self.summaries()
+        ]
 
     def rate(self, setting: Setting) -> float:
         """Zero for a setting that is too large or has not run."""

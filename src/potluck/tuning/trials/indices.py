@@ -1,32 +1,18 @@
 """A trial's indices: the loader's own, from a given place and without end."""
 
 import itertools
-import mmap
 from collections import deque
 from collections.abc import Iterator
+from ctypes import c_int64
 from typing import Any
 
 _MOST_REPLAYED = 10_000
 
 
-class Counter:
-    """A number that a forked process can set and its parent can read, even after killing it."""
-
-    def __init__(self) -> None:
-        self._cell = memoryview(mmap.mmap(-1, 8)).cast("q")
-
-    @property
-    def value(self) -> int:
-        return self._cell[0]
-
-    def add_one(self) -> None:
-        self._cell[0] += 1
-
-
 class TrialIndices:
     """Stands in for the sampler or batch sampler. With a `window`, it goes round that many batches."""
 
-    def __init__(self, sampler: Any, batched: bool, skip: int, window: int | None, issued: Counter) -> None:
+    def __init__(self, sampler: Any, batched: bool, skip: int, window: int | None, issued: c_int64) -> None:
         self._sampler, self._batched, self._issued = sampler, batched, issued
         self._sizes: deque[int] = deque()
         tasks = _without_end(sampler)
@@ -50,7 +36,7 @@ class TrialIndices:
         if self._batched and not hasattr(task, "__len__"):
             task = list(task)
         self._sizes.append(len(task) if self._batched else 1)
-        self._issued.add_one()
+        self._issued.value += 1
         return task
 
     def samples_in_next_batch(self) -> int:

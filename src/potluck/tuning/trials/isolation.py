@@ -16,6 +16,7 @@ import stat
 import sys
 import tempfile
 import threading
+import traceback
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -33,7 +34,7 @@ PROCESS_NAME = "potluck-trial"
 _EXIT_S = 2.0
 
 
-class Isolated:
+class IsolatedProcess:
     """Runs `body(link)` in a process group of its own, which Ctrl-C does not reach."""
 
     def __init__(self, body: Callable[[Connection], None]) -> None:
@@ -45,28 +46,40 @@ class Isolated:
         self.link, link = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         context = multiprocessing.get_context("fork")
-        self.process = context.Process(target=self._main, args=(body, link, lifeline), name=PROCESS_NAME)
+        self._process = context.Process(target=self._main, args=(body, link, lifeline), name=PROCESS_NAME)
         with link, lifeline, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
-            self.process.start()
-        self.pid: int = self.process.pid or 0
+            self._process.start()
+        self.pid: int = self._process.pid or 0
         with contextlib.suppress(OSError):  # Both sides do it, so that neither has to wait for the other.
             os.setpgid(self.pid, self.pid)
 
+    def has_message(self, wait_s: float) -> bool:
+        """Wait this long for a message on `link`. Raises EOFError if the process has died without one."""
+        if self.link.poll(wait_s):
+            return True
+        if self._process.is_alive() or self.link.poll():
+            return False
+        raise EOFError  # Its workers hold the pipe too, so its death doesn't close that.
+
+    def exit_code(self) -> int:
+        self._process.join(1)
+        return self._process.exitcode or 0
+
     def close(self) -> None:
-        """Returns once its memory is free."""
+        """End the process and its workers, and wait until their memory is free."""
         try:
             with contextlib.suppress(OSError):
                 os.kill(self.pid, signal.SIGCONT)
                 self._lifeline.send_bytes(b"end")
-            self.process.join(_EXIT_S)
+            self._process.join(_EXIT_S)
         finally:
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
             self._lifeline.close()
             self.link.close()
             self._scratch.cleanup()
-        self.process.join(_EXIT_S)
+        self._process.join(_EXIT_S)
 
     def _main(self, body: Callable[[Connection], None], link: Connection, lifeline: Connection) -> None:
         os.setpgid(0, 0)
@@ -78,6 +91,10 @@ class Isolated:
         try:
             self._settle_in()
             body(link)
+        except BaseException:
+            if not lifeline.poll():  # The caller would wait for ever for a message.
+                traceback.print_exc()
+                os._exit(1)
         finally:
             while True:
                 with contextlib.suppress(BaseException):  # torch raises here when its workers are killed.

@@ -6,6 +6,7 @@ import signal
 import time
 import traceback
 from collections.abc import Iterator
+from ctypes import c_int64
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from potluck.machine.cpus import queued_s
 from potluck.machine.environment import pool_memory
 from potluck.stored.tunings import Setting
 from potluck.tuning.trials import copies, processes
-from potluck.tuning.trials.indices import Counter, TrialIndices
+from potluck.tuning.trials.indices import TrialIndices
 from potluck.tuning.trials.rounds import RoundTimer
 
 _SIZED_BATCHES = 4
@@ -65,7 +66,7 @@ class Empty:
     """The loader gave no batch."""
 
 
-def run(loader: Any, plan: TrialPlan, issued: Counter, link: Connection) -> None:
+def run(loader: Any, plan: TrialPlan, issued: c_int64, link: Connection) -> None:
     """Sends None for each batch that it hands over, then a `TrialReading`, a `TrialFailure` or `Empty`."""
     global _kept
     try:
@@ -93,7 +94,7 @@ class _Usage(NamedTuple):
 
 
 class _Measurement:
-    def __init__(self, loader: Any, plan: TrialPlan, issued: Counter, link: Connection) -> None:
+    def __init__(self, loader: Any, plan: TrialPlan, issued: c_int64, link: Connection) -> None:
         self._loader, self._plan, self._link = loader, plan, link
         self._reading = TrialReading()
         self._feed: TrialIndices | None = None

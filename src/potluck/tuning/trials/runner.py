@@ -1,8 +1,10 @@
 """The outside of a trial: starting it, guarding its memory, serving its batches to the trainer, ending it."""
 
 import contextlib
+import ctypes
 import functools
 import math
+import mmap
 import shutil
 import signal
 import time
@@ -14,8 +16,7 @@ from potluck.machine.memory import available_memory
 from potluck.stored.tunings import Setting
 from potluck.tuning.search.history import Trial
 from potluck.tuning.trials import copies, measure
-from potluck.tuning.trials.indices import Counter
-from potluck.tuning.trials.isolation import Isolated
+from potluck.tuning.trials.isolation import IsolatedProcess
 from potluck.tuning.trials.measure import Empty, TrialFailure, TrialPlan, TrialReading
 from potluck.tuning.trials.memory_guard import NEAR, MemoryGuard
 from potluck.tuning.trials.trainer import Trainer
@@ -59,9 +60,10 @@ class Runner:
         in_flight = workers * (prefetch or 0) * self.batch_bytes
         if shortage := self._foreseen_shortage(in_flight):
             return Run(Trial(workers, prefetch, peak_memory=in_flight, stopped=shortage))
-        issued = Counter()
+        issued = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))  # Readable even after the trial is killed.
+        body = functools.partial(measure.run, self._loader, plan, issued)
         with (
-            contextlib.closing(Isolated(functools.partial(measure.run, self._loader, plan, issued))) as child,
+            contextlib.closing(IsolatedProcess(body)) as child,
             contextlib.closing(MemoryGuard(child.pid, self._cap, in_flight)) as guard,
         ):
             answer = self._serve(child, guard, plan.setting, deadline)
@@ -82,15 +84,13 @@ class Runner:
                     return "shared memory"
         return None
 
-    def _serve(self, child: Isolated, guard: MemoryGuard, setting: Setting, deadline: float) -> object:
+    def _serve(self, child: IsolatedProcess, guard: MemoryGuard, setting: Setting, deadline: float) -> object:
         while not guard.tripped:
             if time.monotonic() >= deadline:
                 raise OutOfTimeError
-            if not child.link.poll(_POLL_S):
-                if child.process.is_alive() or child.link.poll():
-                    continue
-                return _death_of(child)
             try:
+                if not child.has_message(_POLL_S):
+                    continue
                 if (answer := child.link.recv()) is not None:
                     return answer
             except (EOFError, ConnectionError):
@@ -114,9 +114,8 @@ class Runner:
         raise TrialError(message) from TrialTraceback("\n" + answer.traceback)
 
 
-def _death_of(child: Isolated) -> TrialFailure:
-    child.process.join(1)
-    code = child.process.exitcode or 0
+def _death_of(child: IsolatedProcess) -> TrialFailure:
+    code = child.exit_code()
     how = f"is killed by signal: {signal.strsignal(-code)}" if code < 0 else f"exited with status {code}"
     return TrialFailure(f"the trial's process {how}", "")
 

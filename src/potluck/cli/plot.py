@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from potluck.stored.heat_maps import axes_of
 from potluck.stored.tunings import Setting
 from potluck.tuning.result import Tuning, format_rate
 from potluck.tuning.search.history import TrialHistory, setting_of
@@ -31,9 +32,8 @@ def check(path: Path) -> None:
 def draw(tuning: Tuning) -> "Figure":
     from matplotlib.figure import Figure
 
-    record = tuning.record()
-    counts = sorted({trial.num_workers for trial in tuning.trials})
-    depths = sorted({trial.prefetch_factor for trial in tuning.trials if trial.prefetch_factor}) or [1]
+    record = TrialHistory(tuning.trials)
+    counts, depths = axes_of(record.cells(tuning.best.setting))
     # A loader without workers has no prefetch factor, so it gets a single cell.
     places = {
         setting_of(count, depth): (column, row)
