@@ -20,10 +20,12 @@ from torchvision import transforms
 from benchmarks.common import describe_machine
 from potluck.cli.demo.photos import find_images
 from potluck.context.counters import Counters
+from potluck.context.decode_history import DecodeHistory
 from potluck.context.fetch import Fetch
+from potluck.context.profiler import ChainProfiler
 from potluck.patches import registry
+from potluck.pipeline.state import PipelineState
 from potluck.transforms import kernels
-from potluck.transforms.engine.prepared import Chains
 
 SIDE = 224
 BATCH = 32
@@ -75,12 +77,12 @@ def timed(chain: Any, images: list[Image.Image], seed: int) -> tuple[float, list
 
 def compare(chain: Any, images: list[Image.Image], repeat: int) -> tuple[float, float]:
     """The library's microseconds an image, and Potluck's. They take turns, a batch each."""
-    totals, counters, profiler = [0.0, 0.0], Counters(), None
+    totals, counters, profiler = [0.0, 0.0], Counters(), ChainProfiler()
     for start in range(0, len(images), BATCH):
         batch, seed = images[start : start + BATCH], repeat * len(images) + start
         theirs, expected = timed(chain, batch, seed)
-        fetch = Fetch(None, counters, profiler)
-        fetch.chains, profiler = Chains(len(batch)), fetch.profiler
+        fetch = Fetch(None, counters, profiler, DecodeHistory())
+        fetch.layers[PipelineState] = PipelineState(len(batch))
         with fetch:
             ours, found = timed(chain, batch, seed)
         assert found == expected, f"{chain} gives other pixels through Potluck"

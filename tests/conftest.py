@@ -12,6 +12,7 @@ from tests.support.files import write_image_folder
 from tests.support.heap import make_forks_cheap
 
 pytest.register_assert_rewrite("tests.support.parity")
+pytest_plugins = ["tests.support.pool_fixtures"]
 
 
 @pytest.fixture(autouse=True, scope="session")

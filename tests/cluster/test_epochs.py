@@ -24,7 +24,7 @@ from potluck.cluster.sample_maker import SampleMaker
 from potluck.context.counters import Counters
 from potluck.loader.autoscale import autoscaler
 from potluck.loader.epoch.seeding import generators_restored
-from potluck.loader.workers.status import WHOLE
+from potluck.loader.fetch.fetcher import WHOLE
 from potluck.machine.linux import anonymous_file
 from tests.support.parity import describe
 

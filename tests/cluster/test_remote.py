@@ -25,9 +25,8 @@ from potluck.cluster.sample_maker import SampleMaker
 from potluck.context.counters import Counters
 from potluck.loader.epoch.numbering import SampleNumbering
 from potluck.loader.epoch.seeding import Seeder
-from potluck.loader.fetch.fetcher import FetchOptions
+from potluck.loader.fetch.fetcher import WHOLE, FetchOptions
 from potluck.loader.workers.messages import QueuedTask, Task
-from potluck.loader.workers.status import WHOLE
 from potluck.transforms import kernels
 from tests.support.commands import in_process
 from tests.support.parity import describe

@@ -9,15 +9,15 @@ from PIL import Image
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
-from potluck.context.profiler import ChainProfiler
 from potluck.decode import jpeg as baseline
 from potluck.decode.jpeg import choice
+from potluck.loader.fetch.environment import environment
 from potluck.transforms.rules.table import V1, V2
 from tests.support.files import picture
 from tests.support.image_datasets import Files, encode, rgb, through, write_files
 from tests.support.parity import assert_same
 from tests.support.random_steps import random_chain
-from tests.support.stores import HarshStore, fetching, last_node
+from tests.support.stores import HarshStore, ProfilerUntilPlanned, fetching, last_node
 
 pytestmark = pytest.mark.skipif(baseline.unavailable() is not None, reason=str(baseline.unavailable()))
 
@@ -25,8 +25,13 @@ JPEG = encode(picture(0), "JPEG")
 CHAIN = v1.Compose([v1.RandomResizedCrop(16), v1.RandomHorizontalFlip(), v1.ToTensor()])
 
 
+class NoTimedDecodes(ProfilerUntilPlanned):
+    def times_decode(self):
+        return False
+
+
 @pytest.fixture
-def parts(monkeypatch, untimed):
+def parts(monkeypatch):
     """The boxes that are decoded. All else in their buffers is noise, and no decode is timed."""
     boxes, decode, rng = [], baseline.decode, np.random.default_rng(0)
 
@@ -38,7 +43,7 @@ def parts(monkeypatch, untimed):
 
     choice.check_decoders()
     monkeypatch.setattr(baseline, "decode", spy)
-    monkeypatch.setattr(ChainProfiler, "times_decode", lambda self: False)
+    monkeypatch.setattr(environment, "new_profiler", NoTimedDecodes)
     return boxes
 
 
@@ -66,8 +71,7 @@ def test_only_what_the_pool_would_take_is_decoded_whole(same_through, dataset_of
     assert (len(parts), bool(store.values)) == (2 * full, not full)
 
 
-def test_without_a_pool(dataset_of, parts, monkeypatch):
-    monkeypatch.setattr(ChainProfiler, "lets_pass", lambda self: True)
+def test_without_a_pool(dataset_of, parts):
     dataset = dataset_of([JPEG], v1.Compose([v1.CenterCrop((10, 20)), v1.ToTensor()]))
     assert assert_same(lambda cls: cls(dataset, **({"share": "none"} if "potluck" in cls.__module__ else {})))
     assert parts == [(40, 50, 10, 20)] * 2

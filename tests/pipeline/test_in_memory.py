@@ -14,6 +14,7 @@ from torchvision.transforms import v2
 
 import potluck
 from potluck.context.fetch import current
+from potluck.pipeline.state import PipelineState
 from potluck.transforms.engine.compiled_chain import CompiledChain
 from potluck.transforms.engine.small_images import SmallImagePlan
 from potluck.transforms.rules.table import V1, V2
@@ -60,7 +61,12 @@ class Own(torch.utils.data.Dataset):
 
 def spy(monkeypatch, owner, name, runs):
     method = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *a: runs.append(bool(current.fetch.sealed_chains)) or method(*a))
+
+    def noting(*arguments):
+        runs.append(bool(current.fetch.layers[PipelineState].sealed_chains))
+        return method(*arguments)
+
+    monkeypatch.setattr(owner, name, noting)
     return runs
 
 

@@ -1,37 +1,53 @@
+"""Fixtures for the tests of what runs inside a fetch.
+
+Every test run loads this file, so a fixture imports torch, and whatever needs it, only when it is used.
+"""
+
 import os
-import threading
 import time
 
 import pytest
-from torchvision.datasets import folder
 
-from potluck.client.job import Job
-from potluck.client.store import PoolStore, Ticket
-from potluck.context.fetch import current
-from potluck.context.profiler import ChainProfiler
-from potluck.loader.fetch import fetcher
 from potluck.machine import filesystems
 from potluck.machine.timeouts import timeouts
 from tests.support.files import write_image_folder
-from tests.support.parity import assert_same
 from tests.support.processes import wait_until
-from tests.support.stores import HarshStore, last_node
 
 
 @pytest.fixture
-def only_decodes_pooled(monkeypatch):
-    """The server hears of no steps. Nodes split and skip runs as measured costs say, so counts would vary."""
-    monkeypatch.setattr(PoolStore, "survey", lambda self, chains, wait: None)
+def replace_in_fetchers(monkeypatch):
+    """A function that sets a field of the `FetchEnvironment` for this test."""
+    from potluck.loader.fetch.environment import environment
+
+    return lambda name, value: monkeypatch.setattr(environment, name, value)
 
 
 @pytest.fixture
-def same_through(home, monkeypatch):
-    """Compares the two loaders, with a `HarshStore` for the pool and no server. Gives Potluck's totals."""
-    monkeypatch.setattr(Job, "begin_epoch", lambda *_: Ticket(home, "job", "data", True))
-    monkeypatch.setattr(threading, "active_count", lambda: 1)  # Idle threads outlast other tests.
+def only_decodes_pooled(replace_in_fetchers):
+    """Keep nodes out of the pool. They are chosen by measured costs, so a test's counts would vary."""
+    from tests.support.stores import StoreWithoutProfiles
+
+    replace_in_fetchers("open_store", lambda ticket: ticket and StoreWithoutProfiles(ticket))
+
+
+@pytest.fixture
+def untimed(replace_in_fetchers):
+    """Stop timing samples once there is a plan. A timed sample's file is always parsed."""
+    from tests.support.stores import ProfilerUntilPlanned
+
+    replace_in_fetchers("new_profiler", ProfilerUntilPlanned)
+
+
+@pytest.fixture
+def same_through(replace_in_fetchers, monkeypatch):
+    """A function that compares the two loaders, with a `HarshStore` for the pool, and returns the stats."""
+    from tests.support.parity import assert_same
+
+    monkeypatch.setenv("POTLUCK_MEMORY", "0")  # So that no server is started.
+    replace_in_fetchers("count_threads", lambda: 1)  # Idle threads outlast other tests.
 
     def run(store, dataset, batch_size=1, collate_fn=None, epochs=1, **how):
-        monkeypatch.setattr(fetcher, "PoolStore", lambda ticket: store)
+        replace_in_fetchers("open_store", lambda ticket: store)
         loader = assert_same(
             lambda cls: cls(dataset, batch_size, collate_fn=collate_fn), epochs=epochs, **how
         )
@@ -43,7 +59,8 @@ def same_through(home, monkeypatch):
 
 @pytest.fixture
 def warmed(same_through):
-    """Makes a store from which a job with seed 0 takes a node for each sample."""
+    """A function that returns a store from which a job with seed 0 takes a node for each sample."""
+    from tests.support.stores import HarshStore, last_node
 
     def run(dataset, choose=last_node, **how):
         store = HarshStore(choose)
@@ -84,6 +101,10 @@ def settle(monkeypatch):
 @pytest.fixture
 def parsed(monkeypatch):
     """The names of the files that torchvision's own loader has opened for Potluck."""
+    from torchvision.datasets import folder
+
+    from potluck.context.fetch import current
+
     names = []
 
     def spy(path, mode):
@@ -93,11 +114,3 @@ def parsed(monkeypatch):
 
     monkeypatch.setattr(folder, "open", spy, raising=False)
     return names
-
-
-@pytest.fixture
-def untimed(monkeypatch):
-    """A worker times its first samples, and parses their files for that. Here, only until it has a plan."""
-    monkeypatch.setattr(
-        ChainProfiler, "lets_pass", lambda self: getattr(current.fetch.store, "surveyed", True)
-    )

@@ -2,8 +2,12 @@
 
 import contextlib
 
+from potluck.client.store import PoolStore
 from potluck.context.counters import Counters
-from potluck.context.fetch import Fetch
+from potluck.context.decode_history import DecodeHistory
+from potluck.context.fetch import Fetch, current
+from potluck.context.profiler import ChainProfiler
+from potluck.loader.fetch.environment import environment
 from potluck.patches import registry
 from potluck.protocol.survey import DECODE, Plan
 
@@ -78,11 +82,24 @@ class HarshStore:
         pass
 
 
+class StoreWithoutProfiles(PoolStore):
+    """The real pool, whose server is never told about any step."""
+
+    def survey(self, chains, wait):
+        pass
+
+
+class ProfilerUntilPlanned(ChainProfiler):
+    """Times runs only until a `HarshStore` has made its plan."""
+
+    def lets_pass(self):
+        return getattr(current.fetch.store, "surveyed", True)
+
+
 @contextlib.contextmanager
-def fetching(store=None):
-    """Switches the seams on without a loader, and gives the tally."""
+def fetching(store=None, skips_headers=False):
+    """Activate the patches without a loader, and yield the counters."""
     registry.install()
-    fetch = Fetch(store, Counters())
-    fetch.shares_draws = True
+    fetch = Fetch(store, Counters(), environment.new_profiler(), DecodeHistory(), True, skips_headers)
     with fetch:
         yield fetch.counters

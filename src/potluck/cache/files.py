@@ -18,7 +18,8 @@ from collections.abc import Callable
 
 import xxhash
 
-from potluck.cache.store import Store, derived_key, read_value
+from potluck.cache.store import derived_key, read_value
+from potluck.context.store import Store
 from potluck.machine import fault_points, filesystems
 from potluck.machine.forks import Descriptor
 from potluck.machine.timeouts import timeouts

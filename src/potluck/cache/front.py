@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from potluck.cache.store import Held, Store
 from potluck.context.counters import Counters
+from potluck.context.store import Held, Store
 
 T = TypeVar("T")
 

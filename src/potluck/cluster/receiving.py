@@ -13,8 +13,8 @@ from potluck.cluster.messages import unpack_attachment
 from potluck.cluster.sample_maker import SampleMaker
 from potluck.context.counters import Counters
 from potluck.loader.epoch.failures import summary
+from potluck.loader.fetch.fetcher import WHOLE
 from potluck.loader.workers.messages import QueuedTask
-from potluck.loader.workers.status import WHOLE
 
 _TRUSTED_PARTS = 64  # Of one node, between two checks.
 _MOST_STRIKES = 3  # Errors in a row.

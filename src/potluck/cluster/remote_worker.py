@@ -14,7 +14,7 @@ from potluck.cluster import bundle, serialise
 from potluck.cluster.sample_maker import SampleMaker
 from potluck.context.counters import Counters
 from potluck.loader.epoch.failures import summary
-from potluck.loader.workers.status import WHOLE
+from potluck.loader.fetch.fetcher import WHOLE
 from potluck.loader.workers.worker import act_as_worker
 from potluck.protocol import messages as m
 

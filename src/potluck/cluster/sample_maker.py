@@ -7,8 +7,7 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from potluck.context.counters import Counters
-from potluck.loader.fetch.fetcher import Fetcher, FetchOptions
-from potluck.loader.workers.status import WHOLE
+from potluck.loader.fetch.fetcher import WHOLE, Fetcher, FetchOptions
 
 
 class SampleMaker(Fetcher):

@@ -1,28 +1,18 @@
-"""The state that switches the patches on: one fetch, in one thread."""
+"""The fetch in progress: the making of one batch in one thread, during which the patches are active."""
 
-import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 import torch
-from PIL import Image
 
-from potluck.cache.store import Store
 from potluck.context.counters import Counters
+from potluck.context.decode_history import DecodeHistory
+from potluck.context.file_names import name_of
 from potluck.context.profiler import ChainProfiler
+from potluck.context.store import Store
 from potluck.context.torch_internals import eval_frame
-from potluck.decode.deferred import Decoded, Deferred
-from potluck.decode.file_names import name_of
-from potluck.pipeline.prefix import CacheablePrefix
-from potluck.pipeline.step_keys import Tokens
-from potluck.transforms.engine.chain import Examined
-from potluck.transforms.engine.prepared import Chains, Prepared
-from potluck.transforms.views.lookup_table import BatchSlot
-
-# Each one may hold a pin, and every pin on the machine makes all the others slower.
-_MOST_DEFERRED = 8
 
 
 class _Current(threading.local):
@@ -42,95 +32,84 @@ def active_fetch() -> "Fetch | None":
     return None if eval_frame.get_eval_frame_callback() is not None else fetch
 
 
+class LayerState:
+    """The base of the object in which a higher package keeps its own state for one fetch."""
+
+    def close(self) -> None:
+        """Release whatever must not outlast the fetch."""
+
+
+State = TypeVar("State", bound=LayerState)
+
+
+class _Layers(dict[Any, LayerState]):
+    """Maps each subclass of `LayerState` to its instance, which is made on first use."""
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, cls: type[State]) -> State: ...
+
+    def __missing__(self, cls: type[LayerState]) -> LayerState:
+        return self.setdefault(cls, cls())
+
+
 class Fetch:
+    """The options and counters of one fetch. As a context manager, it activates the patches."""
+
     def __init__(
-        self, store: Store | None, counters: Counters, profiler: ChainProfiler | None = None
+        self,
+        store: Store | None,
+        counters: Counters,
+        profiler: ChainProfiler,
+        history: DecodeHistory,
+        shares_draws: bool = False,
+        skips_headers: bool = False,
+        reseeds: bool = False,
     ) -> None:
-        self.store = store
-        self.counters = counters
-        self.profiler = profiler or ChainProfiler()
-        self.skips_headers = False  # Whether a file that the pool knows need not be parsed.
-        self.shortcuts: dict[int, Callable[[Any], Any]] = {}  # For such files, by the `id` of their folder.
-        self.repeats: dict[int, Callable[[Any], Any] | None] = {}  # For small images, by their chain's `id`.
-        self.reseeds = False  # Whether the generator is seeded afresh after each sample.
-        self.draws_only_from_torch = False
-        self.shares_draws = False  # Whether the results of random steps may be shared.
-        self.sample: int | None = None  # The number of the sample in hand, if its file is to be reported.
-        # While a marked function is computed for the pool: is told each path that a C library is to open.
+        self.store: Final = store
+        self.counters: Final = counters
+        self.profiler: Final = profiler
+        self.history: Final = history
+        self.shares_draws: Final = shares_draws  # Whether the results of random steps may be shared.
+        self.skips_headers: Final = skips_headers  # Whether a file that the pool knows need not be parsed.
+        self.reseeds: Final = reseeds  # Whether the generator is seeded afresh after each sample.
+        self.layers: Final = _Layers()
+        self.outer: Fetch | None = None  # The fetch of the loader whose dataset runs this one's loader.
+        self.sample: int | None = None  # The current sample's number, if its digest is to be reported.
+        self.last_file: str | None = (
+            None  # The file that a decoder was last asked for. The fetcher resets it.
+        )
+        # While a shared function is computed for the pool, this is told each path that a C library opens.
         self.on_open: Callable[[Any], None] | None = None
-        self.last_file: str | None = None  # The last that a decoder was asked for. The loader resets it.
-        self.routes: dict[
-            int, tuple[CacheablePrefix, list[Examined]]
-        ] = {}  # Of the sealed chains, with their tails.
-        self.slot: BatchSlot | None = None
-        self.sealed_chains: dict[int, Prepared] = {}  # Only these may use `outlet`.
-        self.chains = Chains(0)  # The others.
-        self._decoded: list[Decoded] = []
-        self._outer: Fetch | None = None
 
     def __enter__(self) -> None:
-        self._outer, current.fetch = current.fetch, self
+        self.outer, current.fetch = current.fetch, self
 
     def __exit__(self, *_: object) -> None:
         try:
-            self.shortcuts.clear()  # They refer back to this, which would keep the batch until a collection.
-            self.repeats.clear()
-            self.settle()
+            for state in tuple(self.layers.values()):
+                state.close()
         finally:
-            current.fetch = self._outer
-
-    @functools.cached_property
-    def tokens(self) -> Tokens:
-        return Tokens()
+            self.layers.clear()  # They refer back to the fetch, and a cycle would keep the batch alive.
+            current.fetch = self.outer
 
     def report_open(self, file: Any) -> None:
-        """Say that a decoder is about to open this path, or read this file object."""
+        """Record that a decoder is about to open this path, or read this file object."""
         self.last_file = name_of(file)
         if self.on_open is not None and isinstance(file, str | bytes | os.PathLike):
             self.on_open(file)
 
-    def sight(self, key: bytes) -> None:
-        """Report the key of the sample's first decode, by which the server matches samples between jobs."""
+    def report_decode(self, key: bytes) -> None:
+        """Record the key of the sample's first decode, by which the server matches samples between jobs."""
         if self.sample is not None:
             self.counters.sightings.append((self.sample, key[:8]))
             self.sample = None
 
-    def send_survey(self, wait: bool) -> None:
+    def send_profile(self, wait: bool) -> None:
+        """Send the chain profile to the server, which replies with a plan."""
         if self.store is not None and self.profiler.is_conclusive():
             chains = [tuple(note.step for note in chain) for chain in self.profiler.notes(None)]
             self.store.survey(chains, wait)
-
-    def keep(self, decoded: Decoded) -> None:
-        self._decoded.append(decoded)
-
-    def tidy(self) -> None:
-        """Before another decode, let go of what earlier samples have finished with."""
-        for decoded in list(self._decoded):
-            if len(self._decoded) >= _MOST_DEFERRED or not decoded.in_use():
-                decoded.settle()
-                self._decoded.remove(decoded)
-            elif decoded.entry is not None:
-                decoded.entry.unclaim()  # Or two workers that each mix two images could wait for each other.
-
-    def settle(self) -> None:
-        while self._decoded:
-            self._decoded.pop().settle()
-
-    def source_of(self, image: Any) -> Decoded | None:
-        """The image's deferred pixels. Only this fetch's own, since another's may be released at any time."""
-        deferred = getattr(image, "_im", None) if isinstance(image, Image.Image) else None
-        if type(deferred) is not Deferred or (source := deferred.source) not in self._decoded:
-            return None
-        unchanged = (deferred.mode, deferred.size, None) == (image.mode, image.size, image.palette)
-        return source if unchanged else None
-
-
-def _settle_before_fork() -> None:
-    """A child that goes on with the fetch must not release pins that are its parent's."""
-    fetch = current.fetch
-    while fetch is not None:
-        fetch.settle()
-        fetch = fetch._outer
 
 
 def _end_fetch_in_child() -> None:
@@ -138,4 +117,4 @@ def _end_fetch_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_settle_before_fork, after_in_child=_end_fetch_in_child)
+    os.register_at_fork(after_in_child=_end_fetch_in_child)

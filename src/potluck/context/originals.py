@@ -8,10 +8,14 @@ from typing import Any
 
 from torch.nn.modules import module as nn
 
+from potluck.context.torch_internals import torch_collate
+
 LIBRARIES = frozenset({"PIL", "potluck", "torch", "torchvision"})
 # What the libraries import for their own use. Mocks and partials are how patches are made.
 _IMPORTED = frozenset({*sys.stdlib_module_names, "torch", "numpy"}) - {"unittest", "functools"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+_original_collates: tuple[object, ...] = ()  # The last that passed the test, which every batch makes.
 
 
 def is_original(function: object, libraries: Set[str] = LIBRARIES) -> bool:
@@ -120,3 +124,15 @@ def is_hooked(step: object) -> bool:
     return bool(
         any(map(attributes.get, _HOOKS)) or attributes.get("_compiled_call_impl") or has_global_hooks()
     )
+
+
+def is_default_collate(collate_fn: object) -> bool:
+    """Return whether samples pass through no code but torch's and Potluck's on their way into the batch."""
+    global _original_collates
+    if collate_fn is not torch_collate.default_collate:
+        return False
+    functions = (collate_fn, torch_collate.collate, *torch_collate.default_collate_fn_map.values())
+    if functions != _original_collates and not all(map(is_original, functions)):
+        return False
+    _original_collates = functions
+    return True

@@ -3,15 +3,13 @@
 import statistics
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import xxhash
 
 from potluck.context.counters import Note
 from potluck.context.meter import Meter, StepTime
-from potluck.pipeline.prefix import CacheablePrefix
 from potluck.protocol.survey import DECODE, LONGEST_CHAIN, MOST_CHAINS, Kind, Plan, Step
-from potluck.transforms.engine.chain import name_of
-from potluck.transforms.engine.pending import StepSpec
 
 _FIRST_RUNS = 8
 _THEN_EVERY = 37  # A prime, so that each of a sample's several chains has its turn.
@@ -22,6 +20,16 @@ _AFTER_UNKNOWN = "it follows a step that is not shared"
 
 def _is_due(count: int) -> bool:
     return count <= _FIRST_RUNS or count % (_THEN_EVERY if count < _SETTLED else _FINALLY_EVERY) == 0
+
+
+class PrefixStep(NamedTuple):
+    """What the profiler needs to know about one step of a chain's cacheable prefix."""
+
+    node: bytes
+    name: str
+    no_kernel: str | None  # The reason, if it has no kernel.
+    draws: bool
+    converts_only: bool  # Whether its kernel moves no pixel, as with `ToTensor` and `Normalize`.
 
 
 @dataclass
@@ -49,27 +57,13 @@ class _Record:
         return self.total_size // self.sizes if self.sizes else None
 
 
-@dataclass(slots=True)
-class Streak:
-    """A decoder's calls in a row that were left to its library."""
-
-    lasts: bool  # Into later epochs, as none of its calls has been shared in this one.
-    label: str = ""  # The last one's, in `Tally.left_alone`.
-    length: int = 0
-    unseen: int = 0  # How many more go by without a look.
-
-
 class ChainProfiler:
-    def __init__(self, streaks: dict[str, Streak] | None = None) -> None:
+    def __init__(self) -> None:
         self._records: dict[bytes, _Record] = {}
         self._chains: dict[bytes, list[bytes]] = {}  # By their last node.
         self._runs = 0
         self._meter: Meter | None = None  # Of the run in hand.
         self.changed = False
-        self.streaks = {} if streaks is None else streaks  # By decoder. They may be an earlier epoch's.
-        for name in [name for name, streak in self.streaks.items() if not streak.lasts]:
-            del self.streaks[name]
-        self.crops_once = True  # Until an image is needed again after a part of it has been decoded.
 
     def meter(self) -> Meter | None:
         """For the runs that are to be timed."""
@@ -117,14 +111,17 @@ class ChainProfiler:
             record.add(cost_s, size)
             self._chains[node] = [node]
 
-    def note_run(self, route: CacheablePrefix, keyed: bool, skipped: int, laps: list[StepTime]) -> bool:
+    def note_run(
+        self, prefix: list[PrefixStep], obstacle: str | None, keyed: bool, skipped: int, laps: list[StepTime]
+    ) -> bool:
         """`laps` are those of the steps after the `skipped` ones. Returns whether the chain is new."""
         keyed, self._meter = keyed and DECODE in self._records, None
         if not keyed and self._has_keyed_chain():
             return False  # The odd greyscale photo, which was converted on the way.
-        nodes = [DECODE, *(stop.node for stop in route.stops)] if keyed else []
-        stops = route.stops if keyed else []
-        for lap in laps[len(stops) - skipped :]:
+        if not keyed:
+            prefix, obstacle = [], _NO_KEY
+        nodes = [DECODE, *(step.node for step in prefix)] if keyed else []
+        for lap in laps[len(prefix) - skipped :]:
             nodes.append(xxhash.xxh3_64_digest(b"".join(nodes[-1:]) + lap.name.encode(errors="replace")))
         nodes = nodes[:LONGEST_CHAIN]
         new = bool(nodes) and nodes[-1] not in self._chains
@@ -133,9 +130,7 @@ class ChainProfiler:
         if keyed and not self._has_keyed_chain():
             self._chains = {last: chain for last, chain in self._chains.items() if self._records[last].marked}
         self._chains[nodes[-1]], self.changed = nodes, True
-        self._note_steps(
-            nodes[keyed:], route if keyed else CacheablePrefix([], _NO_KEY), [None] * skipped + [*laps]
-        )
+        self._note_steps(nodes[keyed:], prefix, obstacle, [None] * skipped + [*laps])
         return new
 
     def notes(self, plan: Plan | None) -> list[tuple[Note, ...]]:
@@ -143,16 +138,17 @@ class ChainProfiler:
         alone = [[DECODE]] if DECODE in self._records and not self._has_keyed_chain() else []
         return [tuple(self._note(node, plan) for node in chain) for chain in [*alone, *self._chains.values()]]
 
-    def _note_steps(self, nodes: list[bytes], route: CacheablePrefix, laps: list[StepTime | None]) -> None:
+    def _note_steps(
+        self, nodes: list[bytes], prefix: list[PrefixStep], obstacle: str | None, laps: list[StepTime | None]
+    ) -> None:
         for place, (node, lap) in enumerate(zip(nodes, laps, strict=False)):
-            if place < len(route.stops):
-                step, verdict = route.stops[place].examined
-                fallback = _Record(name_of(step), "fixed", verdict if isinstance(verdict, str) else None)
-                record = self._records.setdefault(node, fallback)
-                cheap = lap and not lap.no_kernel and isinstance(verdict, StepSpec) and verdict.op is None
-                record.kind = "random" if route.stops[place].draws else "cheap" if cheap else "fixed"
+            if place < len(prefix):
+                step = prefix[place]
+                record = self._records.setdefault(node, _Record(step.name, "fixed", step.no_kernel))
+                cheap = lap and not lap.no_kernel and step.converts_only
+                record.kind = "random" if step.draws else "cheap" if cheap else "fixed"
             else:
-                reason = route.obstacle if place == len(route.stops) or not route.stops else _AFTER_UNKNOWN
+                reason = obstacle if place == len(prefix) or not prefix else _AFTER_UNKNOWN
                 record = self._records.setdefault(
                     node, _Record(lap.name if lap else "", "private", None, reason)
                 )

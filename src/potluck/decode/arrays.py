@@ -19,9 +19,11 @@ from potluck.cache import front
 from potluck.cache.arrays import Parts
 from potluck.cache.files import File
 from potluck.cache.front import Lookup
-from potluck.cache.store import Held, Store, derived_key
+from potluck.cache.store import derived_key
+from potluck.context.decode_history import Backoff
 from potluck.context.fetch import Fetch
-from potluck.context.profiler import Streak
+from potluck.context.store import Held, Store
+from potluck.decode.deferred import DeferredDecodes
 from potluck.decode.media import HEAD
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import anonymous_file
@@ -34,7 +36,7 @@ _LONGEST = 256 << 20  # Of a file that is read whole to be hashed.
 _SECONDS_PER_BYTE = 1e-7  # Of a file, generously. Bounds the wait for another worker's decode.
 # After this many calls in a row that were left to the library, ever fewer are looked at. A look costs as
 # much as decoding a small image.
-_PATIENCE, _MOST_UNSEEN = 32, 1008
+_PATIENCE, _MOST_SKIPPED = 32, 1008
 
 
 def build_of(module: ModuleType, *versions: object) -> str:
@@ -62,18 +64,18 @@ class Decoder:
 
     def attends(self, fetch: Fetch) -> bool:
         """Whether to look at this call. A marked function's result is pooled in place of its decodes."""
-        if (streak := fetch.profiler.streaks.get(self.name)) is None or not streak.unseen:
+        if (backoff := fetch.history.backoffs.get(self.name)) is None or not backoff.to_skip:
             return fetch.store is not None and fetch.on_open is None
-        streak.unseen -= 1  # Not through `leave`: the call itself may take microseconds.
-        fetch.counters.left_alone[streak.label] += 1
+        backoff.to_skip -= 1  # Not through `leave`: the call itself may take microseconds.
+        fetch.counters.left_alone[backoff.label] += 1
         return False
 
     def leave(self, fetch: Fetch, reason: str) -> None:
-        streak = fetch.profiler.streaks.setdefault(self.name, Streak(not fetch.profiler.size_of(self.node)))
-        streak.label, streak.length = fetch.counters.leave(self.name, reason), streak.length + 1
-        if streak.length >= _PATIENCE:
-            streak.unseen = min(streak.length // 2, _MOST_UNSEEN)
-            streak.length += streak.unseen
+        backoff = fetch.history.backoffs.setdefault(self.name, Backoff(not fetch.profiler.size_of(self.node)))
+        backoff.label, backoff.length = fetch.counters.leave(self.name, reason), backoff.length + 1
+        if backoff.length >= _PATIENCE:
+            backoff.to_skip = min(backoff.length // 2, _MOST_SKIPPED)
+            backoff.length += backoff.to_skip
 
 
 class DecoderCall:
@@ -131,7 +133,9 @@ class DecoderCall:
             return value
         if not self._decoder.is_whole(content):
             return self._leave("the file is incomplete or animated")
-        self._fetch.tidy()  # Nobody should wait for this worker's images while it waits.
+        self._fetch.layers[
+            DeferredDecodes
+        ].release_unused()  # Nobody should wait for this worker's images while it waits.
         lookup = self._lookup(digest)
         lookup.size = self._fetch.profiler.size_of(self._decoder.node) or len(content)
         lookup.cost_s = len(content) * _SECONDS_PER_BYTE
@@ -177,8 +181,8 @@ class DecoderCall:
 
     def _account(self, key: bytes, cost_s: float | None, size: int) -> None:
         decoder, profiler = self._decoder, self._fetch.profiler
-        self._fetch.sight(key)
-        profiler.streaks.pop(decoder.name, None)
+        self._fetch.report_decode(key)
+        self._fetch.history.backoffs.pop(decoder.name, None)
         profiler.note_marked(decoder.name, decoder.node, cost_s, size, None)
 
 

@@ -13,10 +13,13 @@ from typing import Any
 
 from PIL import Image
 
-from potluck.cache.store import Held
+from potluck.context.fetch import LayerState, current
+from potluck.context.store import Held
 from potluck.context.torch_internals import untraced
 from potluck.decode.record import DecodeRecord
 from potluck.transforms.views.view import LazyPixels, Pixels
+
+_MOST_DEFERRED = 8  # Each may hold a pin, and every pin on the machine makes all the others slower.
 
 # The dataset may hand an image to a thread of its own, and any thread may fork.
 _lock = threading.RLock()
@@ -129,7 +132,7 @@ class Decoded:
                     if image is not None and vars(image).get("_im") is deferred:
                         image._im = core
 
-    def settle(self) -> None:
+    def release(self) -> None:
         """Let go of the pool's pixels. Only the thread that found them knows that no kernel reads them."""
         try:
             self.copy_out()
@@ -141,8 +144,45 @@ class Decoded:
             self._held.release()
 
 
+class DeferredDecodes(LayerState):
+    """The deferred pixels that one fetch has made and not yet released."""
+
+    def __init__(self) -> None:
+        self._decoded: list[Decoded] = []
+        self.add = self._decoded.append
+
+    def release_unused(self) -> None:
+        """Release the pixels that earlier samples have finished with. Call this before another decode."""
+        for decoded in list(self._decoded):
+            if len(self._decoded) >= _MOST_DEFERRED or not decoded.in_use():
+                decoded.release()
+                self._decoded.remove(decoded)
+            elif decoded.entry is not None:
+                decoded.entry.unclaim()  # Or two workers that each mix two images could wait for each other.
+
+    def close(self) -> None:
+        while self._decoded:
+            self._decoded.pop().release()
+
+    def source_of(self, image: Any) -> Decoded | None:
+        """Return the image's deferred pixels, unless they are another fetch's, which may go at any time."""
+        deferred = getattr(image, "_im", None) if isinstance(image, Image.Image) else None
+        if type(deferred) is not Deferred or (source := deferred.source) not in self._decoded:
+            return None
+        unchanged = (deferred.mode, deferred.size, None) == (image.mode, image.size, image.palette)
+        return source if unchanged else None
+
+
+def _release_before_fork() -> None:
+    """Release this thread's pins, or a child that goes on with the fetch would release its parent's."""
+    fetch = current.fetch
+    while fetch is not None:
+        fetch.layers[DeferredDecodes].close()
+        fetch = fetch.outer
+
+
 def _before_fork() -> None:
-    """A child inherits the images of every thread, and none of their pins."""
+    """Copy out the pixels of every thread's images, since a child inherits those and none of their pins."""
     _lock.acquire()
     for decoded in list(_pinned):
         decoded.copy_out()
@@ -158,3 +198,4 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_after_fork_in_child
     )
+    os.register_at_fork(before=_release_before_fork)  # Runs first.

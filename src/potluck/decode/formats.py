@@ -25,6 +25,7 @@ _BITS = {
     "CMYK": 32,
     "I": 32,
 }
+_OLDEST_PILLOW = 11  # The first release in which an image's storage is a property.
 _LOADING = ("load", "load_prepare", "load_read", "load_end")
 
 
@@ -141,3 +142,10 @@ def reading(image: Any, content: bytes) -> Iterator[None]:
                 reader.fp = file
         if image.fp is None:
             _finish_with_file(image, file)
+
+
+def pillow_too_old() -> str | None:
+    """Return why Potluck can't work with the installed Pillow, or None if it can."""
+    if int(PIL.__version__.partition(".")[0]) < _OLDEST_PILLOW:
+        return f"it needs Pillow {_OLDEST_PILLOW} or newer, and this is {PIL.__version__}"
+    return None

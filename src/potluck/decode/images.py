@@ -6,41 +6,73 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from PIL import Image
+
 from potluck.cache import front
 from potluck.cache.files import File
 from potluck.cache.front import Lookup
-from potluck.cache.store import Held, Store, content_key, derived_key
-from potluck.context.fetch import Fetch
+from potluck.cache.store import content_key, derived_key
+from potluck.context.fetch import Fetch, active_fetch
+from potluck.context.file_names import is_plain_file, name_of
+from potluck.context.store import Held, Store
 from potluck.decode import formats
-from potluck.decode.deferred import Decoded
-from potluck.decode.file_names import is_plain_file
+from potluck.decode.deferred import Decoded, DeferredDecodes
 from potluck.decode.formats import Format
 from potluck.decode.partial import Undecoded
 from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, Header, plain_header, recipe_digest
 from potluck.decode.reuse import LaterDecode, decode_after_all
-from potluck.transforms.views.view import CHANNELS
+from potluck.transforms.views.view import CHANNELS, Pixels
 
 _METADATA_ALLOWANCE = 4 << 20  # A file that is far longer than its pixels is not read whole to be hashed.
 _UNREADABLE = "the file is unreadable, or mostly not an image"
 
+_pillow_load: Any = None
 
-def load(image: Any, fetch: Fetch, pillow_load: Callable[[Any], object]) -> str | None:
-    """Load an image that has not been loaded; or say why not, and leave that to Pillow."""
+
+def enable(pillow_load: Callable[[Any], object]) -> None:
+    """Allow pixels to be deferred, now that Pillow is patched. `pillow_load` is its original `load`."""
+    global _pillow_load
+    _pillow_load = pillow_load
+
+
+def packed_pixels(image: Image.Image) -> Pixels | None:
+    """Load the image, and return its pixels if they are still deferred."""
+    if source := deferred_source(image):
+        return source.for_kernels
+    image.load()
+    return None
+
+
+def deferred_source(image: Any) -> Decoded | None:
+    """Return the image's deferred pixels, if it has any. An unloaded JPEG or PNG is loaded first."""
+    if (fetch := active_fetch()) is None or _pillow_load is None:
+        return None
+    if type(image) in formats.FORMATS:
+        load(image, fetch)
+    return fetch.layers[DeferredDecodes].source_of(image)
+
+
+def load(image: Any, fetch: Fetch) -> str | None:
+    """Load the image through the pool, unless it is loaded. Return the reason if Pillow must load it."""
+    if getattr(image, "_im", True) is not None or not image.tile:
+        return None
+    fetch.last_file = name_of(getattr(image, "filename", None) or getattr(image, "fp", None))
     if isinstance(form := formats.format_of(image), str):
         return form
-    fetch.tidy()
-    return _Loading(image, form, fetch, pillow_load).run()
+    return _Loading(image, form, fetch).run()
 
 
 class _Loading:
     """One call of an image's `load`."""
 
-    def __init__(self, image: Any, form: Format, fetch: Fetch, pillow_load: Callable[[Any], object]) -> None:
-        self._image, self._form, self._fetch, self._pillow_load = image, form, fetch, pillow_load
+    def __init__(self, image: Any, form: Format, fetch: Fetch) -> None:
+        self._image, self._form, self._fetch = image, form, fetch
+        self._deferred = fetch.layers[DeferredDecodes]
         self._size = formats.packed_size(image)
         self._longest = 2 * self._size + _METADATA_ALLOWANCE
 
     def run(self) -> str | None:
+        self._deferred.release_unused()
         if (store := self._fetch.store) is None:
             if (content := self._read(None)) is not None:
                 self._decode(content, None)
@@ -75,7 +107,7 @@ class _Loading:
         return None
 
     def _entry(self, store: Store, key: bytes, noted: bool) -> DecodeRecord:
-        self._fetch.sight(key)
+        self._fetch.report_decode(key)
         cost_s = self._size * self._form.seconds_per_byte
         return DecodeRecord(store, self._fetch.counters, key, self._size, cost_s, noted)
 
@@ -130,7 +162,7 @@ class _Loading:
         return True
 
     def _give(self, decoded: Decoded, content: bytes) -> None:
-        self._fetch.keep(decoded)
+        self._deferred.add(decoded)
         decoded.give_to(self._image)
         formats.finish_loading(self._image, self._form, content)
 
@@ -141,7 +173,7 @@ class _Loading:
             self._give(decoded, content)
         else:
             with formats.reading(image, content):
-                self._pillow_load(image)
+                _pillow_load(image)
         self._fetch.counters.decoded += 1
         profiler.note_decode(None if began is None else time.thread_time() - began, self._size)
         if entry is not None:
@@ -149,7 +181,7 @@ class _Loading:
 
     def _without_pillow(self, content: bytes, entry: DecodeRecord | None, whole: bool) -> Decoded | None:
         image, wanted = self._image, entry and entry.wants_pixels()
-        if not (whole or wanted) and (later := Undecoded.of(image, content, self._fetch.profiler)):
+        if not (whole or wanted) and (later := Undecoded.of(image, content, self._fetch.history)):
             return Decoded(image.mode, image.size, later.whole, entry=entry, part=later.part)
         pixels = self._form.decode(image, content)
         return None if pixels is None else Decoded(image.mode, image.size, pixels, entry=entry)
@@ -159,7 +191,7 @@ class _Loading:
         keyed = image.mode in CHANNELS and not image.palette
         if decoded is None and keyed:  # Pillow has decoded it. Deferring it again is what gives it its key.
             decoded = Decoded.of_loaded(image, entry)
-            self._fetch.keep(decoded)
+            self._deferred.add(decoded)
         entry.offer(lambda: decoded.data if decoded else memoryview(image.tobytes()), may_withhold=keyed)
 
     def _read(self, file: File | None) -> bytes | None:

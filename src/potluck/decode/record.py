@@ -13,8 +13,9 @@ from typing import Any
 import msgspec
 
 from potluck.cache.front import Lookup
-from potluck.cache.store import Held, Store, derived_key, read_value
+from potluck.cache.store import derived_key, read_value
 from potluck.context.counters import Counters
+from potluck.context.store import Held, Store
 from potluck.protocol.survey import DECODE
 
 NOTE_ROOM = 4 << 10

@@ -9,7 +9,7 @@ from potluck.client.home import Home
 from potluck.client.job import Job
 from potluck.client.store import Ticket
 from potluck.context.counters import Counters, Note
-from potluck.context.profiler import Streak
+from potluck.context.decode_history import DecodeHistory
 from potluck.loader.autoscale.autoscaler import Autoscaler
 from potluck.loader.batches.transfer import Transfer, resolved
 from potluck.loader.config.options import checked_device, checked_share, is_tuned
@@ -47,7 +47,7 @@ class Account:
         self._uses = 0  # Of the pool, before the latest epoch.
         self._keeps_order: str | None = None
         self.counters = Counters()
-        self.streaks: dict[str, Streak] = {}  # For the epochs without workers.
+        self.decode_history = DecodeHistory()  # For the epochs without workers.
         self.seed: Seed | None = None
         self.progress: Progress | None = None  # Of the epoch that a state would describe.
         self._interrupted: Progress | None = None  # An epoch that was running when that one took over.

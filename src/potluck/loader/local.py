@@ -25,7 +25,7 @@ class LocalIterator(BaseIterator):
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             apply_sharding(self._dataset, *self._recipe.ranks)
         self._fetcher = Fetcher(self._dataset, self._recipe)
-        self._fetcher.streaks = account.streaks
+        self._fetcher.history = account.decode_history
         self._fetcher.use_pool(self._begin_epoch(loader))
         self._fetcher.loaded = account.loaded
         self._fetcher.resume(self._marks.consumed.get(0))

@@ -10,7 +10,7 @@ import xxhash
 from PIL import Image
 
 from potluck.cache.values import Unshareable, extent
-from potluck.patches.pillow import deferred_source
+from potluck.decode.images import deferred_source
 
 
 def array_token(array: Any) -> tuple[object, ...]:

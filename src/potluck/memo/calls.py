@@ -8,9 +8,10 @@ from typing import Any
 
 from potluck.cache import front
 from potluck.cache.front import Lookup
-from potluck.cache.store import Held, Store, derived_key, read_value
+from potluck.cache.store import derived_key, read_value
 from potluck.cache.values import Unshareable, decode, encode
 from potluck.context.fetch import Fetch
+from potluck.context.store import Held, Store
 from potluck.machine.timeouts import timeouts
 from potluck.memo.keys import Key, SharedBase, key_of
 from potluck.memo.watch import SideEffectWatch

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from potluck.cache.store import Store
 from potluck.cache.values import Unshareable
 from potluck.context import settings
 from potluck.context.originals import has_global_hooks
+from potluck.context.store import Store
 from potluck.memo import buffers, bytecode, classes, installed, packages, unstable
 from potluck.memo.bytecode import WHOLE, Route
 from potluck.memo.classes import MISSING

@@ -4,8 +4,8 @@ import os
 import stat
 
 from potluck.cache.files import File, stamp_of
-from potluck.cache.store import Store
 from potluck.cache.values import Unshareable
+from potluck.context.store import Store
 
 _LONGEST_PATH = 4096
 _MOST_FILES = 64

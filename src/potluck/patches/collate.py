@@ -8,13 +8,10 @@ from typing import Any
 import torch
 
 from potluck.context.fetch import active_fetch
-from potluck.context.originals import is_original
 from potluck.context.torch_internals import torch_collate as collate
 
 # Returns None to leave the tensors to torch.
 Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
-
-_originals: tuple[object, ...] = ()  # The last that were found to be, since every batch asks.
 
 
 def install(stack: Stack) -> None:
@@ -37,18 +34,3 @@ def install(stack: Stack) -> None:
 
 def _caller() -> tuple[int, int]:
     return os.getpid(), threading.get_ident()
-
-
-def is_default(collate_fn: object) -> bool:
-    """Whether the samples pass through no code but torch's and Potluck's on their way into the batch."""
-    functions = (collate_fn, collate.collate, *collate.default_collate_fn_map.values())
-    return collate_fn is collate.default_collate and _are_original(functions)
-
-
-def _are_original(functions: tuple[object, ...]) -> bool:
-    global _originals
-    if functions != _originals:
-        if not all(map(is_original, functions)):
-            return False
-        _originals = functions
-    return True

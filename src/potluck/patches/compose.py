@@ -6,6 +6,7 @@ from typing import Any
 from potluck.context.fetch import active_fetch
 from potluck.context.originals import is_original
 from potluck.pipeline import cached_run, repeats
+from potluck.pipeline.state import PipelineState
 from potluck.transforms.engine.chain import NOT_A_LIST, examine, steps_of
 
 
@@ -21,15 +22,16 @@ def install(cls: type, method: str) -> bool:
         if len(inputs) != 1 or named:
             fetch.counters.leave("Compose", "only chains with a single input have kernels")
             return original(self, *inputs, **named)
-        if (repeat := fetch.repeats.get(id(self))) and (result := repeat(inputs[0])):
+        state = fetch.layers[PipelineState]
+        if (repeat := state.repeats.get(id(self))) and (result := repeat(inputs[0])):
             return result[0]
-        if prepared := fetch.sealed_chains.get(id(self)):
-            return repeats.run(self, prepared, inputs[0], fetch, sealed=True)
+        if prepared := state.sealed_chains.get(id(self)):
+            return repeats.run(self, prepared, inputs[0], fetch, state, sealed=True)
         if (listed := steps_of(self)) is None:
             fetch.counters.leave("Compose", NOT_A_LIST)
             return original(self, *inputs)
-        if prepared := fetch.chains.prepared(listed):
-            return repeats.run(self, prepared, inputs[0], fetch, sealed=False)
+        if prepared := state.chains.prepared(listed):
+            return repeats.run(self, prepared, inputs[0], fetch, state, sealed=False)
         return cached_run.run(examine(listed), inputs[0], fetch, sealed=False)
 
     setattr(cls, method, patched)

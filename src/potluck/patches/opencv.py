@@ -10,9 +10,9 @@ import numpy as np
 
 from potluck.cache import arrays
 from potluck.context.fetch import Fetch
+from potluck.context.file_names import path_of
 from potluck.decode import media
 from potluck.decode.arrays import UNUSUAL, Decoder, DecoderCall, as_file, build_of
-from potluck.decode.file_names import path_of
 from potluck.patches import stand_ins
 
 EXAMPLES: dict[str, Callable[[Any, str], Any]] = {

@@ -4,38 +4,24 @@ import functools
 import sys
 from typing import Any
 
-import PIL
 from PIL import Image, ImageFile
 
-from potluck.context.fetch import Fetch, active_fetch
+from potluck.context.fetch import active_fetch
+from potluck.context.file_names import name_of
 from potluck.context.originals import is_original
 from potluck.decode import images
-from potluck.decode.deferred import Decoded, Deferred
-from potluck.decode.file_names import name_of
-from potluck.decode.formats import FORMATS
+from potluck.decode.deferred import Deferred
+from potluck.decode.images import deferred_source
 from potluck.patches.webp import Still
-from potluck.transforms.views.view import Pixels
-
-_OLDEST = 11  # The first release in which an image's storage is a property.
-
-_pillow_load: Any = None  # Pillow's own, once the patches are in.
-
-
-def too_old() -> str | None:
-    """Return why Potluck can't work with the installed Pillow, or None if it can."""
-    if int(PIL.__version__.partition(".")[0]) < _OLDEST:
-        return f"it needs Pillow {_OLDEST} or newer, and this is {PIL.__version__}"
-    return None
 
 
 def install() -> bool:
-    global _pillow_load
     image_class: Any = Image.Image
     file_class: Any = ImageFile.ImageFile
     load, copy, convert, storage = file_class.load, image_class.copy, image_class.convert, image_class.im
     if not all(map(is_original, (load, copy, convert))):
         return False  # Deferring would bypass someone else's patch.
-    _pillow_load = load
+    images.enable(load)
 
     def im(self: Any) -> Any:
         if type(deferred := self._im) is Deferred:
@@ -46,7 +32,11 @@ def install() -> bool:
 
     @functools.wraps(load)
     def patched_load(self: Any) -> Any:
-        if (fetch := active_fetch()) and (refusal := _load_through_pool(self, fetch)):
+        if (
+            (fetch := active_fetch())
+            and (refusal := images.load(self, fetch))
+            and type(vars(self).get("_decoder")) is not Still  # A WebP's frame has been through the pool.
+        ):
             fetch.counters.leave(f"decoding {self.format}", refusal)
         return load(self)  # Its result gives access to the pixels, so they are copied into the image here.
 
@@ -84,30 +74,3 @@ def _name_opened_files() -> None:
         return is_path(file)
 
     vars(Image)["is_path"] = patched
-
-
-def packed_pixels(image: Image.Image) -> Pixels | None:
-    """Load the image. If its pixels are still deferred, return them."""
-    if source := deferred_source(image):
-        return source.for_kernels
-    image.load()
-    return None
-
-
-def deferred_source(image: Any) -> Decoded | None:
-    """Loads the image if it is one of the pool's formats."""
-    if (fetch := active_fetch()) is None or _pillow_load is None:
-        return None
-    if type(image) in FORMATS:
-        _load_through_pool(image, fetch)
-    return fetch.source_of(image)
-
-
-def _load_through_pool(image: Any, fetch: Fetch) -> str | None:
-    """Returns the reason if the image still has to be loaded by Pillow."""
-    if getattr(image, "_im", True) is not None or not image.tile:
-        return None
-    fetch.last_file = name_of(getattr(image, "filename", None) or getattr(image, "fp", None))
-    if type(vars(image).get("_decoder")) is Still:
-        return None  # Its frame has been through the pool already.
-    return images.load(image, fetch, _pillow_load)

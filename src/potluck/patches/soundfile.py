@@ -7,10 +7,10 @@ from typing import Any
 
 from potluck.cache import arrays
 from potluck.context.fetch import Fetch
+from potluck.context.file_names import is_plain_file, name_of, path_of
 from potluck.context.originals import is_original
 from potluck.decode import media
 from potluck.decode.arrays import UNUSUAL, Decoder, DecoderCall, as_file, build_of
-from potluck.decode.file_names import is_plain_file, name_of, path_of
 from potluck.patches import stand_ins
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from potluck.context.fetch import Fetch
+from potluck.context.file_names import path_of
 from potluck.decode.arrays import build_of
-from potluck.decode.file_names import path_of
 from potluck.patches import stand_ins
 from potluck.patches.operators import Operator
 

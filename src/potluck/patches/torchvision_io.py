@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from potluck.context.fetch import Fetch
+from potluck.context.file_names import path_of
 from potluck.context.originals import is_original
 from potluck.decode import tensor_jpeg
 from potluck.decode.arrays import build_of
-from potluck.decode.file_names import path_of
 from potluck.patches.operators import Operator, is_unobserved
 from potluck.patches.stand_ins import Handler, StandIn
 
@@ -69,7 +69,7 @@ class _Seam:
         fetch.report_open(given := args[0] if args else next(iter(kwargs.values()), None))
         path = path_of(given) if len(args) == 1 and not kwargs else None
         # While files are being left to the library, they are read as usual and judged by their bytes.
-        hopeful = fetch.store is not None and self._operator.decoder.name not in fetch.profiler.streaks
+        hopeful = fetch.store is not None and self._operator.decoder.name not in fetch.history.backoffs
         if not (path and hopeful and self._goes_to_decoder() and _is_readable(path)):
             return read(*args, **kwargs)
         unread = torch.empty(0, dtype=torch.uint8)

@@ -12,15 +12,16 @@ from PIL import Image
 
 from potluck.cache import front, values
 from potluck.cache.front import Lookup
-from potluck.cache.store import Held
 from potluck.context.fetch import Fetch
 from potluck.context.meter import Meter
-from potluck.decode.deferred import Decoded
+from potluck.context.store import Held
+from potluck.decode.deferred import Decoded, DeferredDecodes
 from potluck.decode.formats import FORMATS
+from potluck.decode.images import deferred_source, packed_pixels
 from potluck.decode.record import NOTE_ROOM, DecodeRecord, info_names
-from potluck.patches.pillow import deferred_source, packed_pixels
 from potluck.pipeline import node_values
 from potluck.pipeline.prefix import CacheablePrefix, CachePoint, trace
+from potluck.pipeline.state import PipelineState
 from potluck.protocol.survey import Plan
 from potluck.transforms.engine.chain import Examined, run_chain
 from potluck.transforms.views.view import CHANNELS, LoadPixels
@@ -31,11 +32,11 @@ _NO_PLAN = Plan()
 
 
 def run(steps: Iterable[Examined], value: Any, fetch: Fetch, sealed: bool) -> Any:
-    slot = fetch.slot if sealed else None
+    slot = fetch.layers[PipelineState].slot if sealed else None
     meter, plan = fetch.profiler.meter(), fetch.store.plan if fetch.store else _NO_PLAN
     if meter is None and not plan.look_up:
         return run_chain(steps, value, packed_pixels, fetch.counters, slot)
-    route, rest = route_of(steps, fetch, sealed)
+    route, rest = route_of(steps, fetch.layers[PipelineState], sealed)
     loadable = _is_unread(value) and route.surely_reads(value)
     source, load = _source_of(value, fetch, load_now=loadable and bool(plan.look_up))
     keyed, image = source is not None or loadable, value
@@ -48,22 +49,22 @@ def run(steps: Iterable[Examined], value: Any, fetch: Fetch, sealed: bool) -> An
             source.publish_if_withheld()
     remaining = itertools.chain([stop.examined for stop in route.stops[done:]], rest)
     value = run_chain(remaining, value, load, fetch.counters, slot, meter)
-    if not keyed and plan.withhold_decodes and (late := fetch.source_of(image)):
+    if not keyed and plan.withhold_decodes and (late := fetch.layers[DeferredDecodes].source_of(image)):
         late.publish_if_withheld()
-    if meter and fetch.profiler.note_run(route, keyed, skipped, meter.laps):
-        fetch.send_survey(wait=True)
+    if meter and fetch.profiler.note_run(route.for_profiler(), route.obstacle, keyed, skipped, meter.laps):
+        fetch.send_profile(wait=True)
     return value
 
 
 def route_of(
-    steps: Iterable[Examined], fetch: Fetch, sealed: bool
+    steps: Iterable[Examined], state: PipelineState, sealed: bool
 ) -> tuple[CacheablePrefix, Iterable[Examined]]:
     if not sealed:
-        return trace(steps, fetch.tokens)
-    if id(steps) not in fetch.routes:
-        route, rest = trace(steps, fetch.tokens)
-        fetch.routes[id(steps)] = (route, list(rest))
-    return fetch.routes[id(steps)]
+        return trace(steps, state.tokens)
+    if id(steps) not in state.prefixes:
+        route, rest = trace(steps, state.tokens)
+        state.prefixes[id(steps)] = (route, list(rest))
+    return state.prefixes[id(steps)]
 
 
 def _is_unread(value: Any) -> bool:
@@ -75,7 +76,7 @@ def _source_of(value: Any, fetch: Fetch, load_now: bool) -> tuple[Decoded | None
     if not isinstance(value, Image.Image):
         return None, packed_pixels
     try:
-        source = deferred_source(value) if load_now else fetch.source_of(value)
+        source = deferred_source(value) if load_now else fetch.layers[DeferredDecodes].source_of(value)
     except Exception as error:
         _postpone(error, value)
         return None, _load_plainly
@@ -112,6 +113,7 @@ class _CachedRun:
     ) -> None:
         self._stops, self._image, self._entry = route.stops, image, entry
         self._fetch, self._plan, self._meter = fetch, plan, meter
+        self._deferred = fetch.layers[DeferredDecodes]
         self._origin = entry.key + info_names(image)
         self._draws = b""
         self.skipped = 0  # How many steps a value from the pool stood for.
@@ -179,7 +181,7 @@ class _CachedRun:
             return value
         plain = type(value) is Image.Image and value.mode in CHANNELS and not value.palette
         if plain and ((inherits := value.info == self._image.info) or not value.info):
-            source = self._fetch.source_of(value)
+            source = self._deferred.source_of(value)
             pixels = source.data if source else memoryview(value.tobytes())
             lookup.publish(node_values.head_of_pixels(stop, value.mode, value.size, inherits), pixels)
             value = value if source else self._wrap(value, value.size, pixels)
@@ -195,11 +197,11 @@ class _CachedRun:
         return value
 
     def _wrap(self, like: Image.Image, size: tuple[int, int], pixels: memoryview) -> Image.Image:
-        self._fetch.keep(decoded := Decoded(like.mode, size, pixels))
+        self._deferred.add(decoded := Decoded(like.mode, size, pixels))
         return decoded.copy_of(like)
 
     def _defer(self, decoded: Decoded, inherits: bool) -> Image.Image:
-        self._fetch.keep(decoded)
+        self._deferred.add(decoded)
         image = decoded.copy_of(self._image)
         if not inherits:
             image.info = {}

@@ -7,6 +7,7 @@ parsed. Anything out of the ordinary, and each run that is to be timed, is left 
 import functools
 import math
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,19 +17,23 @@ from PIL.JpegImagePlugin import JpegImageFile
 from potluck.cache import front
 from potluck.cache.files import File
 from potluck.cache.front import Lookup
-from potluck.cache.store import Held, Store, derived_key
+from potluck.cache.store import derived_key
 from potluck.context.fetch import Fetch
+from potluck.context.store import Held, Store
 from potluck.decode import formats
+from potluck.decode.deferred import DeferredDecodes
+from potluck.decode.images import packed_pixels
 from potluck.decode.jpeg import choice
 from potluck.decode.partial import Undecoded
 from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, Header, plain_header, recipe_digest
-from potluck.patches.pillow import packed_pixels
 from potluck.pipeline import node_values
 from potluck.pipeline.cached_run import route_of
 from potluck.pipeline.prefix import CachePoint
+from potluck.pipeline.state import PipelineState
 from potluck.protocol.survey import DECODE, Plan
 from potluck.transforms.engine.chain import Examined
 from potluck.transforms.engine.compiled_chain import CompiledChain
+from potluck.transforms.engine.pending import StepSpec
 from potluck.transforms.views.view import Pixels, View
 
 _MODE, _CHANNELS = "RGB", 3
@@ -46,11 +51,26 @@ class _Node(NamedTuple):
     last_draws: bool  # Whether no later step draws.
 
 
+def sample_maker_for(folder: Any, fetch: Fetch) -> Callable[[Any], Any]:
+    module = sys.modules["torchvision.datasets.folder"]
+    by_pillow = folder.loader is module.pil_loader or (
+        folder.loader is module.default_loader and sys.modules["torchvision"].get_image_backend() == "PIL"
+    )
+    chain = fetch.layers[PipelineState].sealed_chains.get(id(folder.transform))
+    steps = chain.known if chain else []
+    # A folder source always uses the kernel. Only a step that passed its check shows that it works.
+    trusted = any(isinstance(verdict, StepSpec) for _, verdict in steps)
+    if not (by_pillow and trusted and fetch.store):
+        return lambda _: None
+    return FolderSource(steps, fetch, fetch.store).make
+
+
 class FolderSource:
     """Makes the samples of one `ImageFolder` for one batch."""
 
     def __init__(self, steps: list[Examined], fetch: Fetch, store: Store) -> None:
         self._steps, self._fetch, self._store = steps, fetch, store
+        self._slot, self._deferred = fetch.layers[PipelineState].slot, fetch.layers[DeferredDecodes]
         self._purpose = formats.note_purpose(_JPEG)
         self._most_pixels = math.inf if Image.MAX_IMAGE_PIXELS is None else Image.MAX_IMAGE_PIXELS
         self._whole = CompiledChain(steps, _MODE, packed_pixels, fetch.counters)
@@ -80,7 +100,7 @@ class FolderSource:
             name = derived_key(file.identity(), self._purpose)
         except OSError:
             return None
-        self._fetch.tidy()
+        self._deferred.release_unused()
         if self._store.plan is not self._plan:
             self._follow(self._store.plan)
         draws = node_values.draws_to_come() if self._nodes and self._nodes[0].stop.random else b""
@@ -93,7 +113,7 @@ class FolderSource:
     def _from_note(self, note: FileNote, file: File, draws: bytes) -> Any:
         if (header := note.header) is None or not self._allows(header):
             return None
-        self._fetch.sight(note.key)
+        self._fetch.report_decode(note.key)
         lookup = Lookup(self._store, self._fetch.counters, note.key, DECODE)
         if (sample := self._from_nodes(lookup, header, draws)) is not None:
             return sample
@@ -102,7 +122,7 @@ class FolderSource:
 
     def _from_pixels(self, header: Header, held: Held) -> Any:
         """None if a node is to be published, since the usual way claims it."""
-        return None if self._to_publish else self._whole.run(header.size, held.data, self._fetch.slot)
+        return None if self._to_publish else self._whole.run(header.size, held.data, self._slot)
 
     def _from_nodes(self, decode: Lookup, header: Header, draws: bytes) -> Any:
         for node in self._nodes:
@@ -123,7 +143,7 @@ class FolderSource:
             return None
         if not (node.last_draws and self._fetch.reseeds):
             record.restore_generator()
-        return node.tail.run(record.size, record.body, self._fetch.slot)
+        return node.tail.run(record.size, record.body, self._slot)
 
     def _anew(self, file: File, name: bytes | None, draws: bytes) -> Any:
         """Read and parse the file. `name` is that of its note, if it has none yet."""
@@ -136,7 +156,7 @@ class FolderSource:
         if image is None or (header := plain_header(image)) is None or not self._allows(header):
             return None
         recipe, size = formats.recipe(image, _JPEG), image.width * image.height * _CHANNELS
-        self._fetch.sight(key := derived_key(file.digest(), recipe))
+        self._fetch.report_decode(key := derived_key(file.digest(), recipe))
         entry = DecodeRecord(
             self._store, self._fetch.counters, key, size, size * _JPEG.seconds_per_byte, name is None
         )
@@ -153,7 +173,7 @@ class FolderSource:
             if (sample := self._from_nodes(entry, header, draws)) is not None:
                 entry.node_is_pooled()
                 return sample
-            if not entry.wants_pixels() and (later := Undecoded.of(image, content, self._fetch.profiler)):
+            if not entry.wants_pixels() and (later := Undecoded.of(image, content, self._fetch.history)):
                 return self._from_decode(entry, header, later.part, later.whole, draws)
             pixels = choice.decode(image, content)
             return None if pixels is None else self._from_decode(entry, header, pixels, lambda: pixels, draws)
@@ -175,7 +195,7 @@ class FolderSource:
             for node in self._to_publish
         }
         try:
-            sample = self._whole.run(header.size, pixels, self._fetch.slot, calls)
+            sample = self._whole.run(header.size, pixels, self._slot, calls)
             entry.needed(whole)
             return sample
         finally:
@@ -204,7 +224,8 @@ class FolderSource:
 
     def _follow(self, plan: Plan) -> None:
         self._plan, self._nodes, fetch = plan, [], self._fetch
-        stops = route_of(self._steps, fetch, sealed=True)[0].stops if plan.look_up else []
+        state = fetch.layers[PipelineState]
+        stops = route_of(self._steps, state, sealed=True)[0].stops if plan.look_up else []
         for done, stop in enumerate(stops, 1):
             if stop.node in plan.look_up and (fetch.shares_draws or not stop.random):
                 tail = CompiledChain(self._steps[done:], _MODE, packed_pixels, fetch.counters)

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import xxhash
 from PIL import Image
 
+from potluck.context.profiler import PrefixStep
 from potluck.pipeline.step_keys import Tokens
 from potluck.protocol.survey import LONGEST_CHAIN
-from potluck.transforms.engine.chain import Examined
+from potluck.transforms.engine.chain import Examined, name_of
 from potluck.transforms.engine.pending import StepSpec
 from potluck.transforms.views.view import View
 
@@ -36,6 +37,13 @@ class CachePoint(NamedTuple):
 class CacheablePrefix(NamedTuple):
     stops: list[CachePoint]
     obstacle: str | None  # Why the next step, if there is one, is no node.
+
+    def for_profiler(self) -> list[PrefixStep]:
+        steps = []
+        for (step, verdict), node, _, draws, _ in self.stops:
+            no_kernel, converts = (verdict, False) if isinstance(verdict, str) else (None, verdict.op is None)
+            steps.append(PrefixStep(node, name_of(step), no_kernel, draws, converts))
+        return steps
 
     def surely_reads(self, image: Image.Image) -> bool:
         """Whether the first step loads the image. If not, a later one could still `draft` it."""

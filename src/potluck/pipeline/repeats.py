@@ -6,18 +6,22 @@ from typing import Any
 from PIL import Image
 
 from potluck.context.fetch import Fetch
-from potluck.patches.pillow import packed_pixels
+from potluck.decode.images import packed_pixels
 from potluck.pipeline import cached_run
+from potluck.pipeline.state import PipelineState
 from potluck.transforms.engine.chain import run_chain
 from potluck.transforms.engine.prepared import Prepared
 from potluck.transforms.engine.small_images import SmallImagePlan
+from potluck.transforms.views.lookup_table import BatchSlot
 from potluck.transforms.views.view import packed_storage
 
 _LONGEST = 1 << 16
 _STORAGE = type(Image.new("L", (1, 1)).im)
 
 
-def run(compose: Any, prepared: Prepared, value: Any, fetch: Fetch, sealed: bool) -> Any:
+def run(
+    compose: Any, prepared: Prepared, value: Any, fetch: Fetch, state: PipelineState, sealed: bool
+) -> Any:
     if not (
         type(value) is Image.Image
         and fetch.profiler.lets_pass()
@@ -26,12 +30,13 @@ def run(compose: Any, prepared: Prepared, value: Any, fetch: Fetch, sealed: bool
     ):
         return cached_run.run(prepared.steps, value, fetch, sealed)
     fetch.profiler.meter()
-    if id(compose) not in fetch.repeats and type(value._im) is _STORAGE:
+    slot = state.slot if sealed else None
+    if id(compose) not in state.repeats and type(value._im) is _STORAGE:
         shifts = tail.small_image_plan(value.size)
-        fetch.repeats[id(compose)] = (
-            _repeater(compose, prepared, shifts, value, fetch, sealed) if shifts else None
+        state.repeats[id(compose)] = (
+            _repeater(compose, prepared, shifts, value, fetch, slot) if shifts else None
         )
-    return _finish(prepared, tail.run_on(value, fetch.slot if sealed else None), fetch)
+    return _finish(prepared, tail.run_on(value, slot), fetch)
 
 
 def _is_ordinary(image: Image.Image, fetch: Fetch) -> bool:
@@ -47,11 +52,16 @@ def _finish(prepared: Prepared, tensor: Any, fetch: Fetch) -> Any:
 
 
 def _repeater(
-    compose: Any, prepared: Prepared, shifts: SmallImagePlan, like: Image.Image, fetch: Fetch, sealed: bool
+    compose: Any,
+    prepared: Prepared,
+    shifts: SmallImagePlan,
+    like: Image.Image,
+    fetch: Fetch,
+    slot: BatchSlot | None,
 ) -> Callable[[Any], tuple[Any] | None]:
     """For the rest of the batch: the chain's result for a like image. Or None, and nothing has been drawn."""
     mode, size, listed, holds = like.mode, like.size, compose.transforms, prepared.holds
-    slot, counters, is_whole = fetch.slot if sealed else None, fetch.counters, prepared.rest() is None
+    counters, is_whole = fetch.counters, prepared.rest() is None
 
     def repeat(image: Any) -> tuple[Any] | None:
         if type(image) is not Image.Image or type(storage := image._im) is not _STORAGE:

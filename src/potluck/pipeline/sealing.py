@@ -10,10 +10,10 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import ConcatDataset, Subset
 
-from potluck.context.fetch import Fetch
-from potluck.context.originals import PatchDetector, is_original
-from potluck.patches import collate
+from potluck.context.originals import PatchDetector, is_default_collate, is_original
+from potluck.pipeline.state import PipelineState
 from potluck.pipeline.step_keys import DETERMINISTIC, RANDOM, Token
+from potluck.pipeline.subsets import walk
 from potluck.transforms.engine.chain import examine, steps_of
 from potluck.transforms.engine.prepared import Prepared
 from potluck.transforms.rules.known import identify
@@ -32,17 +32,17 @@ _FROM_ARRAYS = PatchDetector(Image, ("fromarray", "frombuffer", "frombytes"))
 _JPEG = PatchDetector(JpegImageFile, ("_open", "load", "load_prepare", "load_read", "load_end"))
 
 
-def seal(dataset: Any, collate_fn: object, fetch: Fetch) -> bool:
+def seal(dataset: Any, collate_fn: object, state: PipelineState) -> bool:
     """Set the fetch up for a dataset that runs no user code, if this is one."""
-    if not (chains := _sealed_chains(dataset, fetch)) or not collate.is_default(collate_fn):
+    if not (chains := _sealed_chains(dataset, state)) or not is_default_collate(collate_fn):
         return False
-    fetch.sealed_chains, fetch.skips_headers = chains, fetch.store is not None and _opens_plainly()
+    state.sealed_chains = chains
     names = {type(step).__name__ for chain in chains.values() for step, _ in chain.known}
-    fetch.draws_only_from_torch = names <= _TORCH_STEPS
+    state.draws_only_from_torch = names <= _TORCH_STEPS
     return True
 
 
-def _sealed_chains(dataset: Any, fetch: Fetch) -> dict[int, Prepared]:
+def _sealed_chains(dataset: Any, state: PipelineState) -> dict[int, Prepared]:
     """The dataset's chains by `id`, if fetching from it runs no code but the libraries' own.
 
     Then nothing can change a step during a batch, so each is read once. And nothing can keep a sample, so
@@ -53,13 +53,13 @@ def _sealed_chains(dataset: Any, fetch: Fetch) -> dict[int, Prepared]:
     chains = {name: list(examine(compose.transforms)) for name, compose in composes.items()}
     unfused = [step for steps in chains.values() for step in steps if isinstance(step[1], str)]
     if unfused and not (
-        fetch.tokens.surroundings and all(type(fetch.tokens.of(s)) is Token for s in unfused)
+        state.tokens.surroundings and all(type(state.tokens.of(s)) is Token for s in unfused)
     ):
         return {}
     return {name: Prepared(steps) for name, steps in chains.items()}
 
 
-def _opens_plainly() -> bool:
+def opens_jpeg_plainly() -> bool:
     """Whether Pillow would open and convert a JPEG with its own code."""
     functions = (Image.open, Image.Image.convert, Image.Image.copy, *Image.OPEN.get("JPEG", [None]))
     earlier = itertools.takewhile("JPEG".__ne__, Image.ID)  # Those formats are offered the file first.
@@ -73,19 +73,13 @@ def _opens_plainly() -> bool:
 
 def _folders_of(dataset: Any) -> list[Any]:
     """Empty unless all of its parts are plain."""
-    folders, parts = [], [dataset]
-    for _ in range(_MOST_PARTS):
-        if not _is_plain(part := parts.pop()):
-            break
-        if type(part) is Subset:
-            parts.append(part.dataset)
-        elif type(part) is ConcatDataset:
-            parts += part.datasets[:_MOST_PARTS]
-        else:
+    folders = []
+    for count, part in enumerate(walk(dataset)):
+        if count == _MOST_PARTS or not _is_plain(part):
+            return []
+        if type(part) not in (Subset, ConcatDataset):
             folders.append(part)
-        if not parts:
-            return folders
-    return []
+    return folders
 
 
 def _is_plain(dataset: Any) -> bool:

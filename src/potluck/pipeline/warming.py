@@ -8,6 +8,7 @@ from torch.utils.data import ConcatDataset, Subset
 from potluck.context.counters import Counters
 from potluck.decode.jpeg import choice
 from potluck.pipeline.step_keys import Tokens
+from potluck.pipeline.subsets import walk
 from potluck.transforms import kernels
 from potluck.transforms.engine.chain import examine
 from potluck.transforms.engine.compiled_chain import CompiledChain
@@ -29,8 +30,7 @@ def warm_up(dataset: Any) -> None:
 
 def _attributes(dataset: Any) -> list[Any]:
     """Of its last part, if it has several."""
-    while type(dataset) in (Subset, ConcatDataset):
-        dataset = dataset.dataset if type(dataset) is Subset else dataset.datasets[-1]
+    dataset = next((part for part in walk(dataset) if type(part) not in (Subset, ConcatDataset)), None)
     try:
         return list(object.__getattribute__(dataset, "__dict__").values())
     except AttributeError:

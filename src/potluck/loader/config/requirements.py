@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import dataloader
 
 from potluck.context.torch_internals import changed_name, torch_worker
+from potluck.decode.formats import pillow_too_old
 from potluck.machine.linux import unsupported
-from potluck.patches import pillow
 
 
 def unmet(workers: int, context: Any) -> str | None:
@@ -37,7 +37,7 @@ def _foreign(context: Any) -> str | None:
 
 @functools.cache
 def _unknown_library() -> str | None:
-    if reason := pillow.too_old():
+    if reason := pillow_too_old():
         return reason
     if name := changed_name():
         return f"torch {torch.__version__} has changed {name}"

@@ -13,7 +13,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import IterableDataset
+
+from potluck.pipeline.subsets import is_concatenation, is_subset, walk
 
 Numbers = NDArray[np.int64]
 
@@ -49,7 +51,8 @@ class _Base:
 class SampleNumbering:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._bases = {id(base): _Base(base) for base in _bases(dataset)}
+        bases = [part for part in walk(dataset) if not (is_subset(part) or is_concatenation(part))]
+        self._bases = {id(base): _Base(base) for base in reversed(bases)}
         # Two objects for the same files are one base. Without paths, there is no telling.
         names = {
             n: (base.paths, base.size, 0 if base.paths else place)
@@ -79,9 +82,9 @@ class SampleNumbering:
     def _unwrap(self, dataset: Any, indices: Numbers) -> Numbers:
         if not len(indices):
             return indices
-        if _is_subset(dataset):
+        if is_subset(dataset):
             return self._unwrap(dataset.dataset, _picked(dataset.indices, indices).reshape(len(indices)))
-        if not _is_concatenation(dataset):
+        if not is_concatenation(dataset):
             return self._starts[id(dataset)] + self._bases[id(dataset)].numbers(indices)
         # Only the parts that occur, since there may be thousands and this runs for every batch.
         by_index, numbers, done = np.argsort(indices), np.empty(len(indices), np.int64), 0
@@ -97,27 +100,6 @@ class SampleNumbering:
 def _picked(items: Any, places: Numbers) -> Numbers:
     picked = items[places] if isinstance(items, np.ndarray | Tensor) else [items[p] for p in places.tolist()]
     return np.asarray(picked, np.int64)
-
-
-def _is_subset(dataset: Any) -> bool:
-    return isinstance(dataset, Subset) and {"dataset", "indices"} <= vars(dataset).keys()
-
-
-def _is_concatenation(dataset: Any) -> bool:
-    return isinstance(dataset, ConcatDataset) and {"datasets", "cumulative_sizes"} <= vars(dataset).keys()
-
-
-def _bases(dataset: Any) -> list[Any]:
-    """Without recursion, because adding datasets up in a loop nests them as deeply as there are many."""
-    bases, pending = [], [dataset]
-    while pending:
-        if _is_subset(part := pending.pop()):
-            pending.append(part.dataset)
-        elif _is_concatenation(part):
-            pending += reversed(part.datasets)
-        else:
-            bases.append(part)
-    return bases
 
 
 def length_of(items: Any) -> int | None:

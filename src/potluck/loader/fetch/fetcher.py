@@ -3,35 +3,34 @@
 import contextlib
 import functools
 import pickle
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import TensorDataset
-
 from potluck.client.store import PoolStore, Ticket
 from potluck.context.counters import Counters
+from potluck.context.decode_history import DecodeHistory
 from potluck.context.fetch import Fetch
-from potluck.context.profiler import ChainProfiler, Streak
 from potluck.loader.batches.stacking import Stacker
 from potluck.loader.epoch.failures import Skips, shown
 from potluck.loader.epoch.replacements import Replacements
 from potluck.loader.epoch.seeding import Seeds, seed_all, seed_torch
 from potluck.loader.fetch import gather
+from potluck.loader.fetch.environment import environment
 from potluck.loader.fetch.skipping import SampleSkipper, item_at
 from potluck.loader.fetch.timing import BatchTimer
 from potluck.loader.state.checkpoints import CheckpointTracker, WorkerCheckpoint
 from potluck.loader.state.generators import capture, restore
 from potluck.loader.state.loaded_states import NOTHING, LoadedState
 from potluck.loader.state.own_states import is_stateful
-from potluck.loader.workers.status import WHOLE
 from potluck.patches import registry
-from potluck.pipeline.sealing import seal
+from potluck.pipeline.sealing import opens_jpeg_plainly, seal
+from potluck.pipeline.state import PipelineState
 from potluck.pipeline.subsets import unwrapped, within
 from potluck.protocol.messages import Report
-from potluck.transforms.engine.prepared import Chains
+
+WHOLE = -1  # The place of a task that is in none of its samples, as while it collates.
 
 _SURVEY_S = 0.5
 _MOST_SIGHTINGS = 256
@@ -60,7 +59,7 @@ class Fetcher:
         self._ticket: Ticket | None = None
         self._store: PoolStore | None = None
         self.cancelled = False  # Set from another thread; takes effect between two samples.
-        self.streaks: dict[str, Streak] = {}
+        self.history = DecodeHistory()
         self.place: Any = [WHOLE]  # Of the sample in hand. A worker puts its slate's word here.
         self.trail = CheckpointTracker(dataset, recipe.is_stream)
         self.loaded: LoadedState | None = None  # The stream's, if it was resumed.
@@ -69,7 +68,7 @@ class Fetcher:
         self._may_be_spent = self._may_refuse = False
         self._refusal: str | None = None
         self.clock = BatchTimer(owns_process=stacker is not None)
-        self._gathers = recipe.batched and recipe.collates and type(gather.base_of(dataset)) is TensorDataset
+        self._gathers = recipe.batched and recipe.collates and gather.applies_to(dataset)
 
     @property
     def note(self) -> str | None:
@@ -80,17 +79,18 @@ class Fetcher:
         return self.rescue.skips if self.rescue else None
 
     def use_pool(self, ticket: Ticket | None) -> None:
-        if ticket != self._ticket:
+        if ticket != self._ticket or self._store is None:
             if self._store is not None:
                 self._store.close()
-            self._ticket, self._store = ticket, PoolStore(ticket) if ticket else None
+            self._ticket, self._store = ticket, environment.open_store(ticket)
 
     def sweep(self) -> None:
         if store := self._store:
             store.sweep()
 
     def start_epoch(self) -> None:
-        self._profiler, self._survey_at = ChainProfiler(self.streaks), 0.0
+        self._profiler, self._survey_at = environment.new_profiler(), 0.0
+        self.history.start_epoch()
         if self._recipe.is_stream:
             opening = (capture(),)
             self._open_stream()
@@ -160,16 +160,9 @@ class Fetcher:
             counters.fused += len(indices)
             return batch, len(indices)
         registry.install()
-        fetch = Fetch(self._store, counters, self._profiler)
-        # Another thread's draws could come between a generator's state and the steps that it stands for.
-        alone = threading.active_count() <= (2 if self._stacker else 1)
-        fetch.shares_draws = alone or bool(seeds and seeds.common)
-        if self._store:
-            self._store.refresh()
+        fetch = self._new_fetch(indices, seeds, counters)
         try:
             with fetch:
-                if self._recipe.batched and type(indices) is list:
-                    self._prepare(fetch, len(indices))
                 samples = (
                     self._from_stream(indices, fetch)
                     if self._recipe.is_stream
@@ -185,6 +178,29 @@ class Fetcher:
             if self.rescue:
                 self.rescue.close()
             self._report(fetch)
+
+    def _new_fetch(self, indices: Any, seeds: Seeds | None, counters: Counters) -> Fetch:
+        is_list = self._recipe.batched and type(indices) is list
+        state = PipelineState(len(indices) if is_list else 0)
+        sealed = is_list and seal(self._dataset, self._recipe.collate_fn, state)
+        # Another thread's draws could come between a generator's state and the steps that it stands for.
+        alone = environment.count_threads() <= (2 if self._stacker else 1)
+        fetch = Fetch(
+            self._store,
+            counters,
+            self._profiler,
+            self.history,
+            shares_draws=alone or bool(seeds and seeds.common),
+            skips_headers=sealed and self._store is not None and opens_jpeg_plainly(),
+            reseeds=sealed and seeds is not None and not hasattr(unwrapped(self._dataset)[1], "__getitems__"),
+        )
+        fetch.layers[PipelineState] = state
+        if self._store:
+            self._store.refresh()
+        if sealed and self._stacker and not self.premade:
+            self._stacker.expect(len(indices))
+            state.slot = self._stacker.next_row
+        return fetch
 
     def _gather(self, indices: Any) -> Any:
         if self.cancelled:
@@ -202,7 +218,7 @@ class Fetcher:
             counters.chains = self._profiler.notes(store.plan if store else None)
             if time.monotonic() >= self._survey_at:
                 self._survey_at = time.monotonic() + _SURVEY_S
-                fetch.send_survey(wait=False)
+                fetch.send_profile(wait=False)
         if store and (counters.decoded or counters.reused):
             store.report(
                 Report(
@@ -213,12 +229,6 @@ class Fetcher:
                     counters.sightings[:_MOST_SIGHTINGS],
                 )
             )
-
-    def _prepare(self, fetch: Fetch, size: int) -> None:
-        fetch.chains = Chains(size)
-        if seal(self._dataset, self._recipe.collate_fn, fetch) and self._stacker and not self.premade:
-            self._stacker.expect(size)
-            fetch.slot = self._stacker.next_row
 
     def _from_map(self, indices: Any, seeds: Seeds | None, fetch: Fetch) -> Any:
         if WHOLE in self.premade:
@@ -233,8 +243,7 @@ class Fetcher:
     def _each(
         self, subsets: list[Any], dataset: Any, indices: Any, seeds: Seeds | None, fetch: Fetch
     ) -> list[Any]:
-        fetch.reseeds = seeds is not None
-        seed = seed_torch if fetch.draws_only_from_torch else seed_all
+        seed = seed_torch if fetch.layers[PipelineState].draws_only_from_torch else seed_all
 
         def load_instead(place: int, index: Any, attempt: int) -> Any:
             self._begin_another(fetch)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from potluck.context.originals import PatchDetector
+from potluck.context.originals import PatchDetector, is_default_collate
 from potluck.context.settings import has_torch_mode
-from potluck.patches import collate
+from potluck.pipeline.subsets import unwrapped
 
 # An empty, contiguous tensor of this shape and type in a batch buffer. Only workers have one.
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
@@ -25,29 +25,28 @@ _TENSORS = PatchDetector(TensorDataset, ("__getitem__",))
 _STACK = PatchDetector(torch, ("stack",))
 
 
-def base_of(dataset: Any) -> Any:
-    while type(dataset) is Subset:
-        dataset = vars(dataset).get("dataset")
-    return dataset
+def applies_to(dataset: Any) -> bool:
+    return type(unwrapped(dataset, _is_plain_subset)[1]) is TensorDataset
 
 
 def batch_of(dataset: Any, indices: Any, collate_fn: object, allocate: Allocate | None) -> list[Any] | None:
-    base = base_of(dataset)
-    if not (type(base) is TensorDataset and collate.is_default(collate_fn) and _stacks_plainly()):
+    """Return the collated batch, or None if the samples must be fetched one by one."""
+    subsets, base = unwrapped(dataset, _is_plain_subset)
+    if type(base) is not TensorDataset or hasattr(base, "__getitems__") or (subsets and not _SUBSET.intact()):
         return None
-    places = _places_in_base(dataset, indices)
-    return None if places is None else _from_tensors(base, places, allocate)
+    if not (is_default_collate(collate_fn) and _stacks_plainly()):
+        return None
+    for items in subsets:
+        indices = _looked_up(items, indices) if _are_integers(indices) else None
+    return _from_tensors(base, indices, allocate) if _are_integers(indices) else None
 
 
-def _places_in_base(dataset: Any, indices: Any) -> list[Any] | None:
-    """None unless they are plain integers, and each `Subset` on the way only looks them up."""
-    while type(indices) is list and indices and _INTEGERS.issuperset(map(type, indices)):
-        if type(dataset) is not Subset:
-            return None if hasattr(dataset, "__getitems__") else indices
-        if not _SUBSET.intact() or "__getitems__" in vars(dataset):
-            break
-        indices, dataset = _looked_up(dataset.indices, indices), dataset.dataset
-    return None
+def _is_plain_subset(dataset: Any) -> bool:
+    return type(dataset) is Subset and "__getitems__" not in vars(dataset)
+
+
+def _are_integers(indices: Any) -> bool:
+    return type(indices) is list and bool(indices) and _INTEGERS.issuperset(map(type, indices))
 
 
 def _looked_up(items: Any, places: list[int]) -> Any:

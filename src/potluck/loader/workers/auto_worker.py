@@ -5,6 +5,7 @@ import socket
 import time
 
 from potluck.context.counters import Counters
+from potluck.loader.fetch.fetcher import WHOLE
 from potluck.loader.workers import task_queue
 from potluck.loader.workers.memory_probe import BatchStopwatch, MemoryProbe
 from potluck.loader.workers.messages import (
@@ -21,7 +22,7 @@ from potluck.loader.workers.messages import (
     WorkerId,
     WorkerLoad,
 )
-from potluck.loader.workers.status import IDLE, TAKING, WHOLE
+from potluck.loader.workers.status import IDLE, TAKING
 from potluck.loader.workers.worker import Order, Worker, work
 from potluck.machine.forks import Descriptor
 from potluck.protocol.wire import Wire, wait

@@ -7,11 +7,11 @@ import os
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
+from potluck.loader.fetch.fetcher import WHOLE
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import Mapping, anonymous_file
 
 # Places other than those of a batch's samples, which count from 0.
-WHOLE = -1  # In a task, but in none of its samples: collating, say.
 IDLE = -2
 TAKING = -3  # It may have taken a task from the board, and not noted which.
 STARTING = -4

@@ -29,7 +29,7 @@ from potluck.loader.batches.buffers import WorkerBuffers
 from potluck.loader.batches.packing import PackedBatch, pack
 from potluck.loader.batches.stacking import Stacker
 from potluck.loader.epoch.failures import NotedError
-from potluck.loader.fetch.fetcher import Cancelled, Fetcher
+from potluck.loader.fetch.fetcher import WHOLE, Cancelled, Fetcher
 from potluck.loader.state.checkpoints import CheckpointTracker, WorkerCheckpoint
 from potluck.loader.workers import throttle
 from potluck.loader.workers.messages import (
@@ -43,7 +43,7 @@ from potluck.loader.workers.messages import (
     WorkerConfig,
     WorkerId,
 )
-from potluck.loader.workers.status import IDLE, WHOLE
+from potluck.loader.workers.status import IDLE
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import die_with_parent, keep_freed_memory, process_descriptor, return_freed_memory
 from potluck.machine.memory import anonymous_memory

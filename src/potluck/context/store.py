@@ -1,0 +1,36 @@
+"""The interface through which a fetch uses the pool."""
+
+from typing import Protocol
+
+from potluck.protocol.survey import Chain, Plan
+
+
+class Held(Protocol):
+    """A value whose `data` stays right until `release`."""
+
+    @property
+    def data(self) -> memoryview: ...
+
+    def release(self) -> None: ...
+
+
+class Store(Protocol):
+    @property
+    def plan(self) -> Plan: ...
+
+    def survey(self, chains: list[Chain], wait: bool) -> None: ...
+
+    def find(self, key: bytes) -> Held | None: ...
+
+    def find_or_claim(self, key: bytes, size: int, cost_s: float) -> Held | None:
+        """The value; or None, and the caller computes it and then calls `unclaim`, also after a failure.
+
+        If another worker is computing it, this waits for a bounded time that grows with `cost_s`.
+        """
+
+    def would_take(self, key: bytes, size: int) -> bool: ...
+
+    def publish(self, key: bytes, *parts: bytes | memoryview) -> None:
+        """Store the parts back to back, if there is room."""
+
+    def unclaim(self, key: bytes) -> None: ...

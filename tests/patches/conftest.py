@@ -1,1 +1,0 @@
-from tests.support.pool_fixtures import *  # noqa: F403
