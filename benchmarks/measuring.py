@@ -4,6 +4,7 @@ python -m benchmarks.measuring PHOTOS
 """
 
 import contextlib
+import operator
 import os
 import statistics
 import time
@@ -19,8 +20,9 @@ import potluck
 from benchmarks.common import describe_machine, distinct_files, parser
 from potluck.cli.demo.job import imagenet_recipe
 from potluck.cli.demo.race import private_server
-from potluck.loader.account import Account
 from potluck.loader.fetch.timing import BatchTimer
+from potluck.loader.session import ServerSession
+from potluck.loader.stats import LoaderMetrics
 from potluck.machine.timeouts import timeouts
 
 # A dataset, and the workers.
@@ -38,8 +40,8 @@ def cut_out() -> Iterator[None]:
     with (
         mock.patch.object(BatchTimer, "start", bool),
         mock.patch.object(BatchTimer, "each", lambda _, indices, fetch: indices),
-        mock.patch.object(Account, "count", slice),
-        mock.patch.object(Account, "_tick", lambda _, now, describes: now),
+        mock.patch.object(LoaderMetrics, "count_batch", operator.is_),
+        mock.patch.object(ServerSession, "report", lambda _, with_profile: with_profile),
     ):
         yield
 

@@ -95,7 +95,7 @@ def train(job: Job, root: Path) -> tuple[float, Profile]:
         began = time.perf_counter()
         for _ in loader:
             time.sleep(job.step_s)
-    return len(dataset) / (time.perf_counter() - began), loader._account.profile()
+    return len(dataset) / (time.perf_counter() - began), loader._runtime.metrics.profile()
 
 
 def write_files(photos: Path, root: Path, cases: list[str]) -> None:

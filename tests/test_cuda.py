@@ -102,7 +102,7 @@ def test_the_step_waits_for_a_copy_that_is_held_up(workers):
     loader, ranges = potluck.DataLoader(Made(large, 30), num_workers=workers, device="cuda"), []
     for batch in loader:
         ranges.append(torch.stack(batch.aminmax()))
-        with torch.cuda.stream(loader._account.transfer(loader)._stream):
+        with torch.cuda.stream(loader._runtime._transfer._stream):
             torch.cuda._sleep(10 * MILLISECOND)
     assert torch.stack(ranges).tolist() == [[index, index] for index in range(30)]
 

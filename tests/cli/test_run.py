@@ -91,7 +91,7 @@ def test_options_and_closing_lines_as_a_rank(write):
         loaders = [DataLoader(range(8), num_workers=3), DataLoader(range(4)), Ours(range(1), num_workers=1)]
         loaders += [DataLoader(Stream(), num_workers=2)]
         print([(is_tuned(one), one.share, len(list(one))) for one in loaders])
-        first = weakref.ref(loaders.pop(0)._account)
+        first = weakref.ref(loaders.pop(0)._runtime)
         gc.collect()
         raise KeyError(first())
     """)

@@ -247,7 +247,9 @@ def test_the_order_is_shared_again_within_the_epoch_in_which_the_server_was_kill
             server.kill()
             wait_until(lambda: is_gone(server.pid), "the server has gone")
         if count == 60:
-            wait_until(lambda: all(loader._account.job.is_heard() for loader in loaders), "another answers")
+            wait_until(
+                lambda: all(loader._runtime.session.job.is_heard() for loader in loaders), "another answers"
+            )
             before.append(total(loaders, "reused"))
 
     for seed, samples in enumerate(side_by_side(loaders, hinder)):
@@ -264,7 +266,9 @@ def test_a_server_paused_mid_epoch_costs_no_sample_and_sharing_resumes_with_it(r
                 monkeypatch.setattr(module, "_ANSWER_S", 0.05 if count == 40 else 30)
             pause(server.pid) if count == 40 else server.resume()
         if count == 80:
-            wait_until(lambda: all(loader._account._job.is_heard() for loader in loaders), "it answers")
+            wait_until(
+                lambda: all(loader._runtime.session.job.is_heard() for loader in loaders), "it answers"
+            )
             before.append(total(loaders, "reused"))
 
     try:

@@ -10,6 +10,7 @@ from torchvision import datasets, transforms
 import potluck
 from potluck.client import job, store
 from potluck.loader.epoch.seeding import Seeder, seed_all
+from potluck.machine.timeouts import timeouts
 from tests.support.pools import start_server
 
 FILES = 240
@@ -21,7 +22,7 @@ def small_server(home, monkeypatch, memory=SMALL_POOL):
     monkeypatch.setenv("POTLUCK_MEMORY", f"{memory}B")
     monkeypatch.setattr(job, "_ANSWER_S", 30)
     monkeypatch.setattr(job, "_REPORT_S", 0)
-    monkeypatch.setattr("potluck.loader.account._TICK_S", 0)
+    monkeypatch.setattr(timeouts, "metrics_update_s", 0)
     monkeypatch.setattr(store, "_ANSWER_S", 30)
     monkeypatch.setattr(store, "_REFUSAL_S", 0)
     return start_server(home, memory)

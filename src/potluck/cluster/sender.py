@@ -1,6 +1,5 @@
 """The loader's side of a cluster: sending an iterator's tasks to the relay, and sizing what it borrows."""
 
-import copy
 import math
 import pickle
 from typing import Any
@@ -12,9 +11,10 @@ from potluck.cluster import messages as m
 from potluck.cluster.connection import ClusterConnection
 from potluck.cluster.receiving import CheckingReceiver
 from potluck.cluster.shared_memory import SharedMemory
-from potluck.loader.account import Account
 from potluck.loader.auto import AutoIterator
+from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.epoch.seeding import name_of
+from potluck.loader.runtime import LoaderRuntime
 from potluck.loader.workers.messages import QueuedTask, Task, WorkerConfig, WorkerLoad
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import anonymous_file
@@ -24,16 +24,11 @@ from potluck.pipeline.subsets import unwrapped
 _DECAY = 0.99  # Of the longest time for a batch, with each batch.
 
 
-def cluster_iterator(loader: Any, account: Account, address: str) -> AutoIterator:
+def cluster_iterator(config: LoaderConfig, runtime: LoaderRuntime, address: str) -> AutoIterator:
     """Return an `"auto"` iterator whose tasks go by way of the cluster at this address."""
-    account.sender = sender = ClusterSender(loader, account, address)
-    resumption, seed = account.resumption, copy.copy(account.seed)
-    try:
-        return AutoIterator(loader, account, sender)
-    except BaseException:
-        if resumption is not None:  # The nodes are checked after the epoch has taken the loaded state.
-            account.resumption, account.seed, account.progress = resumption, seed, None
-        raise
+    runtime.use_sender(sender := ClusterSender(config, runtime, address))
+    with runtime.history.kept_on_error():  # The nodes are checked after the epoch has taken the loaded state.
+        return AutoIterator(config, runtime, sender)
 
 
 class ClusterSender:
@@ -41,22 +36,22 @@ class ClusterSender:
 
     new_receiver = CheckingReceiver
 
-    def __init__(self, loader: Any, account: Account, address: str) -> None:
-        last = account.sender._connection if isinstance(account.sender, ClusterSender) else None
+    def __init__(self, config: LoaderConfig, runtime: LoaderRuntime, address: str) -> None:
+        last = runtime.sender._connection if isinstance(runtime.sender, ClusterSender) else None
         self._connection: ClusterConnection = (
             last
             if last and last.address == address
             else ClusterConnection(address, last.samples if last else 0)
         )
-        self._numbering, self._memory = account.numbering(loader.dataset), account.memory
-        self._batched, self._timeout_s = loader._auto_collation, loader.timeout or math.inf
+        self._numbering, self._memory = runtime.numbering(config.dataset), runtime.session.memory
+        self._batched, self._timeout_s = config.batched, config.timeout or math.inf
         self._is_whole = not self._batched or bool(
-            getattr(unwrapped(loader.dataset)[1], "__getitems__", None)
+            getattr(unwrapped(config.dataset)[1], "__getitems__", None)
         )
         self._relays_lost = self._connection.relays_lost
         self._batch_s = 0.0  # A local worker's longest recent time for a batch.
         self._bundle: Descriptor | None = None
-        self._arrays: list[Any] | None = [] if loader.persistent_workers else None  # The dataset's.
+        self._arrays: list[Any] | None = [] if config.persistent_workers else None  # The dataset's.
         self._shared: SharedMemory | None = None
 
     @property

@@ -171,7 +171,7 @@ def _change_class(loader: Any) -> bool:
         leave_alone(type(loader), f"its base class can't be replaced ({' '.join(str(error).split())})")
         return False
     for elder in elders:
-        if elder is not loader and "_account" not in vars(elder):
+        if elder is not loader and "_runtime" not in vars(elder):
             _furnish(elder)
             elder._disabled, elder.share = True, "none"
     return True

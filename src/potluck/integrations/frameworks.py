@@ -99,7 +99,7 @@ def _carry_over(original: Any, rebuilt: Any) -> None:
     for name in adoption.OPTIONS:
         setattr(adoption.view_of(new), name, getattr(adoption.view_of(old), name))
     if new.dataset is old.dataset:
-        vars(new)["_account"] = old._account  # One job, whose totals the user's own loader shows.
+        vars(new)["_runtime"] = old._runtime  # One job, whose totals the user's own loader shows.
 
 
 def _innermost(loader: Any) -> Any:

@@ -306,7 +306,7 @@ def _prepare(loop: Any, has_iterator: bool = False) -> None:
         raise _InexactError(reason)
     for plan in plans:
         _resume(loop, loaders[plan.number], plan)
-    if has_iterator and any(_is_active(it) and it._account.resumption for it in loaders):
+    if has_iterator and any(_is_active(it) and it._runtime.history.pending for it in loaders):
         iter(loop._data_fetcher)
 
 

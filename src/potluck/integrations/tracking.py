@@ -11,7 +11,7 @@ import msgspec
 
 from potluck.integrations import totals
 from potluck.loader import DataLoader
-from potluck.loader.account import Account
+from potluck.loader.stats import LoaderMetrics
 from potluck.protocol.profile import Profile
 from potluck.tuning.trials import isolation
 
@@ -29,23 +29,23 @@ class _Totals:
         totals.add_source(self._entries)
 
     def follow(self, loader: Any) -> None:
-        account = loader._account
+        runtime = loader._runtime
         self._disabled &= loader._disabled
-        if account not in self._open:
-            self._count(account, -1)  # A forked rank inherits its parent's totals.
+        if runtime not in self._open:
+            self._count(runtime.metrics, -1)  # A forked rank inherits its parent's totals.
             self._followed += 1
-            self._open[account] = last = weakref.finalize(account, self._close, vars(account), self._followed)
+            self._open[runtime] = last = weakref.finalize(
+                runtime, self._close, runtime.metrics, self._followed
+            )
             last.atexit = False
 
-    def _count(self, account: Account, sign: int) -> None:
+    def _count(self, metrics: LoaderMetrics, sign: int) -> None:
         for name in self._sums:
-            self._sums[name] += sign * getattr(account if hasattr(account, name) else account.counters, name)
+            self._sums[name] += sign * getattr(metrics if hasattr(metrics, name) else metrics.counters, name)
 
-    def _close(self, attributes: dict[str, Any], number: int) -> None:
-        account = Account.__new__(Account)  # The one that had them may be gone.
-        vars(account).update(attributes)
-        self._count(account, 1)
-        if profile := account.profile():
+    def _close(self, metrics: LoaderMetrics, number: int) -> None:
+        self._count(metrics, 1)
+        if profile := metrics.profile():
             self._profiles[number] = profile
         if len(profiles := self._profiles) > _MOST_PROFILES:
             del profiles[min(profiles, key=lambda other: profiles[other].stretch.seconds)]

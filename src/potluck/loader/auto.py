@@ -11,12 +11,14 @@ import weakref
 from typing import Any
 
 from potluck.client.store import Ticket
-from potluck.loader.account import Account
+from potluck.loader.autoscale.autoscaler import Autoscaler
 from potluck.loader.batches.packing import dumps
 from potluck.loader.batches.structure import pinned_size_of
+from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.epoch.lookahead import Lookahead
 from potluck.loader.parallel import ParallelIterator
 from potluck.loader.remote import TaskSender
+from potluck.loader.runtime import LoaderRuntime
 from potluck.loader.workers.auto_group import AutoWorkerGroup
 from potluck.loader.workers.messages import (
     QueuedTask,
@@ -42,24 +44,26 @@ _SHORT_EPOCH_S, _SHORT_EPOCH_STARTS = 1.0, 20
 
 class AutoIterator(ParallelIterator):
     _group: AutoWorkerGroup
-    _tuned = True
+    _autoscaler: Autoscaler
 
-    def __init__(self, loader: Any, account: Account, sender: TaskSender | None = None) -> None:
+    def __init__(
+        self, config: LoaderConfig, runtime: LoaderRuntime, sender: TaskSender | None = None
+    ) -> None:
         self._sender = sender
-        self._autoscaler = account.autoscaler(loader)
+        self._autoscaler = runtime.autoscaler(config)
         self._controller = self._autoscaler.controller
-        self._controller.restarts = not loader.persistent_workers
+        self._controller.restarts = not config.persistent_workers
         self._epochs = 0
         self._tick_at = self._alarm = 0.0
-        super().__init__(loader, account)
+        super().__init__(config, runtime)
 
-    def _new_group(self, context: Any, loader: Any) -> AutoWorkerGroup:
+    def _new_group(self, context: Any, config: LoaderConfig) -> AutoWorkerGroup:
         # A worker that is slow to end keeps its number for a while.
         return AutoWorkerGroup(context, StatusTable.blank(4 * self._autoscaler.most_workers))
 
-    def _brief(self, loader: Any, ticket: Ticket | None) -> WorkerConfig:
+    def _brief(self, config: LoaderConfig, ticket: Ticket | None) -> WorkerConfig:
         return dataclasses.replace(
-            super()._brief(loader, ticket),
+            super()._brief(config, ticket),
             worker_count=self._autoscaler.most_workers,
             prefetch_factor=_BATCHES_A_BUFFER_WAITS,
             new_receiver=self._sender.new_receiver if self._sender else None,
@@ -86,17 +90,17 @@ class AutoIterator(ParallelIterator):
         super()._shutdown_workers()
         self._forget()
 
-    def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
+    def _start_epoch(self, config: LoaderConfig, resuming: bool = False) -> None:
         if self._sender:
             self._sender.start_epoch(self._group.queue.writer, resuming)
-        self._start_sampler(loader)
+        self._start_sampler(config)
         if resuming:
             self._epochs += 1
             self._group.queue.clear()
             self._recovery.pending.clear()
-            self._group.epoch = self._epochs, self._begin_epoch(loader)
+            self._group.epoch = self._epochs, self._begin_epoch(config)
         self._lookahead = Lookahead(self._sampler_iter, self._index_sampler, self._epoch.number)
-        self._start_tasks(loader, self._lookahead, self._lookahead.note_delivery)
+        self._start_tasks(config, self._lookahead, self._lookahead.note_delivery)
         self._numbers = {}
         self._schedule = Schedule([_BOARD], 1, self._in_order)
         self._posted = 0
@@ -197,7 +201,9 @@ class AutoIterator(ParallelIterator):
         autoscaler.exited.extend(group.collect_exited())
         stuck = self._persistent and not group.can_grow
         most = max(1, len(group.active)) if stuck else autoscaler.most_workers
-        limits = autoscaler.update(now, self._account.job, most, group.has_exactly(controller.workers))
+        limits = autoscaler.update(
+            now, self._runtime.session.job, most, group.has_exactly(controller.workers)
+        )
         held = controller.footprints.held
         self._alarm = held + max(_ALARM_SHARE * (limits.memory - held), _LEAST_ALARM)
         if group.can_grow:

@@ -9,18 +9,18 @@ from torch.utils.data import Dataset, Sampler
 from potluck.client.home import Home
 from potluck.context.torch_internals import untraced
 from potluck.loader import resume
-from potluck.loader.account import Account
 from potluck.loader.auto import AutoIterator
 from potluck.loader.batches.transfer import DeviceIterator
 from potluck.loader.config import options, requirements
+from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.local import LocalIterator
 from potluck.loader.parallel import ParallelIterator
 from potluck.loader.profile.explain import Explanation
+from potluck.loader.runtime import LoaderRuntime
 from potluck.loader.state.saved import from_dict
 from potluck.loader.stats import Stats
 from potluck.machine.environment import pool_memory
 from potluck.machine.notices import say_once
-from potluck.protocol.survey import DECODE
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -100,7 +100,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.on_error = options.checked_on_error(on_error)
         self.device = options.checked_device(device)
         self.cluster = options.checked_cluster(cluster, self)
-        self._account = Account(Home.from_environment(), None if self._disabled else pool_memory())
+        self._runtime = LoaderRuntime(Home.from_environment(), None if self._disabled else pool_memory())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "num_workers":
@@ -111,31 +111,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def explain(self) -> Explanation:
         """Each step that has run, with its cost, and whether it is shared, fused or left alone, and why."""
-        return self._account.explain(self.share)
+        return self._runtime.metrics.explain(self.share)
 
     def stats(self) -> Stats:
         """Totals since the loader was made."""
-        account, counters = self._account, self._account.counters
-        workers, prefetch_factor = account.setting(self)
-        return Stats(
-            samples=account.samples,
-            skipped=account.losses.skipped,
-            decoded=counters.decoded,
-            reused=counters.reused,
-            fused=counters.fused,
-            steps_reused=sum(count for node, count in counters.hits.items() if not node.startswith(DECODE)),
-            reordered=counters.reordered,
-            computed=counters.computed,
-            rechecked=counters.rechecked,
-            workers=workers,
-            workers_replaced=account.replaced,
-            prefetch_factor=prefetch_factor,
-            waited_s=account.waited_s,
-            left_alone=dict(counters.left_alone),
-            elapsed_s=account.recorder.seconds(account.delivered_at),
-            remote_samples=account.sender.samples if account.sender else 0,
-            remote_workers=account.sender.workers if account.sender else 0,
-        )
+        return self._runtime.stats(int(self.num_workers), self.prefetch_factor, options.is_tuned(self))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the running epoch stands, as of the last batch handed out. It changes nothing."""
@@ -163,7 +143,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self.on_error == "skip":
             self._lacks('on_error="skip"')
         batches = super()._get_iterator()  # It forks before the transfer starts CUDA.
-        transfer = self._account.transfer(self)
+        transfer = self._runtime.transfer(LoaderConfig.of(self))
         return DeviceIterator(batches, transfer) if transfer else batches
 
     @untraced
@@ -173,14 +153,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if reason := self._unmet():
             say_once(reason, f"using torch's own loader, because {reason}.")
             return self._torchs_iterator()
-        if address := options.cluster_of(self):
+        config = LoaderConfig.of(self)
+        if address := options.cluster_of(self, self.cluster):
             from potluck.cluster.sender import cluster_iterator  # Only a job with a cluster imports it.
 
-            return cluster_iterator(self, self._account, address)
+            return cluster_iterator(config, self._runtime, address)
         if self.num_workers == 0:
-            return LocalIterator(self, self._account)
-        if options.is_tuned(self):
-            return AutoIterator(self, self._account)
+            return LocalIterator(config, self._runtime)
+        if config.is_tuned:
+            return AutoIterator(config, self._runtime)
         if isinstance(self.num_workers, options.Auto):
             say_once(
                 "stream",
@@ -188,4 +169,4 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 "their number. If it divides its data among workers, give a number.",
             )
         self.check_worker_number_rationality()
-        return ParallelIterator(self, self._account)
+        return ParallelIterator(config, self._runtime)

@@ -7,12 +7,13 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterableDataset, IterDataPipe
+from torch.utils.data import IterDataPipe
 from torch.utils.data.graph_settings import apply_random_seed
 
 from potluck.client.store import Ticket
 from potluck.context.torch_internals import untraced
-from potluck.loader.account import Account
+from potluck.loader.autoscale.autoscaler import Autoscaler
+from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.config.options import checked_on_error
 from potluck.loader.config.requirements import draw_seed
 from potluck.loader.epoch.lookahead import is_torchs
@@ -20,6 +21,7 @@ from potluck.loader.epoch.progress import Progress, Tasks
 from potluck.loader.epoch.sampler_reader import SamplerReader, generators_of
 from potluck.loader.epoch.shared_order import sampler_of
 from potluck.loader.fetch.fetcher import FetchOptions
+from potluck.loader.runtime import LoaderRuntime
 from potluck.loader.state.checkpoints import WorkerCheckpoints
 from potluck.loader.state.generators import capture, restore
 from potluck.loader.workers.pinning import pins_memory
@@ -28,40 +30,40 @@ from potluck.loader.workers.pinning import pins_memory
 class BaseIterator:
     """Holds no reference to its loader, which may hold one to it, so both go as soon as they're dropped."""
 
-    _tuned = False
+    _autoscaler: Autoscaler | None = None
 
-    def __init__(self, loader: Any, account: Account) -> None:
-        self._account = account
-        self._dataset, self._num_workers = loader.dataset, int(loader.num_workers)
-        self._index_sampler = loader._index_sampler
+    def __init__(self, config: LoaderConfig, runtime: LoaderRuntime) -> None:
+        self._runtime, self._metrics, self._history = runtime, runtime.metrics, runtime.history
+        self._dataset, self._num_workers = config.dataset, config.num_workers
+        self._index_sampler = config.index_sampler
         distributed = dist.is_available() and dist.is_initialized()
         is_pipe = isinstance(self._dataset, IterDataPipe)
         self._pipe_group: Any = dist.new_group(backend="gloo") if distributed and is_pipe else None
         self._pipe_seed: int | None = None
-        state = self._resumption = account.resumption
+        state = self._resumption = runtime.history.pending
         self._place = state.place if state else None
         self._marks = WorkerCheckpoints(state.marks if state else {})
         # Catching up disturbs the generators. Afterwards they are as they were when the state was saved.
         self._generators = (
-            (state.generators or capture(generators_of(loader))) if state and state.place else None
+            (state.generators or capture(generators_of(config))) if state and state.place else None
         )
-        self._seed_pipe(loader)
-        self._pin_memory = pins_memory(loader)
+        self._seed_pipe(config)
+        self._pin_memory = pins_memory(config)
         # An epoch that is resumed, or a later one of persistent workers, has made its first draws before.
-        base_seed = state.base_seed if state and (state.place or loader.persistent_workers) else None
+        base_seed = state.base_seed if state and (state.place or config.persistent_workers) else None
         self._goes_on = base_seed is not None or self._place is not None
-        if not loader.num_workers:
-            self._start_sampler(loader)
+        if not config.num_workers:
+            self._start_sampler(config)
         elif not self._goes_on:
             iter(self._index_sampler)  # torch drops its first iterator, which may have drawn.
-        self._base_seed = draw_seed(loader.generator) if base_seed is None else base_seed
+        self._base_seed = draw_seed(config.generator) if base_seed is None else base_seed
         self._recipe = FetchOptions(
-            is_stream=isinstance(self._dataset, IterableDataset),
-            batched=loader._auto_collation,
-            collate_fn=loader.collate_fn,
-            drop_last=loader.drop_last,
+            is_stream=config.is_stream,
+            batched=config.batched,
+            collate_fn=config.collate_fn,
+            drop_last=config.drop_last,
             ranks=(dist.get_world_size(), dist.get_rank()) if distributed else (1, 0),
-            skips=checked_on_error(loader.on_error) == "skip",
+            skips=checked_on_error(config.on_error) == "skip",
         )
 
     def __iter__(self) -> Iterator[Any]:
@@ -76,16 +78,17 @@ class BaseIterator:
     @untraced
     def __next__(self) -> Any:
         began = time.monotonic()
-        if self._account.progress is not self._progress and not self._finished:
-            self._account.follow(self, self._progress)
+        if self._history.progress is not self._progress and not self._finished:
+            self._history.follow(self, self._progress)
         try:
             batch, samples = (
                 self._profiled() if torch._C._autograd._profiler_enabled() else self._next_batch()
             )
-        finally:
-            self._account.waited_s += (now := time.monotonic()) - began
-        self._account.count(samples, now)
-        self._account.losses.loaded += samples
+        except BaseException:
+            self._metrics.count_wait(began)
+            raise
+        if self._metrics.count_batch(samples, began):
+            self._runtime.session.report()
         self._num_yielded += 1
         if self._recipe.is_stream and self._stated_length is not None:
             self._warn_if_too_long(self._stated_length)
@@ -100,49 +103,48 @@ class BaseIterator:
         with torch.autograd.profiler.record_function("enumerate(DataLoader)#potluck.__next__"):
             return self._next_batch()
 
-    def _start_sampler(self, loader: Any) -> None:
-        self._sampler_iter = SamplerReader(loader, self._resumption)
-        self._stated_length: int | None = loader._IterableDataset_len_called
+    def _start_sampler(self, config: LoaderConfig) -> None:
+        self._sampler_iter = SamplerReader(config, self._resumption, self._history.samplers)
+        self._stated_length = config.stated_length
         self._num_yielded = 0
         self._finished = False
 
-    def _begin_epoch(self, loader: Any) -> Ticket | None:
-        self._epoch, ticket = self._account.begin_epoch(
-            loader, self._base_seed, self._recipe.ranks[1], self._tuned
+    def _begin_epoch(self, config: LoaderConfig) -> Ticket | None:
+        self._epoch, ticket = self._runtime.begin_epoch(
+            config, self._base_seed, self._recipe.ranks[1], self._autoscaler
         )
         return ticket
 
     def _start_tasks(
-        self, loader: Any, indices: Iterator[Any], on_skip: Callable[[], None] = lambda: None
+        self, config: LoaderConfig, indices: Iterator[Any], on_skip: Callable[[], None] = lambda: None
     ) -> None:
-        account, place = self._account, self._place
-        account.start(self._epoch, indices, place)
+        place = self._place
+        self._epoch.start(indices, self._runtime.session.job, self._metrics.counters, place)
         self._progress = Progress(self._sampler_iter.notes, self._base_seed, self._pipe_seed, self._marks)
         self._progress.epoch = self._epoch.number
         self._progress.keeps_waiting = not is_torchs(sampler_of(self._index_sampler))
         self._tasks = Tasks(self._epoch, self._progress, self._recipe.is_stream)
-        account.losses.begin_epoch()
         if place:
             self._tasks.catch_up(place, on_skip)
             self._num_yielded = self._progress.delivered
-            account.losses.loaded = self._num_yielded * (loader.batch_size or 1)
         self._sampler_iter.has_caught_up = True
         if self._generators:
-            restore(self._generators, generators_of(loader))
-        account.follow(self, self._progress)
-        account.resumption = None
-        account.recorder.start(self._progress)
+            restore(self._generators, generators_of(config))
+        self._history.follow(self, self._progress)
+        self._history.finish_resuming()
+        self._metrics.follow(self._progress, self._num_yielded * (config.batch_size or 1))
         self._resumption = self._place = self._generators = None
 
     def _finish_epoch(self) -> None:
         if not self._finished:
             self._finished = self._progress.finished = True
-            self._account.finish_epoch()
+            self._metrics.finish_epoch()
+            self._runtime.session.finish_epoch()
 
-    def _seed_pipe(self, loader: Any) -> None:
+    def _seed_pipe(self, config: LoaderConfig) -> None:
         """A data pipe shuffles alike in every worker of every rank."""
         if isinstance(self._dataset, IterDataPipe):
-            seed = torch.tensor(draw_seed(loader.generator))
+            seed = torch.tensor(draw_seed(config.generator))
             if self._pipe_group is not None:
                 dist.broadcast(seed, src=0, group=self._pipe_group)
             saved = self._place.pipe_seed if self._place else None

@@ -7,13 +7,15 @@ import weakref
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from potluck.client.store import Ticket
 from potluck.context.torch_internals import untraced
-from potluck.loader.account import Account
 from potluck.loader.batches.packing import dumps
 from potluck.loader.batches.transfer import Transfer
+from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.iterator import BaseIterator
+from potluck.loader.runtime import LoaderRuntime
 from potluck.loader.workers.group import Process, WorkerGroup
 from potluck.loader.workers.launching import ctrl_c_deferred
 from potluck.loader.workers.messages import NewEpoch, Task, TaskResult, WorkerConfig
@@ -29,18 +31,18 @@ from potluck.pipeline.warming import warm_up
 class ParallelIterator(BaseIterator):
     """An iterator with worker processes. Its first four private names are torch's: other code uses them."""
 
-    def __init__(self, loader: Any, account: Account) -> None:
-        super().__init__(loader, account)
-        if loader.prefetch_factor <= 0:
+    def __init__(self, config: LoaderConfig, runtime: LoaderRuntime) -> None:
+        super().__init__(config, runtime)
+        if config.prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter")
-        self._depth: int = loader.prefetch_factor * loader.num_workers
-        self._in_order: bool = loader.in_order
-        self._timeout: float = loader.timeout
-        self._persistent: bool = loader.persistent_workers
+        self._depth = config.prefetch_factor * config.num_workers
+        self._in_order = config.in_order
+        self._timeout = config.timeout
+        self._persistent = config.persistent_workers
         self._task_numbers = itertools.count()  # Through all epochs, so that leftovers are recognised.
-        self._start_workers(loader)
+        self._start_workers(config)
         try:
-            self._start_epoch(loader)
+            self._start_epoch(config)
         except BaseException:
             self._close()
             raise
@@ -54,12 +56,13 @@ class ParallelIterator(BaseIterator):
         return not self._close.alive
 
     @untraced
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         """Start another epoch with persistent workers. They first finish their tasks, and so their draws."""
+        config = LoaderConfig.of(loader)
         if not self._close.alive:
             raise RuntimeError("This loader's persistent workers have been shut down.")
         self._recovery.start_epoch()
-        self._start_epoch(loader, resuming=True)
+        self._start_epoch(config, resuming=True)
 
     def _shutdown_workers(self) -> None:
         self._close()
@@ -69,19 +72,19 @@ class ParallelIterator(BaseIterator):
         while self._close.alive and any(task < self._first_task for task in self._recovery.pending):
             self._receive()
 
-    def _start_workers(self, loader: Any) -> None:
+    def _start_workers(self, config: LoaderConfig) -> None:
         warm_up(self._dataset)
-        ticket = self._begin_epoch(loader)
-        self._group = self._new_group(loader.multiprocessing_context or torch.multiprocessing, loader)
+        ticket = self._begin_epoch(config)
+        self._group = self._new_group(config.multiprocessing_context or torch.multiprocessing, config)
         self._group.epoch = 0, ticket
-        brief = self._brief(loader, ticket)
-        self._recovery = Recovery(self._group, brief, self._account, self._timeout)
+        brief = self._brief(config, ticket)
+        self._recovery = Recovery(self._group, brief, self._metrics.count_replacement, self._timeout)
         self._pinners: list[Pinner] = []
         self._close = weakref.finalize(self, _close, self._group, self._pinners)
         try:
             self._fill_group(brief)
             # Only now may CUDA start: a worker that is forked afterwards can't use it.
-            transfer = self._transfer = self._account.transfer(loader)
+            transfer = self._transfer = self._runtime.transfer(config)
             if transfer and transfer.is_async:
                 self._pinners.append(Pinner(self._group, transfer.device.index, transfer.stage))
             elif self._pin_memory:
@@ -90,18 +93,18 @@ class ParallelIterator(BaseIterator):
             self._close()
             raise
 
-    def _new_group(self, context: Any, loader: Any) -> WorkerGroup:
-        return WorkerGroup(context, StatusTable.blank(loader.num_workers))
+    def _new_group(self, context: Any, config: LoaderConfig) -> WorkerGroup:
+        return WorkerGroup(context, StatusTable.blank(config.num_workers))
 
-    def _brief(self, loader: Any, ticket: Ticket | None) -> WorkerConfig:
+    def _brief(self, config: LoaderConfig, ticket: Ticket | None) -> WorkerConfig:
         return WorkerConfig(
             dataset=self._dataset,
             fetch_options=self._recipe,
-            init_fn=loader.worker_init_fn,
+            init_fn=config.worker_init_fn,
             base_seed=self._base_seed,
             pipe_seed=self._pipe_seed,
-            worker_count=loader.num_workers,
-            prefetch_factor=loader.prefetch_factor,
+            worker_count=config.num_workers,
+            prefetch_factor=config.prefetch_factor,
             ticket=ticket,
             parent_pid=os.getpid(),
             statuses=self._group.statuses,
@@ -115,18 +118,18 @@ class ParallelIterator(BaseIterator):
         if self._persistent and not self._recipe.is_stream:
             self._group.start_fork_server(brief)
 
-    def _start_epoch(self, loader: Any, resuming: bool = False) -> None:
-        self._start_sampler(loader)  # For the second time in a first epoch, as torch does. It may draw.
+    def _start_epoch(self, config: LoaderConfig, resuming: bool = False) -> None:
+        self._start_sampler(config)  # For the second time in a first epoch, as torch does. It may draw.
         workers_seed = self._pipe_seed
         if resuming or not self._goes_on:
-            self._seed_pipe(loader)
+            self._seed_pipe(config)
         if resuming:
-            self._group.epoch = 0, (ticket := self._begin_epoch(loader))
+            self._group.epoch = 0, (ticket := self._begin_epoch(config))
             self._group.broadcast(NewEpoch(self._pipe_seed, ticket))
             self._marks.consumed = self._marks.between_epochs()
         else:
             self._pipe_seed = workers_seed
-        self._start_tasks(loader, self._sampler_iter)
+        self._start_tasks(config, self._sampler_iter)
         self._numbers: dict[int, int | None] = {}  # Of the tasks in flight, within the epoch.
         self._first_task = next(self._task_numbers)
         workers, turn = self._group.numbers, self._progress.turn
@@ -166,7 +169,7 @@ class ParallelIterator(BaseIterator):
             self._group.shrink()
         self._progress.deliver(self._numbers.pop(outcome.number, None))
         if outcome.skips:
-            self._account.losses.add(outcome.skips, outcome.samples)
+            self._metrics.skipped.add(outcome.skips, outcome.samples)
         if outcome.error is not None:
             outcome.error.reraise()
         if (transfer := self._transfer) is None:
@@ -200,7 +203,7 @@ class ParallelIterator(BaseIterator):
         self._recovery.check()
         if (outcome := (self._pinners[0] if self._pinners else self._group).receive(patience_s)) is None:
             return None
-        self._account.add(outcome.counters)
+        self._metrics.add_counters(outcome.counters)
         mark = self._marks.latest.get(outcome.worker)
         if not outcome.worker_died:
             if self._recovery.accept(outcome, mark):
@@ -229,7 +232,7 @@ class ParallelIterator(BaseIterator):
         elif self._schedule.end_stream(outcome.number):
             self._assign_next()
             if outcome.skips:  # Its last items failed.
-                self._account.losses.note(outcome.skips)
+                self._metrics.skipped.note(outcome.skips)
 
     def _end_epoch(self) -> None:
         if self._persistent:

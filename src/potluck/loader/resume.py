@@ -9,21 +9,19 @@ from typing import Any
 
 import torch.distributed as dist
 from msgspec.structs import replace
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader
 
-from potluck.loader.account import Account
-from potluck.loader.config.options import is_tuned
+from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.epoch.numbering import length_of
-from potluck.loader.epoch.plan import Seed
 from potluck.loader.epoch.progress import Progress
-from potluck.loader.epoch.sampler_reader import generators_of, load_sampler, stateful_samplers
+from potluck.loader.epoch.sampler_reader import generators_of, stateful_samplers
 from potluck.loader.epoch.shared_order import sampler_of
+from potluck.loader.runtime import runtime_of
 from potluck.loader.state.checkpoints import WorkerCheckpoint
 from potluck.loader.state.generators import capture, restore
 from potluck.loader.state.own_states import SMALL, is_stateful, snapshot
 from potluck.loader.state.saved import LoaderState, Opening, Shape, to_dict
 from potluck.machine.notices import say_once
-from potluck.protocol.messages import Round
 
 _ALWAYS = {"is_stream": "IterableDataset", "length": "dataset length", "batch_size": "batch size"}
 _IN_AN_EPOCH = {"drop_last": "drop_last", "sampler": "sampler", "ranks": "number of ranks"}
@@ -55,12 +53,12 @@ def withheld(applies: Callable[[Any], bool]) -> Iterator[None]:
         _withholds.reset(token)
 
 
-def is_withheld(loader: Any) -> bool:
+def is_withheld(loader: DataLoader[Any]) -> bool:
     applies = _withholds.get()
     return applies is not None and applies(loader)
 
 
-def save(loader: Any) -> dict[str, Any]:
+def save(loader: DataLoader[Any]) -> dict[str, Any]:
     state = take(loader, unfinished_epoch(loader))
     if any(mark.is_too_large for mark in state.marks.values()) and not state.shape.is_stream:
         say_once(
@@ -72,7 +70,10 @@ def save(loader: Any) -> dict[str, Any]:
 
 
 def take(
-    loader: Any, progress: Progress | None, is_routine: bool = False, most_dataset_bytes: float = math.inf
+    loader: DataLoader[Any],
+    progress: Progress | None,
+    is_routine: bool = False,
+    most_dataset_bytes: float = math.inf,
 ) -> LoaderState:
     """The state within this epoch, or between epochs for None.
 
@@ -80,16 +81,16 @@ def take(
         is_routine: It is taken for every batch, so a stream's large state may be an older one.
         most_dataset_bytes: A larger state of a map-style dataset is left out.
     """
-    account: Account = loader._account
-    if account.resumption is not None:
-        return account.resumption
-    state = LoaderState(_shape_of(loader), capture(generators_of(loader)))
-    if seed := account.seed:
+    history, config = runtime_of(loader).history, LoaderConfig.of(loader)
+    if history.pending is not None:
+        return history.pending
+    state = LoaderState(_shape_of(config), capture(generators_of(config)))
+    if seed := history.seed:
         round_ = (seed.round.seed, seed.round.number) if seed.round else None
         epoch = progress.epoch if progress else seed.epoch
         state = replace(state, job_seed=seed.job, epoch=epoch, round=round_, peeks=max(seed.epoch - epoch, 0))
-    if not state.shape.is_stream and is_stateful(loader.dataset):
-        own = snapshot({"dataset": loader.dataset}, most_dataset_bytes)
+    if not state.shape.is_stream and is_stateful(config.dataset):
+        own = snapshot({"dataset": config.dataset}, most_dataset_bytes)
         state = replace(state, dataset=_checked(own.content, own.trouble))
     if settle := getattr(loader._iterator, "settle", None):
         settle()
@@ -99,30 +100,26 @@ def take(
     return state
 
 
-def unfinished_epoch(loader: Any) -> Progress | None:
-    progress: Progress | None = loader._account.progress
+def unfinished_epoch(loader: DataLoader[Any]) -> Progress | None:
+    progress = runtime_of(loader).history.progress
     return progress if progress and not progress.finished else None
 
 
-def load(loader: Any, state: LoaderState) -> None:
+def load(loader: DataLoader[Any], state: LoaderState) -> None:
     """Have the next iterator go on from a fitted state.
 
     Between epochs the generators are set at once, so that a script's seeding for the next one holds.
     """
-    account: Account = loader._account
-    if state.dataset and is_stateful(loader.dataset):
-        loader.dataset.load_state_dict(pickle.loads(state.dataset)["dataset"])
+    history, config = runtime_of(loader).history, LoaderConfig.of(loader)
+    if state.dataset and is_stateful(config.dataset):
+        config.dataset.load_state_dict(pickle.loads(state.dataset)["dataset"])
     # Within an epoch the iterator loads it, which would be too late to do without a state that it refuses.
     if state.place is None or state.place.may_restart:
-        load_sampler(loader, state)
+        history.samplers.load(config.index_sampler, state)
     if state.place is None and state.generators:
-        restore(state.generators, generators_of(loader))
-    account.seed = None
-    if state.job_seed is not None:
-        again = state.place is not None
-        account.seed = Seed(state.job_seed, state.epoch - again, Round(*state.round) if state.round else None)
-        account.seed.resumes_round = again and state.round is not None
-    account.resumption, account.progress, loader._iterator = state, None, None
+        restore(state.generators, generators_of(config))
+    history.load(state)
+    loader._iterator = None
 
 
 def _within(state: LoaderState, progress: Progress, is_routine: bool) -> LoaderState:
@@ -131,11 +128,11 @@ def _within(state: LoaderState, progress: Progress, is_routine: bool) -> LoaderS
     return replace(state, base_seed=progress.base_seed, place=place, marks=marks, sampler=sampler)
 
 
-def _between_epochs(state: LoaderState, loader: Any) -> LoaderState:
+def _between_epochs(state: LoaderState, loader: DataLoader[Any]) -> LoaderState:
     if samplers := stateful_samplers(loader._index_sampler):
         own = snapshot(samplers)
         state = replace(state, sampler=_checked(own.content, own.trouble))
-    progress = loader._account.progress
+    progress = runtime_of(loader).history.progress
     if progress and progress.trail:
         return replace(state, marks={0: progress.current_marks()[0].between_epochs()})
     if progress and loader._iterator is not None:  # Persistent workers.
@@ -149,24 +146,23 @@ def _checked(content: bytes | None, trouble: str | None) -> bytes | None:
     return content
 
 
-def _shape_of(loader: Any) -> Shape:
+def _shape_of(config: LoaderConfig) -> Shape:
     distributed = dist.is_available() and dist.is_initialized()
-    size = getattr(loader.batch_sampler, "batch_size", None)
     return Shape(
-        length=length_of(loader.dataset),
-        batch_size=size if type(size) is int else None,
-        drop_last=bool(getattr(loader.batch_sampler, "drop_last", False)),
-        is_stream=isinstance(loader.dataset, IterableDataset),
-        sampler=type(sampler_of(loader._index_sampler)).__name__,
+        length=length_of(config.dataset),
+        batch_size=config.samples_per_batch,
+        drop_last=bool(getattr(config.batch_sampler, "drop_last", False)),
+        is_stream=config.is_stream,
+        sampler=type(sampler_of(config.index_sampler)).__name__,
         ranks=dist.get_world_size() if distributed else 1,
         rank=dist.get_rank() if distributed else 0,
-        workers=None if is_tuned(loader) else int(loader.num_workers),
+        workers=None if config.is_tuned else config.num_workers,
     )
 
 
-def fitted(loader: Any, state: LoaderState) -> LoaderState:
+def fitted(loader: DataLoader[Any], state: LoaderState) -> LoaderState:
     """As much of a state as applies to this loader. Raises `MismatchError` if none does."""
-    shape = _shape_of(loader)
+    shape = _shape_of(LoaderConfig.of(loader))
     names = _ALWAYS | (_IN_AN_EPOCH if state.place else {})
     if state.place and shape.is_stream:
         names["workers"] = "number of workers"

@@ -16,6 +16,7 @@ class Timeouts:
     # Workers.
 
     # The loader.
+    metrics_update_s: float = 0.25  # Between two reports of its samples to the server.
 
     # Files and shared functions.
     file_settle_s: float = 3.0  # How old a file's times must be before its status can identify its content.

@@ -13,6 +13,7 @@ import torch
 from potluck.client.home import Home
 from potluck.loader import DataLoader
 from potluck.loader.autoscale.host import this_machine
+from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.config.requirements import unmet
 from potluck.loader.epoch.numbering import SampleNumbering
 from potluck.loader.profile.recorder import identity_of
@@ -160,7 +161,7 @@ class _Tuner:
         )
 
     def _keep_rates(self, best: Trial) -> None:
-        key = identity_of(self._loader, SampleNumbering(self._loader.dataset).length)
+        key = identity_of(LoaderConfig.of(self._loader), SampleNumbering(self._loader.dataset).length)
         heat_map = HeatMap(key, time.time(), self._record.cells(best.setting))
         HeatMapFile(Home.from_environment().folder).add(heat_map)
 

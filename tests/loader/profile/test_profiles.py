@@ -71,10 +71,10 @@ def test_the_server_has_the_profile_of_an_epoch(home, image_folder, workers):
 
 def test_later_epochs_are_judged_without_the_first(image_folder):
     loader = DataLoader(datasets.ImageFolder(image_folder, recipe(doze)), 12, share="exact")
-    assert loader._account.profile() is None
+    assert loader._runtime.metrics.profile() is None
     for _ in range(3):
         list(loader)
-    profile = loader._account.profile()
+    profile = loader._runtime.metrics.profile()
     stretch = profile.stretch
     assert (stretch.first_epoch, stretch.epochs, stretch.samples, stretch.decoded) == (2, 2, 48, 0)
     assert [step.runs for step in profile.steps] == [0, 1, 1, 1]
@@ -96,7 +96,7 @@ def test_a_step_is_not_blamed_for_the_decode_that_it_sets_off(tmp_path):
 
     loader = DataLoader(Lazy(), 8, sampler=range(8), share="none")
     list(loader)
-    decode, step = loader._account.profile().steps
+    decode, step = loader._runtime.metrics.profile().steps
     assert step.cpu_s < decode.cpu_s / 2
 
 
@@ -111,17 +111,17 @@ def test_a_samplers_own_length_is_not_asked_for():
     loader, lengths = DataLoader(range(6), 2, sampler=Own(), share="none"), []
     for _ in range(2):
         assert sum(1 for _ in loader) == 3
-        lengths.append(loader._account.profile().epoch_batches)
+        lengths.append(loader._runtime.metrics.profile().epoch_batches)
     assert lengths == [0, 3]
 
 
 def test_a_long_run_keeps_few_moments_from_all_of_it():
     loader = DataLoader(range(4), share="none")
     next(iter(loader))
-    account = loader._account
+    recorded, now = loader._runtime.metrics._recorder, time.monotonic()
     for second in range(1, 5000):
-        account.recorder.advance(account.delivered_at + second, 10 * second, second / 4, 3)
-    profile = account.recorder.profile([])
+        recorded.advance(now + second, 10 * second, second / 4, 3)
+    profile = recorded.profile([])
     times = [moment.at for moment in profile.moments]
     assert MOST_MOMENTS / 2 <= len(times) <= MOST_MOMENTS + 1
     assert max(map(float.__sub__, times[1:], times)) < 4 * 5000 / MOST_MOMENTS

@@ -16,8 +16,8 @@ from potluck.cli.verify.fields import Field, difference, fields_of
 from potluck.client.home import Home
 from potluck.integrations import adoption
 from potluck.loader import DataLoader
-from potluck.loader.account import Account
 from potluck.loader.epoch.seeding import seed_all
+from potluck.loader.runtime import LoaderRuntime
 from potluck.machine.environment import pool_memory
 from potluck.stored.tunings import Setting
 from potluck.tuning.trials import copies
@@ -97,7 +97,7 @@ def _configured(loader: Any, home: Home | None) -> Any:
         share = "none" if loader.share == "none" and not loader._disabled else "exact"
         for name, value in {**adoption.OPTIONS, "share": share}.items():
             setattr(adoption.view_of(loader), name, value)
-        account = Account(home or Home.from_environment(), pool_memory())
-        vars(loader).update(_disabled=home is None, _account=account)
+        runtime = LoaderRuntime(home or Home.from_environment(), pool_memory())
+        vars(loader).update(_disabled=home is None, _runtime=runtime)
     setting = Setting(int(loader.num_workers), loader.prefetch_factor)
     return copies.with_setting(loader, setting, pin_memory=False, in_order=True)

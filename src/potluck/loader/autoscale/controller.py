@@ -13,9 +13,8 @@ from typing import NamedTuple
 from potluck.loader.autoscale.contention import ContentionDetector
 from potluck.loader.autoscale.footprints import Footprints
 from potluck.loader.autoscale.load import BatchCost, Load, Window
+from potluck.loader.config.limits import MOST_DEPTH
 from potluck.stored.tunings import Setting, Traits
-
-MOST_DEPTH = 1024  # Batches in flight.
 
 _MOST_PREFETCH = 64
 _IN_USE = 2  # Batches that the trainer holds.

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from potluck.machine.cpus import usable_cpus
 from potluck.machine.environment import CLUSTER, checked_address, typed
@@ -58,7 +58,7 @@ def checked_workers(workers: Any, dataset: object) -> Any:
     return Auto(min(math.ceil(usable_cpus()), _MOST_FIXED))
 
 
-def is_tuned(loader: Any) -> bool:
+def is_tuned(loader: DataLoader[Any]) -> bool:
     return isinstance(loader.num_workers, Auto) and not isinstance(loader.dataset, IterableDataset)
 
 
@@ -86,7 +86,7 @@ def checked_device(device: Any) -> torch.device | None:
         raise ValueError(f"device must be one such as 'cuda:0', but got {device!r}: {reason}") from None
 
 
-def checked_cluster(cluster: object, loader: Any) -> str | None:
+def checked_cluster(cluster: object, loader: DataLoader[Any]) -> str | None:
     if cluster is None:
         return None
     if not is_tuned(loader):
@@ -94,19 +94,17 @@ def checked_cluster(cluster: object, loader: Any) -> str | None:
     return checked_address("cluster", cluster)
 
 
-def cluster_of(loader: Any) -> str | None:
-    """Its own, or else that of `potluck run --cluster`."""
-    if (cluster := loader.cluster or typed(CLUSTER)) and not is_tuned(loader):
-        option = "cluster=" if loader.cluster else "--cluster"
-        reason = _why_no_cluster(
-            loader, "" if loader.cluster else ", which --tune sets for a positive number"
-        )
+def cluster_of(loader: DataLoader[Any], own: str | None) -> str | None:
+    """Return the address of the loader's cluster: its `own`, or else that of `potluck run --cluster`."""
+    if (cluster := own or typed(CLUSTER)) and not is_tuned(loader):
+        option = "cluster=" if own else "--cluster"
+        reason = _why_no_cluster(loader, "" if own else ", which --tune sets for a positive number")
         say_once(reason, f"a loader runs on this machine alone, because {option} {reason}.")
         return None
     return checked_address("cluster", cluster) if cluster else None
 
 
-def _why_no_cluster(loader: Any, hint: str = "") -> str:
+def _why_no_cluster(loader: DataLoader[Any], hint: str = "") -> str:
     if isinstance(loader.dataset, IterableDataset):
         return "can't divide an IterableDataset among machines"
     return f'needs num_workers="auto"{hint}, but it is {loader.num_workers}'

@@ -69,7 +69,7 @@ def _torch_draws_as_known() -> bool:
     comes from the loader's generator, so the global one must not move.
     """
     sampler, generator = _DrawingSampler(), torch.Generator().manual_seed(0)
-    loader: Any = object.__new__(dataloader.DataLoader)
+    loader: dataloader.DataLoader[Any] = object.__new__(dataloader.DataLoader)
     construct = inspect.unwrap(dataloader.DataLoader.__init__)  # Past the patch of `install()`.
     construct(loader, (), batch_sampler=sampler, generator=sampler.generator)
     with torch.device("cpu"):

@@ -95,19 +95,19 @@ class SkippedSamples:
     """A loader's skipped samples. The limit is for each epoch, or a few bad files would end any long run."""
 
     def __init__(self) -> None:
-        self.skipped = 0
+        self.count = 0
         self._logged: set[str] = set()
         self.listed: list[SampleFailure] = []  # The first few, for a report.
         self.begin_epoch()
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, loaded: int = 0) -> None:
         self._first: NotedError | None = None
         self._failed: set[str] = set()
-        self.loaded = 0
+        self.loaded = loaded  # The epoch's samples that have been handed out.
 
     def note(self, skips: Skips) -> None:
         self._first = self._first or skips.first
-        self.skipped += skips.replaced
+        self.count += skips.replaced
         for failure in skips.failures:
             self._failed.add(failure.name)
             self._log(failure)

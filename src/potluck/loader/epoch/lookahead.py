@@ -15,7 +15,7 @@ import torch
 import xxhash
 from torch.utils import data
 
-from potluck.loader.autoscale.controller import MOST_DEPTH
+from potluck.loader.config.limits import MOST_DEPTH
 from potluck.loader.epoch.seeding import generators_restored, seed_torch
 from potluck.loader.epoch.shared_order import sampler_of
 

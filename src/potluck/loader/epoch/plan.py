@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from torch.utils.data import DistributedSampler, IterableDataset, SubsetRandomSampler
+from torch.utils.data import DistributedSampler, SubsetRandomSampler
 
 from potluck.client.job import Job
 from potluck.context.counters import Counters
+from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.config.options import checked_on_error
 from potluck.loader.epoch import shared_order
 from potluck.loader.epoch.numbering import SampleNumbering, length_of
@@ -36,7 +37,7 @@ class Seed:
 class Epoch:
     def __init__(
         self,
-        loader: Any,
+        config: LoaderConfig,
         share: str,
         samples: SampleNumbering,
         seed: Seed,
@@ -46,33 +47,33 @@ class Epoch:
     ) -> None:
         self._samples, self._seed = samples, seed
         self.number = seed.epoch
-        self._batched: bool = loader._auto_collation
-        self._batch_size: int | None = getattr(loader.batch_sampler, "batch_size", None)
-        is_stream = isinstance(loader.dataset, IterableDataset)
+        self._batched = config.batched
+        self._batch_size: int | None = getattr(config.batch_sampler, "batch_size", None)
+        self.length, self.asked_share, is_stream = samples.length, share, config.is_stream
         self.share = "exact" if is_stream and share != "none" else share
         self.keeps_order = (
-            "it is a stream" if is_stream else shared_order.objection(loader._index_sampler, self._batched)
+            "it is a stream" if is_stream else shared_order.objection(config.index_sampler, self._batched)
         )
-        sampler = shared_order.sampler_of(loader._index_sampler)
+        sampler = shared_order.sampler_of(config.index_sampler)
         self._ranks, self._rank = (
             (sampler.num_replicas, sampler.rank) if type(sampler) is DistributedSampler else (1, rank)
         )
         part = len(sampler) / max(samples.length, 1) if type(sampler) is SubsetRandomSampler else 1
         self._weight = min(max(part / self._ranks, 1e-6), 1.0)
-        self._ahead = tuned_depth or max(1, loader.num_workers * (loader.prefetch_factor or 0))
+        self._ahead = tuned_depth or max(1, config.num_workers * config.prefetch_factor)
         self._shares_order = self.share in ("order", "all")
         self._seeds_samples = self._shares_order or tuned_depth is not None
         self._size = max(samples.size, samples.length)
         if self._seeds_samples and not self._size:
-            self._size = length_of(loader.dataset) or 0
+            self._size = length_of(config.dataset) or 0
         self._torch_luck = (
             base_seed,
-            loader.num_workers,
+            config.num_workers,
             self._batch_size,
-            seed.epoch * loader.persistent_workers,
+            seed.epoch * config.persistent_workers,
         )
-        self._index_sampler = loader._index_sampler
-        self._skips = checked_on_error(loader.on_error) == "skip" and not is_stream
+        self._index_sampler = config.index_sampler
+        self._skips = checked_on_error(config.on_error) == "skip" and not is_stream
         self._shared: shared_order.SharedEpoch | None = None
         self._reserve: ReplacementIndices | None = None
         self._taken: NDArray[np.bool_] | None = None

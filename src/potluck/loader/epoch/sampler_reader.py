@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, Sampler
 
+from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.epoch.lookahead import is_torchs
 from potluck.loader.epoch.shared_order import sampler_of
 from potluck.loader.state.generators import capture, restore
@@ -64,23 +65,29 @@ def stateful_samplers(index_sampler: Any) -> dict[str, Any]:
     return owners
 
 
-def generators_of(loader: Any) -> list[torch.Generator]:
-    owners = [loader, *samplers_in(loader._index_sampler)]
-    found = (getattr(owner, "__dict__", {}).get("generator") for owner in owners)
+def generators_of(config: LoaderConfig) -> list[torch.Generator]:
+    """Return the loader's and its samplers' own generators, each once."""
+    samplers = samplers_in(config.index_sampler)
+    found = [config.generator, *(getattr(one, "__dict__", {}).get("generator") for one in samplers)]
     return list({id(one): one for one in found if isinstance(one, torch.Generator)}.values())
 
 
-def load_sampler(loader: Any, state: LoaderState) -> dict[str, Any]:
-    """Give the samplers their own states. Returns all that were saved, with that of the iterator."""
-    states: dict[str, Any] = pickle.loads(state.sampler) if state.sampler else {}
-    account = loader._account
-    for name, sampler in stateful_samplers(loader._index_sampler).items() if states else ():
-        if name == "sampler" and name in states:
-            is_mid_epoch = bool(state.place and state.place.anchor)
-            account.loaded_sampler = LoadedState(sampler, states[name], is_mid_epoch, account.loaded_sampler)
-        elif name in states:
-            sampler.load_state_dict(states[name])
-    return states
+class SamplerRestorer:
+    """Gives a loader's samplers their saved states, and keeps the outermost one's to check later epochs."""
+
+    def __init__(self) -> None:
+        self.loaded: LoadedState | None = None
+
+    def load(self, index_sampler: Any, state: LoaderState) -> dict[str, Any]:
+        """Load the samplers' own states. Return all that were saved, including that of the iterator."""
+        states: dict[str, Any] = pickle.loads(state.sampler) if state.sampler else {}
+        for name, sampler in stateful_samplers(index_sampler).items() if states else ():
+            if name == "sampler" and name in states:
+                is_mid_epoch = bool(state.place and state.place.anchor)
+                self.loaded = LoadedState(sampler, states[name], is_mid_epoch, self.loaded)
+            elif name in states:
+                sampler.load_state_dict(states[name])
+        return states
 
 
 class _Tap:
@@ -134,19 +141,19 @@ class _Tap:
 class SamplerReader:
     """Stands for `iter(index_sampler)`. With a state, it disturbs the generators until it has caught up."""
 
-    def __init__(self, loader: Any, state: LoaderState | None) -> None:
-        source, place = loader._index_sampler, state.place if state else None
-        self._generators = generators_of(loader)
+    def __init__(self, config: LoaderConfig, state: LoaderState | None, restorer: SamplerRestorer) -> None:
+        source, place = config.index_sampler, state.place if state else None
+        self._generators = generators_of(config)
         self._with_epochs = list(filter(_has_epoch, samplers_in(source)))
         self._saved = place.opening if place else Opening()
         self._count, self._started = place.anchor if place else 0, False
         if self._saved.epoch is not None and self._epoch() not in (None, self._saved.epoch):
             self._with_epochs[0].set_epoch(self._saved.epoch)  # A framework may not have set it again.
-        states = load_sampler(loader, state) if state and place else {}
+        states = restorer.load(source, state) if state and place else {}
         self._tap = None
         if not is_torchs(sampler := sampler_of(source)):
             may_be_spent = bool(state and state.sampler and not self._count)
-            self._tap = _Tap(sampler, states, may_be_spent, loader._account.loaded_sampler)
+            self._tap = _Tap(sampler, states, may_be_spent, restorer.loaded)
             source = _around(source, self._tap)
         if self._saved.at_iter:
             restore(self._saved.at_iter, self._generators)
@@ -154,7 +161,7 @@ class SamplerReader:
         self._snapshots, self._epoch_before = Snapshots(), self._epoch()
         if state and place and state.sampler:
             self.notes.states[self._count] = Snapshot(state.sampler)
-        elif owners := stateful_samplers(loader._index_sampler):
+        elif owners := stateful_samplers(config.index_sampler):
             self.notes.states[0] = snapshot(owners)
         self._indices: Iterator[Any] = iter(source)
         self._epoch_after = self._epoch()

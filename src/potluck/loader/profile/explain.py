@@ -1,8 +1,8 @@
 """`loader.explain()`: each step, what it costs, and what Potluck does about it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from potluck.context.counters import Note
+from potluck.context.counters import Counters, Note
 from potluck.machine.notices import printable
 from potluck.machine.sizes import format_size
 from potluck.protocol.survey import DECODE, MOST_CHAINS
@@ -36,11 +36,13 @@ def merge(known: Chains, reported: list[tuple[Note, ...]], replacing: bool) -> C
     return merged
 
 
-def explain(
-    heading: list[str], chains: Iterable[tuple[Note, ...]], hits: Mapping[bytes, int], pooled: bool
-) -> Explanation:
-    rows = [("step", "cost", "result", "")]
-    for chain in chains:
+def explain(heading: list[str], chains: Chains, counters: Counters, pooled: bool) -> Explanation:
+    """Return the heading, the decodes and chains left to the libraries, and a table of the steps."""
+    listed = {note.step.name for chain in chains.values() for note in chain}
+    others = [(why, n) for why, n in counters.left_alone.items() if why.partition(":")[0] not in listed]
+    heading = heading + [f"Left alone {count:,} times: {why}." for why, count in others]
+    rows, hits = [("step", "cost", "result", "")], counters.hits
+    for chain in chains.values():
         rows += [_row(chain, place, hits, pooled) for place in range(len(chain))] + [("", "", "", "")]
     if len(rows) == 1:
         return _text([*heading, "", "No step that Potluck can see has run yet."])

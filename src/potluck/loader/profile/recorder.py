@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from potluck.context.counters import Counters, Note, Timing
-from potluck.loader.config.options import is_tuned
+from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.epoch.failures import SkippedSamples
 from potluck.loader.epoch.lookahead import is_torchs
 from potluck.loader.epoch.progress import Progress
@@ -55,7 +55,7 @@ class ProfileRecorder:
         self._counted_until: float | None = None  # None before an epoch's first batch.
         self._epoch_batches = self._workers = 0
 
-    def begin_epoch(self, loader: Any, length: int) -> None:
+    def begin_epoch(self, config: LoaderConfig, length: int) -> None:
         """After `advance`, for the epoch before."""
         self._began = now = time.monotonic()
         if self._pid != os.getpid():  # A forked rank starts afresh.
@@ -70,7 +70,7 @@ class ProfileRecorder:
             self._epoch_batches = self._progress.delivered
         self._sums["epochs"] += 1
         self._counted_until = self._progress = None
-        self._facts = _facts(loader, length, self._epoch_batches)
+        self._facts = _facts(config, length, self._epoch_batches)
 
     def start(self, progress: Progress) -> None:
         """The epoch's workers have been started."""
@@ -130,7 +130,7 @@ class ProfileRecorder:
             moments=self._moments + [last for last in recent[-1:] if last is not self._moments[-1]],
             recent=(recent[0], recent[-1]) if recent else None,
             slowest=[Slow(seconds, text(sample), text(file)) for (sample, file), seconds in self._ranked()],
-            skipped=self._losses.skipped,
+            skipped=self._losses.count,
             skips=[Skipped(text(one.sample), text(one.cause)) for one in self._losses.listed],
             **self._machine | self._facts | facts,
         )
@@ -210,25 +210,24 @@ class ProfileRecorder:
             self._moments, self._spacing_s = moments[::2], 2 * moment.at / MOST_MOMENTS
 
 
-def identity_of(loader: Any, length: int = 0) -> tuple[str, int, int]:
+def identity_of(config: LoaderConfig, length: int = 0) -> tuple[str, int, int]:
     """The dataset's class and length, and the batch size. By these a report finds a tuning's heat map."""
-    if not (length or loader._dataset_kind) and is_torchs(sampler_of(loader._index_sampler)):
+    if not (length or config.is_stream) and is_torchs(sampler_of(config.index_sampler)):
         with contextlib.suppress(Exception):
-            length = len(loader.dataset)
-    size = getattr(loader.batch_sampler, "batch_size", None)
-    size = size if type(size) is int and size > 0 else 0
-    return text(type(loader.dataset).__name__), min(length, _LARGEST), min(size, _LARGEST)
+            length = len(config.dataset)
+    size = max(config.samples_per_batch or 0, 0)
+    return text(type(config.dataset).__name__), min(length, _LARGEST), min(size, _LARGEST)
 
 
-def _facts(loader: Any, length: int, last_epoch_batches: int) -> dict[str, Any]:
+def _facts(config: LoaderConfig, length: int, last_epoch_batches: int) -> dict[str, Any]:
     batches = last_epoch_batches
-    if is_torchs(sampler_of(loader._index_sampler)):  # Another's `__len__` may be slow, or may draw.
+    if is_torchs(sampler_of(config.index_sampler)):  # Another's `__len__` may be slow, or may draw.
         with contextlib.suppress(Exception):
-            batches = len(loader._index_sampler)
-    return dict(zip(("dataset", "length", "batch_size"), identity_of(loader, length), strict=True)) | {
-        "is_stream": bool(loader._dataset_kind),
-        "is_tuned": is_tuned(loader),
-        "is_persistent": bool(loader.persistent_workers),
+            batches = len(config.index_sampler)
+    return dict(zip(("dataset", "length", "batch_size"), identity_of(config, length), strict=True)) | {
+        "is_stream": config.is_stream,
+        "is_tuned": config.is_tuned,
+        "is_persistent": bool(config.persistent_workers),
         "epoch_batches": min(batches, _LARGEST),
     }
 

@@ -10,23 +10,24 @@ from typing import Any
 import torch
 
 from potluck.context.torch_internals import ExceptionWrapper, torch_pinning
+from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.workers.group import WorkerGroup
 from potluck.loader.workers.messages import TaskResult
 
 _POLL_S = 0.05
 
 
-def pins_memory(loader: Any) -> bool:
+def pins_memory(config: LoaderConfig) -> bool:
     """Whether the loader's batches are pinned. It warns in torch's words, which scripts filter.
 
     It must not start the accelerator, which workers that are forked afterwards could not use.
     """
-    if not loader.pin_memory:
+    if not config.pin_memory:
         return False
-    if loader.pin_memory_device:
+    if config.pin_memory_device:
         warnings.warn(
             "pin_memory_device is deprecated, the current accelerator will be used as the device,"
-            f"ignore pin_memory_device='{loader.pin_memory_device}'.",
+            f"ignore pin_memory_device='{config.pin_memory_device}'.",
             stacklevel=2,
         )
     if not torch.accelerator.is_available():

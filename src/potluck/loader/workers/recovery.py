@@ -6,11 +6,11 @@ gets the latest mark, and then the tasks that were not answered.
 
 import multiprocessing.util
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from potluck.context.counters import Counters
-from potluck.loader.account import Account
 from potluck.loader.state.checkpoints import WorkerCheckpoint
 from potluck.loader.workers.deaths import AbandonedBatch, WorkerDeath, doing
 from potluck.loader.workers.group import WorkerGroup
@@ -42,8 +42,14 @@ class _Seat:
 class Recovery:
     """For the iterator's own thread, so that no other ever starts a process."""
 
-    def __init__(self, group: WorkerGroup, brief: WorkerConfig, account: Account, timeout_s: float) -> None:
-        self._group, self.worker_config, self._account = group, brief, account
+    def __init__(
+        self,
+        group: WorkerGroup,
+        brief: WorkerConfig,
+        on_replaced: Callable[[WorkerDeath], None],
+        timeout_s: float,
+    ) -> None:
+        self._group, self.worker_config, self._on_replaced = group, brief, on_replaced
         self._timed_out = f"DataLoader timed out after {timeout_s} seconds"
         self._seats: defaultdict[int, _Seat] = defaultdict(_Seat)
         self._strikes: dict[int, set[tuple[int, str]]] = {}  # By task: where a worker has died, and how.
@@ -181,7 +187,7 @@ class Recovery:
             self._group.send(heir, task)
         if death.pid is None:
             return None
-        self._account.replaced, self._account.death = self._account.replaced + 1, death
+        self._on_replaced(death)
         if not seat.is_stuck:
             say_once(
                 f"replaced {death.cause}",

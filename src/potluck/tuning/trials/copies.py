@@ -42,7 +42,7 @@ def with_setting(loader: Any, setting: Setting, **attributes: Any) -> Any:
     twin = object.__new__(type(loader))
     vars(twin).update(vars(loader), _iterator=None)
     if isinstance(loader, DataLoader):
-        twin._account = copy.copy(loader._account)
+        twin._runtime = copy.copy(loader._runtime)
         if type(loader) is DataLoader:
             twin.cluster = None  # A number of workers can't use it.
     if not setting.workers:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from potluck.client.home import Home
 from potluck.loader import DataLoader
-from potluck.loader.account import Account
 from potluck.loader.batches.structure import size_of
+from potluck.loader.runtime import LoaderRuntime
 from potluck.machine.cpus import queued_s
 from potluck.machine.environment import pool_memory
 from potluck.stored.tunings import Setting
@@ -146,7 +146,7 @@ class _Measurement:
             time.sleep(self._plan.sleep_s)
 
     def _count(self, batch: Any) -> int:
-        if isinstance(self._twin, DataLoader) and (death := self._twin._account.death):
+        if isinstance(self._twin, DataLoader) and (death := self._twin._runtime.metrics.last_death):
             raise RuntimeError(death.report("A setting under which workers die is not timed."))
         reading = self._reading
         samples = self._loader.batch_size or 1 if self._feed is None else self._feed.samples_in_next_batch()
@@ -195,7 +195,7 @@ class _Measurement:
             attributes["persistent_workers"] = True  # Or a short stream's rate would be that of starting up.
         if isinstance(loader, DataLoader):
             if plan.pool:
-                attributes["_account"] = Account(plan.pool, pool_memory())
+                attributes["_runtime"] = LoaderRuntime(plan.pool, pool_memory())
             attributes["share"] = loader.share if plan.pool else "none"
             attributes["device"] = None  # The trainer transfers, too.
         return copies.with_setting(loader, plan.setting, **attributes)
