@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from potluck.machine.forks import Descriptor
+from potluck.pool.client import PoolClient
 from potluck.pool.layout import segment_size
-from potluck.pool.member import PoolClient
 from potluck.protocol import messages as m
-from potluck.protocol.survey import DECODE, Step
+from potluck.protocol.chains import DECODE, Step
 from potluck.server.state import Peer, ServerState
 
 _AHEAD = 4  # Batches between being chosen and being loaded: two workers with two each.
@@ -70,7 +70,7 @@ class Simulation:
         """Until the first job has had this many epochs. For one use."""
         self._outcome = outcome = Outcome([0] * len(paces), [[] for _ in paces])
         with contextlib.ExitStack() as self._stack:
-            self._stack.callback(self._state.lender.pool.close)
+            self._stack.callback(self._state.allocator.pool.close)
             jobs = [self._job(number, np.random.default_rng([seed, number])) for number in range(len(paces))]
             due = sorted((start * self._size / _RATE, number) for number, (start, _) in enumerate(paces))
             while outcome.samples[0] < epochs * self._size:
@@ -84,7 +84,7 @@ class Simulation:
         name, hint, loader, worker = f"job {number}", f"{self._size}:", Peer(), Peer()
         self._send(loader, m.Join(name, hint, number, "train.py", self._memory, ""))
         self._send(worker, m.Attach(name, hint))
-        member = PoolClient(Descriptor(os.dup(self._state.lender.pool.fd)))
+        member = PoolClient(Descriptor(os.dup(self._state.allocator.pool.fd)))
         self._stack.callback(member.leave)
         survey_at = 0.0
         while True:
@@ -94,7 +94,7 @@ class Simulation:
                 self._load(batch, worker, member)
                 if self._now >= survey_at:
                     survey_at = self._now + _SURVEY_S
-                    self._send(worker, m.Survey([_CHAIN], wants_answer=False))
+                    self._send(worker, m.ChainProfiles([_CHAIN], wants_answer=False))
                     self._send(loader, m.Report(samples=len(batch)))
                 self._outcome.samples[number] += len(batch)
                 self._outcome.batch_s.append(self._take_time())
@@ -117,7 +117,7 @@ class Simulation:
     def _batches(self, loader: Peer) -> Iterator[NDArray[np.int32]]:
         queue: deque[NDArray[np.int32]] = deque()
         for _ in range(0, self._size, self._batch_size):
-            queue.append(np.frombuffer(self._send(loader, m.Next(self._batch_size)).samples, np.int32))
+            queue.append(np.frombuffer(self._send(loader, m.AskSamples(self._batch_size)).samples, np.int32))
             if len(queue) > _AHEAD:
                 yield queue.popleft()
         yield from queue
@@ -131,7 +131,7 @@ class Simulation:
         size = len(missing) * self._sample_bytes
         if size and not member.has_room(size):
             member.give_back()
-            if isinstance(reply := self._send(worker, m.Borrow(segment_size(size))), m.Lent):
+            if isinstance(reply := self._send(worker, m.AskSegment(segment_size(size))), m.SegmentLease):
                 member.accept(reply.start, reply.end, reply.generation)
         if size and member.has_room(size):
             self._value_of[missing] = self._values = self._values + 1

@@ -13,8 +13,8 @@ import psutil
 from benchmarks.soak_jobs import Job, descendants, is_alive, send
 from benchmarks.soak_memory import shared_files
 from benchmarks.soak_report import SHARING_S, Record
+from potluck.client.connection import ServerConnection
 from potluck.client.home import Home
-from potluck.client.link import Link
 from potluck.protocol import messages as m
 
 SIGNALS = {"killed": signal.SIGKILL, "stopped": signal.SIGSTOP, "interrupted": signal.SIGINT}
@@ -132,7 +132,7 @@ def _watch_sharing(home: Home, dead: psutil.Process, jobs: list[Job], since: flo
 def _statuses(home: Home) -> Iterator[m.Status | None]:
     """Never waits."""
     while True:
-        with contextlib.suppress(OSError), contextlib.closing(Link(home)) as link:
+        with contextlib.suppress(OSError), contextlib.closing(ServerConnection(home)) as link:
             link.send(m.AskStatus())
             while (answer := link.receive(0)) is None:
                 yield None

@@ -7,7 +7,8 @@ import torch
 from PIL import Image
 
 import potluck
-from potluck.client import control, store
+from potluck.client import control
+from potluck.machine.timeouts import timeouts
 from tests.support import jobs
 from tests.support.files import real_data, write_image_folder
 from tests.support.pools import pool_memory_in_use, start_server
@@ -103,7 +104,7 @@ def test_a_lone_job_keeps_its_share_of_the_data(home, request, monkeypatch, data
     folder = real_data(data) if data == "photos" else request.getfixturevalue(data)
     memory = int(decoded_bytes(folder, count) * fraction)
     monkeypatch.setenv("POTLUCK_MEMORY", f"{memory}B")
-    monkeypatch.setattr(store, "_ANSWER_S", 30)
+    monkeypatch.setattr(timeouts, "worker_reply_s", 30)
     start_server(home, memory)
     torch.manual_seed(0)
     loader = potluck.DataLoader(jobs.make_dataset(folder, count), 20, shuffle=True, num_workers=workers)

@@ -5,9 +5,10 @@ import msgspec
 import pytest
 
 from potluck.client import control
-from potluck.client.link import Link
+from potluck.client.connection import ServerConnection
+from potluck.machine.timeouts import timeouts
 from potluck.protocol import messages as m
-from potluck.protocol.survey import DECODE
+from potluck.protocol.chains import DECODE
 from tests.support.chains import TRAINING, VALIDATION, chain_of
 from tests.support.commands import in_process, potluck
 from tests.support.pools import MB, pause, start_server
@@ -16,7 +17,7 @@ from tests.support.processes import is_gone, run_script, wait_until
 
 @pytest.fixture
 def busy_server(home):
-    server, link = start_server(home), Link(home)
+    server, link = start_server(home), ServerConnection(home)
     link.send(m.Join("job", "data", 4321, "train.py [red] \x1b[2J", 512 * MB, f"{512 * MB} bytes"))
     link.send(m.Report(samples=5000, decoded=1200, reused=3800))
     link.send(m.EpochBegan())
@@ -64,12 +65,12 @@ def test_status_draws_the_tree_with_its_jobs_and_the_time_saved(home, capsys):
     start_server(home)
     odd = msgspec.structs.replace(chain_of("Lambda")[1], name="[b]:dog:\x1b[2J\n")
     chains = [chain_of(VALIDATION), chain_of("Resize Flip"), chain_of(TRAINING), (*chain_of(""), odd)]
-    links = [(Link(home), Link(home)) for _ in chains]
+    links = [(ServerConnection(home), ServerConnection(home)) for _ in chains]
     for name, (loader, worker), chain in zip("abcd", links, chains, strict=True):
         loader.send(m.Join(name, "9:", 1, "train.py", 512 * MB, f"{512 * MB} bytes"))
-        loader.send(m.EpochBegan(length=9, luck=name))
+        loader.send(m.EpochBegan(length=9, rng_id=name))
         assert all(loader.receive(30) for _ in range(2))
-        for request in (m.Attach(name, "9:"), m.Survey([chain], False), m.Report(hits={DECODE: 500})):
+        for request in (m.Attach(name, "9:"), m.ChainProfiles([chain], False), m.Report(hits={DECODE: 500})):
             worker.send(request)
     wait_until(lambda: control.status(home).saved_s == 3, "the server has every report")
     assert in_process("status") == 0
@@ -99,7 +100,7 @@ def test_a_paused_server_is_reported(busy_server, monkeypatch, capsys):
     pause(busy_server.pid)
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(control, "_ANSWER_S", 0.1)
+            patch.setattr(timeouts, "command_reply_s", 0.1)
             assert in_process("status") == 1
     finally:
         busy_server.resume()

@@ -16,7 +16,7 @@ from rich.console import Console
 from potluck.cli.dashboard import TimedStatus, dashboard
 from potluck.client import control
 from potluck.protocol import messages as m
-from potluck.protocol.survey import DECODE
+from potluck.protocol.chains import DECODE
 from tests.support.commands import in_process, potluck
 from tests.support.pools import start_server
 from tests.support.processes import wait_until

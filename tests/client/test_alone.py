@@ -14,7 +14,8 @@ import pytest
 from torchvision import datasets, transforms
 
 import potluck
-from potluck.client import job, store
+from potluck.client import job
+from potluck.machine.timeouts import timeouts
 from tests.support.parity import assert_same
 from tests.support.pools import MB, pause, start_server
 from tests.support.processes import is_gone, wait_until
@@ -77,8 +78,8 @@ def test_a_read_only_or_full_disk(tmp_path, monkeypatch, image_folder, notices, 
 
 
 def test_sharing_needs_no_temporary_folder(tmp_path, monkeypatch, image_folder, notices):
-    monkeypatch.setattr(job, "_ANSWER_S", 30)
-    monkeypatch.setattr(store, "_ANSWER_S", 30)
+    monkeypatch.setattr(timeouts, "job_reply_s", 30)
+    monkeypatch.setattr(timeouts, "worker_reply_s", 30)
     monkeypatch.setenv("TMPDIR", missing := str(tmp_path / "missing"))
     monkeypatch.setattr(tempfile, "tempdir", missing)
     loader = make_loader(potluck.DataLoader, image_folder, num_workers=1)
@@ -88,7 +89,7 @@ def test_sharing_needs_no_temporary_folder(tmp_path, monkeypatch, image_folder, 
 
 def test_a_paused_server(home, monkeypatch, build, notices):
     server = start_server(home)
-    monkeypatch.setattr(job, "_ANSWER_S", 0.1)
+    monkeypatch.setattr(timeouts, "job_reply_s", 0.1)
     pause(server.pid)
     try:
         assert assert_same(build, epochs=3).stats().reused == 0
@@ -100,8 +101,8 @@ def test_a_paused_server(home, monkeypatch, build, notices):
 
 def test_a_server_killed_in_mid_epoch(home, monkeypatch, build, notices):
     server, count = start_server(home), job.Job.count
-    monkeypatch.setattr(job, "_ANSWER_S", 30)
-    monkeypatch.setattr(store, "_ANSWER_S", 30)
+    monkeypatch.setattr(timeouts, "job_reply_s", 30)
+    monkeypatch.setattr(timeouts, "worker_reply_s", 30)
 
     def kill_and_count(self, samples):
         if not is_gone(server.pid):
@@ -123,8 +124,8 @@ def test_workers_with_no_room_to_map_the_pool_still_share(home, monkeypatch, ima
     start_server(home, 10_000 * MB)
     monkeypatch.setattr(job.Job, "_pool_size", lambda self: 10_000 * MB)
     monkeypatch.setenv("POTLUCK_MEMORY", "10GB")
-    monkeypatch.setattr(job, "_ANSWER_S", 30)
-    monkeypatch.setattr(store, "_ANSWER_S", 30)
+    monkeypatch.setattr(timeouts, "job_reply_s", 30)
+    monkeypatch.setattr(timeouts, "worker_reply_s", 30)
     options = {"num_workers": 2, "worker_init_fn": limit_address_space}
     assert assert_same(lambda cls: make_loader(cls, image_folder, **options)).stats().reused == 24
     assert notices() == []

@@ -6,10 +6,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from potluck.client import control, job, launch
+from potluck.client import control
 from potluck.client.home import Home
 from potluck.client.job import Job
 from potluck.machine.sizes import Size
+from potluck.machine.timeouts import timeouts
 from tests.support.pools import MB, pause, servers_under
 from tests.support.processes import is_gone, run_script, start_script, wait_until
 
@@ -17,7 +18,7 @@ from tests.support.processes import is_gone, run_script, start_script, wait_unti
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
     """A busy machine must not pass for a paused server."""
-    monkeypatch.setattr(job, "_ANSWER_S", 30)
+    monkeypatch.setattr(timeouts, "job_reply_s", 30)
 
 
 def joined(home, memory=10 * MB):
@@ -30,7 +31,8 @@ def test_twenty_jobs_that_start_at_once_make_one_server(home):
     source = """
         from potluck.client import job
         from potluck.client.home import Home
-        job._ANSWER_S = 60
+        from potluck.machine.timeouts import timeouts
+        timeouts.job_reply_s = 60
         mine = job.Job(Home.from_environment(), "data", None)
         print(flush=True)
         input()
@@ -71,7 +73,8 @@ def test_a_job_with_no_standard_streams_shares_and_cannot_print_into_the_pool(ho
         import os
         from potluck.client import job, store
         from potluck.client.home import Home
-        job._ANSWER_S = store._ANSWER_S = 30
+        from potluck.machine.timeouts import timeouts
+        timeouts.job_reply_s = timeouts.worker_reply_s = 30
         os.closerange(0, 3)
         mine = job.Job(Home.from_environment(), "data", None)
         pool = store.PoolStore(mine.begin_epoch())
@@ -87,7 +90,7 @@ def test_short_epochs_with_no_use_for_the_pool_are_reported_in_bulk(home, monkey
         [entry] = control.status(home).jobs
         return entry.epoch, entry.samples
 
-    monkeypatch.setattr(job, "_REPORT_S", 10_000)
+    monkeypatch.setattr(timeouts, "job_report_s", 10_000)
     mine = joined(home)
     for _ in range(19):
         assert mine.begin_epoch(was_idle=True).responsive
@@ -142,7 +145,7 @@ def test_a_server_that_cannot_start_costs_one_notice(
         program.write_text(f"#!/bin/sh\n{interpreter}\n")
         program.chmod(0o700)
     if interpreter and "sleep" in interpreter:
-        monkeypatch.setattr(launch, "_START_S", 0.2)
+        monkeypatch.setattr(timeouts, "server_start_s", 0.2)
     monkeypatch.setattr(sys, "executable", None if interpreter is None else str(program))
     assert [Job(home, "data", None).begin_epoch() for _ in range(2)] == [None, None]
     [notice] = caplog.messages
@@ -164,10 +167,10 @@ def test_a_paused_server_is_waited_for_once_and_used_again_when_it_resumes(home,
     pause(server.pid)
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(job, "_ANSWER_S", 0.1)
+            patch.setattr(timeouts, "job_reply_s", 0.1)
             assert not mine.begin_epoch().responsive
         with monkeypatch.context() as patch:
-            patch.setattr(job, "_ANSWER_S", 10_000)
+            patch.setattr(timeouts, "job_reply_s", 10_000)
             assert not mine.begin_epoch().responsive
             for _ in range(10_000):
                 mine.finish_epoch()

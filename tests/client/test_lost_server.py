@@ -13,12 +13,13 @@ import pytest
 import torch
 
 import potluck
-from potluck.client import control, job, launch, store
+from potluck.client import control, launch
 from potluck.client.job import Job
 from potluck.client.store import PoolStore
 from potluck.machine.linux import discard
 from potluck.machine.sizes import Size
-from potluck.pool import remains
+from potluck.machine.timeouts import timeouts
+from potluck.pool import cleanup
 from potluck.protocol import messages as m
 from tests.support.files import write_image_folder
 from tests.support.neighbours import numbered_folder, small_server
@@ -31,8 +32,8 @@ MEMORY = 16 * MB
 
 @pytest.fixture
 def server(home, monkeypatch):
-    monkeypatch.setattr(job, "_REJOIN_S", 0)
-    monkeypatch.setattr(store, "_RECONNECT_S", 0)
+    monkeypatch.setattr(timeouts, "job_rejoin_s", 0)
+    monkeypatch.setattr(timeouts, "worker_reconnect_s", 0)
     return small_server(home, monkeypatch, MEMORY)
 
 
@@ -82,7 +83,7 @@ def test_jobs_that_lose_their_server_make_one_more_and_keep_their_group(home, se
     kill(server)
     for one in reversed(jobs):
         one.count(1)
-    wait_until(lambda: all(one.is_heard() for one in jobs), "all have joined again")
+    wait_until(lambda: all(one.is_responsive() for one in jobs), "all have joined again")
     assert [(entry.share, entry.epoch) for entry in control.status(home).jobs] == [("all", 1)] * 20
     assert home.path("log").read_text().count("started") == 2
     (late := Job(home, "data", Size(MEMORY))).begin_epoch(m.EpochBegan("all", seed=99))
@@ -95,7 +96,7 @@ def test_a_server_that_is_killed_while_it_starts_is_replaced(home, server, monke
     for _ in range(3):
         mine.count(1)
         kill(wait_until(lambda: servers_under(home.folder), "another is starting")[0])
-    wait_until(lambda: mine.count(1) or mine.is_heard(), "the job has a server")
+    wait_until(lambda: mine.count(1) or mine.is_responsive(), "the job has a server")
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
@@ -143,8 +144,8 @@ def test_a_server_that_the_user_stops_is_not_replaced_before_the_next_epoch(home
 
 def test_nobody_waits_out_its_patience_for_a_paused_server(home, server, monkeypatch):
     mine, pool, _ = filled(home)
-    for module in (job, store):
-        monkeypatch.setattr(module, "_ANSWER_S", 10_000)
+    for name in ("job_reply_s", "worker_reply_s"):
+        monkeypatch.setattr(timeouts, name, 10_000)
     pause(server.pid)
     try:
         assert not any(fetch(pool, number) for number in range(100, 120))
@@ -155,7 +156,7 @@ def test_nobody_waits_out_its_patience_for_a_paused_server(home, server, monkeyp
             control.status(home)
     finally:
         server.resume()
-    wait_until(mine.is_heard, "the server answers")
+    wait_until(mine.is_responsive, "the server answers")
     assert mine.joins == 1
 
 
@@ -169,7 +170,7 @@ def test_another_release_has_another_server(home, server, monkeypatch):
 def test_a_job_does_not_start_the_server_of_a_release_that_was_installed_after_it_began(
     home, monkeypatch, caplog
 ):
-    monkeypatch.setattr(job, "_ANSWER_S", 30)
+    monkeypatch.setattr(timeouts, "job_reply_s", 30)
     monkeypatch.setattr(launch, "DIALECT", "v1-0.0.1")
     assert Job(home, "data", None).begin_epoch() is None
     assert str(home.path("log")) in caplog.text
@@ -189,7 +190,7 @@ def test_no_round_comes_twice_when_a_neighbour_brings_back_an_old_group(home, se
     begin(new, m.Round(2, 0))
     had.append(begin(ahead, had[-1]))
     kill(servers_under(home.folder)[0])
-    wait_until(lambda: behind.count(1) or behind.is_heard(), "the slow job has founded the group")
+    wait_until(lambda: behind.count(1) or behind.is_responsive(), "the slow job has founded the group")
     had += [begin(ahead, had[-1])]
     assert had == [m.Round(1, 1), m.Round(1, 2), m.Round(2, 1), m.Round(1, 3)]
     assert begin(behind, m.Round(1, 1)) == had[-1]
@@ -234,9 +235,9 @@ def test_no_worker_waits_for_a_large_pool_to_be_freed(home, server, monkeypatch,
 
     _mine, worker, _ = filled(home)
     pool, allowed, waited = open_pool(server.pid), threading.Event(), []
-    monkeypatch.setattr(remains, "_PIECE", 1 << 20)
-    monkeypatch.setattr("potluck.pool.member._CLEARING_S", 0)
-    monkeypatch.setattr(remains, "discard", slowly)
+    monkeypatch.setattr(cleanup, "_PIECE", 1 << 20)
+    monkeypatch.setattr(timeouts, "pool_clear_s", 0)
+    monkeypatch.setattr(cleanup, "discard", slowly)
     kill(server)
     notice(worker)
     allowed.set()

@@ -9,15 +9,16 @@ import struct
 import pytest
 
 from potluck.client import control, store
+from potluck.client.connection import DeniedError, ServerConnection
 from potluck.client.job import Job
-from potluck.client.link import DeniedError, Link
 from potluck.client.store import PoolStore
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import anonymous_file
 from potluck.machine.sizes import Size
-from potluck.pool.member import PoolClient
+from potluck.machine.timeouts import timeouts
+from potluck.pool.client import PoolClient
 from potluck.protocol import messages as m
-from potluck.protocol.survey import DECODE, LONGEST_CHAIN, MOST_CHAINS, Step
+from potluck.protocol.chains import DECODE, LONGEST_CHAIN, MOST_CHAINS, Step
 from potluck.protocol.wire import ProtocolError
 from potluck.server.state import Peer, ServerState
 from tests.support.neighbours import small_server
@@ -110,16 +111,16 @@ def test_a_link_in_the_folder_is_not_followed(home, tmp_path, caplog, kind):
 @pytest.mark.parametrize(
     ("excess", "words"),
     [
-        (m.Trouble("x" * m.MAX_FRAME), "the limit is 1,048,576 bytes"),
-        (m.Survey([(STEP,) * (LONGEST_CHAIN + 1)], True), "length <= 64"),
-        (m.Survey([(STEP,)] * (MOST_CHAINS + 1), True), "length <= 16"),
+        (m.PoolFailure("x" * m.MAX_FRAME), "the limit is 1,048,576 bytes"),
+        (m.ChainProfiles([(STEP,) * (LONGEST_CHAIN + 1)], True), "length <= 64"),
+        (m.ChainProfiles([(STEP,)] * (MOST_CHAINS + 1), True), "length <= 16"),
     ],
     ids=["message", "chain", "chains"],
 )
 def test_what_is_too_long_is_refused_with_the_limit(home, server, excess, words):
     mine = Job(home, "data", Size(8 * MB))
     fetch(pool := PoolStore(mine.begin_epoch()), 1)
-    link = Link(home)
+    link = ServerConnection(home)
     link.send(m.Attach("other", "data"))
     link.receive(30)
     with contextlib.suppress(ConnectionError):
@@ -150,7 +151,7 @@ def test_one_worker_too_many_is_refused():
 
 
 def test_a_worker_that_is_refused_says_so_and_does_not_insist(home, server, monkeypatch, caplog):
-    monkeypatch.setattr(store, "_RECONNECT_S", 0)
+    monkeypatch.setattr(timeouts, "worker_reconnect_s", 0)
     pool = PoolStore(store.Ticket(home, "x" * 65, "data", True))
     assert not any(fetch(pool, 1) for _ in range(5))
     [notice] = caplog.messages

@@ -6,6 +6,7 @@ import pytest
 from potluck.client import control, job, store
 from potluck.client.store import PoolStore
 from potluck.machine.sizes import Size
+from potluck.machine.timeouts import timeouts
 from potluck.protocol.messages import Report
 from tests.support.pools import MB, fetch, key_of, pause, pool_memory_in_use, start_server, value_of
 from tests.support.processes import is_gone, wait_until
@@ -15,8 +16,8 @@ MEMORY = 8 * MB
 
 @pytest.fixture
 def server(home, monkeypatch):
-    monkeypatch.setattr(job, "_ANSWER_S", 30)
-    monkeypatch.setattr(store, "_ANSWER_S", 30)
+    monkeypatch.setattr(timeouts, "job_reply_s", 30)
+    monkeypatch.setattr(timeouts, "worker_reply_s", 30)
     return start_server(home, MEMORY)
 
 
@@ -87,7 +88,7 @@ def test_a_worker_reads_on_while_the_server_is_paused_and_publishes_again_afterw
     fetch(pool, 0)
     pause(server.pid)
     try:
-        monkeypatch.setattr(store, "_ANSWER_S", 0.1)
+        monkeypatch.setattr(timeouts, "worker_reply_s", 0.1)
         assert not any(fetch(pool, number) for number in range(1, 50))
         assert [fetch(pool, 0), fetch(pool, 49)] == [True, False]
     finally:

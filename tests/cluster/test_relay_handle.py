@@ -10,6 +10,7 @@ from potluck.cluster import relay_handle
 from potluck.cluster.connection import ClusterConnection
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import anonymous_file
+from potluck.machine.timeouts import timeouts
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def started(monkeypatch):
 
 
 def test_a_later_relay_that_never_connects_is_ended(started, monkeypatch, caplog):
-    monkeypatch.setattr(relay_handle, "_CONNECT_S", 0)
+    monkeypatch.setattr(timeouts, "relay_connect_s", 0)
     cluster, file = ClusterConnection("auto"), Descriptor(anonymous_file("test", 0))
     cluster.assign(file, file.fd)
     cluster.poll(0, math.inf)
@@ -38,7 +39,7 @@ def test_a_later_relay_that_never_connects_is_ended(started, monkeypatch, caplog
 
 
 def test_a_long_errand_does_not_wait_for_the_training_step(started, monkeypatch):
-    monkeypatch.setattr(relay_handle, "_SEND_S", 30)
+    monkeypatch.setattr(timeouts, "relay_send_s", 30)
     (handle := relay_handle.RelayHandle("auto")).is_connected = True
     handle.send(e.RemoteTask(bytes(4 << 20), b"", 0, [], False))
     assert not handle._wire.unsent

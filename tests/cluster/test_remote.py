@@ -227,7 +227,8 @@ def test_a_node_that_hangs_in_its_check_is_left_out_alone():
         from unittest import mock
         from potluck.cluster.relay import actors
 
-        actors._PROBE_S, actors._prober, actors._on = 0.01, mock.Mock(), str
+        actors.timeouts.node_probe_s = 0.01
+        actors._prober, actors._on = mock.Mock(), str
         actors._prober.options().remote = lambda *_: asyncio.sleep(5, (None, None))
         print(asyncio.run(actors.probe("node", None, b"")))
     """

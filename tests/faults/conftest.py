@@ -1,6 +1,6 @@
 import pytest
 
-from potluck.client import store
+from potluck.machine.timeouts import timeouts
 from tests.support.files import write_image_folder
 
 pytest.register_assert_rewrite("tests.faults.jobs", "tests.faults.matrix")
@@ -15,7 +15,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture
 def cell(home, tmp_path, folders, monkeypatch):
-    monkeypatch.setattr(store, "_ANSWER_S", 30)  # Or a busy machine may never reach the moment.
+    monkeypatch.setattr(timeouts, "worker_reply_s", 30)  # Or a busy machine may never reach the moment.
     monkeypatch.setenv("POTLUCK_MEMORY", f"{matrix.POOL}B")
     with matrix.Cell(home, tmp_path, folders) as cell:
         yield cell

@@ -15,7 +15,7 @@ from potluck.client import launch
 from potluck.loader.parallel import ParallelIterator
 from potluck.loader.workers import worker
 from potluck.loader.workers.group import WorkerGroup
-from potluck.pool import locks, member
+from potluck.pool import client, locks
 from potluck.pool.layout import GENERATION, Layout
 from tests.faults.jobs import PATIENCE_S
 
@@ -110,12 +110,12 @@ def starting_as_the_server(gate):
 
 
 def claiming(gate):
-    _after(member.PoolClient, "claim", gate, bool, _IN_SECOND_BATCH)
+    _after(client.PoolClient, "claim", gate, bool, _IN_SECOND_BATCH)
 
 
 def writing(gate):
     """A worker, with half of an image in the pool."""
-    write, calls = member._write, itertools.count()
+    write, calls = client._write, itertools.count()
 
     def in_halves(fd, data, offset):
         if data.nbytes > _PIXELS and next(calls) == _IN_SECOND_BATCH:
@@ -123,13 +123,13 @@ def writing(gate):
             gate.wait_here()
         return write(fd, data, offset)
 
-    member._write = in_halves
+    client._write = in_halves
 
 
 def pinning(gate):
     """A worker, about to read an image from the pool."""
     _after(
-        member.PoolClient, "find", gate, lambda found: found and found.data.nbytes > _PIXELS, _IN_SECOND_BATCH
+        client.PoolClient, "find", gate, lambda found: found and found.data.nbytes > _PIXELS, _IN_SECOND_BATCH
     )
 
 

@@ -9,7 +9,7 @@ import torch
 import potluck
 from benchmarks import soak, soak_report
 from benchmarks.soak_truth import Course, Truth
-from potluck.pool import member
+from potluck.pool import client
 
 EXACT, SEEDED = Course("crop", "exact", 0, seed=1), Course("train", "order", 0, seed=2)
 
@@ -40,8 +40,8 @@ def test_the_checker_finds_each_kind_of_wrong_sample(truth, course):
 
 def soak_with_a_bad_pool(photos, folder):
     """Only what comes out of the pool is wrong. It runs until it has noticed."""
-    write = member._write
-    member._write = lambda fd, data, at: write(
+    write = client._write
+    client._write = lambda fd, data, at: write(
         fd, memoryview(bytes(data.nbytes)) if data.nbytes > 9999 else data, at
     )
     soak.RESIDENTS, soak.MOST_JOBS, soak.POOL = [SEEDED], 1, 2

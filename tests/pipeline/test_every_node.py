@@ -13,7 +13,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from potluck.pipeline.step_keys import DETERMINISTIC, RANDOM
-from potluck.protocol.survey import DECODE
+from potluck.protocol.chains import DECODE
 from tests.support.files import picture, write_image_folder
 from tests.support.image_datasets import encode, outcome
 from tests.support.parity import describe

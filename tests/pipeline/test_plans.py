@@ -7,7 +7,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import potluck
-from potluck.client import job, store
+from potluck.machine.timeouts import timeouts
 from tests.support.files import write_image_folder
 from tests.support.parity import assert_same
 
@@ -22,8 +22,8 @@ def photos(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """A busy machine must not pass for a paused server."""
-    monkeypatch.setattr(job, "_ANSWER_S", 30)
-    monkeypatch.setattr(store, "_ANSWER_S", 30)
+    monkeypatch.setattr(timeouts, "job_reply_s", 30)
+    monkeypatch.setattr(timeouts, "worker_reply_s", 30)
 
 
 def validation(t, side=32):

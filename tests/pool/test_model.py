@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from potluck.pool.layout import BLOCK, SLOT, Layout, segment_size
-from potluck.server.memory.lender import Lender
-from tests.support.pools import check_blocks, key_of, member_of, value_of
+from potluck.server.memory.allocator import SegmentAllocator
+from tests.support.pools import check_blocks, client_of, key_of, value_of
 
 DATASETS = ("a", "b")
 
@@ -20,14 +20,14 @@ def value_named(name):
 class History:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.lender = Lender(2 << 20)
-        self.members = [member_of(self.lender.pool) for _ in range(4)]
+        self.allocator = SegmentAllocator(2 << 20)
+        self.members = [client_of(self.allocator.pool) for _ in range(4)]
         self.segments = [None] * 4
         self.pinned = []
         self.seen = Counter()
         self.now = 0.0
         for job in range(4):
-            self.lender.budget.join(job, DATASETS[job % 2], self.now)
+            self.allocator.budget.join(job, DATASETS[job % 2], self.now)
 
     def pick_name(self, worker):
         return DATASETS[worker % 2], self.random.randrange(150)
@@ -38,7 +38,7 @@ class History:
         if not member.has_room(value.nbytes):
             member.give_back()
             self.lose_connection(worker)
-            segment = self.lender.lend(name[0], segment_size(value.nbytes), 4, self.now)
+            segment = self.allocator.lend(name[0], segment_size(value.nbytes), 4, self.now)
             if segment is None:
                 return
             self.segments[worker] = segment
@@ -58,21 +58,21 @@ class History:
     def lose_connection(self, worker):
         """The server takes the segment back, though the worker may go on writing to it."""
         if segment := self.segments[worker]:
-            self.lender.take_back(segment)
+            self.allocator.take_back(segment)
         self.segments[worker] = None
 
     def replace(self, worker):
         self.members[worker].leave()
-        self.members[worker] = member_of(self.lender.pool)
+        self.members[worker] = client_of(self.allocator.pool)
         self.lose_connection(worker)
 
     def turn_epoch(self, job):
-        self.lender.note_reads(DATASETS[job % 2], self.now)
-        self.lender.budget.finish_epoch(job, self.now)
-        self.lender.budget.begin_epoch(job, self.now)
+        self.allocator.note_reads(DATASETS[job % 2], self.now)
+        self.allocator.budget.finish_epoch(job, self.now)
+        self.allocator.budget.begin_epoch(job, self.now)
 
     def tear_slots(self, _):
-        layout, fd = self.lender.pool.layout, self.lender.pool.fd
+        layout, fd = self.allocator.pool.layout, self.allocator.pool.fd
         one, other = (layout.index + SLOT.size * self.random.randrange(16 * layout.buckets) for _ in "ab")
         cut = self.random.choice([8, 16, 17, 24])
         os.pwrite(fd, os.pread(fd, cut, other), one)
@@ -91,8 +91,8 @@ class History:
         assert all(found.data.tobytes() == value for found, value in self.pinned)
         while len(self.pinned) > 8:
             self.pinned.pop(self.random.randrange(len(self.pinned)))[0].release()
-        check_blocks(self.lender, DATASETS)
-        self.seen["retired"] += bool(self.lender.space.retired)
+        check_blocks(self.allocator, DATASETS)
+        self.seen["retired"] += bool(self.allocator.space.retired)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -100,8 +100,8 @@ def test_values_stay_right_and_no_block_is_lost(seed):
     history = History(seed)
     for _ in range(1500):
         history.step()
-    lender = history.lender
-    assert history.seen["lent"] > 3 * lender.capacity
+    allocator = history.allocator
+    assert history.seen["lent"] > 3 * allocator.capacity
     assert history.seen["found"] > 300
     assert history.seen["retired"]
 
@@ -109,11 +109,11 @@ def test_values_stay_right_and_no_block_is_lost(seed):
         found.release()
     for worker in range(4):
         history.replace(worker)
-        lender.budget.leave(worker)
+        allocator.budget.leave(worker)
     taken = 0
-    while segment := lender.lend("another", BLOCK, 1, history.now):
+    while segment := allocator.lend("another", BLOCK, 1, history.now):
         taken += segment.size
-    assert taken == lender.capacity
+    assert taken == allocator.capacity
 
 
 @pytest.mark.parametrize("memory", [0, 1, BLOCK, 3 * BLOCK + 1, 10**6, 10**9, 10**12])

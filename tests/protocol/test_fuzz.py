@@ -132,8 +132,8 @@ def test_well_formed_nonsense_is_answered_or_refused_and_spares_an_honest_job(se
         for message in filter(None, [reply, *(news for _, news in state.take_news())]):
             assert type(m.decode_reply(m.encode(message))) is type(message)
     assert answered.keys() == {kind.cls for kind in REQUESTS}
-    assert state.handle(honest, m.EpochBegan(), step) == m.Noted()
+    assert state.handle(honest, m.EpochBegan(), step) == m.Ack()
     for peer in peers:
         state.part(peer)
     assert [entry.command for entry in state.handle(Peer(), m.AskStatus(), step).jobs] == ["train.py"]
-    check_blocks(state.lender, list(state.lender.budget._datasets))
+    check_blocks(state.allocator, list(state.allocator.budget._datasets))

@@ -7,8 +7,8 @@ import struct
 import pytest
 
 from potluck.client import control
+from potluck.client.connection import ServerConnection
 from potluck.client.launch import launch
-from potluck.client.link import Link
 from potluck.protocol import messages as m
 from tests.support.pools import MB, start_server
 from tests.support.processes import is_gone, run_script, wait_until
@@ -27,7 +27,7 @@ def connect(home):
 
 
 def join(home):
-    link = Link(home)
+    link = ServerConnection(home)
     link.send(m.Join("job", "data", 1, "train.py", 512 * MB, f"{512 * MB} bytes"))
     assert isinstance(link.receive(30)[0], m.Welcome)
     return link
@@ -100,8 +100,8 @@ def test_a_client_that_sends_nonsense_is_dropped_and_the_others_are_served(home)
         frame(b""),
         frame(b"\xc1"),
         frame(m.encode(m.AskStatus()), fds=1),
-        frame(m.encode(m.Borrow(1))),
-        frame(m.encode(m.Noted())),
+        frame(m.encode(m.AskSegment(1))),
+        frame(m.encode(m.Ack())),
         frame(m.encode(m.Join("job", "data", 2, "a second of that name", MB, ""))),
         b"GET / HTTP/1.1\r\n\r\n",
     ]:
@@ -129,7 +129,7 @@ def test_a_pool_that_cannot_be_made_costs_only_the_job_that_asked(home):
     server = start_server(home)
     before = server.num_fds()
     for _ in range(5):
-        link = Link(home)
+        link = ServerConnection(home)
         link.send(m.Join("job", "data", 1, "", 1 << 60, "too much"))
         with pytest.raises(ConnectionError):
             link.receive(30)

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from potluck.protocol import messages as m
-from potluck.protocol.survey import DECODE, Plan
+from potluck.protocol.chains import DECODE, Plan
 from potluck.server.dataset import DatasetJob
 from potluck.server.matching import choose_dataset
 from potluck.server.memory.budget import Budget
@@ -40,7 +40,7 @@ def chosen(registry, name, count):
 
 
 def sightings(files):
-    return m.Report(sightings=[(sample, f"{files}{sample}".encode()) for sample in range(5)])
+    return m.Report(digests=[(sample, f"{files}{sample}".encode()) for sample in range(5)])
 
 
 def check(registry):
@@ -137,7 +137,7 @@ def test_jobs_with_one_seed_go_back_to_the_decode_if_their_draws_turn_out_to_dif
     registry, jitter = registry_of("ab"), node_of("RandomResizedCrop ColorJitter")
     for epoch in range(2):
         for name in "ab":
-            registry.begin_epoch(name, m.EpochBegan(share, length=100_000, luck=f"epoch {epoch}"), 0)
+            registry.begin_epoch(name, m.EpochBegan(share, length=100_000, rng_id=f"epoch {epoch}"), 0)
             registry.observe(name, [chain_of("RandomResizedCrop ColorJitter")])
         assert registry.jobs["a"].plan.withhold_decodes == (not (epoch and refuted))
         for _ in range(600):

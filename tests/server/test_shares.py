@@ -2,13 +2,13 @@ import random
 
 import pytest
 
-from potluck.server.shares import Claim, share_of
+from potluck.server.shares import JobDemand, share_of
 
 GB = 1 << 30
 
 
 def claim(cpus=1000.0, mask=range(8), quotas=None, memory=0, held=0, free=None):
-    return Claim(cpus, memory, held, frozenset(mask), quotas or {}, free or {"machine": 100 * GB})
+    return JobDemand(cpus, memory, held, frozenset(mask), quotas or {}, free or {"machine": 100 * GB})
 
 
 @pytest.mark.parametrize(

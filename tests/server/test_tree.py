@@ -2,22 +2,22 @@ import random
 
 import pytest
 
-from potluck.protocol.survey import DECODE, MOST_CHAINS, Plan, Step
+from potluck.protocol.chains import DECODE, MOST_CHAINS, Plan, Step
 from potluck.server.tree import Tree
 from tests.support.chains import DECODED, TRAINING, VALIDATION, any_chain, chain_of, node_of
 
 AMPLE, TIGHT = 10 * DECODED, DECODED / 10
 
 
-def start(tree, name, steps, luck=None):
-    tree.begin_epoch(name, luck or name, 1.0)
+def start(tree, name, steps, rng_id=None):
+    tree.begin_epoch(name, rng_id or name, 1.0)
     tree.observe(name, [chain_of(steps)])
 
 
-def tree_of(*recipes, luck=None):
+def tree_of(*recipes, rng_id=None):
     tree = Tree()
     for name, steps in zip("abcd", recipes, strict=False):
-        start(tree, name, steps, luck)
+        start(tree, name, steps, rng_id)
     return tree
 
 
@@ -32,7 +32,7 @@ def published(tree, room):
 
 @pytest.mark.parametrize("room", [AMPLE, TIGHT])
 @pytest.mark.parametrize(
-    ("recipes", "luck", "expected"),
+    ("recipes", "rng_id", "expected"),
     [
         ([VALIDATION], None, ["CenterCrop"]),
         ([VALIDATION] * 3, None, ["CenterCrop"]),
@@ -43,8 +43,8 @@ def published(tree, room):
         (["Lambda Resize"] * 3, "same", ["decode"]),
     ],
 )
-def test_it_publishes_where_branches_part_and_at_the_small_end_of_a_run(recipes, luck, expected, room):
-    assert published(tree_of(*recipes, luck=luck), room) == expected
+def test_it_publishes_where_branches_part_and_at_the_small_end_of_a_run(recipes, rng_id, expected, room):
+    assert published(tree_of(*recipes, rng_id=rng_id), room) == expected
 
 
 def test_each_job_is_told_only_of_its_own_branch():
@@ -54,7 +54,7 @@ def test_each_job_is_told_only_of_its_own_branch():
 
 
 def test_random_steps_are_shared_only_while_jobs_make_the_same_draws():
-    tree = tree_of(*["RandomResizedCrop ColorJitter ToTensor"] * 2, luck="round 1")
+    tree = tree_of(*["RandomResizedCrop ColorJitter ToTensor"] * 2, rng_id="round 1")
     assert published(tree, TIGHT) == ["ColorJitter"]
     assert published(tree, AMPLE) == ["decode", "ColorJitter"]
     tree.begin_epoch("a", "round 2", 1.0)

@@ -17,7 +17,8 @@ from torch.utils.data import (
 )
 from torchvision import transforms
 
-from potluck.client import control, job, store
+from potluck.client import control, job
+from potluck.machine.timeouts import timeouts
 from tests.support.neighbours import (
     FILES,
     Backwards,
@@ -238,8 +239,8 @@ def test_a_server_killed_mid_epoch_costs_no_sample_and_the_next_epoch_shares_aga
 
 
 def test_the_order_is_shared_again_within_the_epoch_in_which_the_server_was_killed(root, server, monkeypatch):
-    monkeypatch.setattr(job, "_REJOIN_S", 0)
-    monkeypatch.setattr(store, "_RECONNECT_S", 0)
+    monkeypatch.setattr(timeouts, "job_rejoin_s", 0)
+    monkeypatch.setattr(timeouts, "worker_reconnect_s", 0)
     loaders, before = [loader_of(numbered_folder(root), seed) for seed in range(2)], []
 
     def hinder(count):
@@ -248,7 +249,8 @@ def test_the_order_is_shared_again_within_the_epoch_in_which_the_server_was_kill
             wait_until(lambda: is_gone(server.pid), "the server has gone")
         if count == 60:
             wait_until(
-                lambda: all(loader._runtime.session.job.is_heard() for loader in loaders), "another answers"
+                lambda: all(loader._runtime.session.job.is_responsive() for loader in loaders),
+                "another answers",
             )
             before.append(total(loaders, "reused"))
 
@@ -262,12 +264,12 @@ def test_a_server_paused_mid_epoch_costs_no_sample_and_sharing_resumes_with_it(r
 
     def hinder(count):
         if count in (40, 80):
-            for module in (job, store):
-                monkeypatch.setattr(module, "_ANSWER_S", 0.05 if count == 40 else 30)
+            for name in ("job_reply_s", "worker_reply_s"):
+                monkeypatch.setattr(timeouts, name, 0.05 if count == 40 else 30)
             pause(server.pid) if count == 40 else server.resume()
         if count == 80:
             wait_until(
-                lambda: all(loader._runtime.session.job.is_heard() for loader in loaders), "it answers"
+                lambda: all(loader._runtime.session.job.is_responsive() for loader in loaders), "it answers"
             )
             before.append(total(loaders, "reused"))
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from potluck.loader.autoscale.controller import Controller, Limits
 from potluck.loader.autoscale.load import BatchCost
 from potluck.protocol import messages as m
-from potluck.server.claims import Claims
+from potluck.server.demands import Demands
 
 MB = 1 << 20
 GB = 1 << 30
@@ -41,7 +41,7 @@ class Work:
 class Machine:
     def __init__(self, cpus, memory=512 * GB, seed=0, counts_queue=True):
         self.cpus, self.memory, self.counts_queue = cpus, memory, counts_queue
-        self.chance, self.claims, self.jobs = random.Random(seed), Claims(), []
+        self.chance, self.claims, self.jobs = random.Random(seed), Demands(), []
         self.now = self.peak = 0.0
         self._served = 0.0  # The CPU time that a process would have had, had it been running all along.
         self._timers, self._running, self._order = [], [], itertools.count()

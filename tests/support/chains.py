@@ -2,7 +2,7 @@
 
 import xxhash
 
-from potluck.protocol.survey import DECODE, Step
+from potluck.protocol.chains import DECODE, Step
 
 STEPS = {
     "Resize": ("fixed", 900, 260_000),

@@ -10,7 +10,7 @@ import xxhash
 from torchvision import datasets, transforms
 
 import potluck
-from potluck.client import job, store
+from potluck.machine.timeouts import timeouts
 from tests.support.parity import describe, seed_everything
 from tests.support.processes import start_script
 
@@ -55,7 +55,7 @@ def _carry_out(order):
 
 
 def serve():
-    job._ANSWER_S = store._ANSWER_S = 30  # A busy machine must not pass for a paused server.
+    timeouts.job_reply_s = timeouts.worker_reply_s = 30  # A busy machine must not pass for a paused server.
     for line in sys.stdin:
         print(json.dumps(_carry_out(json.loads(line))), flush=True)
 

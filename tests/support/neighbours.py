@@ -8,7 +8,6 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 import potluck
-from potluck.client import job, store
 from potluck.loader.epoch.seeding import Seeder, seed_all
 from potluck.machine.timeouts import timeouts
 from tests.support.pools import start_server
@@ -20,11 +19,11 @@ SMALL_POOL = FILES * 123 * 92 * 3 // 5
 def small_server(home, monkeypatch, memory=SMALL_POOL):
     """With no wait or pause that depends on how busy the machine is."""
     monkeypatch.setenv("POTLUCK_MEMORY", f"{memory}B")
-    monkeypatch.setattr(job, "_ANSWER_S", 30)
-    monkeypatch.setattr(job, "_REPORT_S", 0)
+    monkeypatch.setattr(timeouts, "job_reply_s", 30)
+    monkeypatch.setattr(timeouts, "job_report_s", 0)
     monkeypatch.setattr(timeouts, "metrics_update_s", 0)
-    monkeypatch.setattr(store, "_ANSWER_S", 30)
-    monkeypatch.setattr(store, "_REFUSAL_S", 0)
+    monkeypatch.setattr(timeouts, "worker_reply_s", 30)
+    monkeypatch.setattr(timeouts, "pool_full_s", 0)
     return start_server(home, memory)
 
 

@@ -9,7 +9,7 @@ import xxhash
 from potluck.client import control
 from potluck.client.launch import launch
 from potluck.machine.forks import Descriptor
-from potluck.pool.member import PoolClient
+from potluck.pool.client import PoolClient
 from tests.support.processes import wait_until
 
 MB = 1_000_000
@@ -23,19 +23,21 @@ def value_of(name, size):
     return memoryview(random.Random(repr(name)).randbytes(size))
 
 
-def member_of(pool):
+def client_of(pool):
     return PoolClient(Descriptor(os.dup(pool.fd)))
 
 
-def check_blocks(lender, datasets):
+def check_blocks(allocator, datasets):
     """Every block is free, in one segment, retired or set aside."""
-    segments = [(s.start, s.end) for name in datasets for s in lender.budget.segments(name)]
-    position = lender.pool.layout.segments
-    for start, end in sorted([*lender.holes.ranges(), *segments, *lender.space.retired, *lender.space.aside]):
+    segments = [(s.start, s.end) for name in datasets for s in allocator.budget.segments(name)]
+    position = allocator.pool.layout.segments
+    for start, end in sorted(
+        [*allocator.holes.ranges(), *segments, *allocator.space.retired, *allocator.space.aside]
+    ):
         assert position == start < end
         position = end
-    assert position == lender.pool.layout.size
-    assert lender.holes.total == sum(end - start for start, end in lender.holes.ranges())
+    assert position == allocator.pool.layout.size
+    assert allocator.holes.total == sum(end - start for start, end in allocator.holes.ranges())
 
 
 def start_server(home, memory=512 * MB, **how):

@@ -2,10 +2,10 @@
 
 import xxhash
 
-from potluck.client.link import Link
+from potluck.client.connection import ServerConnection
 from potluck.protocol import messages as m
+from potluck.protocol.chains import DECODE, Step
 from potluck.protocol.profile import Cost, Moment, Profile, Stretch
-from potluck.protocol.survey import DECODE, Step
 from tests.support.pools import MB
 
 SAMPLES, BATCH = 6400, 32
@@ -58,11 +58,11 @@ def made(*, workers=2, cpus=8, step_ms=0.1, blocked_ms=0, decode_ms=1, steps=(),
 
 def join(home, name, profile):
     """A job on the running server, with a worker that has surveyed its steps. It stays while the links do."""
-    loader, worker = Link(home), Link(home)
+    loader, worker = ServerConnection(home), ServerConnection(home)
     loader.send(m.Join(name, "9:", profile.pid, profile.command, 512 * MB, f"{512 * MB} bytes"))
     loader.send(profile)
     loader.send(m.Report(samples=1000, decoded=250, reused=750))
-    loader.send(m.EpochBegan(length=9, luck=name))
+    loader.send(m.EpochBegan(length=9, rng_id=name))
     assert all(loader.receive(30) for _ in range(2))
     nodes = [DECODE, *(xxhash.xxh3_64_digest(step.node.encode()) for step in profile.steps[1:])]
     chain = [
@@ -70,7 +70,7 @@ def join(home, name, profile):
         for node, s in zip(nodes, profile.steps, strict=True)
     ]
     worker.send(m.Attach(name, "9:"))
-    worker.send(m.Survey([tuple(chain)], True))
-    while not isinstance(worker.receive(30)[0], m.Noted):
+    worker.send(m.ChainProfiles([tuple(chain)], True))
+    while not isinstance(worker.receive(30)[0], m.Ack):
         pass
     return loader, worker

@@ -9,7 +9,7 @@ from potluck.context.fetch import Fetch, current
 from potluck.context.profiler import ChainProfiler
 from potluck.loader.fetch.environment import environment
 from potluck.patches import registry
-from potluck.protocol.survey import DECODE, Plan
+from potluck.protocol.chains import DECODE, Plan
 
 
 def no_node(steps):
@@ -44,7 +44,7 @@ class HarshStore:
         self.plan, self.choose, self._withhold_decodes = Plan(), choose, withhold_decodes
         self.surveyed = False
 
-    def survey(self, chains, wait):
+    def send_chains(self, chains, wait):
         chosen, self.surveyed = set(self.plan.publish), True
         for first, *steps in chains:
             if first.node == DECODE:
@@ -85,7 +85,7 @@ class HarshStore:
 class StoreWithoutProfiles(PoolStore):
     """The real pool, whose server is never told about any step."""
 
-    def survey(self, chains, wait):
+    def send_chains(self, chains, wait):
         pass
 
 

@@ -5,11 +5,11 @@ import time
 
 import psutil
 
+from potluck.client.connection import NO_SERVER, ServerConnection
 from potluck.client.home import Home
-from potluck.client.link import NO_SERVER, Link
+from potluck.machine.timeouts import timeouts
 from potluck.protocol import messages as m
 
-_ANSWER_S = 5.0
 _GONE = (*NO_SERVER, ConnectionResetError, BrokenPipeError)
 
 
@@ -21,7 +21,7 @@ def status(home: Home) -> m.Status | None:
 def profiles(home: Home) -> list[m.Profiled]:
     """Of the jobs that are running or have lately ended, by number."""
     found: list[m.Profiled] = []
-    with contextlib.suppress(*_GONE), contextlib.closing(Link(home)) as link:
+    with contextlib.suppress(*_GONE), contextlib.closing(ServerConnection(home)) as link:
         while isinstance(
             one := _answer(home, link, m.AskProfile(found[-1].number if found else 0)), m.Profiled
         ):
@@ -32,7 +32,7 @@ def profiles(home: Home) -> list[m.Profiled]:
 def stop(home: Home) -> m.Status | None:
     """Stop the server and return its last status. Its jobs carry on alone."""
     last = _ask(home, m.Stop())
-    deadline = time.monotonic() + _ANSWER_S
+    deadline = time.monotonic() + timeouts.command_reply_s
     with contextlib.suppress(psutil.NoSuchProcess):
         while last and time.monotonic() < deadline:
             if psutil.Process(last.server_pid).status() == psutil.STATUS_ZOMBIE:
@@ -43,15 +43,15 @@ def stop(home: Home) -> m.Status | None:
 
 def _ask(home: Home, request: m.AskStatus | m.Stop) -> m.Status | None:
     try:
-        with contextlib.closing(Link(home)) as link:
+        with contextlib.closing(ServerConnection(home)) as link:
             answer = _answer(home, link, request)
     except _GONE:
         return None
     return answer if isinstance(answer, m.Status) else None
 
 
-def _answer(home: Home, link: Link, request: m.Request) -> m.Reply:
+def _answer(home: Home, link: ServerConnection, request: m.Request) -> m.Reply:
     link.send(request)
-    if (answer := link.receive(_ANSWER_S)) is None:
+    if (answer := link.receive(timeouts.command_reply_s)) is None:
         raise TimeoutError(f"the server at {home.path('sock')} is not answering; it may be paused")
     return answer[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import platformdirs
 
-from potluck.machine.environment import typed
+from potluck.machine.environment import getenv
 from potluck.protocol.messages import DIALECT
 
 _NOWHERE = Path("/proc/no-home-folder")  # It doesn't exist, and not even root can make it.
@@ -23,7 +23,7 @@ class Home:
     @staticmethod
     def from_environment() -> "Home":
         try:
-            folder = os.path.expanduser(typed("POTLUCK_HOME")) or platformdirs.user_state_dir("potluck")
+            folder = os.path.expanduser(getenv("POTLUCK_HOME")) or platformdirs.user_state_dir("potluck")
         except RuntimeError:  # No HOME and no passwd entry, as in a container that runs with a random uid.
             return Home(_NOWHERE)
         return Home(Path(os.path.abspath(folder)))

@@ -10,22 +10,20 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from potluck.client import notices
+from potluck.client.connection import NO_SERVER, DeniedError, ServerConnection
 from potluck.client.home import Home
 from potluck.client.launch import launch
-from potluck.client.link import NO_SERVER, DeniedError, Link
 from potluck.client.store import Ticket
 from potluck.machine.linux import largest_file
 from potluck.machine.memory import available_memory, rooms
 from potluck.machine.sizes import Size
+from potluck.machine.timeouts import timeouts
 from potluck.protocol import messages as m
 from potluck.protocol.profile import Profile
 
 DEFAULT_MEMORY = Size(25, percent=True)
 
-_ANSWER_S = 2.0
 _RETRY_S = 30.0  # After a failure to join, so that short epochs don't each pay for another.
-_REJOIN_S = 0.5  # Between two tries in mid-epoch. It doubles with each server that dies while starting.
-_REPORT_S = 0.25
 _MOST_IDLE_EPOCHS = 4  # In a row with no use for the pool. Later ones are announced no oftener than reports.
 _MOST_UNGRANTED = 8  # Demands in a row, after which the server is taken to be paused.
 _MOST_LAUNCHES = 3
@@ -40,12 +38,12 @@ class Job:
         self._dataset = dataset
         self._memory = memory
         self._name = os.urandom(8).hex()  # Also on later servers, which its workers find by themselves.
-        self._link: Link | None = None
+        self._link: ServerConnection | None = None
         self._welcome: m.Welcome | None = None
         self._owed = 0  # Answers that the server has yet to give.
         self._overdue = False  # Whether it has been waited for in vain since it last owed none.
         self._retry_at = 0.0
-        self._rejoin_at, self._rejoin_s = 0.0, _REJOIN_S
+        self._rejoin_at, self._rejoin_s = 0.0, timeouts.job_rejoin_s
         self._may_launch = True
         self._epoch: m.EpochBegan | None = None  # The one under way, if its workers have a ticket.
         self._idle_epochs = self._unannounced = 0
@@ -70,7 +68,7 @@ class Job:
             self._unannounced += 1
             return self._ticket()
         epoch, self._unannounced = replace(epoch, unannounced=self._unannounced), 0
-        self._announce_at = time.monotonic() + _REPORT_S
+        self._announce_at = time.monotonic() + timeouts.job_report_s
         self.round = self._epoch = None
         if epoch.share == "all":
             self._unused[epoch.seed] = epoch.round
@@ -92,7 +90,7 @@ class Job:
         self._epoch = epoch
         return self._ticket()
 
-    def is_heard(self) -> bool:
+    def is_responsive(self) -> bool:
         """Whether there is a server, and it has answered everything."""
         if self._owed:
             with self._minding_loss():
@@ -106,12 +104,12 @@ class Job:
                 for start in range(0, samples.nbytes, _ORDER_PART):
                     end = start + _ORDER_PART
                     link.send(m.OrderPart(size, bytes(samples.cast("B")[start:end]), end >= samples.nbytes))
-                link.drain(_ANSWER_S)
+                link.drain(timeouts.job_reply_s)
 
     def next_samples(self, count: int) -> bytes:
         """The server's proposal. Empty if it has none, or gives none in time."""
         with self._minding_loss():
-            if isinstance(reply := self._ask(m.Next(count)), m.Chosen):
+            if isinstance(reply := self._ask(m.AskSamples(count)), m.ProposedSamples):
                 if reply.lacks_memory:
                     notices.say_order_is_too_large()
                 return reply.samples
@@ -164,7 +162,7 @@ class Job:
 
     def _report(self) -> None:
         samples, self._unreported = self._unreported, 0
-        self._report_at = time.monotonic() + _REPORT_S
+        self._report_at = time.monotonic() + timeouts.job_report_s
         with self._minding_loss():
             if link := self._link:
                 link.report(m.Report(samples=samples))
@@ -190,7 +188,7 @@ class Job:
         notices.say_alone(str(error))
 
     def _join(self) -> None:
-        deadline, request = time.monotonic() + _ANSWER_S, self._introduction()
+        deadline, request = time.monotonic() + timeouts.job_reply_s, self._introduction()
         launches = 0
         while not self._try_to_join(request):
             if launches < _MOST_LAUNCHES and launch(self._home, request.memory, request.memory_setting):
@@ -224,8 +222,8 @@ class Job:
             self._go_alone(error)
         self._rejoin_at = time.monotonic() + self._rejoin_s
 
-    def _connect(self) -> Link:
-        self._link, self._owed, self._may_launch = Link(self._home), 0, True
+    def _connect(self) -> ServerConnection:
+        self._link, self._owed, self._may_launch = ServerConnection(self._home), 0, True
         self._overdue = False
         self.joins += 1
         return self._link
@@ -239,11 +237,11 @@ class Job:
         limits = [room.name for room in rooms()][:64]
         return m.Join(self._name, self._dataset, os.getpid(), command, memory, setting, limits)
 
-    def _ask(self, request: m.Join | m.EpochBegan | m.Next) -> m.Reply | None:
+    def _ask(self, request: m.Join | m.EpochBegan | m.AskSamples) -> m.Reply | None:
         """A server that has been waited for in vain is not waited for again until it has caught up."""
         if (link := self._link) is None:
             return None
-        patience_s = 0 if self._owed and self._overdue else _ANSWER_S
+        patience_s = 0 if self._owed and self._overdue else timeouts.job_reply_s
         self._owed += 1
         link.send(request)
         reply = self._listen(patience_s)
@@ -257,7 +255,7 @@ class Job:
         deadline, link, reply = time.monotonic() + patience_s, self._link, None
         while link and (heard := link.receive(deadline - time.monotonic() if self._owed else 0)):
             match heard[0]:
-                case m.Trouble(reason):
+                case m.PoolFailure(reason):
                     notices.say_trouble(reason)
                     continue
                 case m.Advice(jobs, decodes_per_file):
@@ -266,11 +264,11 @@ class Job:
                 case m.Grant() as grant:
                     self._grant, self._ungranted = grant, 0
                     continue
-                case m.Farewell():
+                case m.Stopping():
                     self._may_launch = False
                     continue
                 case m.Welcome(memory, setting) as welcome:
-                    self._welcome, self._rejoin_s = welcome, _REJOIN_S
+                    self._welcome, self._rejoin_s = welcome, timeouts.job_rejoin_s
                     if self._memory and str(self._memory) != setting:
                         notices.say_pool_differs(memory)
             self._owed, reply = max(0, self._owed - 1), heard[0]

@@ -13,7 +13,8 @@ import sys
 from pathlib import Path
 
 from potluck.client.home import Home
-from potluck.machine.forks import Descriptor, held_off
+from potluck.machine.forks import Descriptor, deferred
+from potluck.machine.timeouts import timeouts
 from potluck.protocol.messages import DIALECT
 
 if sys.platform != "win32":
@@ -21,13 +22,12 @@ if sys.platform != "win32":
 
 IDLE_S = 120.0
 
-_START_S = 10.0
 
 # It forks first, so that the server is nobody's child and the job has nothing to reap later.
 _BOOTSTRAP = """import os, sys  # potluck.server
 if os.fork(): os._exit(0)
 sys.path += sys.argv[7:]
-from potluck.server.shell import main
+from potluck.server.main import main
 main(*sys.argv[1:7])"""
 
 
@@ -35,7 +35,7 @@ def launch(home: Home, memory: int, memory_setting: str, idle_s: float = IDLE_S)
     """Start a server. False if the lock is taken: one is running, starting or leaving."""
     home.create()
     # A child with a copy of the lock would bar later servers, and `subprocess` would wait for its end.
-    with held_off(), contextlib.ExitStack() as stack:
+    with deferred(), contextlib.ExitStack() as stack:
         address = stack.enter_context(home.socket_address())
         lock = Descriptor(_open_beside(address, home.path("lock"), os.O_RDWR))
         stack.callback(lock.close)
@@ -70,11 +70,11 @@ def _spawn(arguments: list[str], fds: list[int], log: int) -> None:
             stderr=log,
             pass_fds=fds,
             start_new_session=True,
-            timeout=_START_S,
+            timeout=timeouts.server_start_s,
             check=False,
         )
     except subprocess.TimeoutExpired:
-        raise TimeoutError(f"{sys.executable} did not start in {_START_S:g} seconds") from None
+        raise TimeoutError(f"{sys.executable} did not start in {timeouts.server_start_s:g} seconds") from None
 
 
 def _listen(address: str) -> Descriptor:

@@ -11,24 +11,22 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from potluck.client.connection import NO_SERVER, DeniedError, ServerConnection
 from potluck.client.home import Home
-from potluck.client.link import NO_SERVER, DeniedError, Link
 from potluck.client.notices import say_denied, say_trouble
 from potluck.machine import forks
 from potluck.machine.cgroups import memory_limiters
+from potluck.machine.timeouts import timeouts
+from potluck.pool.client import Pinned, PoolClient, size_of
 from potluck.pool.layout import segment_size
-from potluck.pool.member import Pinned, PoolClient, size_of
 from potluck.protocol import messages as m
-from potluck.protocol.survey import Chain, Plan
+from potluck.protocol.chains import Chain, Plan
 from potluck.protocol.wire import MAX_DESCRIPTORS
 
-_ANSWER_S = 1.0  # The longest wait for the server. A late answer is picked up later, without waiting again.
-_RECONNECT_S = 0.25
 _TROUBLE_S = 1.0
 _DENIED_S = 30.0
 _DYING_S = 0.05  # A dying process loses its sockets and its locks one after the other.
 _SWEEP_S = 1.0
-_REFUSAL_S = 0.3  # How long a refusal is taken to hold.
 _SERVER_AWAY = (*NO_SERVER, BlockingIOError)  # A paused server's queue of connections fills up.
 
 # A claim's holder may be waiting for a core, so allow a few time slices on top of the work itself.
@@ -49,7 +47,7 @@ class PoolStore:
 
     def __init__(self, ticket: Ticket) -> None:
         self._ticket = ticket
-        self._link: Link | None = None
+        self._link: ServerConnection | None = None
         self._member: PoolClient | None = None
         self._connect_at = self._sweep_at = 0.0
         self._cgroups: list[forks.Descriptor] | None = None  # Once they have been sent to this server.
@@ -57,7 +55,7 @@ class PoolStore:
         self._room = 0
         self._refused_until = 0.0
         self._plan = Plan()
-        forks.disown_in_children(self)
+        forks.reset_in_children(self)
 
     @property
     def plan(self) -> Plan:
@@ -77,15 +75,15 @@ class PoolStore:
             self._sweep_at = time.monotonic() + _SWEEP_S
             member.clear_if_orphaned()
 
-    def survey(self, chains: list[Chain], wait: bool) -> None:
+    def send_chains(self, chains: list[Chain], wait: bool) -> None:
         """With `wait`, the plan takes these chains into account when this returns."""
         if self._link is None or self._member is None:
             return
         try:
             if wait and not self._awaiting:
-                self._ask(m.Survey(chains, wants_answer=True))
+                self._ask(m.ChainProfiles(chains, wants_answer=True))
             else:
-                self._link.report(m.Survey(chains, wants_answer=False))
+                self._link.report(m.ChainProfiles(chains, wants_answer=False))
         except OSError as error:
             self._give_up(error)
 
@@ -141,7 +139,7 @@ class PoolStore:
         self._disconnect()
         self._connect_at = math.inf
 
-    def disown(self) -> None:
+    def reset_after_fork(self) -> None:
         self._link = self._member = None
         self._connect_at = math.inf
 
@@ -150,7 +148,7 @@ class PoolStore:
             if self._link is not None:
                 self._hear_server(0)
             elif time.monotonic() >= self._connect_at:
-                self._link = Link(self._ticket.home)
+                self._link = ServerConnection(self._ticket.home)
                 self._ask(m.Attach(self._ticket.job, self._ticket.dataset))
         except OSError as error:
             self._give_up(error)
@@ -162,7 +160,7 @@ class PoolStore:
                 self._hear_server(0)
             elif segment_size(size) <= self._room or time.monotonic() >= self._refused_until:
                 member.give_back()
-                self._ask(m.Borrow(segment_size(size)), self._unsent_cgroups())
+                self._ask(m.AskSegment(segment_size(size)), self._unsent_cgroups())
         except OSError as error:
             self._give_up(error)
         return member.has_room(size)
@@ -177,11 +175,13 @@ class PoolStore:
                 self._cgroups.append(forks.Descriptor(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
         return self._cgroups
 
-    def _ask(self, request: m.Attach | m.Borrow | m.Survey, files: Sequence[forks.Descriptor] = ()) -> None:
+    def _ask(
+        self, request: m.Attach | m.AskSegment | m.ChainProfiles, files: Sequence[forks.Descriptor] = ()
+    ) -> None:
         assert self._link is not None
         self._link.send(request, files)
         self._awaiting = True
-        self._hear_server(_ANSWER_S if self._ticket.responsive or self._member else 0)
+        self._hear_server(timeouts.worker_reply_s if self._ticket.responsive or self._member else 0)
 
     def _hear_server(self, patience_s: float) -> None:
         assert self._link is not None
@@ -196,14 +196,14 @@ class PoolStore:
                 self._plan = plan
             case m.Welcome(), [pool]:
                 self._member = PoolClient(pool)
-            case m.Lent(start, end, generation), _ if self._member:
+            case m.SegmentLease(start, end, generation), _ if self._member:
                 self._member.accept(start, end, generation)
                 self._room = 0
-            case m.Refused(room), _:
-                self._room, self._refused_until = room, time.monotonic() + _REFUSAL_S
+            case m.PoolFull(room), _:
+                self._room, self._refused_until = room, time.monotonic() + timeouts.pool_full_s
 
     def _give_up(self, error: OSError) -> None:
-        member, pause_s = self._member, _RECONNECT_S
+        member, pause_s = self._member, timeouts.worker_reconnect_s
         if isinstance(error, DeniedError):
             say_denied(str(error))
             pause_s = _DENIED_S
@@ -221,8 +221,8 @@ class PoolStore:
             say_trouble(reason)
             return
         with contextlib.suppress(OSError):
-            self._link.send(m.Trouble(m.text(reason)))
-            self._link.receive(_ANSWER_S)
+            self._link.send(m.PoolFailure(m.text(reason)))
+            self._link.receive(timeouts.worker_reply_s)
 
     def _disconnect(self) -> None:
         """Let go of the pool. Values that are pinned stay readable until they are released."""

@@ -28,9 +28,9 @@ class ClusterConnection:
         self.is_checked = False
         self._asked_at: float | None = None
         self._ask_at = self._retry_at = 0.0
-        forks.disown_in_children(self)
+        forks.reset_in_children(self)
 
-    def disown(self) -> None:
+    def reset_after_fork(self) -> None:
         """Start afresh in a forked child, whose copy of the loader needs a relay of its own."""
         ClusterConnection.__init__(self, self.address, self.samples)
 

@@ -15,10 +15,10 @@ from potluck.cluster import messages as e
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import anonymous_file
 from potluck.machine.notices import say_once
+from potluck.machine.timeouts import timeouts
 from potluck.protocol.wire import Wire, wait
 
-_CONNECT_S, _CHECK_S = 30.0, 180.0
-_SEND_S = 0.05
+_CHECK_S = 180.0
 
 
 class RelayHandle:
@@ -37,7 +37,7 @@ class RelayHandle:
         self._unsent: list[Descriptor] = []
         self._replies: deque[e.Reply] = deque()
         ours, theirs = socket.socketpair()
-        self._wire = Wire(ours).disowned_in_children()
+        self._wire = Wire(ours).closed_in_children()
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "RAY_ENABLE_AUTO_CONNECT": "0",  # Or a call to Ray with no connection would start a cluster.
@@ -61,7 +61,7 @@ class RelayHandle:
             with contextlib.suppress(OSError):  # `receive` finds out why.
                 self._wire.send(e.encode(order), [copy.fd for copy in copies])
                 if is_reading:  # Or the rest would wait for the training step, and count as its silence.
-                    self._wire.drain(_SEND_S)
+                    self._wire.drain(timeouts.relay_send_s)
 
     def receive(self) -> e.ClusterStatus | e.Checked | None:
         """Never waits."""
@@ -75,8 +75,8 @@ class RelayHandle:
                     self.give_up(reason)
                 case _:
                     return reply
-        if not self.is_connected and time.monotonic() > self._began + _CONNECT_S:
-            self.give_up(f"it has not answered in {_CONNECT_S:.0f} seconds")
+        if not self.is_connected and time.monotonic() > self._began + timeouts.relay_connect_s:
+            self.give_up(f"it has not answered in {timeouts.relay_connect_s:.0f} seconds")
         return None
 
     def await_checks(self) -> e.Checked:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from potluck.protocol.survey import Step
+from potluck.protocol.chains import Step
 
 
 class Note(NamedTuple):

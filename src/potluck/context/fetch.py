@@ -109,7 +109,7 @@ class Fetch:
         """Send the chain profile to the server, which replies with a plan."""
         if self.store is not None and self.profiler.is_conclusive():
             chains = [tuple(note.step for note in chain) for chain in self.profiler.notes(None)]
-            self.store.survey(chains, wait)
+            self.store.send_chains(chains, wait)
 
 
 def _end_fetch_in_child() -> None:

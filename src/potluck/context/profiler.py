@@ -9,7 +9,7 @@ import xxhash
 
 from potluck.context.counters import Note
 from potluck.context.meter import Meter, StepTime
-from potluck.protocol.survey import DECODE, LONGEST_CHAIN, MOST_CHAINS, Kind, Plan, Step
+from potluck.protocol.chains import DECODE, LONGEST_CHAIN, MOST_CHAINS, Kind, Plan, Step
 
 _FIRST_RUNS = 8
 _THEN_EVERY = 37  # A prime, so that each of a sample's several chains has its turn.

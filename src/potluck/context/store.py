@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from potluck.protocol.survey import Chain, Plan
+from potluck.protocol.chains import Chain, Plan
 
 
 class Held(Protocol):
@@ -18,7 +18,7 @@ class Store(Protocol):
     @property
     def plan(self) -> Plan: ...
 
-    def survey(self, chains: list[Chain], wait: bool) -> None: ...
+    def send_chains(self, chains: list[Chain], wait: bool) -> None: ...
 
     def find(self, key: bytes) -> Held | None: ...
 

@@ -27,7 +27,7 @@ from potluck.decode.deferred import DeferredDecodes
 from potluck.decode.media import HEAD
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import anonymous_file
-from potluck.protocol.survey import DECODE
+from potluck.protocol.chains import DECODE
 
 UNUSUAL = "the call has arguments that are not shared"
 

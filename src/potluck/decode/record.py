@@ -16,7 +16,7 @@ from potluck.cache.front import Lookup
 from potluck.cache.store import derived_key, read_value
 from potluck.context.counters import Counters
 from potluck.context.store import Held, Store
-from potluck.protocol.survey import DECODE
+from potluck.protocol.chains import DECODE
 
 NOTE_ROOM = 4 << 10
 

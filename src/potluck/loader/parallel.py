@@ -209,13 +209,13 @@ class ParallelIterator(BaseIterator):
             if self._recovery.accept(outcome, mark):
                 self._file(outcome)
         elif self._is_missed(outcome.worker):
-            forks.disown_in_children(self)
+            forks.reset_in_children(self)
             with ctrl_c_deferred():  # A replacement that stopped halfway would leave the loader unusable.
                 if given_up := self._recovery.recover(outcome.worker, mark):
                     self._file(given_up)
         return outcome
 
-    def disown(self) -> None:
+    def reset_after_fork(self) -> None:
         """A replacement would keep the prefetched batches for life. It must not free those of a device."""
         if not self._pinners:
             self._schedule.drop_results()

@@ -24,7 +24,7 @@ class ServerSession:
         self._reported_samples = 0
         self._profile_at = self._final_profile_at = 0.0
 
-    def disown(self) -> None:
+    def reset_after_fork(self) -> None:
         self.job = None
 
     def begin_epoch(self, epoch: EpochBegan, dataset_hint: str, shares: bool) -> Ticket | None:
@@ -33,7 +33,7 @@ class ServerSession:
             self.job = None
         elif self.job is None:
             self.job = Job(self.home, dataset_hint, self.memory)
-            forks.disown_in_children(self)
+            forks.reset_in_children(self)
         counters = self._metrics.counters
         last, self._pool_uses = self._pool_uses, counters.decoded + counters.reused + counters.computed
         return self.job.begin_epoch(epoch, was_idle=last == self._pool_uses) if self.job else None
@@ -47,7 +47,7 @@ class ServerSession:
         metrics.update()
         is_due = now >= self._profile_at if with_profile is None else with_profile
         if job and is_due and (profile := metrics.profile()):
-            job.describe(profile)
+            job.send_profile(profile)
             self._profile_at = now + _PROFILE_S
 
     def finish_epoch(self) -> None:

@@ -21,8 +21,8 @@ from potluck.loader.remote import TaskSender
 from potluck.loader.workers.deaths import WorkerDeath
 from potluck.machine.notices import say_once
 from potluck.machine.timeouts import timeouts
+from potluck.protocol.chains import DECODE
 from potluck.protocol.profile import Profile
-from potluck.protocol.survey import DECODE
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ CLUSTER = "POTLUCK_RUN_CLUSTER"
 _ADDRESS = re.compile(r"auto|(ray://)?([\w.-]+|\[[\w:.%]+\]):\d+")
 
 
-def typed(name: str) -> str:
+def getenv(name: str) -> str:
     """A variable without the spaces and quotes that `.env` files and Docker's `--env-file` leave in."""
     return os.environ.get(name, "").strip().strip("\"'").strip()
 
 
 def pool_memory() -> Size | None:
-    value = typed("POTLUCK_MEMORY")
+    value = getenv("POTLUCK_MEMORY")
     return parse_size(value, "POTLUCK_MEMORY") if value else None
 
 

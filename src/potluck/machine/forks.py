@@ -16,7 +16,7 @@ _HELD_OFF_S = 10.0  # At most, since a thread that is about to fork holds other 
 
 
 class Inheritable(Protocol):
-    def disown(self) -> None:
+    def reset_after_fork(self) -> None:
         """Close this process's copies, with no effect on the parent's."""
 
 
@@ -25,7 +25,7 @@ _count = 0
 _gate = threading.RLock()
 
 
-def disown_in_children(thing: Inheritable) -> None:
+def reset_in_children(thing: Inheritable) -> None:
     _objects.add(thing)
 
 
@@ -35,7 +35,7 @@ def count() -> int:
 
 
 @contextlib.contextmanager
-def held_off() -> Iterator[None]:
+def deferred() -> Iterator[None]:
     """Other threads wait with their forks, while this one has descriptors that a child would not disown."""
     try:
         _gate.acquire(timeout=_HELD_OFF_S)
@@ -67,7 +67,7 @@ def _after_fork_in_child() -> None:
     inherited = list(_objects)
     _objects.clear()
     for thing in inherited:
-        thing.disown()
+        thing.reset_after_fork()
 
 
 def _moved_up(fd: int) -> int:
@@ -85,13 +85,13 @@ class Descriptor:
         self.fd = fd if fd > _STANDARD_ERROR else _moved_up(fd)
         self._close = weakref.finalize(self, os.close, self.fd)
         self._close.atexit = False
-        disown_in_children(self)
+        reset_in_children(self)
 
     def close(self) -> None:
         self.fd = -1
         self._close()
 
-    disown = close
+    reset_after_fork = close
 
 
 if hasattr(os, "register_at_fork"):

@@ -12,6 +12,15 @@ class Timeouts:
     """How long Potluck waits for something, and how often it repeats something."""
 
     # The server and the pool.
+    server_start_s: float = 10.0  # For the interpreter that is to run a new server.
+    job_reply_s: float = 2.0  # A job's longest wait for the server.
+    worker_reply_s: float = 1.0  # A worker's. It picks up a late reply later, without waiting again.
+    command_reply_s: float = 5.0  # That of `potluck status` and the like.
+    job_report_s: float = 0.25  # Between two of a job's reports to the server.
+    job_rejoin_s: float = 0.5  # Between two tries in mid-epoch. It doubles with each server that fails.
+    worker_reconnect_s: float = 0.25  # Between a worker's tries to reach a server.
+    pool_full_s: float = 0.3  # How long a worker takes the pool to be full, once it was refused a segment.
+    pool_clear_s: float = 0.5  # A worker waits this long for a dead server's pool to be freed.
 
     # Workers.
 
@@ -23,6 +32,9 @@ class Timeouts:
     slow_key_s: float = 0.005  # A shared function's key may take this long, however cheap the function is.
 
     # The cluster.
+    relay_connect_s: float = 30.0  # For the relay to reach the cluster.
+    relay_send_s: float = 0.05  # For the relay to read a long task.
+    node_probe_s: float = 140.0  # For a node to make the first batch. The loader waits 180 in all.
 
 
 timeouts = Timeouts()

@@ -20,7 +20,7 @@ def _install_decoder(row: PatchedDecoder) -> bool:
 
 class _Patches:
     def __init__(self) -> None:
-        self.disown()
+        self.reset_after_fork()
         self.waiting: dict[str, Callable[[], bool]] = {
             "PIL.ImageFile": pillow.install,
             _FOLDERS: lambda: folders.install(sys.modules[_FOLDERS].DatasetFolder),
@@ -29,9 +29,9 @@ class _Patches:
             **{row.module: functools.partial(_install_decoder, row) for row in DECODERS},
         }
 
-    def disown(self) -> None:
+    def reset_after_fork(self) -> None:
         self.lock = threading.Lock()
-        forks.disown_in_children(self)
+        forks.reset_in_children(self)
 
 
 _patches = _Patches()

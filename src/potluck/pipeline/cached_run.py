@@ -22,7 +22,7 @@ from potluck.decode.record import NOTE_ROOM, DecodeRecord, info_names
 from potluck.pipeline import node_values
 from potluck.pipeline.prefix import CacheablePrefix, CachePoint, trace
 from potluck.pipeline.state import PipelineState
-from potluck.protocol.survey import Plan
+from potluck.protocol.chains import Plan
 from potluck.transforms.engine.chain import Examined, run_chain
 from potluck.transforms.views.view import CHANNELS, LoadPixels
 

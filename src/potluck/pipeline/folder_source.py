@@ -30,7 +30,7 @@ from potluck.pipeline import node_values
 from potluck.pipeline.cached_run import route_of
 from potluck.pipeline.prefix import CachePoint
 from potluck.pipeline.state import PipelineState
-from potluck.protocol.survey import DECODE, Plan
+from potluck.protocol.chains import DECODE, Plan
 from potluck.transforms.engine.chain import Examined
 from potluck.transforms.engine.compiled_chain import CompiledChain
 from potluck.transforms.engine.pending import StepSpec

@@ -15,7 +15,7 @@ from PIL import Image
 
 from potluck.context.profiler import PrefixStep
 from potluck.pipeline.step_keys import Tokens
-from potluck.protocol.survey import LONGEST_CHAIN
+from potluck.protocol.chains import LONGEST_CHAIN
 from potluck.transforms.engine.chain import Examined, name_of
 from potluck.transforms.engine.pending import StepSpec
 from potluck.transforms.views.view import View

@@ -4,9 +4,9 @@ import os
 
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import HUGE_PAGE, Mapping, anonymous_file, discard
+from potluck.pool.cleanup import clear
 from potluck.pool.layout import BLOCK, GENERATION, SEGMENT_HEAD, Layout, round_up
 from potluck.pool.locks import LEASES, OWNER, PINS, Locks
-from potluck.pool.remains import clear
 
 
 class PoolOwner:

@@ -5,17 +5,17 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from potluck.protocol.chains import MOST_CHAINS, Chain, NodeId, Plan
 from potluck.protocol.profile import Profile
-from potluck.protocol.survey import MOST_CHAINS, Chain, NodeId, Plan
 from potluck.protocol.wire import ProtocolError
 
-VERSION = 4  # Raise it when a message, the pool's layout or the form of a value changes between two releases.
+VERSION = 5  # Raise it when a message, the pool's layout or the form of a value changes between two releases.
 DIALECT = f"v{VERSION}-{sys.modules['potluck'].__version__}"  # In the socket's name, so that no two meet.
 
 MAX_FRAME = 1 << 20
 MOST_JOBS, MOST_WORKERS = 256, 4096
 MOST_SAMPLES = 1 << 28  # In a dataset whose order is shared.
-MOST_CHOSEN = 1 << 16
+MOST_PROPOSED = 1 << 16
 MOST_CPUS = 1 << 14
 DEFAULT_SETTING = "default"  # The `memory_setting` of a job without POTLUCK_MEMORY.
 
@@ -51,14 +51,14 @@ class Attach(Message, frozen=True):
 
 
 class EpochBegan(Message, frozen=True):
-    """Answered with `Round` under `share="all"`, and otherwise with `Noted`."""
+    """Answered with `Round` under `share="all"`, and otherwise with `Ack`."""
 
     share: Share = "exact"
     shuffles: bool = False  # Whether the epoch's order could be shared.
     length: Count = 0  # Of the job's own dataset.
     weight: Annotated[float, msgspec.Meta(ge=1e-6, le=1)] = 1.0  # The share of it that this rank reads.
     in_flight: Increment = 0  # How many samples it asks for ahead of their use.
-    luck: Name = ""  # Equal for jobs that make the same draws.
+    rng_id: Name = ""  # Equal for jobs that make the same draws.
     seed: Seed = 0  # Under "all": the seed of its last group, or its own; and the first round it hasn't had.
     round: Increment = 0
     unannounced: Increment = 0  # Epochs since the last that the server was told of.
@@ -72,10 +72,10 @@ class OrderPart(Message, frozen=True):
     last: bool
 
 
-class Next(Message, frozen=True):
-    """Answered with `Chosen`."""
+class AskSamples(Message, frozen=True):
+    """Answered with `ProposedSamples`."""
 
-    count: Annotated[int, msgspec.Meta(ge=1, le=MOST_CHOSEN)]
+    count: Annotated[int, msgspec.Meta(ge=1, le=MOST_PROPOSED)]
 
 
 class EpochFinished(Message, frozen=True):
@@ -89,14 +89,14 @@ class Report(Message, frozen=True):
     decoded: Increment = 0
     reused: Increment = 0
     hits: dict[NodeId, Increment] = {}
-    sightings: list[tuple[Count, NodeId]] = []  # Samples, each with the start of its file's key.
+    digests: list[tuple[Count, NodeId]] = []  # Samples, each with the start of its file's key.
 
 
-class Survey(Message, frozen=True):
+class ChainProfiles(Message, frozen=True):
     """The chains that a worker has run. Any `Plan` that changes is sent to all the workers it concerns."""
 
     chains: Annotated[list[Chain], msgspec.Meta(max_length=MOST_CHAINS)]
-    wants_answer: bool  # `Noted`, after those plans.
+    wants_answer: bool  # `Ack`, after those plans.
 
 
 class Demand(Message, frozen=True):
@@ -110,8 +110,8 @@ class Demand(Message, frozen=True):
     free: Annotated[dict[Name, Count], msgspec.Meta(max_length=64)]  # By cgroup, and for the machine.
 
 
-class Borrow(Message, frozen=True):
-    """A worker has given up its segment and asks for another. Answered with `Lent` or `Refused`.
+class AskSegment(Message, frozen=True):
+    """A worker has given up its segment and asks for another. Answered with `SegmentLease` or `PoolFull`.
 
     Its first brings the folders of the cgroups that limit its memory, as descriptors.
     """
@@ -119,8 +119,8 @@ class Borrow(Message, frozen=True):
     size: Count
 
 
-class Trouble(Message, frozen=True):
-    """A worker can't use the pool. Passed on to its job, which tells the user; then answered with `Noted`."""
+class PoolFailure(Message, frozen=True):
+    """A worker can't use the pool. Passed on to its job, which tells the user; then answered with `Ack`."""
 
     reason: str
 
@@ -130,7 +130,7 @@ class AskStatus(Message, frozen=True):
 
 
 class AskProfile(Message, frozen=True):
-    """Answered with the next job's `Profiled`, or with `Noted` after the last."""
+    """Answered with the next job's `Profiled`, or with `Ack` after the last."""
 
     after: Count  # A job's number.
 
@@ -145,7 +145,7 @@ class Welcome(Message, frozen=True):
     pid: Count = 0
 
 
-class Farewell(Message, frozen=True):
+class Stopping(Message, frozen=True):
     """Sent to every job when the user stops the server, so that none starts another at once."""
 
 
@@ -155,7 +155,7 @@ class Denied(Message, frozen=True):
     reason: str
 
 
-class Noted(Message, frozen=True):
+class Ack(Message, frozen=True):
     pass
 
 
@@ -164,7 +164,7 @@ class Round(Message, frozen=True):
     number: Increment
 
 
-class Chosen(Message, frozen=True):
+class ProposedSamples(Message, frozen=True):
     samples: bytes  # Empty if the server has no order for the job.
     lacks_memory: bool = False  # Whether that is because the order would not fit under the server's limit.
 
@@ -183,13 +183,13 @@ class Grant(Message, frozen=True):
     memory: int
 
 
-class Lent(Message, frozen=True):
+class SegmentLease(Message, frozen=True):
     start: Count
     end: Count
     generation: Count
 
 
-class Refused(Message, frozen=True):
+class PoolFull(Message, frozen=True):
     room: Count  # The largest request that could be met just now.
 
 
@@ -240,12 +240,12 @@ Request = (
     | EpochBegan
     | EpochFinished
     | OrderPart
-    | Next
+    | AskSamples
     | Report
-    | Survey
+    | ChainProfiles
     | Demand
-    | Borrow
-    | Trouble
+    | AskSegment
+    | PoolFailure
     | Profile
     | AskProfile
     | AskStatus
@@ -253,17 +253,17 @@ Request = (
 )
 Reply = (
     Welcome
-    | Farewell
+    | Stopping
     | Denied
-    | Noted
+    | Ack
     | Round
-    | Chosen
+    | ProposedSamples
     | Advice
     | Grant
     | Plan
-    | Lent
-    | Refused
-    | Trouble
+    | SegmentLease
+    | PoolFull
+    | PoolFailure
     | Profiled
     | Status
 )

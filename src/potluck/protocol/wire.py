@@ -42,8 +42,8 @@ class Wire:
         self._sending = threading.Lock()
         self.unsent = 0
 
-    def disowned_in_children(self) -> "Wire":
-        forks.disown_in_children(self)
+    def closed_in_children(self) -> "Wire":
+        forks.reset_in_children(self)
         return self
 
     def send(self, payload: bytes, fds: Sequence[int] = ()) -> None:
@@ -120,7 +120,7 @@ class Wire:
         while self._received_fds:
             os.close(self._received_fds.pop())
 
-    disown = close
+    reset_after_fork = close
 
 
 def wait(wires: Iterable[Wire], timeout_s: float | None, also: Iterable[int] = ()) -> set[int]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from potluck.protocol import messages as m
-from potluck.protocol.survey import Plan
+from potluck.protocol.chains import Plan
 from potluck.server.matching import Witnesses, size_of
 from potluck.server.tree import Tree
 
@@ -66,7 +66,7 @@ class Dataset:
             self.leave_order(job)
         job.tried = job.matched = 0
         if job.epoch.share != "all":
-            self.tree.begin_epoch(job.name, job.name if job.unlucky else job.epoch.luck, job.epoch.weight)
+            self.tree.begin_epoch(job.name, job.name if job.unlucky else job.epoch.rng_id, job.epoch.weight)
             return None
         seed, unused = job.epoch.seed, job.epoch.round
         if self._round is None or (self._round.seed == seed and self._round.number < unused):
@@ -86,7 +86,7 @@ class Dataset:
         job.matched += sum(report.hits.get(node, 0) for node in shared_draws[job.name])
         if job.tried <= min(job.epoch.length * job.epoch.weight / 4, _LONGEST_TRIAL):
             return False
-        group = [member for member in self.jobs.values() if member.epoch.luck == job.epoch.luck]
+        group = [member for member in self.jobs.values() if member.epoch.rng_id == job.epoch.rng_id]
         if sum(member.matched for member in group) >= _FEWEST_MATCHES * job.tried:
             return False
         for member in group:

@@ -22,9 +22,9 @@ class Profiles:
         if len(self._ended) > _MOST_ENDED:
             del self._latest[self._ended.popleft()]
 
-    def after(self, number: int, now: float) -> m.Profiled | m.Noted:
+    def after(self, number: int, now: float) -> m.Profiled | m.Ack:
         """One at a time, since all of them need not fit in a frame."""
         if (following := min((other for other in self._latest if other > number), default=None)) is None:
-            return m.Noted()
+            return m.Ack()
         profile, at = self._latest[following]
         return m.Profiled(following, profile, now - at, following in self._ended)

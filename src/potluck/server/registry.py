@@ -4,7 +4,7 @@ import array
 import math
 
 from potluck.protocol import messages as m
-from potluck.protocol.survey import Chain
+from potluck.protocol.chains import Chain
 from potluck.protocol.wire import ProtocolError
 from potluck.server.dataset import Dataset, DatasetJob
 from potluck.server.matching import choose_dataset
@@ -74,7 +74,7 @@ class Registry:
         status.reused += report.reused
         if dataset.refutes_luck(self.jobs[name], report):
             self._replan(dataset)
-        if witness := dataset.witnesses.contradicted(name, report.sightings):
+        if witness := dataset.witnesses.contradicted(name, report.digests):
             self._expel(dataset, max(name, witness, key=list(dataset.jobs).index), now)
         return sum(dataset.tree.count_reuse(node, count) for node, count in report.hits.items())
 
@@ -103,10 +103,10 @@ class Registry:
             job.order_length = len(samples) // 4
             dataset.begin_order(job, part.size, samples)
 
-    def choose(self, name: str, count: int) -> m.Chosen:
+    def choose(self, name: str, count: int) -> m.ProposedSamples:
         job, dataset = self.jobs[name], self._dataset_of[name]
         if dataset.order is None or name not in dataset.order:
-            return m.Chosen(b"", job.lacks_memory)
+            return m.ProposedSamples(b"", job.lacks_memory)
         pace = self._budget.pace(dataset.name)
         # Where the pool holds everything, jobs share it all in any order, and keep their own.
         fits = job.fitted and pace.short_at < job.began_at
@@ -114,7 +114,7 @@ class Registry:
         samples = dataset.order.take(name, count, None if fits else pace.clock - pace.gone_until)
         pace.clock += dataset.order.clock - clock
         pace.lifetime = _WINDOW_IN_FLIGHTS * dataset.samples_in_flight() if len(dataset.order) > 1 else 0
-        return m.Chosen(array.array("i", samples).tobytes())
+        return m.ProposedSamples(array.array("i", samples).tobytes())
 
     def branches(self) -> list[m.Branch]:
         nodes = [pair for d in self._datasets.values() for root in d.tree.roots for pair in root.walk()]

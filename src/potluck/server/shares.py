@@ -15,7 +15,7 @@ _LEAST_RESERVE = 32 << 20
 
 
 @dataclass(frozen=True)
-class Claim:
+class JobDemand:
     cpus: float  # Wanted.
     memory: int  # Wanted.
     held: int
@@ -34,7 +34,7 @@ class _Limit(NamedTuple):
     members: frozenset[int]  # Places among the claims.
 
 
-def share_of(claim: Claim, others: Iterable[Claim] = ()) -> Allowance:
+def share_of(claim: JobDemand, others: Iterable[JobDemand] = ()) -> Allowance:
     """The most that the job may take: its share if it wanted everything, and the others what they want."""
     claims = [claim, *others]
     cpus = _divide([math.inf, *(other.cpus for other in claims[1:])], _cpu_limits(claims))[0]
@@ -42,7 +42,7 @@ def share_of(claim: Claim, others: Iterable[Claim] = ()) -> Allowance:
     return Allowance(cpus, int(memory) if claim.free else 0)
 
 
-def _cpu_limits(claims: Sequence[Claim]) -> list[_Limit]:
+def _cpu_limits(claims: Sequence[JobDemand]) -> list[_Limit]:
     masks = {claim.mask for claim in claims}
     # Jobs whose masks overlap can't use more than their union between them.
     unions = {mask.union(*(other for other in masks if other & mask)) for mask in masks}
@@ -53,7 +53,7 @@ def _cpu_limits(claims: Sequence[Claim]) -> list[_Limit]:
     return limits + [_Limit(*group) for group in _groups([claim.quotas for claim in claims])]
 
 
-def _memory_limits(claims: Sequence[Claim]) -> list[_Limit]:
+def _memory_limits(claims: Sequence[JobDemand]) -> list[_Limit]:
     return [
         _Limit(
             max(0, _USABLE_MEMORY * (free + sum(claims[n].held for n in members)) - _LEAST_RESERVE), members

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from potluck.machine.cgroups import MACHINE, Room
 from potluck.protocol import messages as m
+from potluck.protocol.chains import Plan
 from potluck.protocol.profile import Profile
-from potluck.protocol.survey import Plan
 from potluck.protocol.wire import ProtocolError
-from potluck.server.claims import Claims
 from potluck.server.dataset import DatasetJob
+from potluck.server.demands import Demands
+from potluck.server.memory.allocator import SegmentAllocator
 from potluck.server.memory.budget import Segment
-from potluck.server.memory.lender import Lender
 from potluck.server.memory.pressure import Payers
 from potluck.server.profiles import Profiles
 from potluck.server.registry import Registry
@@ -40,7 +40,7 @@ class ServerState:
         self._own_rooms = own_rooms
         self._loaders: dict[str, Peer] = {}
         self._workers: defaultdict[str, list[Peer]] = defaultdict(list)
-        self._claims = Claims()
+        self._claims = Demands()
         self._profiles = Profiles()
         self._writers = 0
         self._job_numbers = itertools.count(1)
@@ -57,7 +57,7 @@ class ServerState:
             case m.AskStatus(), _:
                 return self._status(now)
             case m.Stop(), _:
-                self._news += [(loader, m.Farewell()) for loader in self._loaders.values()]
+                self._news += [(loader, m.Stopping()) for loader in self._loaders.values()]
                 return self._status(now)
             case m.AskProfile(number), _:
                 return self._profiles.after(number, now)
@@ -81,14 +81,14 @@ class ServerState:
 
     def payers(self) -> set[str]:
         """Those whose free memory `watch` needs to know."""
-        return self.lender.payers().union(
+        return self.allocator.payers().union(
             *(peer.payers for peers in self._workers.values() for peer in peers)
         )
 
     def watch(self, rooms: Sequence[Room], now: float) -> int:
         """Keep the pool within the memory that there is. Returns how much it has given back."""
-        self.lender.allow_for_page_tables(self._writers, now)
-        return self.lender.watch(rooms, now)
+        self.allocator.allow_for_page_tables(self._writers, now)
+        return self.allocator.watch(rooms, now)
 
     def part(self, peer: Peer) -> None:
         self._take_back(peer)
@@ -103,12 +103,12 @@ class ServerState:
             self._registry.leave(peer.role.job)
             self._claims.drop(peer.role.job)
         if not self.in_use:
-            self.lender.space.release_aside()
+            self.allocator.space.release_aside()
 
     def _handle_loader(self, peer: Peer, role: m.Join, request: m.Request, now: float) -> m.Reply | None:
         registry, job = self._registry, role.job
         match request:
-            case m.Next(count):
+            case m.AskSamples(count):
                 return registry.choose(job, count)
             case m.Report():
                 self._count(job, request, now)
@@ -121,10 +121,10 @@ class ServerState:
             case m.OrderPart():
                 registry.add_to_order(job, request, self._most_for_orders(role))
             case m.EpochBegan():
-                self.lender.note_reads(registry.dataset_name(job, role.dataset), now)
-                return registry.begin_epoch(job, request, now) or m.Noted()
+                self.allocator.note_reads(registry.dataset_name(job, role.dataset), now)
+                return registry.begin_epoch(job, request, now) or m.Ack()
             case m.EpochFinished():
-                self.lender.note_reads(registry.dataset_name(job, role.dataset), now)
+                self.allocator.note_reads(registry.dataset_name(job, role.dataset), now)
                 registry.finish_epoch(job, now)
             case _:
                 raise ProtocolError(f"unexpected {type(request).__name__} from a loader")
@@ -132,18 +132,18 @@ class ServerState:
 
     def _handle_worker(self, peer: Peer, role: m.Attach, request: m.Request, now: float) -> m.Reply | None:
         match request:
-            case m.Borrow(size):
-                self.lender.pressure.cautious |= self._cautious_payers(peer, role)
+            case m.AskSegment(size):
+                self.allocator.pressure.cautious |= self._cautious_payers(peer, role)
                 return self._lend(peer, self._registry.dataset_name(role.job, role.dataset), size, now)
             case m.Report():
                 self._count(role.job, request, now)
-            case m.Survey(chains, wants_answer):
+            case m.ChainProfiles(chains, wants_answer):
                 self._registry.observe(role.job, chains)
-                return m.Noted() if wants_answer else None
-            case m.Trouble():
+                return m.Ack() if wants_answer else None
+            case m.PoolFailure():
                 if loader := self._loaders.get(role.job):
-                    self._news.append((loader, m.Trouble(m.text(request.reason))))
-                return m.Noted()
+                    self._news.append((loader, m.PoolFailure(m.text(request.reason))))
+                return m.Ack()
             case _:
                 raise ProtocolError(f"unexpected {type(request).__name__} from a worker")
         return None
@@ -165,8 +165,8 @@ class ServerState:
         return peer.payers if self._welcome.memory_setting == m.DEFAULT_SETTING else peer.payers - {MACHINE}
 
     def _open_pool(self, memory: int, memory_setting: str) -> None:
-        self.lender = Lender(memory)
-        self._registry = Registry(self.lender.budget)
+        self.allocator = SegmentAllocator(memory)
+        self._registry = Registry(self.allocator.budget)
         self._welcome = m.Welcome(memory, memory_setting, os.getpid())
 
     def _join(self, peer: Peer, join: m.Join, now: float) -> m.Welcome:
@@ -176,7 +176,7 @@ class ServerState:
             )
         # A server that lingers after its last job must not make the next one's POTLUCK_MEMORY void.
         if not self.in_use and join.memory_setting != self._welcome.memory_setting:
-            old = self.lender
+            old = self.allocator
             self._open_pool(join.memory, join.memory_setting)
             old.pool.close()
         peer.role, self._loaders[join.job] = join, peer
@@ -190,22 +190,22 @@ class ServerState:
         peer.role = attach
         self._writers += 1
         self._workers[attach.job].append(peer)
-        self.lender.allow_for_page_tables(self._writers, now)
+        self.allocator.allow_for_page_tables(self._writers, now)
         if (job := self._registry.jobs.get(attach.job)) and job.plan != Plan():
             self._news.append((peer, job.plan))
         return self._welcome
 
-    def _lend(self, peer: Peer, dataset: str, size: int, now: float) -> m.Lent | m.Refused:
+    def _lend(self, peer: Peer, dataset: str, size: int, now: float) -> m.SegmentLease | m.PoolFull:
         self._take_back(peer)
-        peer.segment = segment = self.lender.lend(dataset, size, self._writers, now, peer.payers)
+        peer.segment = segment = self.allocator.lend(dataset, size, self._writers, now, peer.payers)
         if segment is None:
-            self.lender.budget.note_refusal(dataset, now)
-            return m.Refused(self.lender.room(peer.payers))
-        return m.Lent(segment.start, segment.end, segment.generation)
+            self.allocator.budget.note_refusal(dataset, now)
+            return m.PoolFull(self.allocator.room(peer.payers))
+        return m.SegmentLease(segment.start, segment.end, segment.generation)
 
     def _take_back(self, peer: Peer) -> None:
         if peer.segment is not None:
-            self.lender.take_back(peer.segment)
+            self.allocator.take_back(peer.segment)
             peer.segment = None
 
     def _count(self, job: str, report: m.Report, now: float) -> None:
@@ -214,14 +214,14 @@ class ServerState:
         self._saved_s += self._registry.count(job, report, now)
 
     def _status(self, now: float) -> m.Status:
-        self.lender.settle(now)
+        self.allocator.settle(now)
         return m.Status(
             server_pid=os.getpid(),
             jobs=[job.status for job in self._registry.jobs.values()],
             decoded=self._decoded,
             reused=self._reused,
-            pool_bytes=min(self._welcome.memory, self.lender.most()),
-            pool_used_bytes=self.lender.used,
+            pool_bytes=min(self._welcome.memory, self.allocator.most()),
+            pool_used_bytes=self.allocator.used,
             saved_s=self._saved_s,
             tree=self._registry.branches(),
         )

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from potluck.protocol.survey import DECODE, MOST_CHAINS, Chain, Kind, Plan, Step
+from potluck.protocol.chains import DECODE, MOST_CHAINS, Chain, Kind, Plan, Step
 
 _EPOCHS = 4
 _WRITE_US, _WRITE_US_PER_BYTE = 50.0, 0.001  # A quarter of that is the copy, and the rest the rent.
@@ -48,7 +48,7 @@ class Node:
     jobs: dict[str, float] = field(default_factory=dict)  # With their weights.
     ending: dict[str, float] = field(default_factory=dict)  # Those whose chain ends here.
     kind: Kind = "fixed"  # Random or private also if an earlier step is.
-    luck: str = ""  # Of its jobs, if it is random.
+    rng_id: str = ""  # Of its jobs, if it is random.
     published: bool = False
 
     def walk(self, depth: int = 0) -> Iterator[tuple[int, "Node"]]:
@@ -59,7 +59,7 @@ class Node:
 
 @dataclass
 class _Job:
-    luck: str = ""  # Equal for jobs that make the same draws.
+    rng_id: str = ""  # Equal for jobs that make the same draws.
     weight: float = 1.0  # The share of the samples that it reads. Ranks of one job add up to 1.
     chains: dict[bytes, Chain] = field(default_factory=dict)  # By their last node.
     outdated: bool = False  # Its chains are last epoch's.
@@ -76,13 +76,13 @@ class Tree:
         self.roots: list[Node] = []
         self.shared_draws: dict[str, set[bytes]] = {}  # The random nodes that each job publishes, if any.
 
-    def begin_epoch(self, name: str, luck: str, weight: float) -> None:
+    def begin_epoch(self, name: str, rng_id: str, weight: float) -> None:
         job = self._jobs.setdefault(name, _Job())
-        job.luck, job.weight, job.outdated = luck, weight, True
+        job.rng_id, job.weight, job.outdated = rng_id, weight, True
 
     def stop_sharing_draws(self, name: str) -> None:
         if job := self._jobs.get(name):
-            job.luck = name
+            job.rng_id = name
 
     def leave(self, name: str) -> None:
         self._jobs.pop(name, None)
@@ -130,8 +130,8 @@ class Tree:
             node.facts.planned_with = (node.facts.cost_us, node.facts.size)
             for name in node.jobs if node.published and node.kind == "random" else ():
                 self.shared_draws.setdefault(name, set()).add(node.step.node)
-            if node.published and node.luck not in node.facts.published_for:
-                node.facts.published_for.append(node.luck)
+            if node.published and node.rng_id not in node.facts.published_for:
+                node.facts.published_for.append(node.rng_id)
         return {name: _plan([node for node in nodes if name in node.jobs]) for name in self._jobs}
 
     def _known(self, node: bytes) -> Facts:
@@ -158,14 +158,14 @@ class Tree:
         return list(top.children.values())
 
     def _child(self, parent: Node, step: Step, name: str, job: _Job) -> Node:
-        owner = {"random": job.luck, "private": name}.get(step.kind, "")
+        owner = {"random": job.rng_id, "private": name}.get(step.kind, "")
         if (step.node, owner) not in parent.children:
             facts = self._known(step.node)
             inherited = parent.kind in ("random", "private") and step.kind != "private"
             cost = _guess_cost(step, facts, parent) if facts.cost_us is None else facts.cost_us
             kind = parent.kind if inherited else "fixed" if step.kind == "cheap" else step.kind
-            luck = job.luck if kind == "random" else ""
-            parent.children[step.node, owner] = Node(step, facts, cost, kind=kind, luck=luck)
+            rng_id = job.rng_id if kind == "random" else ""
+            parent.children[step.node, owner] = Node(step, facts, cost, kind=kind, rng_id=rng_id)
         return parent.children[step.node, owner]
 
 
@@ -235,7 +235,7 @@ def _nearest_published(node: Node) -> Iterator[Node]:
 
 def _plan(nodes: list[Node]) -> Plan:
     later = [node for node in nodes if node.step.node != DECODE and node.kind not in ("marked", "private")]
-    earlier = (node for node in later if node.luck in node.facts.published_for)
+    earlier = (node for node in later if node.rng_id in node.facts.published_for)
     publish = frozenset(node.step.node for node in later if node.published)
     withhold = any(node.step.node == DECODE and not node.published for node in nodes)
     return Plan(publish, publish | {node.step.node for node in earlier}, withhold)

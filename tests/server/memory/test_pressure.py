@@ -12,14 +12,14 @@ import pytest
 from potluck.client import job, store
 from potluck.machine.cgroups import MACHINE, Room
 from potluck.machine.sizes import Size
-from potluck.pool import member as member_module
+from potluck.pool import client as client_module
 from potluck.pool import owner
 from potluck.pool.layout import BLOCK, segment_size
 from potluck.protocol import messages as m
 from potluck.server.memory import free_memory, pressure
 from potluck.server.state import Peer, ServerState
 from tests.support.neighbours import small_server
-from tests.support.pools import MB, allocated, check_blocks, fetch, key_of, member_of, open_pool, value_of
+from tests.support.pools import MB, allocated, check_blocks, client_of, fetch, key_of, open_pool, value_of
 from tests.support.processes import wait_until
 
 PAGE = mmap.PAGESIZE
@@ -30,7 +30,7 @@ class Machine:
 
     def __init__(self, memory, limits, cgroups, setting=""):
         self.state, self.limits = ServerState(memory, setting), limits
-        self.pool = self.state.lender.pool
+        self.pool = self.state.allocator.pool
         self.own = dict.fromkeys(limits, 0)  # What the jobs themselves take.
         self.payers = {}
         self.workers = []
@@ -38,7 +38,7 @@ class Machine:
             peer = Peer(payers=frozenset([cgroup, MACHINE]))
             self.state.handle(Peer(), m.Join(str(number), "data", 1, "", memory, setting), 0)
             self.state.handle(peer, m.Attach(str(number), "data"), 0)
-            self.workers.append((peer, member_of(self.pool)))
+            self.workers.append((peer, client_of(self.pool)))
         self.tick()
 
     def account(self, writer=None):
@@ -69,9 +69,9 @@ class Machine:
     def borrow(self, worker, size):
         peer, member = self.workers[worker]
         member.give_back()
-        reply = self.state.handle(peer, m.Borrow(size), 0)
+        reply = self.state.handle(peer, m.AskSegment(size), 0)
         self.account()
-        if isinstance(reply, m.Lent):
+        if isinstance(reply, m.SegmentLease):
             member.accept(reply.start, reply.end, reply.generation)
         return reply
 
@@ -112,7 +112,7 @@ def test_the_pool_never_exhausts_a_limit_and_makes_way_for_jobs_that_grow(seed):
         assert all(found.data.tobytes() == value for found, value in pinned)
         if len(pinned) > 2:
             pinned.pop(chance.randrange(2))[0].release()
-        check_blocks(machine.state.lender, ["data"])
+        check_blocks(machine.state.allocator, ["data"])
         held.append(machine.charged(MACHINE))
     assert max(held) > 3 * MB
     assert min(held[200:]) < 2 * MB
@@ -186,8 +186,8 @@ def test_memory_that_cannot_be_freed_is_not_counted_as_freed(monkeypatch, fails_
 
 
 def test_looking_for_values_takes_no_memory():
-    pool = ServerState(2000 * MB, "").lender.pool
-    member = member_of(pool)
+    pool = ServerState(2000 * MB, "").allocator.pool
+    member = client_of(pool)
     assert not any(member.find(key_of(number)) for number in range(2000))
     assert allocated(pool) < MB
 
@@ -220,16 +220,16 @@ def test_page_tables_count_towards_the_size_also_when_workers_come_to_a_full_poo
     for number in range(150):
         machine.publish(0, number)
     assert 2 * MB < allocated(machine.pool) <= 4 * MB - 128 * machine.pool.layout.page_tables
-    check_blocks(machine.state.lender, ["data"])
+    check_blocks(machine.state.allocator, ["data"])
 
 
 def test_a_workers_page_tables_stay_within_their_bound(monkeypatch):
     def page_tables():
         return int(re.search(r"VmPTE:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
-    monkeypatch.setattr(member_module, "MOST_MAPPED", 64 * MB)
-    pool = ServerState(2000 * MB, "").lender.pool
-    member = member_of(pool)
+    monkeypatch.setattr(client_module, "MOST_MAPPED", 64 * MB)
+    pool = ServerState(2000 * MB, "").allocator.pool
+    member = client_of(pool)
     for number in range(400):
         start = pool.layout.segments + number * (4 << 20)
         member.accept(start, start + BLOCK, pool.open(start, start + BLOCK))

@@ -9,7 +9,7 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-_PROBE_S = 140.0  # The loader waits 180 for all the nodes, of which connecting may take 30.
+from potluck.machine.timeouts import timeouts
 
 
 class Made(NamedTuple):
@@ -51,11 +51,11 @@ async def probe(node: str, kit: Any, task: bytes) -> tuple[str | None, str | Non
     """It asks for no CPU, so a node that is full answers too. Ray may make an actor of its process."""
     try:
         call = _prober.options(num_cpus=0, max_retries=0, scheduling_strategy=_on(node)).remote(kit, task)
-        objection, file = await asyncio.wait_for(call, _PROBE_S)
+        objection, file = await asyncio.wait_for(call, timeouts.node_probe_s)
     except ray.exceptions.RayError as error:
         return failure(error), None
     except asyncio.TimeoutError:
-        return f"it has not made the first batch in {_PROBE_S:.0f} seconds", None
+        return f"it has not made the first batch in {timeouts.node_probe_s:.0f} seconds", None
     return objection, file
 
 

@@ -12,7 +12,7 @@ from potluck.loader.autoscale.host import this_machine
 from potluck.machine.cpus import allowed_cpus, cpu_quotas, usable_cpus
 from potluck.machine.memory import rooms
 from potluck.protocol import messages as m
-from potluck.server.shares import Claim, share_of
+from potluck.server.shares import JobDemand, share_of
 from potluck.stored.tunings import Setting, StoredResults, Traits
 
 _FIRST_WORKERS = 2  # Until something is known of their size, and of the other ranks.
@@ -77,7 +77,7 @@ class Autoscaler:
             self._tunings.offer(*found)
         return limits
 
-    def _claim(self, now: float, most_workers: int) -> Claim:
+    def _claim(self, now: float, most_workers: int) -> JobDemand:
         if now >= self._cpu_limits_at:
             self._cpu_limits_at = now + _CPU_LIMITS_S
             self._mask, self._quotas = allowed_cpus(), cpu_quotas()
@@ -85,10 +85,10 @@ class Autoscaler:
         cpus, memory = self.controller.wants(now, most_workers) or (self.controller.workers, held)
         if now >= self._free_at or min(self._free.values()) < _AMPLE * max(held, memory):
             self._free_at, self._free = now + _AMPLE_S, {room.name: room.free for room in rooms()}
-        return Claim(cpus, memory, held, self._mask, self._quotas, self._free)
+        return JobDemand(cpus, memory, held, self._mask, self._quotas, self._free)
 
 
-def _demand(claim: Claim) -> m.Demand:
+def _demand(claim: JobDemand) -> m.Demand:
     cpus = len(claim.mask)
     quotas = {name: min(quota, m.MOST_CPUS) for name, quota in claim.quotas.items()}
     return m.Demand(

@@ -230,7 +230,7 @@ class MappedBuffers:
         self._mappings: dict[int, Mapping] = {}
         self._lent: dict[int, _Parts | None] = {}
         self._returned: deque[int] = deque()  # Appended to by whichever thread drops a batch.
-        forks.disown_in_children(self)
+        forks.reset_in_children(self)
 
     def borrow(
         self,
@@ -280,7 +280,7 @@ class MappedBuffers:
         self.drop_lent()
         self._mappings.clear()
 
-    def disown(self) -> None:
+    def reset_after_fork(self) -> None:
         self._lent.clear()
         self._mappings.clear()
 

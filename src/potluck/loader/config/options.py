@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from potluck.machine.cpus import usable_cpus
-from potluck.machine.environment import CLUSTER, checked_address, typed
+from potluck.machine.environment import CLUSTER, checked_address, getenv
 from potluck.machine.notices import say_once
 
 SHARES = ("exact", "order", "all", "none")
@@ -65,7 +65,7 @@ def is_tuned(loader: DataLoader[Any]) -> bool:
 def checked_share(share: object) -> str:
     name = "share"
     if share is None:
-        name, share = "POTLUCK_SHARE", typed("POTLUCK_SHARE").lower() or SHARES[0]
+        name, share = "POTLUCK_SHARE", getenv("POTLUCK_SHARE").lower() or SHARES[0]
     if not isinstance(share, str) or share not in SHARES:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, SHARES))}, but got {share!r}.")
     return share
@@ -96,7 +96,7 @@ def checked_cluster(cluster: object, loader: DataLoader[Any]) -> str | None:
 
 def cluster_of(loader: DataLoader[Any], own: str | None) -> str | None:
     """Return the address of the loader's cluster: its `own`, or else that of `potluck run --cluster`."""
-    if (cluster := own or typed(CLUSTER)) and not is_tuned(loader):
+    if (cluster := own or getenv(CLUSTER)) and not is_tuned(loader):
         option = "cluster=" if own else "--cluster"
         reason = _why_no_cluster(loader, "" if own else ", which --tune sets for a positive number")
         say_once(reason, f"a loader runs on this machine alone, because {option} {reason}.")
@@ -111,7 +111,7 @@ def _why_no_cluster(loader: DataLoader[Any], hint: str = "") -> str:
 
 
 def disabled() -> bool:
-    value = typed("POTLUCK_DISABLE")
+    value = getenv("POTLUCK_DISABLE")
     if value.lower() not in _YES + _NO:
         raise ValueError(f"POTLUCK_DISABLE must be 1 or 0, but got {value!r}.")
     return value.lower() in _YES

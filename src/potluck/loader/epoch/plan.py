@@ -90,7 +90,7 @@ class Epoch:
             length=self._samples.length,
             weight=self._weight,
             in_flight=min(self._ahead * max(batch_size, 1), m.MOST_SAMPLES),
-            luck=xxhash.xxh3_64_hexdigest(repr(luck).encode()),
+            rng_id=xxhash.xxh3_64_hexdigest(repr(luck).encode()),
             seed=last.seed if last else seed.job,
             round=last.number + (not seed.resumes_round) if last else 0,
         )

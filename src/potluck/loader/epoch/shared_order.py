@@ -79,7 +79,7 @@ class SharedEpoch:
         )
         size = self._batch_size or 1
         size *= -(-_FEWEST_A_REQUEST // size)
-        ledger = self._ledger_of(items) if size <= m.MOST_CHOSEN else None
+        ledger = self._ledger_of(items) if size <= m.MOST_PROPOSED else None
         if ledger is None:
             yield from (items[done : done + size] for done in range(0, len(items), size))
             return
@@ -112,7 +112,7 @@ class SharedEpoch:
 
     def _next_places(self, ledger: "_Ledger", count: int) -> Numbers:
         # The server knows one epoch for each job. An earlier iterator, if still in use, keeps its order.
-        asking = self._job.epochs == self._epoch and self._job.is_heard()
+        asking = self._job.epochs == self._epoch and self._job.is_responsive()
         if self._joins != self._job.joins:  # A new server knows nothing of it.
             self._sent, self._sendings, self._joins = False, 0, self._job.joins
         if asking and not self._sent and self._sendings < _MOST_SENDINGS:

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from potluck.context.counters import Note
+from potluck.protocol.chains import DECODE
 from potluck.protocol.messages import text
 from potluck.protocol.profile import MOST_STEPS, Cost
-from potluck.protocol.survey import DECODE
 
 
 def costs(chains: Iterable[tuple[Note, ...]], counts: Mapping[str | bytes, float]) -> list[Cost]:

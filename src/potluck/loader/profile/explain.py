@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from potluck.context.counters import Counters, Note
 from potluck.machine.notices import printable
 from potluck.machine.sizes import format_size
-from potluck.protocol.survey import DECODE, MOST_CHAINS
+from potluck.protocol.chains import DECODE, MOST_CHAINS
 
 Chains = dict[bytes, tuple[Note, ...]]  # By their last node.
 

@@ -32,7 +32,7 @@ _RINGS = 64
 
 def main(hire: WorkerId, briefs: list[WorkerConfig], tasks: socket.socket, sock: socket.socket) -> None:
     with tasks, contextlib.suppress(EOFError):
-        wire = Wire(sock).disowned_in_children()
+        wire = Wire(sock).closed_in_children()
         work(hire, lambda: _AutoWorker(hire, briefs.pop(), wire, tasks))
 
 

@@ -127,7 +127,7 @@ def main(context: Any, briefs: list[WorkerConfig], tasks: socket.socket | None, 
     """`tasks` is a tuned loader's board."""
     gc.freeze()
     multiprocessing.current_process().daemon = False  # Or it may have no children.
-    server = _Server(context or multiprocessing, briefs.pop(), tasks, Wire(sock).disowned_in_children())
+    server = _Server(context or multiprocessing, briefs.pop(), tasks, Wire(sock).closed_in_children())
     # Neither signal may raise: in the middle of a fork, Python would print the exception and carry on.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     signal.signal(signal.SIGTERM, server.abort)

@@ -157,7 +157,7 @@ class WorkerGroup:
         try:
             ours, theirs = socket.socketpair()
             with theirs:
-                wire = Wire(ours).disowned_in_children()
+                wire = Wire(ours).closed_in_children()
                 process = self._template.start(hire, theirs)
         except OSError as error:
             if wire:

@@ -19,7 +19,7 @@ from potluck.protocol.wire import Wire
 def launch(context: Any, main: Callable[..., None], *arguments: object) -> tuple[BaseProcess, Wire]:
     """The process gets its end of the wire as a last argument."""
     ours, theirs = socket.socketpair()
-    wire = Wire(ours).disowned_in_children()
+    wire = Wire(ours).closed_in_children()
     with theirs:
         process = context.Process(target=main, args=(*arguments, theirs), daemon=True)
         try:

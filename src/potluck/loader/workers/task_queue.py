@@ -29,7 +29,7 @@ class TaskQueue:
         self._writer.setblocking(False)
         self._reader.setblocking(False)
         self._unposted: deque[bytes] = deque()
-        forks.disown_in_children(self)
+        forks.reset_in_children(self)
 
     @property
     def writer(self) -> int:
@@ -64,7 +64,7 @@ class TaskQueue:
         self._writer.close()
         self._reader.close()
 
-    disown = close
+    reset_after_fork = close
 
     def _send(self, payload: bytes) -> None:
         if len(payload) <= _LONGEST_PACKET:

@@ -61,7 +61,7 @@ _THRIFT_S = 0.003
 
 def main(hire: WorkerId, briefs: list[WorkerConfig], sock: socket.socket) -> None:
     """The brief comes in a list so that the process object doesn't keep the dataset alive to the very end."""
-    work(hire, lambda: Worker(hire, briefs.pop(), Wire(sock).disowned_in_children()))
+    work(hire, lambda: Worker(hire, briefs.pop(), Wire(sock).closed_in_children()))
 
 
 def work(hire: WorkerId, make_worker: Callable[[], "Worker"]) -> None:

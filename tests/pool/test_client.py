@@ -7,7 +7,7 @@ import pytest
 from potluck.machine.linux import HUGE_PAGE
 from potluck.pool.layout import BLOCK, SLOT, round_up
 from potluck.pool.owner import PoolOwner
-from tests.support.pools import key_of, member_of, pause, value_of
+from tests.support.pools import client_of, key_of, pause, value_of
 from tests.support.processes import start_script
 
 KEY, VALUE = key_of("value"), value_of("value", 40_000)
@@ -33,8 +33,8 @@ def other_process(pool, action):
     source = f"""
         import os, sys
         from potluck.machine.forks import Descriptor
-        from potluck.pool.member import PoolClient
-        member, key = Member(Descriptor(os.open(sys.argv[1], os.O_RDWR))), {KEY!r}
+        from potluck.pool.client import PoolClient
+        member, key = PoolClient(Descriptor(os.open(sys.argv[1], os.O_RDWR))), {KEY!r}
         held = {action}
         print(bool(held), flush=True)
         sys.stdin.readline()
@@ -49,7 +49,7 @@ def other_process(pool, action):
 
 
 def test_a_pin_outlasts_a_stop_and_goes_with_its_process(pool):
-    start, end, _ = lend(pool, writer := member_of(pool))
+    start, end, _ = lend(pool, writer := client_of(pool))
     writer.publish(KEY, VALUE)
     with other_process(pool, "member.find(key)") as reader:
         pause(reader.pid)
@@ -60,7 +60,7 @@ def test_a_pin_outlasts_a_stop_and_goes_with_its_process(pool):
 
 
 def test_another_process_reads_a_pinned_value_after_it_is_invalidated(pool):
-    start, end, _ = lend(pool, writer := member_of(pool))
+    start, end, _ = lend(pool, writer := client_of(pool))
     writer.publish(KEY, VALUE)
     with other_process(pool, "member.find(key)") as reader:
         pool.invalidate(start, end)
@@ -74,11 +74,11 @@ def test_a_segment_is_sealed_only_once_its_writer_is_dead_and_its_values_survive
         pause(writer.pid)
         assert pool.seal(*segment) is None
     assert pool.seal(*segment) == (segment[0] + 2 * BLOCK, 0)
-    assert member_of(pool).find(KEY).data == b"x" * 20_000
+    assert client_of(pool).find(KEY).data == b"x" * 20_000
 
 
 def test_a_claim_outlasts_a_stop_and_goes_with_its_process(pool):
-    member = member_of(pool)
+    member = client_of(pool)
     with other_process(pool, "member.claim(key)") as claimant:
         pause(claimant.pid)
         assert not member.claim(KEY)
@@ -87,7 +87,7 @@ def test_a_claim_outlasts_a_stop_and_goes_with_its_process(pool):
 
 
 def test_pins_are_counted_and_a_second_release_does_nothing(pool):
-    start, end, _ = lend(pool, member := member_of(pool))
+    start, end, _ = lend(pool, member := client_of(pool))
     member.publish(KEY, VALUE)
     first, second = member.find(KEY), member.find(KEY)
     assert first.data.readonly
@@ -99,19 +99,19 @@ def test_pins_are_counted_and_a_second_release_does_nothing(pool):
 
 
 def test_leaving_gives_up_the_segment_and_claims_but_not_pins(pool):
-    segment = lend(pool, member := member_of(pool))
+    segment = lend(pool, member := client_of(pool))
     member.publish(KEY, VALUE)
     member.claim(KEY)
     found = member.find(KEY)
     member.leave()
-    assert member_of(pool).claim(KEY)
+    assert client_of(pool).claim(KEY)
     assert pool.seal(*segment)
     assert not pool.is_unpinned(*segment[:2])
     assert found.data == VALUE
 
 
 def test_a_forked_child_can_neither_release_its_parents_pin_nor_write_to_its_segment(pool):
-    start, end, _ = lend(pool, member := member_of(pool))
+    start, end, _ = lend(pool, member := client_of(pool))
     member.publish(KEY, VALUE)
     found = member.find(KEY)
     if not (child := os.fork()):
@@ -129,13 +129,13 @@ def test_a_segment_that_was_taken_back_before_it_arrived_is_not_written(pool):
     segment = lend(pool, None)
     assert pool.seal(*segment) == (segment[0], 0)
     lend(pool, None)
-    late = member_of(pool)
+    late = client_of(pool)
     late.accept(*segment)
     assert not late.has_room(1)
 
 
 def test_a_value_recycled_between_the_look_up_and_the_pin_is_not_found(pool, monkeypatch):
-    start, end, _ = lend(pool, member := member_of(pool))
+    start, end, _ = lend(pool, member := client_of(pool))
     member.publish(KEY, VALUE)
     share = member._locks.share
 
@@ -151,7 +151,7 @@ def test_a_value_recycled_between_the_look_up_and_the_pin_is_not_found(pool, mon
 
 @pytest.mark.parametrize("shift", [-64, 0, 1, 64, 4096, 8 * BLOCK, 1 << 62])
 def test_a_slot_that_points_at_other_bytes_finds_nothing(pool, shift):
-    start, end, generation = lend(pool, member := member_of(pool))
+    start, end, generation = lend(pool, member := client_of(pool))
     member.publish(KEY, VALUE)
     other = key_of("other")
     os.pwrite(pool.fd, SLOT.pack(other, start + 64 + shift, generation), pool.layout.bucket_of(other))
@@ -161,7 +161,7 @@ def test_a_slot_that_points_at_other_bytes_finds_nothing(pool, shift):
 
 @pytest.mark.parametrize("writes", range(3))
 def test_a_publish_that_is_cut_short_leaves_nothing_to_find(pool, monkeypatch, writes):
-    lend(pool, member := member_of(pool))
+    lend(pool, member := client_of(pool))
     pwrite, allowed = os.pwrite, iter(range(writes))
 
     def failing(*arguments):
@@ -176,7 +176,7 @@ def test_a_publish_that_is_cut_short_leaves_nothing_to_find(pool, monkeypatch, w
 
 
 def test_short_writes_of_a_value_with_several_dimensions_are_continued(pool, monkeypatch):
-    lend(pool, member := member_of(pool))
+    lend(pool, member := client_of(pool))
     pwrite = os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, bytes(data)[:100] or b"?", at))
     member.publish(KEY, VALUE.cast("B", (200, 200)))
@@ -184,7 +184,7 @@ def test_short_writes_of_a_value_with_several_dimensions_are_continued(pool, mon
 
 
 def test_huge_pages_spare_the_values_beside_them(pool):
-    first, second = member_of(pool), member_of(pool)
+    first, second = client_of(pool), client_of(pool)
     blocks = (round_up(pool.layout.segments, HUGE_PAGE) + 5 * HUGE_PAGE // 2 - pool.layout.segments) // BLOCK
     lend(pool, first, blocks)
     lend(pool, second, 400, skip=blocks)

@@ -2,9 +2,9 @@ import contextlib
 import socket
 from unittest import mock
 
-from potluck.client.link import Link
+from potluck.client.connection import ServerConnection
 from potluck.protocol import messages as m
-from potluck.server.shell import Shell
+from potluck.server.main import EventLoop
 from potluck.server.state import ServerState
 from tests.support.pools import MB
 
@@ -15,13 +15,16 @@ def test_a_fault_in_answering_one_client_costs_only_that_client(home, capsys):
         listener.bind(address)
         listener.listen()
         state = ServerState(MB, "")
-        with contextlib.closing(Link(home)) as faulty, contextlib.closing(Link(home)) as other:
+        with (
+            contextlib.closing(ServerConnection(home)) as faulty,
+            contextlib.closing(ServerConnection(home)) as other,
+        ):
             faulty.send(m.Join("job", "9:", 1, "train.py", MB, ""))
-            faulty.send(m.Next(1))
+            faulty.send(m.AskSamples(1))
             other.send(m.Stop())
             with mock.patch.object(state._registry, "choose", side_effect=KeyError("a fault")):
                 try:
-                    assert Shell(listener, mock.Mock(), state, idle_s=30).run() == "asked to stop"
+                    assert EventLoop(listener, mock.Mock(), state, idle_s=30).run() == "asked to stop"
                 finally:
                     home.path("sock").unlink()
             assert other.receive(30)[0].jobs == []

@@ -22,7 +22,7 @@ _LONGEST_LOG = 1 << 20
 _MOST_UNSENT = 4 * m.MAX_FRAME
 
 
-class Shell:
+class EventLoop:
     def __init__(self, listener: socket.socket, file: SocketFile, state: ServerState, idle_s: float) -> None:
         listener.setblocking(False)
         listener.listen(socket.SOMAXCONN)  # Again, so that clients learn this process and not its starter.
@@ -56,9 +56,9 @@ class Shell:
 
     def _watch_if_due(self) -> float:
         """Returns the time until the next reading of the free memory."""
-        if time.monotonic() >= self._watched_at + self._state.lender.pressure.tick_s():
+        if time.monotonic() >= self._watched_at + self._state.allocator.pressure.tick_s():
             self._watch()
-        return self._watched_at + self._state.lender.pressure.tick_s() - time.monotonic()
+        return self._watched_at + self._state.allocator.pressure.tick_s() - time.monotonic()
 
     def _watch(self) -> None:
         now = time.monotonic()
@@ -102,14 +102,16 @@ class Shell:
             self._spread_news()
 
     def _answer(self, wire: Wire, request: m.Request, files: list[Descriptor]) -> None:
-        if files and isinstance(request, m.Borrow):
+        if files and isinstance(request, m.AskSegment):
             self._peers[wire].payers = self._gauges.adopt(files) | {MACHINE}
             self._watch()
         self._stopping |= isinstance(request, m.Stop)
         reply = self._state.handle(self._peers[wire], request, time.monotonic())
         self._spread_news()
         if reply is not None:
-            wire.send(m.encode(reply), [self._state.lender.pool.fd] if isinstance(request, m.Attach) else [])
+            wire.send(
+                m.encode(reply), [self._state.allocator.pool.fd] if isinstance(request, m.Attach) else []
+            )
 
     def _spread_news(self) -> None:
         """A peer that isn't reading misses some, which costs it sharing at worst."""
@@ -145,10 +147,10 @@ def main(
             return
         state = ServerState(int(memory), memory_setting, own_rooms)
         log(f"started with a pool of {int(memory):,} bytes")
-        shell = Shell(socket.socket(fileno=int(listener_fd)), file, state, float(idle_s))
+        shell = EventLoop(socket.socket(fileno=int(listener_fd)), file, state, float(idle_s))
         try:
             log("leaving: " + shell.run())
         finally:
-            state.lender.pool.close()
+            state.allocator.pool.close()
     finally:
         file.remove()

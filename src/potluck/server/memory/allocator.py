@@ -21,7 +21,7 @@ _MOST_AT_ONCE = 1 << 30  # Freeing takes time, in which no job is answered.
 _NOBODY: Payers = frozenset()
 
 
-class Lender:
+class SegmentAllocator:
     def __init__(self, memory: int) -> None:
         self.pool = PoolOwner(memory)
         layout = self.pool.layout

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import HUGE_PAGE, Mapping, has_address_limit
+from potluck.machine.timeouts import timeouts
+from potluck.pool.cleanup import clear, is_orphaned
 from potluck.pool.layout import (
     BLOCK,
     BUCKET,
@@ -21,10 +23,8 @@ from potluck.pool.layout import (
     round_up,
 )
 from potluck.pool.locks import LEASES, PINS, Locks, claim_position
-from potluck.pool.remains import clear, is_orphaned
 
 _LAST_SLOT = BUCKET - SLOT.size
-_CLEARING_S = 0.5  # Without huge pages, freeing a large pool takes many seconds. The rest is not waited for.
 
 
 class Pinned:
@@ -141,7 +141,7 @@ class PoolClient:
         except RuntimeError:  # No more threads can be had.
             self._clear()
         else:
-            thread.join(_CLEARING_S)
+            thread.join(timeouts.pool_clear_s)
 
     def has_room(self, size: int) -> bool:
         return self._lease is not None and self._lease.filled + record_size(size) <= self._lease.end

@@ -25,9 +25,9 @@ class DeniedError(OSError):
     """The server has refused this client, and would do so again."""
 
 
-class Link:
+class ServerConnection:
     def __init__(self, home: Home) -> None:
-        self._wire = Wire(socket.socket(socket.AF_UNIX), m.MAX_FRAME).disowned_in_children()
+        self._wire = Wire(socket.socket(socket.AF_UNIX), m.MAX_FRAME).closed_in_children()
         self.close = weakref.finalize(self, self._wire.close)
         self._replies: deque[tuple[m.Reply, list[Descriptor]]] = deque()
         try:
@@ -50,7 +50,7 @@ class Link:
         while self._wire.unsent and time.monotonic() < deadline and not is_paused(self._server_pid):
             self._wire.drain(_GLANCE_S)
 
-    def report(self, report: m.Report | m.Survey | m.Demand | Profile) -> None:
+    def report(self, report: m.Report | m.ChainProfiles | m.Demand | Profile) -> None:
         """Reports that a stopped server would leave piling up are dropped."""
         if self._wire.unsent < _MOST_UNSENT:
             self.send(report)

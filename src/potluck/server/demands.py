@@ -1,17 +1,17 @@
 """What each job with `num_workers="auto"` last asked for, and so what it may use. Pure."""
 
 from potluck.protocol import messages as m
-from potluck.server.shares import Claim, share_of
+from potluck.server.shares import JobDemand, share_of
 
 LAPSE_S = 3.0  # A job that is paused, validating or between epochs falls silent, and others get its CPUs.
 
 
-class Claims:
+class Demands:
     def __init__(self) -> None:
-        self._claims: dict[str, tuple[float, Claim]] = {}
+        self._claims: dict[str, tuple[float, JobDemand]] = {}
 
     def grant(self, job: str, demand: m.Demand, now: float) -> m.Grant:
-        claim = Claim(
+        claim = JobDemand(
             demand.cpus, demand.memory, demand.held, frozenset(demand.mask), demand.quotas, demand.free
         )
         self.drop(job)

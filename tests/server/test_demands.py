@@ -4,7 +4,7 @@ import signal
 from potluck.client import control
 from potluck.client.job import Job
 from potluck.protocol import messages as m
-from potluck.server.claims import LAPSE_S
+from potluck.server.demands import LAPSE_S
 from potluck.server.state import Peer, ServerState
 from tests.support.processes import wait_until
 
@@ -47,6 +47,6 @@ def test_grants_arrive_and_a_paused_or_dead_server_leaves_the_job_on_its_own(hom
     finally:
         os.kill(server, signal.SIGCONT)
     wait_until(is_granted_the_rest, "the server is heard again")
-    assert one.is_heard()
+    assert one.is_responsive()
     control.stop(home)
     wait_until(lambda: one.demand(demand(8)) is None, "the job is alone")
