@@ -59,7 +59,7 @@ def dataset_of(request, tmp_path, settle):
 
 def full_store():
     store = HarshStore()
-    store.full = store.surveyed = True
+    store.full = store.has_plan = True
     return store
 
 

@@ -217,10 +217,10 @@ def test_references_from_before_the_patches_share_pickle_and_keep_their_keys(pat
             return [key_of(mark, (1,), {}, HarshStore()).digest for mark in marks]
 
         early, before = [imread, read, decode_image, len], (keys(), inspect.signature(read))
-        with fetching(HarshStore()) as tally:
+        with fetching(HarshStore()) as counters:
             for _ in range(2):
                 imread(sys.argv[1]), decode_image(sys.argv[1]), read(sys.argv[2])
-        assert (tally.decoded, tally.reused) == (3, 3)
+        assert (counters.decoded, counters.reused) == (3, 3)
         assert (keys(), inspect.signature(read)) == before
         for function in [*early, cv2.imread]:
             assert pickle.loads(pickle.dumps(function)) == function

@@ -151,7 +151,7 @@ def test_the_limit_on_pixels_holds(same_through, folder_of, noted, parsed, monke
 
 def test_a_header_that_warns_does_so_each_time(same_through, folder_of):
     dataset = folder_of({"a.jpg": encode(picture(0), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\x09\0")})
-    (store := HarshStore()).surveyed = True
+    (store := HarshStore()).has_plan = True
     with pytest.warns(UserWarning, match="EXIF") as caught:
         assert same_through(store, dataset, epochs=3).reused == 2
     assert len(caught) == 2 * 3
@@ -208,7 +208,7 @@ def test_random_chains_from_the_decode_or_any_node(same_through, folder_of, pars
 
 @pytest.mark.filterwarnings("ignore:The transform `ToTensor", "ignore:Scale and ratio")
 @pytest.mark.parametrize("modules", [[V1], [V2]], ids=["v1", "v2"])
-def test_what_the_short_way_publishes_is_right_for_any_reader(same_through, folder_of, parsed, modules):
+def test_what_the_folder_source_publishes_is_right_for_any_reader(same_through, folder_of, parsed, modules):
     dataset, cases, taken = folder_of({"a.jpg": encode(picture(0, 50, 40), "JPEG", comment="note")}), 60, 0
     for seed in range(cases):
         r = random.Random(f"publishing {modules} {seed}")

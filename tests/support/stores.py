@@ -42,10 +42,10 @@ class HarshStore:
     def __init__(self, choose=no_node, withhold_decodes=False):
         self.values, self.pins, self.claims, self.full = {}, 0, set(), False
         self.plan, self.choose, self._withhold_decodes = Plan(), choose, withhold_decodes
-        self.surveyed = False
+        self.has_plan = False
 
     def send_chains(self, chains, wait):
-        chosen, self.surveyed = set(self.plan.publish), True
+        chosen, self.has_plan = set(self.plan.publish), True
         for first, *steps in chains:
             if first.node == DECODE:
                 chosen |= {step.node for step in self.choose([s for s in steps if s.kind != "private"])}
@@ -92,8 +92,8 @@ class StoreWithoutProfiles(PoolStore):
 class ProfilerUntilPlanned(ChainProfiler):
     """Times runs only until a `HarshStore` has made its plan."""
 
-    def lets_pass(self):
-        return getattr(current.fetch.store, "surveyed", True)
+    def may_skip_run(self):
+        return getattr(current.fetch.store, "has_plan", True)
 
 
 @contextlib.contextmanager

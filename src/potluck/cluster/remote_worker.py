@@ -102,7 +102,7 @@ class RemoteWorker:
                 trouble = f"a sample raised there ({summary(error)})"
                 some += [[place] for place in tried] if len(tried) > 1 else []
         count = size if WHOLE in samples else len(samples)
-        counters.chains, counters.sightings = [], []
+        counters.chains, counters.sample_digests = [], []
         try:
             packed = serialise.packed((samples, count, counters)) if samples else None
         except Exception as error:

@@ -14,7 +14,7 @@ class Note(NamedTuple):
     no_kernel: str | None  # Why not, if none stands in for it.
     not_shared: str | None  # Why not, if its results can't be.
     published: bool
-    marked: bool
+    standalone: bool  # Whether it is in no chain: a shared function, or a decoder other than Pillow's.
     blocked_us: float = 0.0  # For each run, asleep or waiting for something.
 
 
@@ -41,7 +41,7 @@ class Counters:
     left_alone: Counter[str] = field(default_factory=Counter)
     hits: Counter[bytes] = field(default_factory=Counter)  # Values taken from the pool, by node.
     warnings: set[str] = field(default_factory=set)
-    sightings: list[tuple[int, bytes]] = field(default_factory=list)  # Which file some samples were.
+    sample_digests: list[tuple[int, bytes]] = field(default_factory=list)  # Which file some samples were.
     chains: list[tuple[Note, ...]] = field(
         default_factory=list
     )  # All that the worker knows, if that changed.

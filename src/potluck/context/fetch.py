@@ -102,7 +102,7 @@ class Fetch:
     def report_decode(self, key: bytes) -> None:
         """Record the key of the sample's first decode, by which the server matches samples between jobs."""
         if self.sample is not None:
-            self.counters.sightings.append((self.sample, key[:8]))
+            self.counters.sample_digests.append((self.sample, key[:8]))
             self.sample = None
 
     def send_profile(self, wait: bool) -> None:

@@ -19,7 +19,7 @@ class StepTime:
 
 class Meter:
     def __init__(self) -> None:
-        self.laps: list[StepTime] = []
+        self.times: list[StepTime] = []
         self._fused: list[StepTime] = []  # Those whose kernel has yet to run.
         self._began = 0.0
         self._awake: tuple[float, int] | None = None  # The clock and the thread's sleeps, as a step began.
@@ -33,19 +33,19 @@ class Meter:
         self._began, self._awake = self._began + decode_s, None
 
     def stop(self, name: str, no_kernel: str | None, size: int) -> None:
-        self.laps.append(lap := StepTime(name, no_kernel, size, self._lap()))
+        self.times.append(timed := StepTime(name, no_kernel, size, self._elapsed()))
         if no_kernel is None:
-            self._fused.append(lap)
+            self._fused.append(timed)
         elif self._awake and _sleeps() > self._awake[1]:
-            lap.blocked_s = max(time.perf_counter() - self._awake[0] - lap.cost_s, 0.0)
+            timed.blocked_s = max(time.perf_counter() - self._awake[0] - timed.cost_s, 0.0)
 
     def stop_kernel(self) -> None:
         """One kernel does several steps. Its time goes to the resize, which takes most of it."""
-        cost_s, fused, self._fused = self._lap(), self._fused, []
+        cost_s, fused, self._fused = self._elapsed(), self._fused, []
         if fused:
-            next((lap for lap in reversed(fused) if "Resize" in lap.name), fused[-1]).cost_s += cost_s
+            next((timed for timed in reversed(fused) if "Resize" in timed.name), fused[-1]).cost_s += cost_s
 
-    def _lap(self) -> float:
+    def _elapsed(self) -> float:
         began, self._began = self._began, time.thread_time()
         return max(self._began - began, 0.0)
 

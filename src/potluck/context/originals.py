@@ -57,16 +57,16 @@ class Bypassed:
         self, functions: Mapping[tuple[str, str | None], Iterable[str]], libraries: Set[str] = LIBRARIES
     ) -> None:
         self._functions, self._libraries = functions, libraries
-        self._watches: dict[tuple[str, str | None], PatchDetector] = {}
+        self._detectors: dict[tuple[str, str | None], PatchDetector] = {}
 
     def intact(self) -> bool:
-        watches = self._watches
-        if len(watches) < len(self._functions):
+        detectors = self._detectors
+        if len(detectors) < len(self._functions):
             for (name, cls), functions in self._functions.items():
-                if (name, cls) not in watches and (module := sys.modules.get(name)):
+                if (name, cls) not in detectors and (module := sys.modules.get(name)):
                     owner = getattr(module, cls) if cls else module
-                    watches[name, cls] = PatchDetector(owner, functions, self._libraries)
-        return all([watch.intact() for watch in list(watches.values())])  # noqa: C419 (a generator is slower)
+                    detectors[name, cls] = PatchDetector(owner, functions, self._libraries)
+        return all([detector.intact() for detector in list(detectors.values())])  # noqa: C419 (a generator is slower)
 
 
 class Namespaces:

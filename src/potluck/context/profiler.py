@@ -12,14 +12,14 @@ from potluck.context.meter import Meter, StepTime
 from potluck.protocol.chains import DECODE, LONGEST_CHAIN, MOST_CHAINS, Kind, Plan, Step
 
 _FIRST_RUNS = 8
-_THEN_EVERY = 37  # A prime, so that each of a sample's several chains has its turn.
-_SETTLED, _FINALLY_EVERY = 1200, 367  # Timing a run costs ten times as much as a small image's run.
+_EARLY_INTERVAL = 37  # A prime, so that each of a sample's several chains has its turn.
+_EARLY_RUNS, _LATE_INTERVAL = 1200, 367  # Timing a run costs ten times as much as a small image's run.
 _NO_KEY = "its input is not a file as it was decoded"
 _AFTER_UNKNOWN = "it follows a step that is not shared"
 
 
 def _is_due(count: int) -> bool:
-    return count <= _FIRST_RUNS or count % (_THEN_EVERY if count < _SETTLED else _FINALLY_EVERY) == 0
+    return count <= _FIRST_RUNS or count % (_EARLY_INTERVAL if count < _EARLY_RUNS else _LATE_INTERVAL) == 0
 
 
 class PrefixStep(NamedTuple):
@@ -38,7 +38,7 @@ class _Record:
     kind: Kind
     no_kernel: str | None = None
     not_shared: str | None = None
-    marked: bool = False
+    standalone: bool = False
     costs: deque[float] = field(default_factory=lambda: deque(maxlen=31))
     blocked: deque[float] = field(default_factory=lambda: deque(maxlen=31))
     timings: int = 0
@@ -65,13 +65,13 @@ class ChainProfiler:
         self._meter: Meter | None = None  # Of the run in hand.
         self.changed = False
 
-    def meter(self) -> Meter | None:
+    def start_run(self) -> Meter | None:
         """For the runs that are to be timed."""
         self._runs += 1
         self._meter = Meter() if _is_due(self._runs) else None
         return self._meter
 
-    def lets_pass(self) -> bool:
+    def may_skip_run(self) -> bool:
         """Whether the next run may go by unseen. If it does, `meter` must still count it."""
         return not _is_due(self._runs + 1)
 
@@ -79,9 +79,9 @@ class ChainProfiler:
         """Reading a thread's clock is a system call, and one at which the thread tends to lose its core."""
         if self._meter or DECODE not in self._records:
             return True
-        return _is_due(self._records[DECODE].timings + 1) or not self.lets_pass()
+        return _is_due(self._records[DECODE].timings + 1) or not self.may_skip_run()
 
-    def times(self, node: bytes) -> bool:
+    def times_node(self, node: bytes) -> bool:
         """For a node that is in no chain but its own."""
         record = self._records.get(node)
         return record is None or record.timings < _FIRST_RUNS or _is_due(record.sizes + 1)
@@ -100,37 +100,39 @@ class ChainProfiler:
             self._meter.exclude(cost_s)
         self.changed |= _is_due(record.sizes)
 
-    def note_marked(
+    def note_standalone(
         self, name: str, node: bytes, cost_s: float | None, size: int, reason: str | None
     ) -> None:
         """Also for decoders other than Pillow's: they too stand alone, and are always published."""
         if node in self._chains or len(self._chains) < MOST_CHAINS - 1:
-            record = self._records.setdefault(node, _Record(name, "marked", marked=True))
+            record = self._records.setdefault(node, _Record(name, "marked", standalone=True))
             self.changed |= _is_due(record.sizes) or reason != record.not_shared
             record.kind, record.not_shared = "private" if reason else "marked", reason
             record.add(cost_s, size)
             self._chains[node] = [node]
 
     def note_run(
-        self, prefix: list[PrefixStep], obstacle: str | None, keyed: bool, skipped: int, laps: list[StepTime]
+        self, prefix: list[PrefixStep], obstacle: str | None, keyed: bool, skipped: int, times: list[StepTime]
     ) -> bool:
-        """`laps` are those of the steps after the `skipped` ones. Returns whether the chain is new."""
+        """`times` are those of the steps after the `skipped` ones. Returns whether the chain is new."""
         keyed, self._meter = keyed and DECODE in self._records, None
         if not keyed and self._has_keyed_chain():
             return False  # The odd greyscale photo, which was converted on the way.
         if not keyed:
             prefix, obstacle = [], _NO_KEY
         nodes = [DECODE, *(step.node for step in prefix)] if keyed else []
-        for lap in laps[len(prefix) - skipped :]:
-            nodes.append(xxhash.xxh3_64_digest(b"".join(nodes[-1:]) + lap.name.encode(errors="replace")))
+        for timed in times[len(prefix) - skipped :]:
+            nodes.append(xxhash.xxh3_64_digest(b"".join(nodes[-1:]) + timed.name.encode(errors="replace")))
         nodes = nodes[:LONGEST_CHAIN]
         new = bool(nodes) and nodes[-1] not in self._chains
         if not nodes or (new and len(self._chains) >= MOST_CHAINS - 1):
             return False
         if keyed and not self._has_keyed_chain():
-            self._chains = {last: chain for last, chain in self._chains.items() if self._records[last].marked}
+            self._chains = {
+                last: chain for last, chain in self._chains.items() if self._records[last].standalone
+            }
         self._chains[nodes[-1]], self.changed = nodes, True
-        self._note_steps(nodes[keyed:], prefix, obstacle, [None] * skipped + [*laps])
+        self._note_steps(nodes[keyed:], prefix, obstacle, [None] * skipped + [*times])
         return new
 
     def notes(self, plan: Plan | None) -> list[tuple[Note, ...]]:
@@ -139,23 +141,23 @@ class ChainProfiler:
         return [tuple(self._note(node, plan) for node in chain) for chain in [*alone, *self._chains.values()]]
 
     def _note_steps(
-        self, nodes: list[bytes], prefix: list[PrefixStep], obstacle: str | None, laps: list[StepTime | None]
+        self, nodes: list[bytes], prefix: list[PrefixStep], obstacle: str | None, times: list[StepTime | None]
     ) -> None:
-        for place, (node, lap) in enumerate(zip(nodes, laps, strict=False)):
+        for place, (node, timed) in enumerate(zip(nodes, times, strict=False)):
             if place < len(prefix):
                 step = prefix[place]
                 record = self._records.setdefault(node, _Record(step.name, "fixed", step.no_kernel))
-                cheap = lap and not lap.no_kernel and step.converts_only
+                cheap = timed and not timed.no_kernel and step.converts_only
                 record.kind = "random" if step.draws else "cheap" if cheap else "fixed"
             else:
                 reason = obstacle if place == len(prefix) or not prefix else _AFTER_UNKNOWN
                 record = self._records.setdefault(
-                    node, _Record(lap.name if lap else "", "private", None, reason)
+                    node, _Record(timed.name if timed else "", "private", None, reason)
                 )
-            if lap:
-                record.no_kernel = lap.no_kernel
-                record.add(lap.cost_s, lap.size)
-                record.blocked.append(lap.blocked_s)
+            if timed:
+                record.no_kernel = timed.no_kernel
+                record.add(timed.cost_s, timed.size)
+                record.blocked.append(timed.blocked_s)
 
     def _note(self, node: bytes, plan: Plan | None) -> Note:
         record = self._records[node]
@@ -169,7 +171,7 @@ class ChainProfiler:
         )
         step = Step(node, name, record.kind, cost_us, record.size)
         blocked_us = statistics.median_low(record.blocked or [0.0]) * 1e6
-        return Note(step, record.no_kernel, record.not_shared, published, record.marked, blocked_us)
+        return Note(step, record.no_kernel, record.not_shared, published, record.standalone, blocked_us)
 
     def _has_keyed_chain(self) -> bool:
         return any(chain[0] == DECODE for chain in self._chains.values())

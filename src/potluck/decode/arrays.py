@@ -36,7 +36,7 @@ _LONGEST = 256 << 20  # Of a file that is read whole to be hashed.
 _SECONDS_PER_BYTE = 1e-7  # Of a file, generously. Bounds the wait for another worker's decode.
 # After this many calls in a row that were left to the library, ever fewer are looked at. A look costs as
 # much as decoding a small image.
-_PATIENCE, _MOST_SKIPPED = 32, 1008
+_BACKOFF_AFTER, _MOST_SKIPPED = 32, 1008
 
 
 def build_of(module: ModuleType, *versions: object) -> str:
@@ -62,7 +62,7 @@ class Decoder:
         """Not `DECODE` itself, which plans withhold for the sake of Pillow's chains."""
         return DECODE + xxhash.xxh3_64_digest(self.name.encode())[:2]
 
-    def attends(self, fetch: Fetch) -> bool:
+    def should_inspect(self, fetch: Fetch) -> bool:
         """Whether to look at this call. A marked function's result is pooled in place of its decodes."""
         if (backoff := fetch.history.backoffs.get(self.name)) is None or not backoff.to_skip:
             return fetch.store is not None and fetch.on_open is None
@@ -73,7 +73,7 @@ class Decoder:
     def leave(self, fetch: Fetch, reason: str) -> None:
         backoff = fetch.history.backoffs.setdefault(self.name, Backoff(not fetch.profiler.size_of(self.node)))
         backoff.label, backoff.length = fetch.counters.leave(self.name, reason), backoff.length + 1
-        if backoff.length >= _PATIENCE:
+        if backoff.length >= _BACKOFF_AFTER:
             backoff.to_skip = min(backoff.length // 2, _MOST_SKIPPED)
             backoff.length += backoff.to_skip
 
@@ -99,7 +99,7 @@ class DecoderCall:
         self._store: Store = fetch.store
         self._fetch, self._decoder, self._own, self._decode = fetch, decoder, own, decode
         self._quick = quick
-        self._recipe = f"{decoder.name} {decoder.build} {flags!r}"
+        self._settings = f"{decoder.name} {decoder.build} {flags!r}"
 
     def of_path(self, path: str) -> Any:
         if (fd := _open_regular(path)) is None:
@@ -144,7 +144,7 @@ class DecoderCall:
 
     def _lookup(self, digest: bytes) -> Lookup:
         return Lookup(
-            self._store, self._fetch.counters, derived_key(digest, self._recipe), self._decoder.node
+            self._store, self._fetch.counters, derived_key(digest, self._settings), self._decoder.node
         )
 
     def _get(self, digest: bytes) -> Any:
@@ -155,12 +155,12 @@ class DecoderCall:
         return self._own()
 
     def _use(self, lookup: Lookup, held: Held) -> Any:
-        self._account(lookup.key, None, len(held.data))
+        self._note_shared(lookup.key, None, len(held.data))
         return self._decoder.unpack(held.data)
 
     def _compute(self, lookup: Lookup, content: bytes) -> Any:
         wanted = lookup.has_room()
-        began = time.thread_time() if self._fetch.profiler.times(self._decoder.node) else None
+        began = time.thread_time() if self._fetch.profiler.times_node(self._decoder.node) else None
         if (value := self._quick(content)) is None:
             value = self._attempt(content) if wanted else self._own()
         cost_s = None if began is None else time.thread_time() - began
@@ -170,7 +170,7 @@ class DecoderCall:
         if wanted:
             lookup.publish(*parts)
         self._fetch.counters.decoded += 1
-        self._account(lookup.key, cost_s, len(parts[1]))
+        self._note_shared(lookup.key, cost_s, len(parts[1]))
         return value
 
     def _attempt(self, content: bytes) -> Any:
@@ -179,11 +179,11 @@ class DecoderCall:
         except Exception:  # The caller's own call follows, and raises it with the right file's name.
             return None
 
-    def _account(self, key: bytes, cost_s: float | None, size: int) -> None:
+    def _note_shared(self, key: bytes, cost_s: float | None, size: int) -> None:
         decoder, profiler = self._decoder, self._fetch.profiler
         self._fetch.report_decode(key)
         self._fetch.history.backoffs.pop(decoder.name, None)
-        profiler.note_marked(decoder.name, decoder.node, cost_s, size, None)
+        profiler.note_standalone(decoder.name, decoder.node, cost_s, size, None)
 
 
 def as_file(content: bytes, read: Callable[[str], Any]) -> Any:

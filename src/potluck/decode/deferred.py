@@ -57,11 +57,11 @@ class Decoded:
         size: tuple[int, int],
         data: memoryview | Callable[[], memoryview],
         held: Held | None = None,
-        entry: DecodeRecord | None = None,
+        record: DecodeRecord | None = None,
         part: LazyPixels | None = None,
     ) -> None:
         self.mode, self.size = mode, size
-        self.entry = entry  # If they are a file's, and have a key.
+        self.record = record  # If they are a file's, and have a key.
         self._data = data
         self._part = part
         self._held = held
@@ -69,10 +69,10 @@ class Decoded:
         self._users: list[tuple[weakref.ref[Deferred], weakref.ref[Image.Image]]] = []
 
     @staticmethod
-    def of_loaded(image: Image.Image, entry: DecodeRecord) -> "Decoded":
+    def of_loaded(image: Image.Image, record: DecodeRecord) -> "Decoded":
         """Defer pixels that Pillow already has. They are packed only on demand, and given back uncopied."""
         loaded = image._new(image.im)
-        decoded = Decoded(image.mode, image.size, lambda: memoryview(loaded.tobytes()), entry=entry)
+        decoded = Decoded(image.mode, image.size, lambda: memoryview(loaded.tobytes()), record=record)
         decoded._loaded = loaded
         decoded.give_to(image)
         return decoded
@@ -89,8 +89,8 @@ class Decoded:
         return self._part or self.data
 
     def publish_if_withheld(self) -> None:
-        if self.entry is not None:
-            self.entry.needed(lambda: self.data)
+        if self.record is not None:
+            self.record.needed(lambda: self.data)
 
     def make_core(self) -> Any:
         self.publish_if_withheld()
@@ -137,8 +137,8 @@ class Decoded:
         try:
             self.copy_out()
         finally:
-            if self.entry is not None:
-                self.entry.unclaim()
+            if self.record is not None:
+                self.record.unclaim()
         _pinned.discard(self)
         if self._held is not None:
             self._held.release()
@@ -157,8 +157,8 @@ class DeferredDecodes(LayerState):
             if len(self._decoded) >= _MOST_DEFERRED or not decoded.in_use():
                 decoded.release()
                 self._decoded.remove(decoded)
-            elif decoded.entry is not None:
-                decoded.entry.unclaim()  # Or two workers that each mix two images could wait for each other.
+            elif decoded.record is not None:
+                decoded.record.unclaim()  # Or two workers that each mix two images could wait for each other.
 
     def close(self) -> None:
         while self._decoded:

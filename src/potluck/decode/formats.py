@@ -97,7 +97,7 @@ def packed_size(image: Any) -> int:
     return int((image.width * _BITS[image.mode] + 7) // 8 * image.height)
 
 
-def recipe(image: Any, form: Format) -> str:
+def decode_settings(image: Any, form: Format) -> str:
     """All besides the file's bytes that decides the pixels. `draft` shows in the tile and the config."""
     settings = (image.decoderconfig, image.decodermaxblock, bool(ImageFile.LOAD_TRUNCATED_IMAGES))
     interlaced = bool(image.info.get("interlace"))

@@ -18,9 +18,8 @@ from potluck.context.store import Held, Store
 from potluck.decode import formats
 from potluck.decode.deferred import Decoded, DeferredDecodes
 from potluck.decode.formats import Format
-from potluck.decode.partial import Undecoded
-from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, Header, plain_header, recipe_digest
-from potluck.decode.reuse import LaterDecode, decode_after_all
+from potluck.decode.postponed import PartialDecode, PostponedDecode, run_postponed
+from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, Header, plain_header, settings_digest
 from potluck.transforms.views.view import CHANNELS, Pixels
 
 _METADATA_ALLOWANCE = 4 << 20  # A file that is far longer than its pixels is not read whole to be hashed.
@@ -77,36 +76,38 @@ class _Loading:
             if (content := self._read(None)) is not None:
                 self._decode(content, None)
             return _UNREADABLE if content is None else None
-        recipe, (file, name) = formats.recipe(self._image, self._form), self._identify()
+        settings, (file, name) = formats.decode_settings(self._image, self._form), self._identify()
         if (
             file
             and name
             and (note := front.get(Lookup(store, self._fetch.counters, name, None), FileNote.of))
         ):
             name = None  # There is one note for a file, even if this job decodes it in another way.
-            if note.recipe == recipe_digest(recipe) and self._recall(store, file, note, recipe):
+            if note.settings == settings_digest(settings) and self._load_from_note(
+                store, file, note, settings
+            ):
                 return None
         if (content := self._read(file)) is None:
             return _UNREADABLE
-        key = derived_key(file.digest(), recipe) if file else content_key(content, recipe)
-        entry, poolable = self._entry(store, key, noted=False), self._form.may_pool(content)
+        key = derived_key(file.digest(), settings) if file else content_key(content, settings)
+        record, poolable = self._record(store, key, noted=False), self._form.may_pool(content)
         if name and poolable and len(summary := self._form.summarise(content)) < NOTE_ROOM // 2:
-            header = self._header(content, recipe) if self._fetch.skips_headers else None
-            entry.file_note = (name, FileNote(key, recipe_digest(recipe), summary, header))
-        use = functools.partial(self._use, entry, content)
+            header = self._header(content, settings) if self._fetch.skips_headers else None
+            record.file_note = (name, FileNote(key, settings_digest(settings), summary, header))
+        use = functools.partial(self._use, record, content)
 
-        def put_off() -> bool:
-            return self._may_put_off(entry) and self._put_off(entry, content, lambda: content)
+        def postpone() -> bool:
+            return self._may_postpone(record) and self._postpone(record, content, lambda: content)
 
         def decode() -> None:
-            if not put_off():  # Whoever held the claim may have published a later node instead.
-                self._decode(content, entry if poolable else None)
+            if not postpone():  # Whoever held the claim may have published a later node instead.
+                self._decode(content, record if poolable else None)
 
-        if not (bool(store.plan.look_up) and (front.get(entry, use, keep_pin=True) or put_off())):
-            front.get_or_compute(entry, use, decode, keep_pin=True)
+        if not (bool(store.plan.look_up) and (front.get(record, use, keep_pin=True) or postpone())):
+            front.get_or_compute(record, use, decode, keep_pin=True)
         return None
 
-    def _entry(self, store: Store, key: bytes, noted: bool) -> DecodeRecord:
+    def _record(self, store: Store, key: bytes, noted: bool) -> DecodeRecord:
         self._fetch.report_decode(key)
         cost_s = self._size * self._form.seconds_per_byte
         return DecodeRecord(store, self._fetch.counters, key, self._size, cost_s, noted)
@@ -124,41 +125,43 @@ class _Loading:
         except (OSError, ValueError):
             return None, None
 
-    def _header(self, content: bytes, recipe: str) -> Header | None:
+    def _header(self, content: bytes, settings: str) -> Header | None:
         """The header of the bytes that were hashed. The file may have changed since it was opened."""
         image = plain_header(self._image) and formats.open_jpeg(content)  # Which then gives no warning.
-        return plain_header(image) if image and formats.recipe(image, self._form) == recipe else None
+        return (
+            plain_header(image) if image and formats.decode_settings(image, self._form) == settings else None
+        )
 
-    def _recall(self, store: Store, file: File, note: FileNote, recipe: str) -> bool:
+    def _load_from_note(self, store: Store, file: File, note: FileNote, settings: str) -> bool:
         """Load the image from its file's note, without reading the file. False if that can't be done."""
-        entry, summary = self._entry(store, note.key, noted=True), self._form.expand(note.summary)
-        if front.get(entry, functools.partial(self._use, entry, summary), keep_pin=True):
+        record, summary = self._record(store, note.key, noted=True), self._form.expand(note.summary)
+        if front.get(record, functools.partial(self._use, record, summary), keep_pin=True):
             return True
         try:
-            read = file.later_reader() if self._may_put_off(entry) else None
+            read = file.later_reader() if self._may_postpone(record) else None
         except OSError:
             return False
-        return read is not None and self._put_off(
-            entry, summary, lambda: now if content_key(now := read(), recipe) == note.key else None
+        return read is not None and self._postpone(
+            record, summary, lambda: now if content_key(now := read(), settings) == note.key else None
         )
 
-    def _may_put_off(self, entry: DecodeRecord) -> bool:
-        return bool(entry.store.plan.look_up) and self._image.mode in CHANNELS and entry.is_known_clean()
+    def _may_postpone(self, record: DecodeRecord) -> bool:
+        return bool(record.store.plan.look_up) and self._image.mode in CHANNELS and record.is_known_clean()
 
-    def _put_off(self, entry: DecodeRecord, content: bytes, read: Callable[[], bytes | None]) -> bool:
-        entry.count_hit()
-        later = functools.partial(decode_after_all, LaterDecode(read, self._image), entry, self._fetch)
-        return self._reuse(entry, content, Decoded(self._image.mode, self._image.size, later, entry=entry))
+    def _postpone(self, record: DecodeRecord, content: bytes, read: Callable[[], bytes | None]) -> bool:
+        record.count_hit()
+        later = functools.partial(run_postponed, PostponedDecode(read, self._image), record, self._fetch)
+        return self._reuse(record, content, Decoded(self._image.mode, self._image.size, later, record=record))
 
-    def _use(self, entry: DecodeRecord, content: bytes, held: Held) -> bool:
+    def _use(self, record: DecodeRecord, content: bytes, held: Held) -> bool:
         return self._reuse(
-            entry, content, Decoded(self._image.mode, self._image.size, held.data, held, entry)
+            record, content, Decoded(self._image.mode, self._image.size, held.data, held, record)
         )
 
-    def _reuse(self, entry: DecodeRecord, content: bytes, decoded: Decoded) -> bool:
+    def _reuse(self, record: DecodeRecord, content: bytes, decoded: Decoded) -> bool:
         self._fetch.profiler.note_decode(None, self._size)
         self._give(decoded, content)
-        entry.publish_file_note()
+        record.publish_file_note()
         return True
 
     def _give(self, decoded: Decoded, content: bytes) -> None:
@@ -166,33 +169,33 @@ class _Loading:
         decoded.give_to(self._image)
         formats.finish_loading(self._image, self._form, content)
 
-    def _decode(self, content: bytes, entry: DecodeRecord | None) -> None:
+    def _decode(self, content: bytes, record: DecodeRecord | None) -> None:
         image, profiler = self._image, self._fetch.profiler
         began = time.thread_time() if profiler.times_decode() else None
-        if decoded := self._without_pillow(content, entry, whole=began is not None):
+        if decoded := self._without_pillow(content, record, whole=began is not None):
             self._give(decoded, content)
         else:
             with formats.reading(image, content):
                 _pillow_load(image)
         self._fetch.counters.decoded += 1
         profiler.note_decode(None if began is None else time.thread_time() - began, self._size)
-        if entry is not None:
-            self._offer(entry, decoded)
+        if record is not None:
+            self._offer(record, decoded)
 
-    def _without_pillow(self, content: bytes, entry: DecodeRecord | None, whole: bool) -> Decoded | None:
-        image, wanted = self._image, entry and entry.wants_pixels()
-        if not (whole or wanted) and (later := Undecoded.of(image, content, self._fetch.history)):
-            return Decoded(image.mode, image.size, later.whole, entry=entry, part=later.part)
+    def _without_pillow(self, content: bytes, record: DecodeRecord | None, whole: bool) -> Decoded | None:
+        image, wanted = self._image, record and record.wants_pixels()
+        if not (whole or wanted) and (later := PartialDecode.of(image, content, self._fetch.history)):
+            return Decoded(image.mode, image.size, later.whole, record=record, part=later.part)
         pixels = self._form.decode(image, content)
-        return None if pixels is None else Decoded(image.mode, image.size, pixels, entry=entry)
+        return None if pixels is None else Decoded(image.mode, image.size, pixels, record=record)
 
-    def _offer(self, entry: DecodeRecord, decoded: Decoded | None) -> None:
+    def _offer(self, record: DecodeRecord, decoded: Decoded | None) -> None:
         image = self._image
         keyed = image.mode in CHANNELS and not image.palette
         if decoded is None and keyed:  # Pillow has decoded it. Deferring it again is what gives it its key.
-            decoded = Decoded.of_loaded(image, entry)
+            decoded = Decoded.of_loaded(image, record)
             self._deferred.add(decoded)
-        entry.offer(lambda: decoded.data if decoded else memoryview(image.tobytes()), may_withhold=keyed)
+        record.offer(lambda: decoded.data if decoded else memoryview(image.tobytes()), may_withhold=keyed)
 
     def _read(self, file: File | None) -> bytes | None:
         """All of the image's file; or None if that is too long or can't be read."""

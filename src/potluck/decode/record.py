@@ -38,15 +38,15 @@ def plain_header(image: Any) -> Header | None:
     return Header(image.size, info_names(image)) if quiet and image.mode == "RGB" else None
 
 
-def recipe_digest(recipe: str) -> bytes:
-    return derived_key(b"", recipe)
+def settings_digest(settings: str) -> bytes:
+    return derived_key(b"", settings)
 
 
 class FileNote(msgspec.Struct, array_like=True):
     """What the pool remembers about a file, under the file's identity."""
 
     key: bytes  # Of its decode.
-    recipe: bytes  # The hash of that decode's settings.
+    settings: bytes  # The hash of that decode's settings.
     summary: bytes  # What its format needs of the file besides the pixels.
     header: Header | None
 

@@ -33,7 +33,7 @@ class LocalIterator(BaseIterator):
         self._history.keep_stream_state(self._fetcher.loaded)
         self._start_tasks(config, self._sampler_iter)
         if self._recipe.is_stream:
-            self._progress.trail = self._fetcher.trail
+            self._progress.trail = self._fetcher.tracker
 
     @untraced
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:

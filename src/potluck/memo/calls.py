@@ -206,7 +206,7 @@ class SharedCall:
             if reason != _CHANGED or record.changes > 1:
                 counters.warn(_warning(self.name, reason, caught=record.caught is not None))
         node = (self._identity or derived_key(b"", ascii(self.name)))[:_NODE]
-        self.fetch.profiler.note_marked(self.name, node, self._cost_s, record.size, reason)
+        self.fetch.profiler.note_standalone(self.name, node, self._cost_s, record.size, reason)
 
 
 def _warning(name: str, reason: str, caught: bool) -> str:

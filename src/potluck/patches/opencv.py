@@ -29,13 +29,13 @@ EXAMPLES: dict[str, Callable[[Any, str], Any]] = {
 def install(cv2: Any) -> bool:
     if not all(type(vars(cv2).get(name)) is BuiltinFunctionType for name in ("imread", "imdecode")):
         return False
-    seam = _Seam(cv2)
-    stand_ins.replace_compiled(cv2, "imread", seam.imread)
-    stand_ins.replace_compiled(cv2, "imdecode", seam.imdecode)
+    handlers = _Handlers(cv2)
+    stand_ins.replace_compiled(cv2, "imread", handlers.imread)
+    stand_ins.replace_compiled(cv2, "imdecode", handlers.imdecode)
     return True
 
 
-class _Seam:
+class _Handlers:
     def __init__(self, cv2: Any) -> None:
         limits = sorted(item for item in os.environ.items() if item[0].startswith("OPENCV_"))
         build = build_of(cv2, cv2.__version__, cv2.getBuildInformation(), limits)
@@ -48,7 +48,7 @@ class _Seam:
     def imread(self, fetch: Fetch, imread: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = args[0] if args else kwargs.get("filename")
         fetch.report_open(given)
-        if not self._files.attends(fetch):
+        if not self._files.should_inspect(fetch):
             return imread(*args, **kwargs)
         path, bound = path_of(given), stand_ins.bind(("filename", "flags"), args, kwargs)
         flags = None if bound is None else self._key_of(bound.get("flags", self._cv2.IMREAD_COLOR))
@@ -62,7 +62,7 @@ class _Seam:
         return DecoderCall(fetch, self._files, flags, lambda: imread(*args, **kwargs), decode).of_path(path)
 
     def imdecode(self, fetch: Fetch, imdecode: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._buffers.attends(fetch):
+        if not self._buffers.should_inspect(fetch):
             return imdecode(*args, **kwargs)
         bound = stand_ins.bind(("buf", "flags"), args, kwargs) or {}
         if (flags := self._key_of(bound.get("flags"))) is None or not _is_bytes(bound.get("buf")):

@@ -30,7 +30,7 @@ class Operator:
         self._by_mode = {mode: Decoder(name, build, partial(_refusal, mode), *layout) for mode in _MODES}
 
     def __call__(self, fetch: Fetch, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.decoder.attends(fetch):
+        if not self.decoder.should_inspect(fetch):
             return operator(*args, **kwargs)
         usual = args and not kwargs and is_unobserved() and _is_bytes(args[0])
         if usual and (call := self.call(fetch, operator, args[1:], lambda: operator(*args))):

@@ -36,11 +36,11 @@ _Result = tuple[Any, int, int | None]  # The samples, their rate, and where a fi
 def install(soundfile: Any) -> bool:
     if not is_original(vars(soundfile).get("read"), {"soundfile"}):
         return False
-    stand_ins.redirect(soundfile, "read", _Seam(soundfile).read)
+    stand_ins.redirect(soundfile, "read", _Handlers(soundfile).read)
     return True
 
 
-class _Seam:
+class _Handlers:
     def __init__(self, soundfile: Any) -> None:
         build = build_of(soundfile, soundfile.__version__, soundfile.__libsndfile_version__)
         self._module = soundfile
@@ -49,7 +49,7 @@ class _Seam:
     def read(self, fetch: Fetch, read: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         file: Any = args[0] if args else kwargs.get("file")
         fetch.report_open(file)
-        if not self._decoder.attends(fetch):
+        if not self._decoder.should_inspect(fetch):
             return read(*args, **kwargs)
         options, path = _options(stand_ins.bind(_NAMES, args, kwargs)), path_of(file)
         headerless = (name_of(file) or "").lower().endswith(".raw")

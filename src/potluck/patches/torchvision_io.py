@@ -33,7 +33,7 @@ EXAMPLES: dict[str, Callable[[Any, str], Any]] = {
 _BY_FORMAT = ("decode_jpeg", "decode_png", "decode_webp")
 _UNREAD = "_potluck_path"
 _READER_DEPTH = 4  # The frames up to torchvision's `read_file`: the handler, its stand-in, the operator.
-_STRAIGHT = {("read_file", "decode_image"), ("read_file", "read_image")}
+_DIRECT_CALLS = {("read_file", "decode_image"), ("read_file", "read_image")}
 
 
 def install(module: Any) -> bool:
@@ -43,11 +43,11 @@ def install(module: Any) -> bool:
     if not all(type(packet) is torch._ops.OpOverloadPacket for packet in packets.values()):
         return False
     build = build_of(module, sys.modules["torchvision"].__version__, torch.__version__)
-    seam = _Seam(module, Operator("torchvision.io.decode_image", build, tensor_jpeg.decode))
+    handlers = _Handlers(module, Operator("torchvision.io.decode_image", build, tensor_jpeg.decode))
     for name in _BY_FORMAT:
         _patch(packets[name], Operator(f"torchvision.io.{name}", build, tensor_jpeg.decode))
-    _patch(packets["decode_image"], seam.decode_image)
-    _patch(packets["read_file"], seam.read_file)
+    _patch(packets["decode_image"], handlers.decode_image)
+    _patch(packets["read_file"], handlers.read_file)
     return True
 
 
@@ -58,7 +58,7 @@ def _patch(packet: Any, handler: Handler) -> None:
     packet._op = stand_in
 
 
-class _Seam:
+class _Handlers:
     """A file that is read only to be decoded travels as an empty tensor with its path, and may go unread."""
 
     def __init__(self, module: Any, operator: Operator) -> None:
@@ -69,8 +69,8 @@ class _Seam:
         fetch.report_open(given := args[0] if args else next(iter(kwargs.values()), None))
         path = path_of(given) if len(args) == 1 and not kwargs else None
         # While files are being left to the library, they are read as usual and judged by their bytes.
-        hopeful = fetch.store is not None and self._operator.decoder.name not in fetch.history.backoffs
-        if not (path and hopeful and self._goes_to_decoder() and _is_readable(path)):
+        is_sharing = fetch.store is not None and self._operator.decoder.name not in fetch.history.backoffs
+        if not (path and is_sharing and self._goes_to_decoder() and _is_readable(path)):
             return read(*args, **kwargs)
         unread = torch.empty(0, dtype=torch.uint8)
         vars(unread)[_UNREAD] = path
@@ -83,8 +83,8 @@ class _Seam:
         def own() -> Any:
             return decode(self._read(path), *args[1:], **kwargs)
 
-        attends = not kwargs and self._operator.decoder.attends(fetch)
-        call = self._operator.call(fetch, decode, args[1:], own) if attends else None
+        should_inspect = not kwargs and self._operator.decoder.should_inspect(fetch)
+        call = self._operator.call(fetch, decode, args[1:], own) if should_inspect else None
         return call.of_path(path) if call else own()
 
     def _goes_to_decoder(self) -> bool:
@@ -97,7 +97,7 @@ class _Seam:
         return (
             caller is not None
             and frame.f_globals is caller.f_globals is vars(module)
-            and (frame.f_code.co_name, caller.f_code.co_name) in _STRAIGHT
+            and (frame.f_code.co_name, caller.f_code.co_name) in _DIRECT_CALLS
             and is_original(module.decode_image, {module.__name__})
             and torch.ops.image.decode_image is self._packet
             and type(self._packet._op) is StandIn

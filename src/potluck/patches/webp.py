@@ -59,7 +59,7 @@ class Still:
     def get_next(self) -> Any:
         """Pillow asks again only after a failure, which libwebp's own decoder has then met."""
         content, self._content, fetch = self._content, None, active_fetch()
-        if content is None or fetch is None or not self._decoder.attends(fetch):
+        if content is None or fetch is None or not self._decoder.should_inspect(fetch):
             return self._frames.get_next()
         call = DecoderCall(
             fetch, self._decoder, (), self._frames.get_next, lambda data: self._create(data).get_next()

@@ -33,37 +33,37 @@ _NO_PLAN = Plan()
 
 def run(steps: Iterable[Examined], value: Any, fetch: Fetch, sealed: bool) -> Any:
     slot = fetch.layers[PipelineState].slot if sealed else None
-    meter, plan = fetch.profiler.meter(), fetch.store.plan if fetch.store else _NO_PLAN
+    meter, plan = fetch.profiler.start_run(), fetch.store.plan if fetch.store else _NO_PLAN
     if meter is None and not plan.look_up:
         return run_chain(steps, value, packed_pixels, fetch.counters, slot)
-    route, rest = route_of(steps, fetch.layers[PipelineState], sealed)
-    loadable = _is_unread(value) and route.surely_reads(value)
+    prefix, rest = prefix_of(steps, fetch.layers[PipelineState], sealed)
+    loadable = _is_unread(value) and prefix.surely_reads(value)
     source, load = _source_of(value, fetch, load_now=loadable and bool(plan.look_up))
     keyed, image = source is not None or loadable, value
     done = skipped = 0
-    if source is not None and source.entry is not None:
-        passage = _CachedRun(route, value, source.entry, fetch, plan, meter)
-        value, done = passage.advance(len(route.stops))
-        skipped = passage.skipped
-        if not passage.pooled:
+    if source is not None and source.record is not None:
+        cached = _CachedRun(prefix, value, source.record, fetch, plan, meter)
+        value, done = cached.advance(len(prefix.points))
+        skipped = cached.skipped
+        if not cached.pooled:
             source.publish_if_withheld()
-    remaining = itertools.chain([stop.examined for stop in route.stops[done:]], rest)
+    remaining = itertools.chain([point.examined for point in prefix.points[done:]], rest)
     value = run_chain(remaining, value, load, fetch.counters, slot, meter)
     if not keyed and plan.withhold_decodes and (late := fetch.layers[DeferredDecodes].source_of(image)):
         late.publish_if_withheld()
-    if meter and fetch.profiler.note_run(route.for_profiler(), route.obstacle, keyed, skipped, meter.laps):
+    if meter and fetch.profiler.note_run(prefix.for_profiler(), prefix.obstacle, keyed, skipped, meter.times):
         fetch.send_profile(wait=True)
     return value
 
 
-def route_of(
+def prefix_of(
     steps: Iterable[Examined], state: PipelineState, sealed: bool
 ) -> tuple[CacheablePrefix, Iterable[Examined]]:
     if not sealed:
         return trace(steps, state.tokens)
     if id(steps) not in state.prefixes:
-        route, rest = trace(steps, state.tokens)
-        state.prefixes[id(steps)] = (route, list(rest))
+        prefix, rest = trace(steps, state.tokens)
+        state.prefixes[id(steps)] = (prefix, list(rest))
     return state.prefixes[id(steps)]
 
 
@@ -78,18 +78,18 @@ def _source_of(value: Any, fetch: Fetch, load_now: bool) -> tuple[Decoded | None
     try:
         source = deferred_source(value) if load_now else fetch.layers[DeferredDecodes].source_of(value)
     except Exception as error:
-        _postpone(error, value)
+        _raise_on_load(error, value)
         return None, _load_plainly
     # Steps warn about an image that is over Pillow's limit, so they must run.
     ordinary = value.mode in CHANNELS and value.width * value.height <= (Image.MAX_IMAGE_PIXELS or math.inf)
-    return (source if source and source.entry and ordinary else None), packed_pixels
+    return (source if source and source.record and ordinary else None), packed_pixels
 
 
 def _load_plainly(image: Image.Image) -> None:
     image.load()
 
 
-def _postpone(error: Exception, image: Image.Image) -> None:
+def _raise_on_load(error: Exception, image: Image.Image) -> None:
     """An image that was loaded early, for its key, fails where the library would have loaded it."""
 
     def load() -> None:
@@ -104,17 +104,17 @@ class _CachedRun:
 
     def __init__(
         self,
-        route: CacheablePrefix,
+        prefix: CacheablePrefix,
         image: Image.Image,
-        entry: DecodeRecord,
+        record: DecodeRecord,
         fetch: Fetch,
         plan: Plan,
         meter: Meter | None,
     ) -> None:
-        self._stops, self._image, self._entry = route.stops, image, entry
+        self._points, self._image, self._record = prefix.points, image, record
         self._fetch, self._plan, self._meter = fetch, plan, meter
         self._deferred = fetch.layers[DeferredDecodes]
-        self._origin = entry.key + info_names(image)
+        self._origin = record.key + info_names(image)
         self._draws = b""
         self.skipped = 0  # How many steps a value from the pool stood for.
         self.pooled = False  # Whether the pool now has a node of it, or was found to have no room for one.
@@ -122,23 +122,23 @@ class _CachedRun:
     def advance(self, most: int) -> tuple[Any, int]:
         """The latest node within the first `most` steps that is found or published, and its step count."""
         for done in range(most, 0, -1):
-            stop = self._stops[done - 1]
-            if stop.node not in self._plan.look_up or (stop.random and not self._fetch.shares_draws):
+            point = self._points[done - 1]
+            if point.node not in self._plan.look_up or (point.random and not self._fetch.shares_draws):
                 continue
-            lookup, use = self._lookup(stop), functools.partial(self._take, done)
-            if stop.node in self._plan.publish:
+            lookup, use = self._lookup(point), functools.partial(self._take, done)
+            if point.node in self._plan.publish:
                 compute = functools.partial(self._compute, lookup, done)
                 return front.get_or_compute(lookup, use, compute, keep_pin=True)
             if found := front.get(lookup, use, keep_pin=True):
                 return found
         return self._image, 0
 
-    def _lookup(self, stop: CachePoint) -> Lookup:
-        if stop.random and not self._draws:  # No step runs until the last lookup has been made.
-            self._draws = node_values.draws_to_come()
-        key = node_values.key_of(stop, self._draws, self._origin)
-        room = self._fetch.profiler.size_of(stop.node) + NOTE_ROOM + _STATE_ROOM * stop.random
-        return Lookup(self._entry.store, self._fetch.counters, key, stop.node, room, _WAIT_S, is_step=True)
+    def _lookup(self, point: CachePoint) -> Lookup:
+        if point.random and not self._draws:  # No step runs until the last lookup has been made.
+            self._draws = node_values.generator_digest()
+        key = node_values.key_of(point, self._draws, self._origin)
+        room = self._fetch.profiler.size_of(point.node) + NOTE_ROOM + _STATE_ROOM * point.random
+        return Lookup(self._record.store, self._fetch.counters, key, point.node, room, _WAIT_S, is_step=True)
 
     def _compute(self, lookup: Lookup, end: int) -> tuple[Any, int]:
         if not lookup.has_room():
@@ -146,36 +146,36 @@ class _CachedRun:
             self.pooled |= not lookup.found  # The decode, which is larger, shouldn't take its place.
             return self.advance(end - 1)
         value, done = self.advance(end - 1)
-        steps = [stop.examined for stop in self._stops[done:end]]
-        with self._entry.making_node():
+        steps = [point.examined for point in self._points[done:end]]
+        with self._record.making_node():
             value = run_chain(
                 steps, value, packed_pixels, self._fetch.counters, None, self._meter, self._wrap
             )
-            return self._publish(lookup, value, self._stops[end - 1]), end
+            return self._publish(lookup, value, self._points[end - 1]), end
 
     def _note_pooled(self) -> None:
         self.pooled = True
-        self._entry.node_is_pooled()
+        self._record.node_is_pooled()
 
     def _take(self, done: int, held: Held) -> tuple[Any, int] | None:
         """Use a pooled node, and leave the generator as the skipped steps would. None if it doesn't fit."""
-        record = node_values.read(held.data)
-        if record.info and record.info != self._info_digest():
+        stored = node_values.read(held.data)
+        if stored.info and stored.info != self._info_digest():
             held.release()
             return None
-        record.restore_generator()
-        if record.mode:
-            value = self._defer(Decoded(record.mode, record.size, record.body, held), record.inherits)
+        stored.restore_generator()
+        if stored.mode:
+            value = self._defer(Decoded(stored.mode, stored.size, stored.body, held), stored.inherits)
         else:
             try:
-                value = values.decode(record.body)
+                value = values.decode(stored.body)
             finally:
                 held.release()
         self.skipped = done
         self._note_pooled()
         return value, done
 
-    def _publish(self, lookup: Lookup, value: Any, stop: CachePoint) -> Any:
+    def _publish(self, lookup: Lookup, value: Any, point: CachePoint) -> Any:
         """Returns the value, or an equal one whose pixels need not be packed again."""
         if value is self._image:
             return value
@@ -183,7 +183,7 @@ class _CachedRun:
         if plain and ((inherits := value.info == self._image.info) or not value.info):
             source = self._deferred.source_of(value)
             pixels = source.data if source else memoryview(value.tobytes())
-            lookup.publish(node_values.head_of_pixels(stop, value.mode, value.size, inherits), pixels)
+            lookup.publish(node_values.head_of_pixels(point, value.mode, value.size, inherits), pixels)
             value = value if source else self._wrap(value, value.size, pixels)
         else:
             try:
@@ -192,7 +192,7 @@ class _CachedRun:
                 self._fetch.counters.leave("publishing a step's result", str(reason))
                 return value
             info = b"" if isinstance(value, torch.Tensor) else self._info_digest()
-            lookup.publish(node_values.head_of_value(stop, info), *parts)
+            lookup.publish(node_values.head_of_value(point, info), *parts)
         self._note_pooled()
         return value
 

@@ -24,10 +24,10 @@ from potluck.decode import formats
 from potluck.decode.deferred import DeferredDecodes
 from potluck.decode.images import packed_pixels
 from potluck.decode.jpeg import choice
-from potluck.decode.partial import Undecoded
-from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, Header, plain_header, recipe_digest
+from potluck.decode.postponed import PartialDecode
+from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, Header, plain_header, settings_digest
 from potluck.pipeline import node_values
-from potluck.pipeline.cached_run import route_of
+from potluck.pipeline.cached_run import prefix_of
 from potluck.pipeline.prefix import CachePoint
 from potluck.pipeline.state import PipelineState
 from potluck.protocol.chains import DECODE, Plan
@@ -44,9 +44,9 @@ _OTHER_FORMATS = (".png", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff")  # N
 
 
 class _Node(NamedTuple):
-    stop: CachePoint
+    point: CachePoint
     steps: int  # Up to and including its own.
-    tail: CompiledChain
+    compiled: CompiledChain
     published: bool  # By this job.
     last_draws: bool  # Whether no later step draws.
 
@@ -80,7 +80,7 @@ class FolderSource:
 
     def make(self, path: Any) -> Any:
         """The sample; or None, and nothing has been drawn."""
-        if str(path).lower().endswith(_OTHER_FORMATS) or not self._fetch.profiler.lets_pass():
+        if str(path).lower().endswith(_OTHER_FORMATS) or not self._fetch.profiler.may_skip_run():
             return None
         try:
             fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
@@ -88,7 +88,7 @@ class FolderSource:
             return None
         try:
             if (sample := self._from_file(fd)) is not None:
-                self._fetch.profiler.meter()
+                self._fetch.profiler.start_run()
             return sample
         finally:
             os.close(fd)
@@ -103,11 +103,11 @@ class FolderSource:
         self._deferred.release_unused()
         if self._store.plan is not self._plan:
             self._follow(self._store.plan)
-        draws = node_values.draws_to_come() if self._nodes and self._nodes[0].stop.random else b""
+        draws = node_values.generator_digest() if self._nodes and self._nodes[0].point.random else b""
         # Claiming the note spares those who come meanwhile from reading and parsing the file.
         cost_s = file.size * _SECONDS_PER_FILE_BYTE
         lookup = Lookup(self._store, self._fetch.counters, name, None, NOTE_ROOM, cost_s)
-        found = front.get_or_compute(lookup, FileNote.of, lambda: self._anew(file, name, draws))
+        found = front.get_or_compute(lookup, FileNote.of, lambda: self._from_content(file, name, draws))
         return self._from_note(found, file, draws) if lookup.found else found
 
     def _from_note(self, note: FileNote, file: File, draws: bytes) -> Any:
@@ -118,7 +118,7 @@ class FolderSource:
         if (sample := self._from_nodes(lookup, header, draws)) is not None:
             return sample
         sample = front.get(lookup, lambda held: self._from_pixels(header, held))
-        return sample if lookup.found else self._anew(file, None, draws)
+        return sample if lookup.found else self._from_content(file, None, draws)
 
     def _from_pixels(self, header: Header, held: Held) -> Any:
         """None if a node is to be published, since the usual way claims it."""
@@ -127,7 +127,7 @@ class FolderSource:
     def _from_nodes(self, decode: Lookup, header: Header, draws: bytes) -> Any:
         for node in self._nodes:
             lookup = self._lookup(node, decode.key + header.info_names, draws)
-            if (sample := front.get(lookup, functools.partial(self._from_record, node))) is not None:
+            if (sample := front.get(lookup, functools.partial(self._from_node, node))) is not None:
                 decode.count_hit()
                 return sample
             if lookup.found or node.published:
@@ -135,17 +135,17 @@ class FolderSource:
         return None
 
     def _lookup(self, node: _Node, origin: bytes, draws: bytes) -> Lookup:
-        key = node_values.key_of(node.stop, draws, origin)
-        return Lookup(self._store, self._fetch.counters, key, node.stop.node, is_step=True)
+        key = node_values.key_of(node.point, draws, origin)
+        return Lookup(self._store, self._fetch.counters, key, node.point.node, is_step=True)
 
-    def _from_record(self, node: _Node, held: Held) -> Any:
-        if (record := node_values.read(held.data)).mode != _MODE:
+    def _from_node(self, node: _Node, held: Held) -> Any:
+        if (stored := node_values.read(held.data)).mode != _MODE:
             return None
         if not (node.last_draws and self._fetch.reseeds):
-            record.restore_generator()
-        return node.tail.run(record.size, record.body, self._slot)
+            stored.restore_generator()
+        return node.compiled.run(stored.size, stored.body, self._slot)
 
-    def _anew(self, file: File, name: bytes | None, draws: bytes) -> Any:
+    def _from_content(self, file: File, name: bytes | None, draws: bytes) -> Any:
         """Read and parse the file. `name` is that of its note, if it has none yet."""
         try:
             if not self._has_simple_plan() or choice.may_warn(content := file.read()):
@@ -155,62 +155,64 @@ class FolderSource:
         image = formats.open_jpeg(content)
         if image is None or (header := plain_header(image)) is None or not self._allows(header):
             return None
-        recipe, size = formats.recipe(image, _JPEG), image.width * image.height * _CHANNELS
-        self._fetch.report_decode(key := derived_key(file.digest(), recipe))
-        entry = DecodeRecord(
+        settings, size = formats.decode_settings(image, _JPEG), image.width * image.height * _CHANNELS
+        self._fetch.report_decode(key := derived_key(file.digest(), settings))
+        record = DecodeRecord(
             self._store, self._fetch.counters, key, size, size * _JPEG.seconds_per_byte, name is None
         )
-        entry.file_note = (name, FileNote(key, recipe_digest(recipe), b"", header)) if name else None
+        record.file_note = (name, FileNote(key, settings_digest(settings), b"", header)) if name else None
 
         def use(held: Held) -> Any:
-            entry.publish_file_note()
+            record.publish_file_note()
             return self._from_pixels(header, held)
 
         def decode() -> Any:
-            if entry.found:
+            if record.found:
                 return None
             # Whoever held the claim may have published a node.
-            if (sample := self._from_nodes(entry, header, draws)) is not None:
-                entry.node_is_pooled()
+            if (sample := self._from_nodes(record, header, draws)) is not None:
+                record.node_is_pooled()
                 return sample
-            if not entry.wants_pixels() and (later := Undecoded.of(image, content, self._fetch.history)):
-                return self._from_decode(entry, header, later.part, later.whole, draws)
+            if not record.wants_pixels() and (later := PartialDecode.of(image, content, self._fetch.history)):
+                return self._from_decode(record, header, later.part, later.whole, draws)
             pixels = choice.decode(image, content)
-            return None if pixels is None else self._from_decode(entry, header, pixels, lambda: pixels, draws)
+            return (
+                None if pixels is None else self._from_decode(record, header, pixels, lambda: pixels, draws)
+            )
 
-        return front.get_or_compute(entry, use, decode)
+        return front.get_or_compute(record, use, decode)
 
     def _from_decode(
         self,
-        entry: DecodeRecord,
+        record: DecodeRecord,
         header: Header,
         pixels: Pixels,
         whole: Callable[[], memoryview],
         draws: bytes,
     ) -> Any:
         self._fetch.counters.decoded += 1
-        entry.offer(whole)
+        record.offer(whole)
         calls = {
-            node.steps: functools.partial(self._publish, node, entry, entry.key + header.info_names, draws)
+            node.steps: functools.partial(self._publish, node, record, record.key + header.info_names, draws)
             for node in self._to_publish
         }
         try:
             sample = self._whole.run(header.size, pixels, self._slot, calls)
-            entry.needed(whole)
+            record.needed(whole)
             return sample
         finally:
-            entry.drop()
+            record.drop()
 
-    def _publish(self, node: _Node, entry: DecodeRecord, origin: bytes, draws: bytes, view: View) -> None:
+    def _publish(self, node: _Node, record: DecodeRecord, origin: bytes, draws: bytes, view: View) -> None:
         if not view.is_by_kernels:
             return
         lookup, size = self._lookup(node, origin, draws), (view.width, view.height)
-        head = node_values.head_of_pixels(node.stop, _MODE, size, view.keeps_info)
+        head = node_values.head_of_pixels(node.point, _MODE, size, view.keeps_info)
         lookup.size = len(head) + size[0] * size[1] * _CHANNELS + NOTE_ROOM
         if lookup.has_room():
             lookup.publish(head, view.materialise())
-            entry.node_is_pooled()
-        entry.drop()  # Without room for the node, the larger decode shouldn't take its place.
+            record.node_is_pooled()
+        record.drop()  # Without room for the node, the larger decode shouldn't take its place.
 
     def _allows(self, header: Header) -> bool:
         return header.size[0] * header.size[1] <= self._most_pixels
@@ -225,10 +227,12 @@ class FolderSource:
     def _follow(self, plan: Plan) -> None:
         self._plan, self._nodes, fetch = plan, [], self._fetch
         state = fetch.layers[PipelineState]
-        stops = route_of(self._steps, state, sealed=True)[0].stops if plan.look_up else []
-        for done, stop in enumerate(stops, 1):
-            if stop.node in plan.look_up and (fetch.shares_draws or not stop.random):
-                tail = CompiledChain(self._steps[done:], _MODE, packed_pixels, fetch.counters)
-                last_draws = len(stops) == len(self._steps) and not any(later.draws for later in stops[done:])
-                self._nodes.insert(0, _Node(stop, done, tail, stop.node in plan.publish, last_draws))
+        points = prefix_of(self._steps, state, sealed=True)[0].points if plan.look_up else []
+        for done, point in enumerate(points, 1):
+            if point.node in plan.look_up and (fetch.shares_draws or not point.random):
+                compiled = CompiledChain(self._steps[done:], _MODE, packed_pixels, fetch.counters)
+                last_draws = len(points) == len(self._steps) and not any(
+                    later.draws for later in points[done:]
+                )
+                self._nodes.insert(0, _Node(point, done, compiled, point.node in plan.publish, last_draws))
         self._to_publish = [node for node in self._nodes if node.published]

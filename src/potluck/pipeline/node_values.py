@@ -34,22 +34,22 @@ class NodeValue(NamedTuple):
             torch.set_rng_state(torch.frombuffer(bytearray(self.state), dtype=torch.uint8))
 
 
-def draws_to_come() -> bytes:
+def generator_digest() -> bytes:
     return xxhash.xxh3_128_digest(_generator_state())
 
 
-def key_of(stop: CachePoint, draws: bytes, origin: bytes) -> bytes:
+def key_of(point: CachePoint, draws: bytes, origin: bytes) -> bytes:
     """`origin` is the key of the file's decode, and the names in the image's `info`."""
-    return xxhash.xxh3_128_digest(stop.digest + (draws if stop.random else _NO_DRAWS) + origin)
+    return xxhash.xxh3_128_digest(point.digest + (draws if point.random else _NO_DRAWS) + origin)
 
 
-def head_of_pixels(stop: CachePoint, mode: str, size: tuple[int, int], inherits: bool) -> bytes:
-    state = _generator_state() if stop.random else b""
+def head_of_pixels(point: CachePoint, mode: str, size: tuple[int, int], inherits: bool) -> bytes:
+    state = _generator_state() if point.random else b""
     return _HEAD.pack(CHANNELS[mode], inherits, *size, len(state), b"") + state
 
 
-def head_of_value(stop: CachePoint, info: bytes) -> bytes:
-    state = _generator_state() if stop.random else b""
+def head_of_value(point: CachePoint, info: bytes) -> bytes:
+    state = _generator_state() if point.random else b""
     return _HEAD.pack(0, False, 0, 0, len(state), info) + state
 
 

@@ -35,21 +35,21 @@ class CachePoint(NamedTuple):
 
 
 class CacheablePrefix(NamedTuple):
-    stops: list[CachePoint]
+    points: list[CachePoint]
     obstacle: str | None  # Why the next step, if there is one, is no node.
 
     def for_profiler(self) -> list[PrefixStep]:
         steps = []
-        for (step, verdict), node, _, draws, _ in self.stops:
+        for (step, verdict), node, _, draws, _ in self.points:
             no_kernel, converts = (verdict, False) if isinstance(verdict, str) else (None, verdict.op is None)
             steps.append(PrefixStep(node, name_of(step), no_kernel, draws, converts))
         return steps
 
     def surely_reads(self, image: Image.Image) -> bool:
         """Whether the first step loads the image. If not, a later one could still `draft` it."""
-        if not self.stops:
+        if not self.points:
             return False
-        step, verdict = self.stops[0].examined
+        step, verdict = self.points[0].examined
         if type(step).__name__ == "Resize" and isinstance(verdict, StepSpec) and verdict.op:
             verdict.op(view := View(image, lambda _: None))
             return (view.width, view.height) != image.size
@@ -57,19 +57,19 @@ class CacheablePrefix(NamedTuple):
 
 
 def trace(steps: Iterable[Examined], tokens: Tokens) -> tuple[CacheablePrefix, Iterator[Examined]]:
-    """The route, and the steps that come after it."""
+    """The prefix, and the steps that come after it."""
     rest = iter(steps)
-    if (digest := tokens.surroundings) is None:
+    if (digest := tokens.settings_digest) is None:
         return CacheablePrefix([], "functions of torchvision or Pillow have been patched"), rest
-    stops: list[CachePoint] = []
+    points: list[CachePoint] = []
     for examined in rest:
-        token = tokens.of(examined) if len(stops) < LONGEST_CHAIN - 1 else "the chain is too long"
+        token = tokens.of(examined) if len(points) < LONGEST_CHAIN - 1 else "the chain is too long"
         if isinstance(token, str):
-            return CacheablePrefix(stops, token), itertools.chain([examined], rest)
+            return CacheablePrefix(points, token), itertools.chain([examined], rest)
         digest = xxhash.xxh3_128_digest(digest + token.digest)
-        stops.append(
+        points.append(
             CachePoint(
-                examined, digest[:8], digest, token.random, token.random or any(s.draws for s in stops)
+                examined, digest[:8], digest, token.random, token.random or any(s.draws for s in points)
             )
         )
-    return CacheablePrefix(stops, None), rest
+    return CacheablePrefix(points, None), rest

@@ -24,19 +24,19 @@ def run(
 ) -> Any:
     if not (
         type(value) is Image.Image
-        and fetch.profiler.lets_pass()
+        and fetch.profiler.may_skip_run()
         and _is_ordinary(value, fetch)
-        and (tail := prepared.compiled_for(value.mode, packed_pixels, fetch.counters))
+        and (compiled := prepared.compiled_for(value.mode, packed_pixels, fetch.counters))
     ):
         return cached_run.run(prepared.steps, value, fetch, sealed)
-    fetch.profiler.meter()
+    fetch.profiler.start_run()
     slot = state.slot if sealed else None
     if id(compose) not in state.repeats and type(value._im) is _STORAGE:
-        shifts = tail.small_image_plan(value.size)
+        shifts = compiled.small_image_plan(value.size)
         state.repeats[id(compose)] = (
-            _repeater(compose, prepared, shifts, value, fetch, slot) if shifts else None
+            _repeat_for(compose, prepared, shifts, value, fetch, slot) if shifts else None
         )
-    return _finish(prepared, tail.run_on(value, slot), fetch)
+    return _finish(prepared, compiled.run_on(value, slot), fetch)
 
 
 def _is_ordinary(image: Image.Image, fetch: Fetch) -> bool:
@@ -51,7 +51,7 @@ def _finish(prepared: Prepared, tensor: Any, fetch: Fetch) -> Any:
     return tensor if rest is None else run_chain(rest, tensor, packed_pixels, fetch.counters, None)
 
 
-def _repeater(
+def _repeat_for(
     compose: Any,
     prepared: Prepared,
     shifts: SmallImagePlan,

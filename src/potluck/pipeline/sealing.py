@@ -53,7 +53,7 @@ def _sealed_chains(dataset: Any, state: PipelineState) -> dict[int, Prepared]:
     chains = {name: list(examine(compose.transforms)) for name, compose in composes.items()}
     unfused = [step for steps in chains.values() for step in steps if isinstance(step[1], str)]
     if unfused and not (
-        state.tokens.surroundings and all(type(state.tokens.of(s)) is Token for s in unfused)
+        state.tokens.settings_digest and all(type(state.tokens.of(s)) is Token for s in unfused)
     ):
         return {}
     return {name: Prepared(steps) for name, steps in chains.items()}

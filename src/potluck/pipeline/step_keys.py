@@ -66,7 +66,7 @@ class Tokens:
         self._original = _IMAGE_CODE.intact()
 
     @property
-    def surroundings(self) -> bytes | None:
+    def settings_digest(self) -> bytes | None:
         """What every step's result may depend on. None if the libraries' code has been patched."""
         if not (self._original and libraries_intact()) or settings.has_torch_mode():
             return None

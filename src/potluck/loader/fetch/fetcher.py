@@ -32,8 +32,8 @@ from potluck.protocol.messages import Report
 
 WHOLE = -1  # The place of a task that is in none of its samples, as while it collates.
 
-_SURVEY_S = 0.5
-_MOST_SIGHTINGS = 256
+_PROFILE_INTERVAL_S = 0.5
+_MOST_DIGESTS = 256
 
 
 @dataclass(frozen=True)
@@ -52,31 +52,31 @@ class Cancelled(BaseException):
 
 
 class Fetcher:
-    def __init__(self, dataset: Any, recipe: FetchOptions, stacker: Stacker | None = None) -> None:
+    def __init__(self, dataset: Any, options: FetchOptions, stacker: Stacker | None = None) -> None:
         self._dataset = dataset
-        self._recipe = recipe
+        self._options = options
         self._stacker = stacker
         self._ticket: Ticket | None = None
         self._store: PoolStore | None = None
         self.cancelled = False  # Set from another thread; takes effect between two samples.
         self.history = DecodeHistory()
         self.place: Any = [WHOLE]  # Of the sample in hand. A worker puts its slate's word here.
-        self.trail = CheckpointTracker(dataset, recipe.is_stream)
+        self.tracker = CheckpointTracker(dataset, options.is_stream)
         self.loaded: LoadedState | None = None  # The stream's, if it was resumed.
-        self.rescue: SampleSkipper | None = None  # The last batch's, if a sample raised.
+        self.skipper: SampleSkipper | None = None  # The last batch's, if a sample raised.
         self.premade: dict[int, Any] = {}  # Samples of the next batch that need no loading, by position.
         self._may_be_spent = self._may_refuse = False
         self._refusal: str | None = None
         self.clock = BatchTimer(owns_process=stacker is not None)
-        self._gathers = recipe.batched and recipe.collates and gather.applies_to(dataset)
+        self._gathers = options.batched and options.collates and gather.applies_to(dataset)
 
     @property
     def note(self) -> str | None:
-        return self.rescue.note if self.rescue else None
+        return self.skipper.note if self.skipper else None
 
     @property
     def skips(self) -> Skips | None:
-        return self.rescue.skips if self.rescue else None
+        return self.skipper.skips if self.skipper else None
 
     def use_pool(self, ticket: Ticket | None) -> None:
         if ticket != self._ticket or self._store is None:
@@ -89,26 +89,26 @@ class Fetcher:
             store.sweep()
 
     def start_epoch(self) -> None:
-        self._profiler, self._survey_at = environment.new_profiler(), 0.0
+        self._profiler, self._profile_due = environment.new_profiler(), 0.0
         self.history.start_epoch()
-        if self._recipe.is_stream:
+        if self._options.is_stream:
             opening = (capture(),)
             self._open_stream()
-            self.trail.begin(self._stream, opening)
+            self.tracker.begin(self._stream, opening)
 
     def _open_stream(self) -> None:
         if self.loaded:
             self.loaded.begin_pass()
         self._stream, self._position, self._is_unread = iter(self._dataset), 0, True
-        self.trail.follow(self._stream)
+        self.tracker.follow(self._stream)
 
-    def resume(self, mark: WorkerCheckpoint | None) -> None:
-        """Start the first epoch, from the mark if there is one."""
-        mark = mark or WorkerCheckpoint()
+    def resume(self, checkpoint: WorkerCheckpoint | None) -> None:
+        """Start the first epoch, from the checkpoint if there is one."""
+        checkpoint = checkpoint or WorkerCheckpoint()
         try:
-            self._resume(mark)
+            self._resume(checkpoint)
         except Exception as error:
-            if not (mark.is_optional and mark.own):
+            if not (checkpoint.is_optional and checkpoint.own):
                 raise
             self._note_refusal(error)
             self.start_epoch()
@@ -119,43 +119,43 @@ class Fetcher:
             f"state ({type(error).__name__}: {error})."
         )
 
-    def _resume(self, mark: WorkerCheckpoint) -> None:
-        own = pickle.loads(mark.own) if mark.own else {}
-        if self.trail.dataset is None:
+    def _resume(self, checkpoint: WorkerCheckpoint) -> None:
+        own = pickle.loads(checkpoint.own) if checkpoint.own else {}
+        if self.tracker.dataset is None:
             own.pop("dataset", None)
-        if "dataset" in own and self._recipe.is_stream:
-            self.loaded = LoadedState(self._dataset, own["dataset"], mark.fetches > 0, self.loaded)
-            self._may_be_spent, self._may_refuse = not mark.fetches, mark.is_optional
+        if "dataset" in own and self._options.is_stream:
+            self.loaded = LoadedState(self._dataset, own["dataset"], checkpoint.fetches > 0, self.loaded)
+            self._may_be_spent, self._may_refuse = not checkpoint.fetches, checkpoint.is_optional
         elif "dataset" in own:
             self._dataset.load_state_dict(own["dataset"])
-        if mark.opening or mark.fetches:
-            self._resume_stream(mark, own)
-            mark.restore_generators()
+        if checkpoint.opening or checkpoint.fetches:
+            self._resume_stream(checkpoint, own)
+            checkpoint.restore_generators()
         else:
-            mark.restore_generators()
+            checkpoint.restore_generators()
             self.start_epoch()
 
-    def _resume_stream(self, mark: WorkerCheckpoint, own: dict[str, Any]) -> None:
-        """Go to the stream's own state, or else to its beginning, and read on from there to the mark."""
-        for generators in mark.opening[:1]:
+    def _resume_stream(self, checkpoint: WorkerCheckpoint, own: dict[str, Any]) -> None:
+        """Load the stream's own state, or else start it afresh, and read on to the checkpoint."""
+        for generators in checkpoint.opening[:1]:
             restore(generators)
         self.start_epoch()
         if "stream" in own and is_stateful(self._stream):
             self._stream.load_state_dict(own["stream"])
         if own:
-            self.trail.resume(mark)
-            self._position = self.trail.fetches * mark.width
-        for generators in filter(None, [mark.at_own] if own else mark.opening[1:]):
+            self.tracker.resume(checkpoint)
+            self._position = self.tracker.fetches * checkpoint.width
+        for generators in filter(None, [checkpoint.at_own] if own else checkpoint.opening[1:]):
             restore(generators)
-        for _ in range(mark.fetches - self.trail.fetches):
+        for _ in range(checkpoint.fetches - self.tracker.fetches):
             with contextlib.suppress(Exception):  # It was raised in its time.
-                self.fetch([None] * mark.width, None, None, Counters())
+                self.fetch([None] * checkpoint.width, None, None, Counters())
 
     def fetch(
-        self, indices: Any, seeds: Seeds | None, spares: Replacements | None, counters: Counters
+        self, indices: Any, seeds: Seeds | None, replacements: Replacements | None, counters: Counters
     ) -> tuple[Any, int]:
         """The batch, and how many samples are in it. Raises StopIteration at the end of a stream."""
-        self.rescue, self._spares = None, spares
+        self.skipper, self._replacements = None, replacements
         if self._gathers and (batch := self._gather(indices)) is not None:
             counters.fused += len(indices)
             return batch, len(indices)
@@ -165,24 +165,24 @@ class Fetcher:
             with fetch:
                 samples = (
                     self._from_stream(indices, fetch)
-                    if self._recipe.is_stream
+                    if self._options.is_stream
                     else self._from_map(indices, seeds, fetch)
                 )
-                count = _count(samples, indices) if self._recipe.batched else 1
+                count = _count(samples, indices) if self._options.batched else 1
                 if seeds:
                     seed_all(seeds.batch ^ 1)
-                return self._recipe.collate_fn(samples) if self._recipe.collates else samples, count
+                return self._options.collate_fn(samples) if self._options.collates else samples, count
         finally:
             if self._stacker:
                 self._stacker.expect(0)
-            if self.rescue:
-                self.rescue.close()
+            if self.skipper:
+                self.skipper.close()
             self._report(fetch)
 
     def _new_fetch(self, indices: Any, seeds: Seeds | None, counters: Counters) -> Fetch:
-        is_list = self._recipe.batched and type(indices) is list
+        is_list = self._options.batched and type(indices) is list
         state = PipelineState(len(indices) if is_list else 0)
-        sealed = is_list and seal(self._dataset, self._recipe.collate_fn, state)
+        sealed = is_list and seal(self._dataset, self._options.collate_fn, state)
         # Another thread's draws could come between a generator's state and the steps that it stands for.
         alone = environment.count_threads() <= (2 if self._stacker else 1)
         fetch = Fetch(
@@ -206,7 +206,7 @@ class Fetcher:
         if self.cancelled:
             raise Cancelled
         allocate = self._stacker.allocate if self._stacker else None
-        return gather.batch_of(self._dataset, indices, self._recipe.collate_fn, allocate)
+        return gather.batch_of(self._dataset, indices, self._options.collate_fn, allocate)
 
     def _report(self, fetch: Fetch) -> None:
         store, counters = self._store, fetch.counters
@@ -216,8 +216,8 @@ class Fetcher:
         if self._profiler.changed:
             self._profiler.changed = False
             counters.chains = self._profiler.notes(store.plan if store else None)
-            if time.monotonic() >= self._survey_at:
-                self._survey_at = time.monotonic() + _SURVEY_S
+            if time.monotonic() >= self._profile_due:
+                self._profile_due = time.monotonic() + _PROFILE_INTERVAL_S
                 fetch.send_profile(wait=False)
         if store and (counters.decoded or counters.reused):
             store.report(
@@ -226,27 +226,27 @@ class Fetcher:
                     counters.decoded,
                     counters.reused,
                     dict(counters.hits),
-                    counters.sightings[:_MOST_SIGHTINGS],
+                    counters.sample_digests[:_MOST_DIGESTS],
                 )
             )
 
     def _from_map(self, indices: Any, seeds: Seeds | None, fetch: Fetch) -> Any:
         if WHOLE in self.premade:
             return self.premade[WHOLE]
-        if not self._recipe.batched:
-            return self._each([], self._dataset, [indices], seeds, fetch)[0]
+        if not self._options.batched:
+            return self._load_each([], self._dataset, [indices], seeds, fetch)[0]
         subsets, dataset = unwrapped(self._dataset)
         if getattr(dataset, "__getitems__", None):
-            return self._together(subsets, dataset, indices, seeds, fetch)
-        return self._each(subsets, dataset, indices, seeds, fetch)
+            return self._load_together(subsets, dataset, indices, seeds, fetch)
+        return self._load_each(subsets, dataset, indices, seeds, fetch)
 
-    def _each(
+    def _load_each(
         self, subsets: list[Any], dataset: Any, indices: Any, seeds: Seeds | None, fetch: Fetch
     ) -> list[Any]:
         seed = seed_torch if fetch.layers[PipelineState].draws_only_from_torch else seed_all
 
         def load_instead(place: int, index: Any, attempt: int) -> Any:
-            self._begin_another(fetch)
+            self._begin_attempt(fetch)
             if seeds:
                 seed(seeds.samples[place] ^ attempt << 1)
             return dataset[within(subsets, index)]
@@ -266,59 +266,59 @@ class Fetcher:
             try:
                 samples.append(dataset[within(subsets, index) if subsets else index])
             except Exception as error:
-                rescue = self._blame(f"index {shown(index)}", error, fetch)
-                if self._spares is None:
+                skipper = self._note_failure(f"index {shown(index)}", error, fetch)
+                if self._replacements is None:
                     raise
                 load = functools.partial(load_instead, place)
-                samples.append(rescue.replace(error, place, list(indices), load)[1])
+                samples.append(skipper.replace(error, place, list(indices), load)[1])
         at[0] = WHOLE
         return samples
 
-    def _together(
+    def _load_together(
         self, subsets: list[Any], dataset: Any, indices: Any, seeds: Seeds | None, fetch: Fetch
     ) -> Any:
-        """`__getitems__` may return anything, so it is asked for a whole batch again once that is mended."""
+        """Call `__getitems__`. It may return anything, so after a skip it gets the whole batch again."""
 
         def load(some: Any) -> Any:
-            self._begin_another(fetch)
+            self._begin_attempt(fetch)
             if seeds:
                 seed_all(seeds.batch)
             try:
                 return dataset.__getitems__([within(subsets, index) for index in some] if subsets else some)
             except Exception as error:
-                self._blame(f"one of the indices {shown(some)}", error, fetch)
+                self._note_failure(f"one of the indices {shown(some)}", error, fetch)
                 raise
 
         try:
             return load(indices)
         except Exception:
-            if self._spares is None or self.rescue is None:
+            if self._replacements is None or self.skipper is None:
                 raise
-            rescue, batch, mended = self.rescue, list(indices), list(indices)
+            skipper, batch, replaced = self.skipper, list(indices), list(indices)
         for place, index in enumerate(batch):
             try:
                 load([index])
             except Exception as error:
-                mended[place] = rescue.replace(error, place, batch, lambda other, _: load([other]))[0]
-        rescue.note = None
-        return load(mended)
+                replaced[place] = skipper.replace(error, place, batch, lambda other, _: load([other]))[0]
+        skipper.note = None
+        return load(replaced)
 
-    def _begin_another(self, fetch: Fetch) -> None:
+    def _begin_attempt(self, fetch: Fetch) -> None:
         if self.cancelled:
             raise Cancelled
         fetch.last_file = fetch.sample = None
 
-    def _blame(self, sample: str, error: Exception, fetch: Fetch) -> SampleSkipper:
-        self.rescue = self.rescue or SampleSkipper(fetch, self._spares)
-        self.rescue.blame(sample, error)
-        return self.rescue
+    def _note_failure(self, sample: str, error: Exception, fetch: Fetch) -> SampleSkipper:
+        self.skipper = self.skipper or SampleSkipper(fetch, self._replacements)
+        self.skipper.note_failure(sample, error)
+        return self.skipper
 
     def _from_stream(self, places: Any, fetch: Fetch) -> Any:
-        trail = self.trail
-        trail.note_fetch(len(places) if self._recipe.batched else 1)
-        if trail.ended:
+        tracker = self.tracker
+        tracker.note_fetch(len(places) if self._options.batched else 1)
+        if tracker.ended:
             raise StopIteration
-        if not self._recipe.batched:
+        if not self._options.batched:
             return self._next_item(fetch)
         samples = []
         try:
@@ -327,8 +327,8 @@ class Fetcher:
                     raise Cancelled
                 samples.append(self._next_item(fetch))
         except StopIteration:
-            trail.ended = True
-            if not samples or self._recipe.drop_last:
+            tracker.ended = True
+            if not samples or self._options.drop_last:
                 raise StopIteration from None
         return samples
 
@@ -340,10 +340,10 @@ class Fetcher:
         except StopIteration:
             raise
         except Exception as error:
-            rescue = self._blame(item_at(position), error, fetch)
-            if not self._recipe.skips:
+            skipper = self._note_failure(item_at(position), error, fetch)
+            if not self._options.skips:
                 raise
-            item, failed = rescue.next_of(self._stream, position, error)
+            item, failed = skipper.next_of(self._stream, position, error)
             self._position += failed
             return item
 

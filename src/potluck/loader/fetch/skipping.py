@@ -15,8 +15,8 @@ from potluck.loader.epoch.replacements import Replacements
 class SampleSkipper:
     """For one batch. Its methods are called while the exception is being handled."""
 
-    def __init__(self, fetch: Fetch, spares: Replacements | None) -> None:
-        self._fetch, self._spares = fetch, spares
+    def __init__(self, fetch: Fetch, replacements: Replacements | None) -> None:
+        self._fetch, self._replacements = fetch, replacements
         self._bad: set[str] = set()
         self.note: str | None = None  # For the exception that ends the batch.
         self.skips: Skips | None = None
@@ -25,7 +25,7 @@ class SampleSkipper:
         """What it has found is read later. The fetch, which holds the batch, must go now."""
         del self._fetch
 
-    def blame(self, sample: str, error: Exception) -> str:
+    def note_failure(self, sample: str, error: Exception) -> str:
         sample = with_file(sample, error, self._fetch.last_file)
         self.note = f"Raised while loading {sample}."
         return sample
@@ -34,9 +34,9 @@ class SampleSkipper:
         self, error: Exception, place: int, batch: list[Any], load: Callable[[Any, int], Any]
     ) -> tuple[Any, Any]:
         """Another index and its sample. `load` is also told which attempt it is."""
-        assert self._spares is not None
+        assert self._replacements is not None
         skips, file = self._record(f"index {shown(batch[place])}", error), self._fetch.last_file
-        for attempt, index in enumerate(self._spares.candidates(place, batch), 1):
+        for attempt, index in enumerate(self._replacements.candidates(place, batch), 1):
             if (name := f"index {shown(index)}") in self._bad:
                 continue
             try:
@@ -78,7 +78,7 @@ class SampleSkipper:
         return error
 
     def _record(self, name: str, error: Exception) -> Skips:
-        sample = self.blame(name, error)
+        sample = self.note_failure(name, error)
         if self.skips is None:
             info = get_worker_info()
             where = f"in DataLoader worker process {info.id}" if info else "in DataLoader"

@@ -45,7 +45,7 @@ def _cost(note: Note, parent: bytes, runs: float, reused: int) -> Cost:
             "decode"
             if step.node.startswith(DECODE)
             else "marked"
-            if note.marked
+            if note.standalone
             else "library"
             if note.no_kernel
             else "kernel"

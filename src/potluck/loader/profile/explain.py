@@ -71,7 +71,7 @@ def _row(
 def _kernel(note: Note) -> str | None:
     if note.no_kernel:
         return f"left alone ({note.no_kernel})"
-    return None if note.step.node == DECODE or note.marked else "fused"
+    return None if note.step.node == DECODE or note.standalone else "fused"
 
 
 def _sharing(chain: tuple[Note, ...], place: int, hits: int) -> str:

@@ -172,7 +172,7 @@ class Worker:
         if mark is None:
             return
         # Its next answer tells all, not only what changes.
-        self._fetcher.trail = CheckpointTracker(self._brief.dataset, self._brief.fetch_options.is_stream)
+        self._fetcher.tracker = CheckpointTracker(self._brief.dataset, self._brief.fetch_options.is_stream)
         try:
             self._fetcher.resume(mark)
         except Exception:
@@ -203,7 +203,7 @@ class Worker:
         error = self._start_error
         parcel: PackedBatch | None = None
         files: list[Descriptor] = []
-        samples, seeds, self._fetcher.rescue = 0, None, None
+        samples, seeds, self._fetcher.skipper = 0, None, None
         self._fetcher.clock.start()
         try:
             if error is None:
@@ -220,7 +220,7 @@ class Worker:
             parcel, files = self._pack_error(error)
         if skips := self._fetcher.skips:
             skips.first.make_portable()
-        changes = self._fetcher.trail.changes(draws_matter=seeds is None) if self._leaves_marks else None
+        changes = self._fetcher.tracker.changes(draws_matter=seeds is None) if self._leaves_marks else None
         answer = Reply(task.number, parcel, error is not None, samples, counters, None, changes, skips)
         self._hand_in(answer, files)
         self._idle_at = time.monotonic() + _IDLE_S

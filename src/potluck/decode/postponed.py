@@ -11,15 +11,18 @@ from typing import Any
 from PIL import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
+from potluck.context.decode_history import DecodeHistory
 from potluck.context.fetch import Fetch, current
 from potluck.decode.deferred import Overwritten
 from potluck.decode.formats import FORMATS
+from potluck.decode.jpeg import choice
 from potluck.decode.record import DecodeRecord
+from potluck.transforms.kernels import Box
 
 _SETTINGS = ("_mode", "_size", "decoderconfig", "decodermaxblock", "tile")
 
 
-class LaterDecode:
+class PostponedDecode:
     """Remembers how an image was about to be loaded. `read` gives None if the bytes are lost."""
 
     def __init__(self, read: Callable[[], bytes | None], image: Any) -> None:
@@ -50,11 +53,42 @@ class LaterDecode:
         return image
 
 
-def decode_after_all(later: LaterDecode, entry: DecodeRecord, fetch: Fetch) -> memoryview:
+def run_postponed(later: PostponedDecode, record: DecodeRecord, fetch: Fetch) -> memoryview:
     """Run a decode that was put off, and counted as a hit, because its pixels are needed."""
     pixels = later.run()
     if current.fetch is fetch and fetch.store is not None:
         fetch.counters.decoded += 1
-        entry.count_hit(-1)
-        entry.offer(lambda: pixels)
+        record.count_hit(-1)
+        record.offer(lambda: pixels)
     return pixels
+
+
+class PartialDecode:
+    def __init__(self, image: Any, content: bytes, history: DecodeHistory) -> None:
+        self._content, self._mode, self._size = content, image.mode, image.size
+        self._decode: Callable[[], memoryview] = PostponedDecode(lambda: content, image).run
+        self._history = history
+        self._whole: memoryview | None = None
+        self._has_given_a_part = False
+
+    @staticmethod
+    def of(image: Any, content: bytes, history: DecodeHistory) -> "PartialDecode | None":
+        """For an image that has not been loaded. None if it is to be decoded now."""
+        if history.decodes_partly and choice.is_sound(image, content):
+            return PartialDecode(image, content, history)
+        return None
+
+    def part(self, box: Box) -> memoryview:
+        """As many pixels as the image has, of which only those in the box are sure to be right."""
+        if self._whole is None and not self._has_given_a_part:
+            pixels = choice.decode_part(self._content, self._mode, self._size, box)
+            if pixels is not None:
+                self._has_given_a_part = True
+                return pixels
+        return self.whole()
+
+    def whole(self) -> memoryview:
+        if self._whole is None:
+            self._history.decodes_partly &= not self._has_given_a_part
+            self._whole = self._decode()
+        return self._whole
