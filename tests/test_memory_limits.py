@@ -12,6 +12,7 @@ from PIL import Image
 
 import potluck
 from potluck.machine.cgroups import Cgroup, memory_room
+from potluck.machine.timeouts import timeouts
 from tests.support.cgroups import MIB, memory_limit
 from tests.support.loader_datasets import Made, identity
 from tests.support.parity import describe
@@ -121,7 +122,7 @@ def test_idle_persistent_workers_give_their_memory_back(workers, way, monkeypatc
     width = 1 << (14 if way == "small" else 17)
     dataset, batch_size = Made(lambda index: torch.full((width,), float(index)), 256), 32 * 4 * width
     if way != "small":
-        monkeypatch.setattr("potluck.loader.workers.worker._IDLE_S", 1000)
+        monkeypatch.setattr(timeouts, "worker_idle_s", 1000)
     with memory_limit(2000 * MIB if way == "small" else 1000 * MIB) as limit:
         assert in_a_fork(job)
 

@@ -1,6 +1,6 @@
 """Holding a process at a chosen moment, so that a fault lands exactly there.
 
-Each hook is patched into a forked job, whose workers inherit it. The first to get there waits at a gate.
+Each hook is set in a forked job, whose workers inherit it. The first process to get there waits at a gate.
 """
 
 import contextlib
@@ -11,11 +11,9 @@ import socket
 import struct
 from pathlib import Path
 
-from potluck.client import launch
-from potluck.loader.parallel import ParallelIterator
-from potluck.loader.workers import worker
-from potluck.loader.workers.group import WorkerGroup
-from potluck.pool import client, locks
+from potluck.machine.fault_points import hooks
+from potluck.pool import locks
+from potluck.pool.client import PoolClient
 from potluck.pool.layout import GENERATION, Layout
 from tests.faults.jobs import PATIENCE_S
 
@@ -64,78 +62,75 @@ class Gate(contextlib.ExitStack):
         self._waiter.shutdown(socket.SHUT_WR)
 
 
-def _before(owner, name, gate):
-    original = getattr(owner, name)
-
-    def hooked(*arguments):
-        gate.wait_here()
-        return original(*arguments)
-
-    setattr(owner, name, hooked)
+def _wait_at(point, gate):
+    hooks[point] = lambda *_: gate.wait_here()
 
 
-def _after(owner, name, gate, counts=lambda result: True, skip=0):
-    original, calls = getattr(owner, name), itertools.count()
+def _wait_after(method, gate, counts):
+    """Wait once this method of the pool's client has given a few results that count."""
+    original, calls = getattr(PoolClient, method), itertools.count()
 
     def hooked(*arguments):
         result = original(*arguments)
-        if counts(result) and next(calls) == skip:
+        if counts(result) and next(calls) == _IN_SECOND_BATCH:
             gate.wait_here()
         return result
 
-    setattr(owner, name, hooked)
+    setattr(PoolClient, method, hooked)
 
 
 def starting_workers(gate):
     """The trainer, after its first fork."""
-    _after(WorkerGroup, "_launch", gate)
+    _wait_at("worker launched", gate)
 
 
 def just_forked(gate):
-    _before(worker, "work", gate)
+    _wait_at("worker forked", gate)
 
 
 def starting_as_a_worker(gate):
-    _before(worker.Worker, "_set_up", gate)
+    _wait_at("worker setting up", gate)
 
 
 def starting_the_server(gate):
     """The trainer, with the home's lock and a socket that nobody serves yet."""
-    _before(launch, "_spawn", gate)
+    _wait_at("spawning the server", gate)
 
 
 def starting_as_the_server(gate):
-    head, imports, rest = launch._BOOTSTRAP.partition("from potluck")
-    launch._BOOTSTRAP = head + gate.source + imports + rest
+    def wait_before_the_imports(command):
+        script = command.index("-c") + 1
+        command[script] = command[script].replace("from potluck", gate.source + "from potluck", 1)
+
+    hooks["spawning the server"] = wait_before_the_imports
 
 
 def claiming(gate):
-    _after(client.PoolClient, "claim", gate, bool, _IN_SECOND_BATCH)
+    _wait_after("claim", gate, bool)
 
 
 def writing(gate):
     """A worker, with half of an image in the pool."""
-    write, calls = client._write, itertools.count()
+    calls = itertools.count()
 
-    def in_halves(fd, data, offset):
-        if data.nbytes > _PIXELS and next(calls) == _IN_SECOND_BATCH:
-            write(fd, memoryview(data.tobytes()[: data.nbytes // 2]), offset)
+    def wait_without_second_half(fd, start, size):
+        if size > _PIXELS and next(calls) == _IN_SECOND_BATCH:
+            half = os.pread(fd, size // 2, middle := start + size - size // 2)
+            os.pwrite(fd, bytes(len(half)), middle)
             gate.wait_here()
-        return write(fd, data, offset)
+            os.pwrite(fd, half, middle)
 
-    client._write = in_halves
+    hooks["value written"] = wait_without_second_half
 
 
 def pinning(gate):
     """A worker, about to read an image from the pool."""
-    _after(
-        client.PoolClient, "find", gate, lambda found: found and found.data.nbytes > _PIXELS, _IN_SECOND_BATCH
-    )
+    _wait_after("find", gate, lambda found: found and found.data.nbytes > _PIXELS)
 
 
 def ending_an_epoch(gate):
     """The trainer, with every batch handed out and the workers still there."""
-    _before(ParallelIterator, "_end_epoch", gate)
+    _wait_at("epoch ending", gate)
 
 
 LOCK_HELD = {claiming: "claim", writing: "lease", pinning: "pin", starting_the_server: "home"}

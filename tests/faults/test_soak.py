@@ -1,6 +1,7 @@
 """The soak must be able to fail."""
 
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import potluck
 from benchmarks import soak, soak_report
 from benchmarks.soak_truth import Course, Truth
-from potluck.pool import client
+from potluck.machine.fault_points import hooks
 
 EXACT, SEEDED = Course("crop", "exact", 0, seed=1), Course("train", "order", 0, seed=2)
 
@@ -40,9 +41,8 @@ def test_the_checker_finds_each_kind_of_wrong_sample(truth, course):
 
 def soak_with_a_bad_pool(photos, folder):
     """Only what comes out of the pool is wrong. It runs until it has noticed."""
-    write = client._write
-    client._write = lambda fd, data, at: write(
-        fd, memoryview(bytes(data.nbytes)) if data.nbytes > 9999 else data, at
+    hooks["value written"] = lambda fd, at, size: (
+        size > 9999 and os.pwrite(fd, bytes(size // 3), at + size // 3)
     )
     soak.RESIDENTS, soak.MOST_JOBS, soak.POOL = [SEEDED], 1, 2
     soak.Soak._progress = property(lambda self: float(bool(self.record.wrong or self.record.checked > 2000)))

@@ -3,7 +3,8 @@
 import contextlib
 import time
 
-from potluck.loader.workers import worker
+from potluck.machine.fault_points import hooks
+from potluck.machine.timeouts import timeouts
 from tests.faults import moments
 from tests.faults.jobs import Course, Job
 from tests.faults.matrix import each_moment, each_signal
@@ -21,7 +22,7 @@ def test_a_worker_that_wakes_to_find_its_trainer_gone_does_not_wait_for_it(tmp_p
 
     def prepare():
         moments.just_forked(gate)
-        worker.GRACE_S, worker.Worker._set_up = 600, lambda _: time.sleep(600)
+        timeouts.worker_exit_s, hooks["worker setting up"] = 600, lambda: time.sleep(600)
 
     monkeypatch.setenv("POTLUCK_SHARE", "none")
     with moments.Gate(tmp_path) as gate, contextlib.closing(Job(tmp_path / "log", prepare)) as job:

@@ -125,7 +125,7 @@ def test_a_late_worker_has_the_dataset_that_the_first_ones_got(dial, persistent)
     "context", ["fork", *(pytest.param(c, marks=pytest.mark.slow) for c in ("spawn", "forkserver"))]
 )
 def test_workers_come_and_go_under_each_start_method(dial, monkeypatch, context):
-    monkeypatch.setattr("potluck.loader.autoscale.autoscaler._FIRST_WORKERS", 1)
+    monkeypatch.setattr("potluck.loader.autoscale.autoscaler.usable_cpus", lambda: 1)
     dial.turn(1)
     dataset = Tagged()
     loader = tuned(dataset, multiprocessing_context=context, worker_init_fn=tell)

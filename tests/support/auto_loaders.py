@@ -8,8 +8,8 @@ import psutil
 from torch.utils.data import get_worker_info
 
 import potluck
-from potluck.loader import auto
 from potluck.loader.autoscale.controller import Controller
+from potluck.machine.timeouts import timeouts
 from tests.support.loader_datasets import draws
 
 
@@ -23,8 +23,8 @@ class Dial:
             controller.workers, controller.prefetch = self.workers, self.prefetch
 
         monkeypatch.setattr(Controller, "decide", decide)
-        monkeypatch.setattr(auto, "_TICK_S", 0.002)
-        monkeypatch.setattr(auto, "_CALM_TICK_S", 0.002)
+        monkeypatch.setattr(timeouts, "autoscale_s", 0.002)
+        monkeypatch.setattr(timeouts, "autoscale_calm_s", 0.002)
 
     def turn(self, workers, prefetch=2):
         self.workers, self.prefetch = workers, prefetch

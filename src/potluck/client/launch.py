@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 from potluck.client.home import Home
+from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor, deferred
 from potluck.machine.timeouts import timeouts
 from potluck.protocol.messages import DIALECT
@@ -59,10 +60,12 @@ def _spawn(arguments: list[str], fds: list[int], log: int) -> None:
     if not sys.executable or getattr(sys, "frozen", False):  # A frozen program would start itself again.
         raise OSError("this program has no Python interpreter to run it with")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # Without `site` and PYTHONPATH, none of the user's code can run in the server.
+    command = [sys.executable, "-S", "-c", _BOOTSTRAP, *arguments]
+    reach("spawning the server", command)
     try:
         subprocess.run(
-            # Without `site` and PYTHONPATH, none of the user's code can run in the server.
-            [sys.executable, "-S", "-c", _BOOTSTRAP, *arguments],
+            command,
             env=environment | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
             cwd="/",
             stdin=subprocess.DEVNULL,

@@ -32,8 +32,9 @@ from potluck.loader.workers.messages import (
 from potluck.loader.workers.schedule import Schedule
 from potluck.loader.workers.status import Position, StatusTable
 from potluck.machine.cpus import usable_cpus
+from potluck.machine.fault_points import reach
+from potluck.machine.timeouts import timeouts
 
-_TICK_S, _CALM_TICK_S = 0.1, 0.3  # A tick reads the limits on memory, which is not free.
 _ALARM_SHARE, _LEAST_ALARM = 0.1, 1 << 20  # Growth by so much of the room left brings the next tick forward.
 _FIRST_S = 5.0  # In which it is never calm.
 _BOARD = 0  # The schedule's one worker.
@@ -152,7 +153,8 @@ class AutoIterator(ParallelIterator):
             if left_s <= 0:
                 self._recovery.time_out(spots or {})
             until_s = left_s - self._timeout / 2 if spots is None else left_s
-            heard = self._hear(max(0.0, min(_TICK_S, until_s)))
+            reach("waiting for a batch")
+            heard = self._hear(max(0.0, min(timeouts.autoscale_s, until_s)))
             self._waited_s += time.monotonic() - began
             self._tend()
             if left_s <= 0 or (heard and (heard.number >= 0 or heard.worker_died)):
@@ -188,12 +190,12 @@ class AutoIterator(ParallelIterator):
 
     def _tend(self) -> None:
         if self._sender and self._sender.poll():
-            self._recovery.requeue_all()
+            self._recovery.requeue()
         self._group.queue.flush()
         if (now := time.monotonic()) >= self._tick_at:
             self._steer(now)
             calm = self._group.has_exactly(self._controller.workers) and now > self._began + _FIRST_S
-            self._tick_at = now + (_CALM_TICK_S if calm else _TICK_S)
+            self._tick_at = now + (timeouts.autoscale_calm_s if calm else timeouts.autoscale_s)
             self._post()
 
     def _steer(self, now: float) -> None:

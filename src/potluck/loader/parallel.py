@@ -23,8 +23,9 @@ from potluck.loader.workers.pinning import Pinner, pin
 from potluck.loader.workers.recovery import Recovery
 from potluck.loader.workers.schedule import Schedule
 from potluck.loader.workers.status import StatusTable
-from potluck.loader.workers.worker import GRACE_S
 from potluck.machine import forks
+from potluck.machine.fault_points import reach
+from potluck.machine.timeouts import timeouts
 from potluck.pipeline.warming import warm_up
 
 
@@ -235,10 +236,11 @@ class ParallelIterator(BaseIterator):
                 self._metrics.skipped.note(outcome.skips)
 
     def _end_epoch(self) -> None:
+        reach("epoch ending")
         if self._persistent:
             self._group.shrink()
         elif self._close.detach():
-            _close(self._group, self._pinners, GRACE_S)
+            _close(self._group, self._pinners, timeouts.worker_exit_s)
         self._finish_epoch()
 
 

@@ -23,6 +23,11 @@ class Timeouts:
     pool_clear_s: float = 0.5  # A worker waits this long for a dead server's pool to be freed.
 
     # Workers.
+    worker_exit_s: float = 5.0  # To finish a sample, which may be writing a file. torch allows the same.
+    worker_reap_s: float = 1.0  # For the exit code of a worker whose socket has ended.
+    worker_idle_s: float = 1.0  # Before an idle worker frees its buffers, which are quick to make again.
+    autoscale_s: float = 0.1  # Between the decisions of "auto", each of which reads the limits on memory.
+    autoscale_calm_s: float = 0.3  # The same, while the workers are those that it wants.
 
     # The loader.
     metrics_update_s: float = 0.25  # Between two reports of its samples to the server.

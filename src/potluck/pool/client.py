@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import HUGE_PAGE, Mapping, has_address_limit
 from potluck.machine.timeouts import timeouts
@@ -159,6 +160,7 @@ class PoolClient:
         position = offset + RECORD_HEAD.size
         for part in parts:
             position += _write(fd, memoryview(part), position)
+        reach("value written", fd, position - size, size)
         # In this order, a writer that dies at any point leaves nothing that a reader would take.
         os.pwrite(fd, SEGMENT_HEAD.pack(lease.generation, lease.filled, lease.huge_pages), lease.start)
         os.pwrite(fd, RECORD_HEAD.pack(key, lease.generation, size), offset)

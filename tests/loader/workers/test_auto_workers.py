@@ -15,6 +15,7 @@ from potluck.loader.autoscale.controller import Controller
 from potluck.loader.autoscale.host import this_machine
 from potluck.loader.workers import fork_server, memory_probe
 from potluck.machine.cgroups import Room
+from potluck.machine.fault_points import hooks
 from potluck.machine.memory import private_memory
 from potluck.stored.tunings import Setting, StoredResults, Traits
 from tests.support.auto_loaders import Dial, Tagged, family, pids, read_until, tuned
@@ -147,7 +148,7 @@ def test_the_pinning_thread_follows_the_workers(dial, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_killed_trainer_takes_its_template_and_workers_with_it():
+def test_a_killed_trainer_takes_its_fork_server_and_workers_with_it():
     source = """
         import pytest
         from tests.support.auto_loaders import *
@@ -187,7 +188,7 @@ def test_it_starts_from_a_stored_answer_and_stores_its_own(home, monkeypatch):
 
 def test_it_counts_the_cpus_of_its_mask_and_of_its_share(monkeypatch):
     seen = []
-    monkeypatch.setattr(Controller, "decide", lambda _, now, limits, staffed: seen.append(limits.cpus))
+    monkeypatch.setattr(Controller, "decide", lambda _, now, limits, settled: seen.append(limits.cpus))
     monkeypatch.setattr(autoscaler, "allowed_cpus", lambda: frozenset(range(6)))
     monkeypatch.setattr(Controller, "wants", lambda *_: (100.0, 0))
     for quotas, cpus in [({}, 6), ({"docker": 5.0}, 5)]:
@@ -230,21 +231,20 @@ def grow_within_a_limit():
     assert [sample["index"] for sample in samples] == list(range(len(samples)))
 
 
-def copy_pages_and_weigh():
-    memory_probe._WORK_PER_WEIGHING = memory_probe._MOST_WORK_PER_WEIGHING = 1e9
-    pages, scales = Inheriting().pages, memory_probe.MemoryProbe()
+def copy_pages_and_measure():
+    pages, probe = Inheriting().pages, memory_probe.MemoryProbe(rarity=10**9)
     if not (child := os.fork()):
         errors = []
         for page in pages[:50]:
             page[:] = 2
-            errors.append(abs(scales.private() - private_memory(os.getpid())))
+            errors.append(abs(probe.private() - private_memory(os.getpid())))
         os._exit(min(max(errors) // MB, 255))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) < 16
 
 
 def test_copied_pages_count_without_waiting_for_the_next_exact_reading():
     run_script(
-        "from tests.loader.workers.test_auto_workers import copy_pages_and_weigh; copy_pages_and_weigh()"
+        "from tests.loader.workers.test_auto_workers import copy_pages_and_measure; copy_pages_and_measure()"
     )
 
 
@@ -261,7 +261,7 @@ def test_the_last_worker_is_not_recycled_before_another_can_start(monkeypatch):
 
     Dial(monkeypatch).turn(1)
     monkeypatch.setattr(Controller, "to_recycle", lambda _, active, limits: list(active))
-    monkeypatch.setattr(fork_server.ForkServer, "start", refuse)
+    monkeypatch.setitem(hooks, "asking the fork server", refuse)
     assert [sample["index"] for sample in tuned(Tagged(100))] == list(range(100))
 
 

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import potluck
+from potluck.machine.timeouts import timeouts
 from tests.support.loader_datasets import Made, pid, wide
 from tests.support.processes import is_gone, start_script, wait_until
 
@@ -65,7 +66,7 @@ def test_workers_go_with_an_owner_that_the_loader_refers_back_to(argument):
 
 
 def test_a_worker_stuck_in_a_sample_is_ended(monkeypatch):
-    monkeypatch.setattr("potluck.loader.workers.worker.GRACE_S", 0.1)
+    monkeypatch.setattr(timeouts, "worker_exit_s", 0.1)
     dataset = Made(lambda index: threading.Event().wait() if index else os.getpid())
     worker = next(iter(potluck.DataLoader(dataset, None, num_workers=1)))
     assert wait_for_exits([worker])

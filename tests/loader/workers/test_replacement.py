@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 import potluck
 from potluck.loader import auto
 from potluck.loader.batches.fingerprints import fingerprint
-from potluck.loader.workers import fork_server, group, task_queue
+from potluck.machine.fault_points import hooks
+from potluck.machine.timeouts import timeouts
 from tests.support.auto_loaders import Dial, family
 from tests.support.dying import Deadly, Fuse, be_killed, hang
 from tests.support.loader_datasets import Made, Stream, identity, pid, wide
@@ -122,7 +123,7 @@ def test_a_worker_whose_exit_is_held_up_by_a_thread(tmp_path, monkeypatch):
         threading.Thread(target=hang).start()
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr("potluck.loader.workers.worker.GRACE_S", 0)
+    monkeypatch.setattr(timeouts, "worker_exit_s", 0)
     loader = potluck.DataLoader(Deadly(Fuse(tmp_path, [4], fault=interrupt)), 3, num_workers=1, timeout=20)
     assert (len(list(loader)), loader.stats().workers_replaced) == (8, 1)
 
@@ -227,7 +228,7 @@ def test_persistent_workers_are_replaced_with_the_dataset_that_they_had(workers,
 
 
 @BOTH
-def test_the_template_may_die_as_well(workers):
+def test_the_fork_server_may_die_as_well(workers):
     others = family()
     loader = potluck.DataLoader(Made(wide, 12), 2, num_workers=workers, persistent_workers=True)
     expected = describe(list(loader))
@@ -237,34 +238,27 @@ def test_the_template_may_die_as_well(workers):
 
 
 def test_a_worker_that_is_slow_to_end_is_not_taken_for_its_replacement(monkeypatch):
-    def start_as_it_ends(self, *arguments):
-        monkeypatch.setattr(fork_server.ForkServer, "start", start)
+    def start_as_it_ends(sock):
+        hooks["asking the fork server"] = None
         os.kill(slow, signal.SIGKILL)
-        select.select([self._wire.socket], [], [], 60)  # The template has said so.
-        return start(self, *arguments)
+        select.select([sock], [], [], 60)  # The fork server has said so.
 
-    monkeypatch.setattr("potluck.loader.workers.group._DYING_S", 0)
+    monkeypatch.setattr(timeouts, "worker_reap_s", 0)
     loader = potluck.DataLoader(range(4), None, num_workers=1, persistent_workers=True)
     list(loader)
     kill_and_await_replacement(batches := loader._iterator, 0)
-    slow, start = batches._workers[0].pid, fork_server.ForkServer.start
+    slow = batches._workers[0].pid
     os.kill(slow, signal.SIGSTOP)
     monkeypatch.setattr(batches._workers[0], "kill", lambda: None)
-    monkeypatch.setattr(fork_server.ForkServer, "start", start_as_it_ends)
+    monkeypatch.setitem(hooks, "asking the fork server", start_as_it_ends)
     kill_and_await_replacement(batches, 0)
     assert batches._workers[0].pid != slow
     assert (list(loader), loader.stats().workers_replaced) == ([0, 1, 2, 3], 2)
 
 
-def test_a_worker_that_dies_with_a_task_that_it_has_not_noted(tmp_path, monkeypatch):
-    take, fuse = task_queue.take, Fuse(tmp_path, [3])
-
-    def take_and_die(reader):
-        if post := take(reader):
-            fuse(post.task.number)
-        return post
-
-    monkeypatch.setattr(task_queue, "take", take_and_die)
+def test_a_worker_that_dies_with_a_task_that_it_has_not_recorded(tmp_path, monkeypatch):
+    fuse = Fuse(tmp_path, [3])
+    monkeypatch.setitem(hooks, "task taken", lambda queued: fuse(queued.task.number))
     assert list(potluck.DataLoader(range(20), None, num_workers="auto")) == list(range(20))
     assert fuse.victims
 
@@ -289,13 +283,11 @@ def test_state_that_is_lost_with_a_worker_brings_a_warning(dataset, workers, tmp
     assert caplog.text.count(DIFFERS) == 1
 
 
-def test_a_replacement_that_takes_a_task_from_the_board_first_is_still_checked(tmp_path, monkeypatch, caplog):
-    def tell_late(self, key, order):
-        wait_until(lambda: self.positions()[key].task >= 0, "it has taken a task")
-        tell(self, key, order)
+def test_a_replacement_that_takes_a_task_from_the_queue_first_is_still_checked(tmp_path, monkeypatch, caplog):
+    def wait_for_a_task(group, serial):
+        wait_until(lambda: group.positions()[serial].task >= 0, "it has taken a task")
 
-    tell = group.WorkerGroup.send
-    monkeypatch.setattr(group.WorkerGroup, "send", tell_late)
+    monkeypatch.setitem(hooks, "replacement started", wait_for_a_task)
     loader = potluck.DataLoader(Deadly(Fuse(tmp_path, [4])), 2, num_workers="auto")
     loader.dataset.length, loader.worker_init_fn = 40, lambda number: number and hang()
     loader.collate_fn = lambda samples: os.getpid()
@@ -366,10 +358,9 @@ def test_workers_that_always_die_while_starting(workers):
             next(batches)
 
 
-def test_deaths_of_a_worker_that_never_gets_a_task_do_not_add_up(monkeypatch):
-    monkeypatch.setattr("potluck.loader.workers.recovery._MOST_FRUITLESS", 2)
+def test_deaths_of_a_worker_that_never_gets_a_task_do_not_add_up():
     loader = potluck.DataLoader([7], None, num_workers=2, persistent_workers=True)
-    for _ in range(2):
+    for _ in range(8):  # So many in one epoch would be an error.
         assert list(loader) == [7]
         kill_and_await_replacement(loader._iterator, 1)
     assert list(loader) == [7]
@@ -440,18 +431,16 @@ def test_a_trainer_that_is_held_up_takes_no_worker_for_stuck(tmp_path, monkeypat
         wait_until((tmp_path / "go").exists, "it is released")
         return index
 
-    def hear(self, patience_s):
-        if patience_s and not lost_s:
-            wait_until((tmp_path / "busy").exists, "a worker is in a sample")
-            lost_s.append(100)
-            return None
+    def hold_up_once():
         if lost_s:
             (tmp_path / "go").touch()
-        return real_hear(self, patience_s)
+        else:
+            wait_until((tmp_path / "busy").exists, "a worker is in a sample")
+            lost_s.append(100)
 
-    lost_s, real_hear = [], auto.AutoIterator._hear
+    lost_s = []
     monkeypatch.setattr(auto, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(lost_s)))
-    monkeypatch.setattr(auto.AutoIterator, "_hear", hear)
+    monkeypatch.setitem(hooks, "waiting for a batch", hold_up_once)
     loader = potluck.DataLoader(Made(make, 2), None, num_workers="auto", timeout=60)
     assert (list(loader), loader.stats().workers_replaced) == ([0, 1], 0)
 
@@ -473,20 +462,18 @@ def test_a_streams_worker_outlives_a_timeout(tmp_path):
 @BOTH
 def test_ctrl_c_during_a_replacement_is_raised_after_it_and_the_loader_goes_on(monkeypatch, workers):
     loader = potluck.DataLoader(range(100), 2, num_workers=workers, persistent_workers=True)
-    batches, bury = iter(loader), group.WorkerGroup.reap
+    batches = iter(loader)
     next(batches)
     kill(batches._workers[0].pid)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            group.WorkerGroup, "reap", lambda *all: (signal.raise_signal(signal.SIGINT), bury(*all))[1]
-        )
+        patch.setitem(hooks, "recovering", lambda: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             list(batches)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert [torch.cat(list(loader)).tolist() for _ in range(2)] == [list(range(100))] * 2
 
 
-def test_auto_goes_on_when_its_template_dies_while_the_last_workers_retire():
+def test_auto_goes_on_when_its_fork_server_dies_while_the_last_workers_retire():
     batches = iter(potluck.DataLoader(range(400), 2, num_workers="auto", persistent_workers=True))
     first = next(batches)
     for serial in batches._group.active:

@@ -12,7 +12,7 @@ import torch
 
 import potluck
 from potluck.client import control
-from potluck.loader.workers import worker
+from potluck.machine.fault_points import hooks
 from tests.support.auto_loaders import family
 from tests.support.dying import Deadly, Fuse, hang
 from tests.support.loader_datasets import Made
@@ -109,8 +109,8 @@ def test_a_trainer_that_catches_ctrl_c_goes_on_with_the_same_batches(tmp_path):
 
 
 def test_ctrl_c_before_a_worker_is_set_up_is_silent(monkeypatch, tmp_path, capfd):
-    main, fuse = worker.main, Fuse(tmp_path, ["start"], fault=lambda: signal.raise_signal(signal.SIGINT))
-    monkeypatch.setattr(worker, "main", lambda *arguments: fuse("start") or main(*arguments))
+    fuse = Fuse(tmp_path, ["start"], fault=lambda: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setitem(hooks, "worker forked", lambda: fuse("start"))
     monkeypatch.setattr(sys, "stderr", sys.__stderr__)
     loader = potluck.DataLoader(Made(int), None, num_workers=1)
     assert (list(loader), loader.stats().workers_replaced) == (list(range(8)), 1)

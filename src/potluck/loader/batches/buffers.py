@@ -142,7 +142,7 @@ class WorkerBuffers:
         # A buffer that goes unused for this many batches is spare, or the user is keeping its batch.
         self._patience = prefetch_factor + 8
         self.last_batch = 0  # Bytes.
-        self.is_lean = False  # Whether to keep no spare buffer.
+        self.keeps_no_spare = False  # Whether to drop each buffer as soon as it is free.
         self.largest = largest_file()  # No buffer can be larger.
         # Under `ulimit -v`, a buffer is mapped only while its batch is in use, as under torch.
         self._is_single_use = has_address_limit()
@@ -168,7 +168,7 @@ class WorkerBuffers:
     def memory(self) -> int:
         return sum(buffer.touched for buffer in self._buffers.values())
 
-    def spare(self) -> int:
+    def unused(self) -> int:
         return sum(buffer.touched for buffer in self._buffers.values() if buffer.is_free)
 
     def addresses(self) -> set[int]:
@@ -196,7 +196,7 @@ class WorkerBuffers:
         self.last_batch = sum(buffer.touched for buffer in buffers)
         for buffer in list(self._buffers.values()):
             is_old = self._batch - buffer.used_at > self._patience
-            if is_old or self._is_single_use or (self.is_lean and buffer.is_free):
+            if is_old or self._is_single_use or (self.keeps_no_spare and buffer.is_free):
                 self.drop(buffer.number)
         dropped, self._dropped = self._dropped, []
         return BufferChanges(list(added), dropped), list(added.values())
@@ -208,7 +208,7 @@ class WorkerBuffers:
             if buffer.unsent:
                 buffer.unsent.close()
 
-    def drop_spares(self) -> None:
+    def drop_unused(self) -> None:
         """Free the unused buffers' memory at once, though the loader still maps them."""
         for buffer in [buffer for buffer in self._buffers.values() if buffer.is_free]:
             buffer.mapping.discard(0, len(buffer.mapping.view))
@@ -269,7 +269,7 @@ class MappedBuffers:
     def mapped(self) -> int:
         return sum(len(mapping.view) for mapping in self._mappings.copy().values())
 
-    def drop_lent(self) -> list[int]:
+    def drop_leased(self) -> list[int]:
         """Leave the buffers that are in use to go with their batches. Returns their numbers."""
         for number in (lent := list(self._lent)):
             self._drop(number)
@@ -277,7 +277,7 @@ class MappedBuffers:
 
     def close(self) -> None:
         """Batches that are still referred to keep their own mappings."""
-        self.drop_lent()
+        self.drop_leased()
         self._mappings.clear()
 
     def reset_after_fork(self) -> None:

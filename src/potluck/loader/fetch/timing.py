@@ -15,14 +15,18 @@ _RARITY = 300
 
 
 class BatchTimer:
-    """For one fetcher. `start` and `stop` go around each batch, and `stop` only if it `is_running`."""
+    """Times a fetcher's batches: some for the profile, and under "auto" all of them for the autoscaler.
+
+    `start` and `stop` go around each batch, and `stop` only if it `is_running`. If it `is_continuous`, a
+    batch's time runs from the last `lap` or `restart`, and so includes the worker's time between batches.
+    """
 
     def __init__(self, owns_process: bool) -> None:
         self._cpu_time = time.process_time if owns_process else time.thread_time
         self._due = 0.0
         self._untimed = 0
         self._cold = True
-        self.is_running = False
+        self.is_running = self.is_continuous = False
 
     def start(self) -> None:
         if time.perf_counter() < self._due:
@@ -30,8 +34,20 @@ class BatchTimer:
             return
         self.is_running = True
         self._slowest: tuple[float, Any, str | None] | None = None
+        if not self.is_continuous:
+            self.restart()
+
+    def restart(self) -> None:
         # Reading the CPU's clock may cost the thread its core, so the other two readings enclose it.
-        self._marks = queued_s() or 0.0, time.perf_counter(), self._cpu_time()
+        self._origin = queued_s() or 0.0, time.perf_counter(), self._cpu_time()
+
+    def lap(self, restart: bool = True) -> tuple[float, float, float, float]:
+        """Return when the batch began, and its seconds in all, on a CPU and ready to run without one."""
+        cpu, now, queued = self._cpu_time(), time.perf_counter(), queued_s() or 0.0
+        queued_before, began, cpu_before = self._origin
+        if restart:
+            self._origin = queued, now, cpu
+        return began, now - began, cpu - cpu_before, max(queued - queued_before, 0.0)
 
     def each(self, indices: Iterable[Any], fetch: Fetch) -> Iterable[Any]:
         """A sample takes from when its index is given until the next is asked for."""
@@ -39,16 +55,15 @@ class BatchTimer:
 
     def stop(self, samples: int) -> Timing | None:
         self.is_running = False
-        cpu, now, queued = self._cpu_time(), time.perf_counter(), queued_s() or 0.0
-        queued_before, began, cpu_before = self._marks
+        began, wall_s, cpu_s, queue_s = self.lap(restart=False)
         self._due = began + _RARITY * (_BATCH_S + samples * _SAMPLE_S)
         weight, self._untimed = self._untimed + 1, 0
         cold, self._cold = self._cold, False
         if not samples:
             return None
-        cpu_s = min(cpu - cpu_before, now - began)
-        off_s = now - began - cpu_s
-        queue_s = min(max(queued - queued_before, 0.0), off_s)
+        cpu_s = min(cpu_s, wall_s)
+        off_s = wall_s - cpu_s
+        queue_s = min(queue_s, off_s)
         slowest = self._slowest and (self._slowest[0], _name(self._slowest[1]), self._slowest[2] or "")
         return Timing(
             weight * samples, weight * cpu_s, weight * (off_s - queue_s), weight * queue_s, slowest, cold

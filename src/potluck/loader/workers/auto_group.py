@@ -1,183 +1,153 @@
-"""A crew whose workers come and go while they work through one board."""
+"""The trainer's side of the workers of `num_workers="auto"`."""
 
 import itertools
+import os
 import socket
 from typing import Any
 
 from potluck.context.counters import Counters
 from potluck.loader.workers import auto_worker
 from potluck.loader.workers.deaths import WorkerDeath
-from potluck.loader.workers.group import NO_TASK, QUICK_EXIT_S, Process, WorkerGroup, WorkerHandle
-from potluck.loader.workers.messages import (
-    QueuedTask,
-    Ready,
-    Retire,
-    Retired,
-    Task,
-    TaskResult,
-    WorkerConfig,
-    WorkerId,
-)
-from potluck.loader.workers.status import TAKING, Position, StatusTable
+from potluck.loader.workers.group import QUICK_EXIT_S, WorkerGroup, WorkerHandle
+from potluck.loader.workers.messages import Ready, Retire, Retired, TaskResult, WorkerConfig, WorkerId
+from potluck.loader.workers.status import NO_TASK, StatusTable
 from potluck.loader.workers.task_queue import TaskQueue
 from potluck.machine.forks import Descriptor
 from potluck.machine.notices import say_once
-from potluck.protocol.wire import Wire
 
-_MOST_STARTING = 64  # So many requests fit the template's socket.
-_NO_TEMPLATE = "the process that starts them has ended"
+_MOST_STARTING = 64  # So many requests fit the fork server's socket.
 _serials = itertools.count()
 
 
 class AutoWorkerGroup(WorkerGroup):
-    """Members are known by their serials. Only the thread that sends may add or remove any."""
+    """Workers that share one task queue, and are added and retired during an epoch.
+
+    Only the sending thread may add or remove workers.
+    """
 
     def __init__(self, context: Any, statuses: StatusTable) -> None:
         super().__init__(context, statuses)
         self.queue = TaskQueue()
         self.serials: set[int] = set()  # Of every worker whose process has not been seen to end.
-        self._hired = 0
-        self._numbers: dict[int, int] = {}  # What `worker_init_fn` was given.
-        self._starting: set[int] = set()  # Hired from the template, and yet to take a task.
+        self.can_grow = False  # Whether the fork server can add workers.
+        self._has_grown = False  # Whether a worker that it added has become ready.
+        self._seed_offsets = itertools.count()
+        self._numbers: dict[int, int] = {}  # `WorkerId.number` by serial.
+        self._starting: set[int] = set()  # Asked of the fork server, and not yet ready.
         self._retiring: set[int] = set()
-        self._dismissed: list[WorkerHandle] = []
-        self._can_hire = self._has_hired = False
-
-    @property
-    def can_grow(self) -> bool:
-        return self._can_hire
+        self._removed: list[WorkerHandle] = []
 
     @property
     def active(self) -> list[int]:
-        """Ordered by their numbers."""
-        return sorted(self._members.keys() - self._retiring, key=self._numbers.__getitem__)
+        """The serials of the workers that are not retiring, in the order of their numbers."""
+        return sorted(self._workers.keys() - self._retiring, key=self._numbers.__getitem__)
 
     def has_exactly(self, count: int) -> bool:
-        return len(self._members) == count and not self._starting
+        """Return whether the group has this many workers, and none is still starting."""
+        return len(self._workers) == count and not self._starting
 
-    def start_directly(self, brief: WorkerConfig) -> int:
-        hire = self._next_hire()
+    def start_directly(self, config: WorkerConfig) -> int:
+        """Start a worker from this process, and return its serial."""
+        worker_id = self._next_id()
         with self.queue.reader() as tasks:
-            self._start(auto_worker.main, hire, [brief], tasks)
-        return hire.serial
+            self._start_directly(auto_worker.main, worker_id, [config], tasks)
+        return worker_id.serial
 
-    def start_fork_server(self, brief: WorkerConfig, tasks: socket.socket | None = None) -> None:
+    def start_fork_server(self, config: WorkerConfig, tasks: socket.socket | None = None) -> None:
         with self.queue.reader() as reader:
-            super().start_fork_server(brief, reader)
-        self._can_hire = True
+            super().start_fork_server(config, reader)
+        self.can_grow = True
 
-    def resize(self, count: int, brief: WorkerConfig) -> None:
-        """A worker on its way out keeps its place until it has gone, since it still has its memory."""
-        for serial in self.active[count:]:
-            self.retire(serial)
-        while self._can_hire and len(self.serials) < count and len(self._starting) < _MOST_STARTING:
-            self._hire()
-        if not self._members and not self._can_hire:
-            self.start_directly(brief)  # The last workers were retiring when the template ended.
-
-    def retire(self, serial: int) -> None:
-        self._retiring.add(serial)
-        self._send(self._members[serial], Retire())
-
-    def recycle(self, serial: int) -> None:
-        """The last worker stays until the template is known to be able to start another."""
-        if self._has_hired or len(set(self.active) - self._starting) > 1:
-            self.retire(serial)
-        elif len(self.serials) == 1:
-            self._hire()
-
-    def remove(self, serial: int) -> None:
-        """For a worker whose `Retired` has been received."""
-        member = self._members.pop(serial)
-        member.close()
-        self._dismissed.append(member)
-        self._retiring.discard(serial)
-        self._starting.discard(serial)
-
-    def reap(self, key: int) -> WorkerDeath:
-        death = super().reap(key)
-        self.remove(key)
-        return death
-
-    def replace(self, key: int, brief: WorkerConfig, is_needed: bool) -> int | None:
-        """One that was only to join the others is not started by the trainer, whose dataset may differ."""
-        if self._dismissed[-1].process.exitcode is not None:
-            del self._numbers[key]  # Its replacement may have it.
-        if (serial := self._hire()) is None and (is_needed or not self._template or not self._members):
-            return self.start_directly(brief)
-        return serial
-
-    def repost(self, spot: Position, unanswered: list[Task]) -> None:
-        """If it is not known which it had, some are made twice. The second answer is dropped."""
-        if spot.place == TAKING:
-            self.queue.clear()
-        for task in unanswered:
-            if spot.place == TAKING or task.number == spot.task:
-                self.queue.enqueue(QueuedTask(task, *self.epoch))
-
-    def do_without(self, reason: str) -> bool:
-        if self._members:
-            self._stop_hiring(self._trouble(reason))
-        return bool(self._members)
-
-    def collect_exited(self) -> list[int]:
-        """The serials of dismissed workers whose processes have ended since the last call."""
-        if self._template and not self._template.listen() and self._can_hire:
-            self._stop_hiring(_NO_TEMPLATE)
-        gone = [member for member in self._dismissed if not member.process.is_alive()]
-        for member in gone:
-            self._dismissed.remove(member)
-            self._children = [child for child in self._children if child is not member.process]
-            self.serials.remove(member.key)
-            self._numbers.pop(member.key, None)
-        return [member.key for member in gone]
-
-    def close(self, patience_s: float = QUICK_EXIT_S) -> None:
-        if self.is_owned:
-            self.queue.clear()
-            self.queue.close()
-        super().close(patience_s)
-
-    def _next_hire(self) -> WorkerId:
-        """A number is used again, but never a seed: a generator seeded from it would repeat its draws."""
-        taken = set(self._numbers.values())
-        number = next(number for number in itertools.count() if number not in taken)
-        self._hired += 1
-        return WorkerId(next(_serials), number, self._hired - 1, *self.epoch)
-
-    def _enrol(self, hire: WorkerId, process: Process, wire: Wire) -> None:
-        self.serials.add(hire.serial)
-        self._numbers[hire.serial] = hire.number
-        super()._enrol(hire, process, wire)
-
-    def _hire(self) -> int | None:
-        if not self._can_hire:
+    def add(self) -> int | None:
+        """Start a worker from the fork server. Return its serial, or None if the group can't grow."""
+        if not self.can_grow:
             return None
-        self._starting.add((hire := self._next_hire()).serial)
-        if self._start_from_template(hire):
-            return hire.serial
-        self._starting.remove(hire.serial)
-        self._stop_hiring(self._trouble(_NO_TEMPLATE))
+        self._starting.add((worker_id := self._next_id()).serial)
+        if self._start_from_fork_server(worker_id):
+            return worker_id.serial
+        self._starting.remove(worker_id.serial)
+        self.stop_growing()
         return None
 
-    def _trouble(self, otherwise: str) -> str:
-        return (self._template and self._template.trouble) or otherwise
-
-    def _stop_hiring(self, reason: str) -> None:
-        self._can_hire = False
+    def stop_growing(self, reason: str = "the process that starts them has ended") -> None:
+        """Add no more workers, and log the fork server's error or else this reason."""
+        self.can_grow = False
+        reason = (self.fork_server and self.fork_server.error) or reason
         say_once(
-            "hiring",
+            "can't add a worker",
             f'num_workers="auto" can\'t add a worker during an epoch ({reason}). '
             "It carries on with those that it has, with the same batches.",
         )
 
-    def _open(self, member: WorkerHandle, message: Any, files: list[Descriptor]) -> TaskResult:
-        if isinstance(message, Ready):
-            self._has_hired |= member.key in self._starting
-            self._starting.discard(member.key)
-        member.left = isinstance(message, Retired)
-        if isinstance(message, Ready | Retired):
-            return TaskResult(NO_TASK, Counters(), worker=member.key, report=message)
-        outcome = super()._open(member, message, files)
-        outcome.report = message.reading
-        return outcome
+    def resize(self, count: int, config: WorkerConfig) -> None:
+        """Retire or add workers. A retiring worker counts until it exits, since it still has its memory."""
+        for serial in self.active[count:]:
+            self.retire(serial)
+        while self.can_grow and len(self.serials) < count and len(self._starting) < _MOST_STARTING:
+            self.add()
+        if not self._workers and not self.can_grow:
+            self.start_directly(config)  # The last workers were retiring when the fork server ended.
+
+    def retire(self, serial: int) -> None:
+        self._retiring.add(serial)
+        self.send(serial, Retire())
+
+    def recycle(self, serial: int) -> None:
+        """Retire a worker for `resize` to replace. The only worker stays until another has been added."""
+        if self._has_grown or len(set(self.active) - self._starting) > 1:
+            self.retire(serial)
+        elif len(self.serials) == 1:
+            self.add()
+
+    def remove(self, serial: int) -> None:
+        """Release a worker that has replied `Retired`, or has died."""
+        self._removed.append(handle := self._workers.pop(serial))
+        handle.close()
+        self._retiring.discard(serial)
+        self._starting.discard(serial)
+
+    def reap(self, serial: int) -> WorkerDeath:
+        death = super().reap(serial)
+        if self._workers[serial].process.exitcode is not None:
+            del self._numbers[serial]  # Its replacement may have the number.
+        self.remove(serial)
+        return death
+
+    def collect_exited(self) -> list[int]:
+        """Return the serials of the removed workers whose processes have ended since the last call."""
+        if self.fork_server and not self.fork_server.poll() and self.can_grow:
+            self.stop_growing()
+        exited = [handle for handle in self._removed if not handle.process.is_alive()]
+        for handle in exited:
+            self._removed.remove(handle)
+            self._children = [child for child in self._children if child is not handle.process]
+            self.serials.remove(handle.id.serial)
+            self._numbers.pop(handle.id.serial, None)
+        return [handle.id.serial for handle in exited]
+
+    def close(self, patience_s: float = QUICK_EXIT_S) -> None:
+        if os.getpid() == self._owner_pid:
+            self.queue.clear()
+            self.queue.close()
+        super().close(patience_s)
+
+    def _next_id(self) -> WorkerId:
+        """Take the lowest free number, but a new seed: a generator seeded alike would repeat its draws."""
+        taken = set(self._numbers.values())
+        number = next(number for number in itertools.count() if number not in taken)
+        return WorkerId(next(_serials), number, next(self._seed_offsets), *self.epoch)
+
+    def _register(self, handle: WorkerHandle) -> None:
+        self.serials.add(handle.id.serial)
+        self._numbers[handle.id.serial] = handle.id.number
+        super()._register(handle)
+
+    def _to_result(self, handle: WorkerHandle, reply: Any, files: list[Descriptor]) -> TaskResult:
+        if isinstance(reply, Ready):
+            self._has_grown |= handle.id.serial in self._starting
+            self._starting.discard(handle.id.serial)
+        elif isinstance(reply, Retired):
+            handle.has_ended = True
+        else:
+            return super()._to_result(handle, reply, files)
+        return TaskResult(NO_TASK, Counters(), handle.id.serial, report=reply)

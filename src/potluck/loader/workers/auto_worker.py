@@ -1,120 +1,108 @@
-"""A worker of a tuned loader: it takes its tasks from the board, measures them, and can be retired."""
+"""A worker process of `num_workers="auto"`."""
 
 import contextlib
 import socket
 import time
 
 from potluck.context.counters import Counters
+from potluck.loader.autoscale.load import BatchCost
 from potluck.loader.fetch.fetcher import WHOLE
+from potluck.loader.workers import messages as m
 from potluck.loader.workers import task_queue
-from potluck.loader.workers.memory_probe import BatchStopwatch, MemoryProbe
-from potluck.loader.workers.messages import (
-    NewEpoch,
-    QueuedTask,
-    Ready,
-    Reply,
-    Retire,
-    Retired,
-    SampleReceiver,
-    Shrink,
-    Task,
-    WorkerConfig,
-    WorkerId,
-    WorkerLoad,
-)
+from potluck.loader.workers.memory_probe import MemoryProbe
 from potluck.loader.workers.status import IDLE, TAKING
-from potluck.loader.workers.worker import Order, Worker, work
-from potluck.machine.forks import Descriptor
+from potluck.loader.workers.worker import Worker, run
+from potluck.machine.fault_points import reach
 from potluck.protocol.wire import Wire, wait
 
-_RINGS = 64
+_WAKEUPS_READ = 64
 
 
-def main(hire: WorkerId, briefs: list[WorkerConfig], tasks: socket.socket, sock: socket.socket) -> None:
+def main(
+    worker_id: m.WorkerId, configs: list[m.WorkerConfig], tasks: socket.socket, sock: socket.socket
+) -> None:
     with tasks, contextlib.suppress(EOFError):
         wire = Wire(sock).closed_in_children()
-        work(hire, lambda: _AutoWorker(hire, briefs.pop(), wire, tasks))
+        run(worker_id, lambda: _AutoWorker(worker_id, configs.pop(), wire, tasks))
 
 
 class _AutoWorker(Worker):
-    _leaves_marks = False
+    """A worker that takes its tasks from the task queue, reports what each cost, and can be retired."""
 
-    def __init__(self, hire: WorkerId, brief: WorkerConfig, wire: Wire, tasks: socket.socket) -> None:
-        super().__init__(hire, brief, wire)
+    def __init__(
+        self, worker_id: m.WorkerId, config: m.WorkerConfig, wire: Wire, tasks: socket.socket
+    ) -> None:
+        super().__init__(worker_id, config, wire)
         tasks.setblocking(False)
-        self._tasks = tasks
-        self._epoch = hire.epoch
-        self._bell, self._bell_pull = socket.socketpair()  # Wakes it when there is something in the inbox.
-        self._stopwatch, self._scales = BatchStopwatch(), MemoryProbe()
-        self._cold = True
-        self._receiver: SampleReceiver | None = None
-        self._receipt: object = None
-        self._remote_counters: Counters | None = None  # Not for this machine's server: the nodes tell theirs.
+        self._tasks, self._epoch = tasks, worker_id.epoch
+        self._wakeup, self._waker = socket.socketpair()  # Readable when there is something in the inbox.
+        self._timer, self._memory = self._fetcher.clock, MemoryProbe()
+        self._timer.is_continuous = True
+        self._cold = True  # Whether it has made no batch in this epoch.
+        self._receiver: m.SampleReceiver | None = None
 
     def _serve(self) -> None:
-        self._set_up()
-        self._send(Ready(time.process_time()))
-        self._stopwatch.restart()
-        while post := self._next_post():
-            if post.epoch != self._epoch:
+        self._send(m.Ready(time.process_time()))
+        self._timer.restart()
+        while queued := self._next_task():
+            if queued.epoch != self._epoch:
                 unreported = self._start_error if self._cold else None  # It may have had no task yet.
-                self._epoch, self._cold = post.epoch, True
-                self._start_epoch(NewEpoch(None, post.ticket))
+                self._epoch, self._cold = queued.epoch, True
+                self._start_epoch(m.NewEpoch(None, queued.ticket))
                 self._start_error = unreported or self._start_error
-            self._answer_post(post)
-            del post  # Its attachment keeps a file mapped.
+            self._reply_to(queued)
+            del queued  # Its attachment keeps a file mapped.
         if not self._fetcher.cancelled:
-            self._send(Retired())
+            self._send(m.Retired())
         while not self._fetcher.cancelled:
             self._inbox.get()
 
-    def _answer_post(self, post: QueuedTask) -> None:
-        if post.attachment and self._start_error is None and (new_receiver := self._brief.new_receiver):
-            batched = self._brief.fetch_options.batched
-            self._receiver = self._receiver or new_receiver(self._brief.dataset, batched)
-            self._remote_counters = Counters()
-            self._fetcher.premade, self._receipt = self._receiver.receive(post, self._remote_counters)
-        self._answer(post.task, Counters())
-        self._fetcher.premade, self._receipt, self._remote_counters = {}, None, None
-
-    def _next_post(self) -> QueuedTask | None:
-        """None once it is retired or the loader has gone."""
-        idled = False
+    def _next_task(self) -> m.QueuedTask | None:
+        """Wait for a task, from the inbox before the queue. Return None once retired, or without a loader."""
+        has_waited = False
         while True:
             if not self._inbox.empty():
-                if (order := self._inbox.get()) is None or isinstance(order, Retire):
+                if (command := self._inbox.get()) is None or isinstance(command, m.Retire):
                     return None
-                if isinstance(order, Shrink):
-                    self._shrink(order)
-                post = QueuedTask(order, self._epoch, None) if isinstance(order, Task) else None
-            elif (post := self._take()) is None:
-                if self._bell.fileno() in wait([], None, [self._tasks.fileno(), self._bell.fileno()]):
-                    self._bell.recv(_RINGS)
-                idled = True
-            if post:
-                if idled:
-                    self._stopwatch.restart()
-                return post
+                if isinstance(command, m.Shrink):
+                    self._shrink(command)
+                queued = m.QueuedTask(command, self._epoch, None) if isinstance(command, m.Task) else None
+            elif (queued := self._take()) is None:
+                if self._wakeup.fileno() in wait([], None, [self._tasks.fileno(), self._wakeup.fileno()]):
+                    self._wakeup.recv(_WAKEUPS_READ)
+                has_waited = True
+            if queued:
+                if has_waited:
+                    self._timer.restart()
+                return queued
 
-    def _take(self) -> QueuedTask | None:
-        self._slate.place[0] = TAKING
-        if post := task_queue.take(self._tasks):
-            self._slate.note(post.task.number, WHOLE)
+    def _take(self) -> m.QueuedTask | None:
+        self._status.place[0] = TAKING
+        if queued := task_queue.take(self._tasks):
+            reach("task taken", queued)
+            self._status.begin(queued.task.number, WHOLE)
         else:
-            self._slate.place[0] = IDLE
-        return post
+            self._status.place[0] = IDLE
+        return queued
 
-    def _hand_in(self, answer: Reply, files: list[Descriptor]) -> None:
-        if self._remote_counters:
-            answer.counters.add(self._remote_counters)
-        private = self._scales.private()
-        effort = self._stopwatch.lap(answer.samples, answer.parcel.size if answer.parcel else 0, self._cold)
+    def _reply_to(self, queued: m.QueuedTask) -> None:
+        config, receipt, remote = self._config, None, None
+        if queued.attachment and self._start_error is None and (new_receiver := config.new_receiver):
+            self._receiver = self._receiver or new_receiver(config.dataset, config.fetch_options.batched)
+            self._fetcher.premade, receipt = self._receiver.receive(queued, remote := Counters())
+        reply, files = self._make_reply(queued.task, Counters(), with_checkpoint=False)
+        if remote:  # Added only now, so that this machine's server doesn't count them: the nodes' servers do.
+            reply.counters.add(remote)
+        private, size = self._memory.private(), reply.packed.size if reply.packed else 0
+        cost = BatchCost(*self._timer.lap(), reply.samples, size, self._cold)
         self._cold = False
-        load = WorkerLoad(effort, private, self._stock.memory(), self._receipt)
-        if self._send(answer._replace(reading=load), files):
-            self._stopwatch.restart()
+        load = m.WorkerLoad(cost, private, self._buffers.memory(), receipt)
+        if self._send(reply._replace(load=load), files):
+            self._timer.restart()
+        self._fetcher.premade = {}
+        self._become_idle()
 
-    def _deliver(self, order: Order | None) -> None:
-        super()._deliver(order)
-        with contextlib.suppress(OSError):  # The process is already on its way out.
-            self._bell_pull.send(b"\0")
+    def _deliver(self, command: m.Command | None) -> None:
+        super()._deliver(command)
+        with contextlib.suppress(OSError):  # The process is already exiting.
+            self._waker.send(b"\0")

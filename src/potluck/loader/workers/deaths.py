@@ -1,4 +1,4 @@
-"""How a worker ended, in words. Scripts and search engines know torch's wording, so errors start with it."""
+"""The messages about a dead worker. They start with torch's wording, which scripts and searches know."""
 
 import pickle
 import signal
@@ -15,9 +15,11 @@ _CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL")
 
 
 class WorkerDeath(NamedTuple):
+    """How a worker ended, what it was doing, and how much memory it held."""
+
     pid: int | None  # None if it could not be started.
     exitcode: int | None  # None if only its parent knew, which has gone too.
-    spot: Position
+    position: Position
     resident: int
 
     @property
@@ -52,7 +54,7 @@ class WorkerDeath(NamedTuple):
 
 
 class AbandonedBatch(ExceptionWrapper):
-    """Stands for a batch that has been given up, and is raised in its turn."""
+    """The error that takes the place of a batch that has been given up, and is raised in its turn."""
 
     def __init__(self, message: str) -> None:
         self._message = message
@@ -61,15 +63,15 @@ class AbandonedBatch(ExceptionWrapper):
         raise RuntimeError(self._message)
 
 
-def doing(work: bytes | None, place: int, recipe: FetchOptions) -> str:
-    """What a worker was at, from its task and its slate."""
+def describe_task(pickled: bytes | None, place: int, options: FetchOptions) -> str:
+    """Return what a worker was doing at this place in a task's pickled indices, to follow "while"."""
     try:
-        indices: Any = pickle.loads(work)[0] if work else None
-        if work and recipe.batched and place < 0:
+        indices: Any = pickle.loads(pickled)[0] if pickled else None
+        if pickled and options.batched and place < 0:
             return f"making the batch of the indices {shown(indices)}"
-        if work:
-            index = shown(list(indices)[place] if recipe.batched else indices)
-            return f"loading index {index}" + (", or a sample in its place" if recipe.skips else "")
+        if pickled:
+            index = shown(list(indices)[place] if options.batched else indices)
+            return f"loading index {index}" + (", or a sample in its place" if options.skips else "")
     except Exception:  # Indices may be any object.
         pass
     return "making a batch"

@@ -1,4 +1,4 @@
-"""The template: an idle process, started with a loader's first workers, that starts all later ones.
+"""The fork server: an idle process, started with a loader's first workers, that starts all later ones.
 
 It holds the dataset as those first workers got it, so what the script does to the dataset afterwards can't
 make workers differ. It also spares the trainer from forking in the middle of an epoch, with threads running.
@@ -20,35 +20,38 @@ from typing import Any, NamedTuple
 
 from potluck.loader.workers import auto_worker, worker
 from potluck.loader.workers.messages import WorkerConfig, WorkerId
-from potluck.loader.workers.worker import GRACE_S
+from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import process_descriptor
+from potluck.machine.timeouts import timeouts
 from potluck.protocol.wire import Wire, wait
 
 _WATCH_S = 0.5
 _POLL_S = 0.01
 
 
-class _ExitReport(NamedTuple):
+class _Report(NamedTuple):
+    """The fork server's message that a worker has started, has ended, or could not be started."""
+
     serial: int
     pid: int | None
     ended: bool = False
     exitcode: int | None = None
-    trouble: str | None = None
+    error: str | None = None
 
 
 @dataclass
 class ForkedWorker:
-    """A worker that the template has been asked for. Only its parent can know how it ended."""
+    """The trainer's stand-in for the `multiprocessing.Process` of a child of the fork server."""
 
-    template: "ForkServer"
+    server: "ForkServer"
     pid: int | None = None
     code: int | None = None
     ended: bool = False
 
     @property
     def exitcode(self) -> int | None:
-        self.template.listen()
+        self.server.poll()
         return self.code
 
     def terminate(self) -> None:
@@ -58,93 +61,100 @@ class ForkedWorker:
         self._signal(signal.SIGKILL)
 
     def _signal(self, number: int) -> None:
-        """Without the template its pid may be another's by now, and it leaves by itself."""
+        # Without the fork server, the pid may be another's by now, and the worker exits by itself.
         if self.is_alive() and self.pid is not None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
     def is_alive(self) -> bool:
-        return self.template.listen() and not self.ended
+        return self.server.poll() and not self.ended
 
     def join(self, timeout: float | None = None) -> None:
-        deadline = time.monotonic() + (GRACE_S if timeout is None else timeout)
+        deadline = time.monotonic() + (timeouts.worker_exit_s if timeout is None else timeout)
         while self.is_alive() and time.monotonic() < deadline:
             time.sleep(_POLL_S)
 
 
 class ForkServer:
-    """The loader's side. Any thread may listen."""
+    """The trainer's connection to the fork server. Any thread may poll it."""
 
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
-        self._offspring: dict[int, ForkedWorker] = {}
+        self._workers: dict[int, ForkedWorker] = {}
         self._serials = itertools.count()  # A replacement's own may be that of a worker yet to end.
-        self._lock = threading.RLock()  # The collector may close it in a thread that is listening.
-        self._there = True
-        self.trouble: str | None = None
-
-    def start(self, hire: WorkerId, sock: socket.socket) -> ForkedWorker:
-        """Doesn't wait. If the worker can't be started, its socket ends."""
-        hire = hire._replace(serial=next(self._serials))
-        offspring = self._offspring[hire.serial] = ForkedWorker(self)
-        try:
-            self._wire.send(pickle.dumps(hire), [sock.fileno()])
-            if self._wire.unsent:  # It stays so: the caller closes the socket, and asks for no other.
-                raise BlockingIOError("the process that starts them does not respond")
-        except OSError:
-            del self._offspring[hire.serial]
-            raise
-        return offspring
+        self._lock = threading.RLock()  # The garbage collector may close it in a thread that is polling.
+        self._is_running = True
+        self.error: str | None = None  # Why it could not start a worker. It is then asked for no other.
 
     @property
     def is_usable(self) -> bool:
-        return self.listen() and self.trouble is None
+        return self.poll() and self.error is None
 
-    def listen(self) -> bool:
-        """Take in what it has said. False once it has gone, and its workers with it."""
+    def start(self, worker_id: WorkerId) -> tuple[ForkedWorker, Wire] | None:
+        """Ask for a worker without waiting. Return None if asking fails; if starting fails, the wire ends."""
+        serial, wire = next(self._serials), None
+        process = self._workers[serial] = ForkedWorker(self)
+        try:
+            reach("asking the fork server", self._wire.socket)
+            ours, theirs = socket.socketpair()
+            with theirs:
+                wire = Wire(ours).closed_in_children()
+                self._wire.send(pickle.dumps(worker_id._replace(serial=serial)), [theirs.fileno()])
+            if self._wire.unsent:  # The request stays unsent, as nothing is sent after an error.
+                raise BlockingIOError("the process that starts them does not respond")
+        except OSError as error:
+            del self._workers[serial]
+            if wire:
+                wire.close()
+            self.error = str(error)
+            return None
+        return process, wire
+
+    def poll(self) -> bool:
+        """Read the fork server's reports. Return False once it has ended, and its workers with it."""
         with self._lock:
             try:
-                while self._there and (frames := self._wire.receive()):
+                while self._is_running and (frames := self._wire.receive()):
                     for frame in frames:
-                        self._note(pickle.loads(frame.payload))
+                        self._record(pickle.loads(frame.payload))
             except OSError:
-                self._there = False
-            return self._there
+                self._is_running = False
+            return self._is_running
 
     def close(self) -> None:
         with self._lock:
-            self._there = False
+            self._is_running = False
             self._wire.hang_up()
             self._wire.close()
 
-    def _note(self, fate: _ExitReport) -> None:
-        offspring = self._offspring.pop(fate.serial) if fate.ended else self._offspring[fate.serial]
-        self.trouble = fate.trouble or self.trouble
-        offspring.pid, offspring.code, offspring.ended = fate.pid, fate.exitcode, fate.ended
+    def _record(self, report: _Report) -> None:
+        process = self._workers.pop(report.serial) if report.ended else self._workers[report.serial]
+        self.error = report.error or self.error
+        process.pid, process.code, process.ended = report.pid, report.exitcode, report.ended
 
 
-def main(context: Any, briefs: list[WorkerConfig], tasks: socket.socket | None, sock: socket.socket) -> None:
-    """`tasks` is a tuned loader's board."""
+def main(context: Any, configs: list[WorkerConfig], tasks: socket.socket | None, sock: socket.socket) -> None:
+    """Run the fork server. `tasks` is the task queue, if the workers are those of "auto"."""
     gc.freeze()
     multiprocessing.current_process().daemon = False  # Or it may have no children.
-    server = _Server(context or multiprocessing, briefs.pop(), tasks, Wire(sock).closed_in_children())
+    server = _Server(context or multiprocessing, configs.pop(), tasks, Wire(sock).closed_in_children())
     # Neither signal may raise: in the middle of a fork, Python would print the exception and carry on.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     signal.signal(signal.SIGTERM, server.abort)
     try:
         with contextlib.suppress(ConnectionError):
             server.run()
-        server.see_off()
+        server.join()
     finally:
         server.kill()
 
 
 class _Server:
-    def __init__(self, context: Any, brief: WorkerConfig, tasks: socket.socket | None, wire: Wire) -> None:
-        self._context, self._brief, self._tasks, self._wire = context, brief, tasks, wire
+    def __init__(self, context: Any, config: WorkerConfig, tasks: socket.socket | None, wire: Wire) -> None:
+        self._context, self._config, self._tasks, self._wire = context, config, tasks, wire
         self._workers: dict[int, BaseProcess] = {}
         self._pid = os.getpid()
-        trainer = process_descriptor(brief.parent_pid)
+        trainer = process_descriptor(config.parent_pid)
         self._trainer = None if trainer is None else Descriptor(trainer)
 
     def run(self) -> None:
@@ -154,14 +164,14 @@ class _Server:
             if ready.intersection(watched):
                 return
             self._wire.flush()
-            hires = [(pickle.loads(payload), Descriptor(fd)) for payload, (fd,) in self._wire.receive()]
-            for hire, file in hires:
-                self._tell(self._start(hire, file))
-            self._bury(ready)
+            requests = [(pickle.loads(payload), Descriptor(fd)) for payload, (fd,) in self._wire.receive()]
+            for worker_id, file in requests:
+                self._wire.send(pickle.dumps(self._start(worker_id, file)))
+            self._reap(ready)
 
-    def see_off(self) -> None:
-        """Done just before the loader would kill this process, so that no worker is left to outlive it."""
-        deadline = time.monotonic() + GRACE_S - _WATCH_S
+    def join(self) -> None:
+        """Wait for the workers, until just before the loader would kill this process and orphan them."""
+        deadline = time.monotonic() + timeouts.worker_exit_s - _WATCH_S
         for process in self._workers.values():
             process.join(max(0, deadline - time.monotonic()))
 
@@ -174,34 +184,31 @@ class _Server:
             self.kill()
         os._exit(0)
 
-    def _start(self, hire: WorkerId, file: Descriptor) -> _ExitReport:
+    def _start(self, worker_id: WorkerId, file: Descriptor) -> _Report:
         try:
             with contextlib.closing(file), socket.socket(fileno=os.dup(file.fd)) as sock:
-                arguments = (hire, [self._brief], self._tasks, sock)
+                arguments = (worker_id, [self._config], self._tasks, sock)
                 process = self._context.Process(target=_become_worker, args=arguments, daemon=True)
                 process.start()
         except Exception as error:  # Out of memory or processes; or a dataset that pickles only once.
-            return _ExitReport(hire.serial, None, ended=True, trouble=f"{type(error).__name__}: {error}")
-        self._workers[hire.serial] = process
-        return _ExitReport(hire.serial, process.pid)
+            return _Report(worker_id.serial, None, ended=True, error=f"{type(error).__name__}: {error}")
+        self._workers[worker_id.serial] = process
+        return _Report(worker_id.serial, process.pid)
 
-    def _bury(self, ready: set[int]) -> None:
+    def _reap(self, ready: set[int]) -> None:
         for serial, process in list(self._workers.items()):
             if process.sentinel in ready:
                 process.join(_POLL_S)  # The sentinel closes a moment before the process ends.
             if not process.is_alive():
-                self._tell(_ExitReport(serial, process.pid, True, process.exitcode))
+                self._wire.send(pickle.dumps(_Report(serial, process.pid, True, process.exitcode)))
                 self._workers.pop(serial).close()
-
-    def _tell(self, fate: _ExitReport) -> None:
-        self._wire.send(pickle.dumps(fate))
 
 
 def _become_worker(
-    hire: WorkerId, briefs: list[WorkerConfig], tasks: socket.socket | None, sock: socket.socket
+    worker_id: WorkerId, configs: list[WorkerConfig], tasks: socket.socket | None, sock: socket.socket
 ) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if tasks is None:
-        worker.main(hire, briefs, sock)
+        worker.main(worker_id, configs, sock)
     else:
-        auto_worker.main(hire, briefs, tasks, sock)
+        auto_worker.main(worker_id, configs, tasks, sock)

@@ -1,4 +1,4 @@
-"""Starting a process with a wire to it, and seeing processes off."""
+"""Starting a process with a socket to it, deferring Ctrl-C meanwhile, and reaping processes."""
 
 import contextlib
 import os
@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from potluck.loader.workers import worker
+from potluck.machine.timeouts import timeouts
 from potluck.protocol.wire import Wire
 
 
 def launch(context: Any, main: Callable[..., None], *arguments: object) -> tuple[BaseProcess, Wire]:
-    """The process gets its end of the wire as a last argument."""
+    """Start a process that calls `main` with the arguments, and then with its end of the socket."""
     ours, theirs = socket.socketpair()
     wire = Wire(ours).closed_in_children()
     with theirs:
@@ -39,7 +39,7 @@ def launch(context: Any, main: Callable[..., None], *arguments: object) -> tuple
 
 @contextlib.contextmanager
 def _sigint_blocked() -> Iterator[None]:
-    """In the middle of a fork Python would print the exception and carry on. The child unblocks it itself."""
+    """Block SIGINT, which Python would print and ignore during a fork. The child unblocks it itself."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
@@ -73,22 +73,22 @@ def ctrl_c_deferred() -> Iterator[None]:
             handler(*caught[0])
 
 
-def see_off(processes: list[BaseProcess], patience_s: float) -> None:
-    """Those that are still running after `patience_s` are ended in the background."""
+def reap(processes: list[BaseProcess], patience_s: float) -> None:
+    """Wait up to `patience_s` for the processes to exit, and leave the rest to a thread."""
     if busy := _join(processes, patience_s):
         with contextlib.suppress(RuntimeError):  # Python is exiting, and will end them itself.
-            threading.Thread(target=_reap, args=(busy,), name="potluck-reaper", daemon=True).start()
+            threading.Thread(target=_kill_late, args=(busy,), name="potluck-reaper", daemon=True).start()
 
 
 def _join(processes: list[BaseProcess], patience_s: float) -> list[BaseProcess]:
-    """Returns those that are still running."""
+    """Wait for the processes, and return those that are still running."""
     deadline = time.monotonic() + patience_s
     for process in processes:
         process.join(max(0, deadline - time.monotonic()))
     return [process for process in processes if process.is_alive()]
 
 
-def _reap(processes: list[BaseProcess]) -> None:
-    for process in _join(processes, worker.GRACE_S):
+def _kill_late(processes: list[BaseProcess]) -> None:
+    for process in _join(processes, timeouts.worker_exit_s):
         process.kill()
-        process.join(worker.GRACE_S)
+        process.join(timeouts.worker_exit_s)

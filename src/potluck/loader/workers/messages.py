@@ -1,4 +1,4 @@
-"""What a loader and its workers send each other. They are one program, so this is pickled."""
+"""What a loader and its workers send each other. They are one program, so the messages are pickled."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -41,32 +41,26 @@ class WorkerConfig:
     new_receiver: Callable[[Any, bool], SampleReceiver] | None = None  # See `TaskSender`.
 
 
+class WorkerId(NamedTuple):
+    """What tells a worker from the others of its group, and the epoch that it starts in."""
+
+    serial: int  # The group's name for it. With a fixed count it is `number`; "auto" never gives one twice.
+    number: int  # For `worker_init_fn`. No other worker has it at the same time.
+    seed_offset: int
+    epoch: int
+    ticket: Ticket | None
+    dies_with_parent: bool = True  # The kernel watches the starting thread, so only the main thread will do.
+
+
 class Task(NamedTuple):
+    """The command to make one batch."""
+
     number: int
     indices: bytes  # With their seeds. Pickled apart, so a failure to unpickle them is this task's error.
 
 
-class FreedBuffers(NamedTuple):
-    buffers: list[int]  # Nothing in the loader's process refers to them any more.
-
-
-class Shrink(NamedTuple):
-    """The worker has no tasks for now, and is to give back the memory that it keeps for the next ones."""
-
-    kept: Sequence[int] = ()  # Buffers in use that the loader will never return.
-
-
-class NewEpoch(NamedTuple):
-    pipe_seed: int | None
-    ticket: Ticket | None
-
-
-class Restore(NamedTuple):
-    mark: WorkerCheckpoint | None  # Of the worker that this one replaces.
-
-
 class QueuedTask(NamedTuple):
-    """A task for whichever worker is free. It brings its epoch along, as it may overtake any other order."""
+    """A task for whichever worker is free. It names its epoch, as it may overtake any other command."""
 
     task: Task
     epoch: int
@@ -74,30 +68,51 @@ class QueuedTask(NamedTuple):
     attachment: memoryview | None = None  # For the `SampleReceiver`.
 
 
-class WorkerId(NamedTuple):
-    """Who a worker is."""
+class FreedBuffers(NamedTuple):
+    """The batch buffers to which nothing in the trainer's process refers any more."""
 
-    serial: int  # Its key in the crew. Only a tuned loader never gives one twice.
-    number: int  # For `worker_init_fn`. No other worker has it at the same time.
-    seed_offset: int
-    epoch: int
+    buffers: list[int]
+
+
+class Shrink(NamedTuple):
+    """The command to free the memory that an idle worker keeps for its next tasks."""
+
+    kept: Sequence[int] = ()  # Buffers in use that the loader will never return.
+
+
+class NewEpoch(NamedTuple):
+    """The command that starts a persistent worker's next epoch."""
+
+    pipe_seed: int | None
     ticket: Ticket | None
-    is_tied: bool = True  # Whether the thread that starts it lasts as long as its process.
+
+
+class Restore(NamedTuple):
+    """The command to take over a checkpoint of the worker that the receiver replaces."""
+
+    checkpoint: WorkerCheckpoint | None
 
 
 class Retire(NamedTuple):
-    """Finish the task in hand, take no other, and answer with `Retired`."""
+    """The command to finish the current task, take no other, and reply `Retired`."""
+
+
+Command = Task | NewEpoch | Restore | Retire | Shrink
 
 
 class Ready(NamedTuple):
-    cpu_s: float  # That its start took.
+    """An "auto" worker's report that it has started."""
+
+    cpu_s: float  # What the start took.
 
 
 class Retired(NamedTuple):
-    """The worker holds no task, and will send nothing more."""
+    """An "auto" worker's report that it holds no task, and will send nothing more."""
 
 
 class WorkerLoad(NamedTuple):
+    """An "auto" worker's measurements, sent with each batch."""
+
     cost: BatchCost
     private: int  # The worker's memory
     buffers: int  # and that of its batch buffers.
@@ -105,33 +120,33 @@ class WorkerLoad(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """Its parcel holds the batch or, if it `failed`, an `ExceptionWrapper`. No parcel ends a stream."""
+    """A worker's reply to a task."""
 
     number: int
-    parcel: PackedBatch | None
+    packed: PackedBatch | None  # The batch; an `ExceptionWrapper` if it `failed`; None at a stream's end.
     failed: bool
     samples: int
     counters: Counters
-    reading: WorkerLoad | None = None
-    changes: Changes | None = None
-    skips: Skips | None = None
+    changes: Changes | None
+    skips: Skips | None
+    load: WorkerLoad | None = None
 
 
 @dataclass
 class TaskResult:
-    """An answer, unpacked."""
+    """What the trainer receives from a worker: an unpacked reply, a report, or the worker's death."""
 
     number: int
     counters: Counters
+    worker: int  # Its serial.
     end_of_stream: bool = False
     batch: Any = None
     samples: int = 0
     error: ExceptionWrapper | None = None
-    worker: int = 0
     changes: Changes | None = None
     checkpoint: WorkerCheckpoint | None = None  # The worker's, with those changes.
     skips: Skips | None = None
     sent: PendingBatch | None = None  # Once the batch is on its way to the device.
-    report: WorkerLoad | Ready | Retired | None = None  # From a tuned loader's worker.
+    report: WorkerLoad | Ready | Retired | None = None
     fingerprint: int | None = None
-    worker_died: bool = False  # Not an answer: the worker has ended unasked, and all that it sent has come.
+    worker_died: bool = False  # All that it sent has been received before this.

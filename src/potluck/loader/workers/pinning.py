@@ -18,7 +18,7 @@ _POLL_S = 0.05
 
 
 def pins_memory(config: LoaderConfig) -> bool:
-    """Whether the loader's batches are pinned. It warns in torch's words, which scripts filter.
+    """Return whether the loader's batches are pinned. It warns in torch's words, which scripts filter.
 
     It must not start the accelerator, which workers that are forked afterwards could not use.
     """
@@ -41,12 +41,12 @@ def pins_memory(config: LoaderConfig) -> bool:
 
 
 def pin(batch: Any) -> Any:
-    """A copy. A batch buffer is never page-locked, as a `non_blocking` copy outlives its references."""
+    """Return a pinned copy. A batch buffer is not pinned itself: it may be reused during a transfer."""
     return torch_pinning.pin_memory(batch)
 
 
 class Pinner:
-    """Stands between a crew and the iterator, and pins in a thread of its own."""
+    """A thread that receives a worker group's results for the iterator, and pins their batches."""
 
     def __init__(self, group: WorkerGroup, device: int, stage: Callable[[Any], Any]) -> None:
         self._group = group
@@ -59,14 +59,14 @@ class Pinner:
 
     def receive(self, timeout_s: float | None) -> TaskResult | None:
         try:
-            outcome = self._pinned.get(timeout=timeout_s)
+            result = self._pinned.get(timeout=timeout_s)
         except queue.Empty:
             return None
-        if isinstance(outcome, BaseException):
-            self._pinned.put(outcome)  # The thread has ended, so every later call fails alike.
+        if isinstance(result, BaseException):
+            self._pinned.put(result)  # The thread has ended, so every later call fails alike.
             # A copy, because the traceback leads to the iterator, which the queue would then keep alive.
-            raise copy.copy(outcome) from outcome
-        return outcome
+            raise copy.copy(result) from result
+        return result
 
     def close(self) -> None:
         self._stopping = True
@@ -83,11 +83,11 @@ class Pinner:
             self._pinned.put(error)
 
     def _pin_next(self) -> None:
-        if (outcome := self._group.receive(_POLL_S)) is None:
+        if (result := self._group.receive(_POLL_S)) is None:
             return
         try:
-            outcome.batch = self._stage(outcome.batch)
+            result.batch = self._stage(result.batch)
         except Exception:
-            outcome.batch = None
-            outcome.error = ExceptionWrapper(where=f"in pin memory thread for device {self._device}")
-        self._pinned.put(outcome)
+            result.batch = None
+            result.error = ExceptionWrapper(where=f"in pin memory thread for device {self._device}")
+        self._pinned.put(result)

@@ -1,7 +1,11 @@
-"""Going on after a worker has died or got stuck, with the batches that it would have made.
+"""Replacing a worker that has died or got stuck, so that the batches are those that it would have made.
 
-The replacement gets the mark from before its predecessor's last batch, makes that batch again to be compared,
-gets the latest mark, and then the tasks that were not answered.
+`Recovery.recover` has the steps:
+1. Reap the worker, and blame the sample that it was loading. A sample that kills twice loses its batch.
+2. Decide whether to go on: not for a stream, nor after too many deaths in a row without a batch.
+3. Start a replacement, from the fork server if there is one, since that holds the original dataset.
+4. Have it make the dead worker's last batch again, from the checkpoint before that batch, to compare the two.
+5. Give it the latest checkpoint and the dead worker's pending tasks. Those of "auto" go to the task queue.
 """
 
 import multiprocessing.util
@@ -12,86 +16,93 @@ from typing import NamedTuple
 
 from potluck.context.counters import Counters
 from potluck.loader.state.checkpoints import WorkerCheckpoint
-from potluck.loader.workers.deaths import AbandonedBatch, WorkerDeath, doing
+from potluck.loader.workers.auto_group import AutoWorkerGroup
+from potluck.loader.workers.deaths import AbandonedBatch, WorkerDeath, describe_task
 from potluck.loader.workers.group import WorkerGroup
-from potluck.loader.workers.messages import Restore, Task, TaskResult, WorkerConfig
+from potluck.loader.workers.messages import QueuedTask, Restore, Task, TaskResult, WorkerConfig
 from potluck.loader.workers.status import STARTING, TAKING, Position
+from potluck.machine.fault_points import reach
 from potluck.machine.notices import say_once
 
-# Deaths in a row with no answer in between and no sample to blame: in one way while starting, and in all.
-_MOST_FALSE_STARTS, _MOST_FRUITLESS = 3, 8
+# Deaths in a row with no batch in between and no sample to blame: in one way while starting, and in all.
+_MOST_FAILED_STARTS, _MOST_IDLE_DEATHS = 3, 8
 _STUCK = "stuck"
 
 
-class _Proof(NamedTuple):
+class _LastBatch(NamedTuple):
     task: Task
-    before: WorkerCheckpoint | None
+    checkpoint: WorkerCheckpoint | None  # From before the task.
     fingerprint: int
 
 
 @dataclass
-class _Seat:
-    """Passes from a worker to its replacement."""
+class _History:
+    """What is known of a worker and of those that it has replaced."""
 
-    proof: _Proof | None = None
-    unchecked: _Proof | None = None  # Its predecessor's. A task from the board may be answered first.
-    is_stuck: bool = False  # It has been killed for that.
-    fruitless: tuple[tuple[int, str], ...] = ()  # Where and how those before it have died.
+    last: _LastBatch | None = None
+    to_check: _LastBatch | None = None  # Its predecessor's last. It may reply to a queued task first.
+    idle_deaths: tuple[tuple[int, str], ...] = ()  # The place and the cause of each, since the last batch.
+    is_stuck: bool = False  # It has been killed for a timeout.
 
 
 class Recovery:
-    """For the iterator's own thread, so that no other ever starts a process."""
+    """Tracks an iterator's pending tasks, and replaces its dead workers.
+
+    Only the iterator's own thread may use it, so that no other thread ever starts a process.
+    """
 
     def __init__(
         self,
         group: WorkerGroup,
-        brief: WorkerConfig,
+        config: WorkerConfig,
         on_replaced: Callable[[WorkerDeath], None],
         timeout_s: float,
     ) -> None:
-        self._group, self.worker_config, self._on_replaced = group, brief, on_replaced
+        self._group, self.worker_config, self._on_replaced = group, config, on_replaced
+        self._options = config.fetch_options
         self._timed_out = f"DataLoader timed out after {timeout_s} seconds"
-        self._seats: defaultdict[int, _Seat] = defaultdict(_Seat)
-        self._strikes: dict[int, set[tuple[int, str]]] = {}  # By task: where a worker has died, and how.
+        self._histories: defaultdict[int, _History] = defaultdict(_History)
+        self._deaths: dict[int, set[tuple[int, str]]] = {}  # By task: the place and the cause of each.
         self._fatal: str | None = None
-        self.pending: dict[int, tuple[int | None, Task]] = {}  # With its worker, or None for the board.
+        self.pending: dict[int, tuple[int | None, Task]] = {}  # With its worker, or None for the task queue.
 
     def check(self) -> None:
-        """A loss that could not be mended fails every later call alike."""
+        """Raise if a dead worker could not be replaced. That fails every later call alike."""
         if self._fatal:
             raise RuntimeError(self._fatal)
 
-    def accept(self, outcome: TaskResult, before: WorkerCheckpoint | None) -> bool:
-        """False for an answer that has been had before, or that is no longer wanted."""
-        seat = self._seats[outcome.worker]
-        self._strikes.pop(outcome.number, None)
-        if (proof := seat.unchecked) and outcome.number == proof.task.number:
-            seat.unchecked, seat.fruitless = None, ()
-            if outcome.fingerprint != proof.fingerprint:
+    def accept(self, result: TaskResult, before: WorkerCheckpoint | None) -> bool:
+        """Record a reply and its worker's checkpoint from before it. Return whether the reply is wanted."""
+        history = self._histories[result.worker]
+        self._deaths.pop(result.number, None)
+        if (repeated := history.to_check) and result.number == repeated.task.number:
+            history.to_check, history.idle_deaths = None, ()
+            if result.fingerprint != repeated.fingerprint:
                 _warn_of_difference()
             return False
-        if (owed := self.pending.pop(outcome.number, None)) is None:
-            return self.worker_config.fetch_options.is_stream
-        seat.fruitless = ()
-        if outcome.fingerprint is not None:
-            seat.proof = _Proof(owed[1], before, outcome.fingerprint)
+        if (pending := self.pending.pop(result.number, None)) is None:  # A duplicate, or no longer wanted.
+            return self._options.is_stream
+        history.idle_deaths = ()
+        if result.fingerprint is not None:
+            history.last = _LastBatch(pending[1], before, result.fingerprint)
         return True
 
     def start_epoch(self) -> None:
-        """A persistent worker may never get a task, and its deaths must not add up over a whole run."""
-        for seat in self._seats.values():
-            seat.fruitless = ()
+        """Reset the counts of deaths, or they would add up for a persistent worker that gets no task."""
+        for history in self._histories.values():
+            history.idle_deaths = ()
 
-    def forget(self, key: int) -> None:
-        self._seats.pop(key, None)
+    def forget(self, serial: int) -> None:
+        self._histories.pop(serial, None)
 
-    def recover(self, key: int, mark: WorkerCheckpoint | None) -> TaskResult | None:
-        """For a lost worker and its latest mark. Returns what stands for its batch, if that is given up."""
+    def recover(self, serial: int, checkpoint: WorkerCheckpoint | None) -> TaskResult | None:
+        """Replace a dead worker, given its latest checkpoint. Return an error if its batch is given up."""
         self._fatal = "A DataLoader worker exited unexpectedly, and its replacement was interrupted."
-        death, seat = self._group.reap(key), self._seats.pop(key, _Seat())
+        reach("recovering")
+        death, history = self._group.reap(serial), self._histories.pop(serial, _History())
         try:
-            given_up = self._judge(key, death, seat)
-            refusal = self._refusal() or self._replace(key, death, seat, mark)
+            given_up = self._blame(serial, death, history)
+            refusal = self._replace(serial, death, history, checkpoint)
         except Exception as error:  # Out of memory or processes, say.
             self._fatal = death.report(f"No other could be started ({type(error).__name__}: {error}).")
             raise RuntimeError(self._fatal) from error
@@ -99,56 +110,62 @@ class Recovery:
         self.check()
         return given_up
 
-    def requeue_all(self) -> None:
-        """Put every pending task on the task queue again. A second reply to a task is dropped."""
-        self._group.repost(Position(-1, TAKING), [task for _, task in self.pending.values()])
+    def requeue(self, only: int | None = None) -> None:
+        """Put one pending task, or all, on the task queue again. `accept` drops any second reply."""
+        if isinstance(group := self._group, AutoWorkerGroup):
+            if only is None:
+                group.queue.clear()
+            for _, task in self.pending.values():
+                if only in (None, task.number):
+                    group.queue.enqueue(QueuedTask(task, *group.epoch))
 
     def time_out(self, earlier: dict[int, Position]) -> None:
-        """Ends the workers that are still where they were `earlier`.
+        """Kill the workers that are still at their `earlier` positions, and raise torch's timeout error.
 
-        It raises, unless each of their batches is now given up, and so will raise in its turn.
+        It returns instead if each of their batches is now given up, and so will raise in its turn.
         """
-        busy = {key: spot for key, spot in self._group.positions().items() if spot.is_in_task}
-        if self.worker_config.fetch_options.is_stream:
+        if self._options.is_stream:
             raise RuntimeError(self._timed_out)
-        stuck = {key: spot for key, spot in busy.items() if earlier.get(key) == spot}
-        for key in stuck:
-            self._seats[key].is_stuck = True
-            self._group.kill(key)
-        if new := [self._doing(key, spot) for key, spot in stuck.items() if not self._is_again(spot, _STUCK)]:
+        busy = {serial: at for serial, at in self._group.positions().items() if at.is_in_task}
+        stuck = {serial: at for serial, at in busy.items() if earlier.get(serial) == at}
+        for serial in stuck:
+            self._histories[serial].is_stuck = True
+            self._group.kill(serial)
+        if new := [self._describe(n, at) for n, at in stuck.items() if not self._is_again(at, _STUCK)]:
             raise RuntimeError(
                 f"{self._timed_out}, while {' and '.join(new)}. The worker is replaced, and another next() "
                 "tries once more. If the sample is only slow, raise timeout."
             )
         if not stuck:
-            slow = " and ".join(self._doing(key, spot) for key, spot in busy.items())
+            slow = " and ".join(self._describe(serial, at) for serial, at in busy.items())
             raise RuntimeError(self._timed_out + (slow and f", while {slow}."))
 
-    def _is_again(self, spot: Position, cause: str) -> bool:
-        return (spot.place, cause) in self._strikes.get(spot.task, ())
+    def _is_again(self, position: Position, cause: str) -> bool:
+        return (position.place, cause) in self._deaths.get(position.task, ())
 
-    def _doing(self, key: int, spot: Position) -> str:
-        proof = self._seats[key].unchecked
-        task = proof.task if proof and proof.task.number == spot.task else None
-        _, task = self.pending.get(spot.task, (None, task))
-        return doing(task.indices if task else None, spot.place, self.worker_config.fetch_options)
+    def _describe(self, serial: int, position: Position) -> str:
+        repeated = self._histories[serial].to_check
+        task = repeated.task if repeated and repeated.task.number == position.task else None
+        _, task = self.pending.get(position.task, (None, task))
+        return describe_task(task.indices if task else None, position.place, self._options)
 
-    def _judge(self, key: int, death: WorkerDeath, seat: _Seat) -> TaskResult | None:
-        spot, cause = death.spot, _STUCK if seat.is_stuck else death.cause
-        if not spot.is_in_task:
-            seat.fruitless += ((spot.place, cause),)
-        elif not self._is_again(spot, cause):
-            self._strikes.setdefault(spot.task, set()).add((spot.place, cause))
-        elif owed := self.pending.pop(spot.task, None):
-            what = doing(owed[1].indices, spot.place, self.worker_config.fetch_options)
+    def _blame(self, serial: int, death: WorkerDeath, history: _History) -> TaskResult | None:
+        """Count a death against its sample. At the second, return the error that stands for the batch."""
+        position, cause = death.position, _STUCK if history.is_stuck else death.cause
+        if not position.is_in_task:
+            history.idle_deaths += ((position.place, cause),)
+        elif not self._is_again(position, cause):
+            self._deaths.setdefault(position.task, set()).add((position.place, cause))
+        elif pending := self.pending.pop(position.task, None):
+            what = describe_task(pending[1].indices, position.place, self._options)
             message = (
                 f"{self._timed_out}, for the second time while {what}. That batch is given up."
-                if seat.is_stuck
+                if history.is_stuck
                 else death.report(f"Workers have died twice while {what}, so that batch is given up.")
             )
-            return TaskResult(spot.task, Counters(), error=AbandonedBatch(message), worker=key)
-        elif seat.unchecked:
-            seat.proof = None
+            return TaskResult(position.task, Counters(), serial, error=AbandonedBatch(message))
+        elif history.to_check:
+            history.last = None
             say_once(
                 "unchecked",
                 "two replacements have died while making a dead worker's last batch again, so it is not "
@@ -156,45 +173,54 @@ class Recovery:
             )
         return None
 
-    def _refusal(self) -> str | None:
-        if self.worker_config.fetch_options.is_stream:
+    def _replace(
+        self, serial: int, death: WorkerDeath, history: _History, checkpoint: WorkerCheckpoint | None
+    ) -> str | None:
+        """Take steps 2 to 5. If the loader can't go on, return the reason."""
+        group, was_starting = self._group, death.position.place == STARTING
+        if self._options.is_stream:
             return "It can't be replaced, because its place in the IterableDataset is lost with it."
         if multiprocessing.util.is_exiting():
             return "It is not replaced, because Python is exiting."
-        return None
-
-    def _replace(
-        self, key: int, death: WorkerDeath, seat: _Seat, mark: WorkerCheckpoint | None
-    ) -> str | None:
-        """Returns why not, if the loader can't go on."""
-        self._group.repost(death.spot, [task for worker, task in self.pending.values() if worker is None])
-        starting = death.spot.place == STARTING
-        false_starts, count = seat.fruitless.count((STARTING, death.cause)), len(seat.fruitless)
-        if false_starts >= _MOST_FALSE_STARTS or count >= _MOST_FRUITLESS:
-            when = "while starting; look at worker_init_fn" if starting else "without making a batch"
-            spared = self._group.do_without(f"one ended with {death.cause}")
-            return None if spared else f"{count} in a row have died {when}."
-        if (
-            heir := self._group.replace(key, self.worker_config, is_needed=not starting or bool(seat.proof))
-        ) is None:
+        self.requeue(None if death.position.place == TAKING else death.position.task)
+        failed_starts, count = history.idle_deaths.count((STARTING, death.cause)), len(history.idle_deaths)
+        if failed_starts >= _MOST_FAILED_STARTS or count >= _MOST_IDLE_DEATHS:
+            if isinstance(group, AutoWorkerGroup) and group.numbers:  # The others can make its batches.
+                group.stop_growing(f"one ended with {death.cause}")
+                return None
+            when = "while starting; look at worker_init_fn" if was_starting else "without making a batch"
+            return f"{count} in a row have died {when}."
+        new = self._start_replacement(serial, has_worked=not was_starting or bool(history.last))
+        if new is None:
             return None
-        self._seats[heir] = _Seat(seat.proof, seat.proof, fruitless=seat.fruitless)
-        if proof := seat.proof:
-            self._group.send(heir, Restore(proof.before))
-            self._group.send(heir, proof.task)
-        self._group.send(heir, Restore(mark))
-        for task in [task for worker, task in self.pending.values() if worker == key]:
-            self._group.send(heir, task)
+        reach("replacement started", group, new)
+        self._histories[new] = _History(history.last, history.last, history.idle_deaths)
+        if last := history.last:
+            group.send(new, Restore(last.checkpoint))
+            group.send(new, last.task)
+        group.send(new, Restore(checkpoint))
+        for task in [task for worker, task in self.pending.values() if worker == serial]:
+            group.send(new, task)
         if death.pid is None:
             return None
         self._on_replaced(death)
-        if not seat.is_stuck:
+        if not history.is_stuck:
             say_once(
                 f"replaced {death.cause}",
                 f"a worker (pid {death.pid}) has died ({death.cause}). Another makes its batches again. "
                 "loader.stats().workers_replaced counts further ones.",
             )
         return None
+
+    def _start_replacement(self, serial: int, has_worked: bool) -> int | None:
+        """Start a worker in place of a dead one. Return its serial, or None if "auto" does without."""
+        if not isinstance(group := self._group, AutoWorkerGroup):
+            group.start(serial, self.worker_config)
+            return serial
+        # The trainer's dataset may differ by now, too great a risk for a worker that had only been added.
+        if (new := group.add()) is None and (has_worked or not group.fork_server or not group.numbers):
+            return group.start_directly(self.worker_config)
+        return new
 
 
 def _warn_of_difference() -> None:

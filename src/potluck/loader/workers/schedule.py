@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 class Schedule(Generic[Result]):
-    """One epoch. Tasks are numbered by the caller; a result with an unknown number is ignored."""
+    """The tasks in flight in one epoch. The caller numbers them; a result of an unknown task is ignored."""
 
     def __init__(self, workers: Iterable[int], depth: int, in_order: bool, turn: int = 0) -> None:
         self._turns = deque(workers)
@@ -46,7 +46,7 @@ class Schedule(Generic[Result]):
         return worker in self._turns
 
     def assign(self, task: int) -> int | None:
-        """The task's worker, or None if all of them have run dry."""
+        """Choose and return a task's worker, or None if every worker's stream has ended."""
         if not self._turns:
             return None
         if not self._in_order:
@@ -63,7 +63,7 @@ class Schedule(Generic[Result]):
             self._results[task] = result
 
     def end_stream(self, task: int) -> bool:
-        """The task's worker has reached the end of its stream. Returns whether the task is this epoch's."""
+        """Stop assigning to the worker whose stream ended at this task. Return False for an unknown task."""
         if (worker := self._worker_of.get(task)) is None:
             return False
         self._turns.remove(worker)
@@ -71,7 +71,7 @@ class Schedule(Generic[Result]):
         return True
 
     def peek(self) -> Result | None:
-        """What `take` would give."""
+        """Return the next result, if it has come, and leave it for `take`."""
         return self._results.get(next(iter(self._worker_of if self._in_order else self._results), -1))
 
     def take(self) -> Result | None:

@@ -1,4 +1,4 @@
-"""Slates: a few words of shared memory on which each worker notes what it is doing.
+"""A few words of shared memory in which each worker records what it is doing.
 
 The loader reads them only when a worker has died or is late, so they cost no message and no system call.
 """
@@ -11,17 +11,20 @@ from potluck.loader.fetch.fetcher import WHOLE
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import Mapping, anonymous_file
 
+NO_TASK = -1
+
 # Places other than those of a batch's samples, which count from 0.
 IDLE = -2
-TAKING = -3  # It may have taken a task from the board, and not noted which.
+TAKING = -3  # It may have taken a task from the task queue, and not recorded which.
 STARTING = -4
 
-_WORDS = 8  # A cache line for each, and the first for the loader.
-_TASK, _PLACE, _RESIDENT = range(3)
+_WORDS = 8  # A cache line for each worker, after one for the loader.
 
 
 class Position(NamedTuple):
-    task: int  # The last that it began.
+    """The last task that a worker began, and its place in that task."""
+
+    task: int
     place: int
 
     @property
@@ -30,29 +33,25 @@ class Position(NamedTuple):
 
 
 class WorkerStatus:
+    """One worker's row of the table. Each attribute is a view of one word, read and written as `view[0]`."""
+
     def __init__(self, words: memoryview) -> None:
-        self._words = words
-        self.place = words[_PLACE : _PLACE + 1]
-
-    def note(self, task: int, place: int) -> None:
-        self._words[_TASK], self._words[_PLACE] = task, place
+        self._task, self.place = words[0:1], words[1:2]
+        self.resident = words[2:3]  # The worker's memory when it last looked.
 
     @property
-    def spot(self) -> Position:
-        return Position(self._words[_TASK], self._words[_PLACE])
+    def position(self) -> Position:
+        return Position(self._task[0], self.place[0])
 
-    @property
-    def resident(self) -> int:
-        """The worker's memory when it last looked."""
-        return self._words[_RESIDENT]
+    def begin(self, task: int, place: int) -> None:
+        self._task[0], self.place[0] = task, place
 
-    @resident.setter
-    def resident(self, size: int) -> None:
-        self._words[_RESIDENT] = size
+    def reset(self) -> None:
+        self._task[0], self.place[0], self.resident[0] = NO_TASK, STARTING, 0
 
 
 class StatusTable:
-    """Those of one crew, by the workers' numbers. It pickles only while a process is being started."""
+    """The statuses of a group's workers, by their numbers. It pickles only while a process is starting."""
 
     def __init__(self, file: Descriptor) -> None:
         self._file = file
@@ -70,7 +69,7 @@ class StatusTable:
 
     @property
     def awaited(self) -> int:
-        """The loader can't go on before this task has been answered."""
+        """The task that the loader is waiting for, which no worker may put off."""
         return self._words[0]
 
     @awaited.setter
@@ -79,7 +78,7 @@ class StatusTable:
 
     def close(self) -> None:
         self._file.close()
-        self._words = memoryview(bytearray(self._words)).cast("q")  # Unmaps it.
+        self._words = memoryview(bytearray(self._words)).cast("q")  # Unmaps the file.
 
 
 def _inherited(handle: Any) -> StatusTable:

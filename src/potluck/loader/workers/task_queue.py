@@ -1,4 +1,4 @@
-"""The board: one queue of tasks, from which each worker takes the next when it is free.
+"""The task queue of `num_workers="auto"`, from which each worker takes the next task when it is free.
 
 It is a packet socket that all the workers read. The kernel gives each packet to one of them, so there is no
 lock for a dying worker to hold, and no thread in the trainer's process for them to wait on.
@@ -16,19 +16,19 @@ from potluck.loader.workers.messages import QueuedTask
 from potluck.machine import forks
 from potluck.machine.linux import anonymous_file
 
-_LONGEST_PACKET = 32 << 10  # A longer post travels in a file.
+_LONGEST_PACKET = 32 << 10  # A longer task travels in a file.
 _CAPACITY = 4 << 20  # The kernel gives less, as a rule.
 
 
 class TaskQueue:
-    """The loader's side."""
+    """The trainer's end of the queue. Tasks that the socket has no room for wait here until `flush`."""
 
     def __init__(self) -> None:
         self._writer, self._reader = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._writer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _CAPACITY)
         self._writer.setblocking(False)
         self._reader.setblocking(False)
-        self._unposted: deque[bytes] = deque()
+        self._unsent: deque[bytes] = deque()
         forks.reset_in_children(self)
 
     @property
@@ -37,25 +37,24 @@ class TaskQueue:
         return self._writer.fileno()
 
     def reader(self) -> socket.socket:
-        """For a new process. The caller closes it."""
+        """Return the workers' end of the queue, for a new process. The caller closes it."""
         return self._reader.dup()
 
-    def enqueue(self, post: QueuedTask) -> None:
-        self._unposted.append(pickle.dumps(post))
+    def enqueue(self, task: QueuedTask) -> None:
+        self._unsent.append(pickle.dumps(task))
         self.flush()
 
     def flush(self) -> None:
-        """Put up what there was no room for before."""
         try:
-            while self._unposted:
-                self._send(self._unposted[0])
-                self._unposted.popleft()
+            while self._unsent:
+                self._send(self._unsent[0])
+                self._unsent.popleft()
         except OSError as error:
             if error.errno not in (errno.EAGAIN, errno.ETOOMANYREFS):
                 raise
 
     def clear(self) -> None:
-        self._unposted.clear()
+        self._unsent.clear()
         with contextlib.suppress(BlockingIOError):
             while self._reader.recv(1):
                 pass
@@ -78,7 +77,7 @@ class TaskQueue:
 
 
 def take(reader: socket.socket) -> QueuedTask | None:
-    """The oldest post, if there is one. Raises EOFError once the loader has gone."""
+    """Take the oldest task, if there is one. Raise EOFError once the loader has gone."""
     try:
         payload, rights, flags, _ = reader.recvmsg(
             _LONGEST_PACKET, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC

@@ -1,7 +1,6 @@
-"""A worker process: set up as torch sets one up, then one answer for each task, in order."""
+"""A worker process: set up as torch sets one up, it replies to each task in order."""
 
 import contextlib
-import dataclasses
 import errno
 import gc
 import math
@@ -24,49 +23,39 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
 
 from potluck.context.counters import Counters
-from potluck.context.torch_internals import ExceptionWrapper, torch_worker
+from potluck.context.torch_internals import torch_worker
 from potluck.loader.batches.buffers import WorkerBuffers
 from potluck.loader.batches.packing import PackedBatch, pack
 from potluck.loader.batches.stacking import Stacker
 from potluck.loader.epoch.failures import NotedError
 from potluck.loader.fetch.fetcher import WHOLE, Cancelled, Fetcher
 from potluck.loader.state.checkpoints import CheckpointTracker, WorkerCheckpoint
+from potluck.loader.workers import messages as m
 from potluck.loader.workers import throttle
-from potluck.loader.workers.messages import (
-    FreedBuffers,
-    NewEpoch,
-    Reply,
-    Restore,
-    Retire,
-    Shrink,
-    Task,
-    WorkerConfig,
-    WorkerId,
-)
 from potluck.loader.workers.status import IDLE
+from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import die_with_parent, keep_freed_memory, process_descriptor, return_freed_memory
 from potluck.machine.memory import anonymous_memory
+from potluck.machine.timeouts import timeouts
 from potluck.patches import collate
 from potluck.protocol.wire import Wire, wait
 
-Order = Task | NewEpoch | Restore | Retire | Shrink
-
-GRACE_S = 5.0  # To finish the sample in hand, which may be writing a file. torch allows the same.
 _WATCH_S = 0.2
-_IDLE_S = 1.0  # After so long, making its buffers again costs a worker little beside the wait.
 _RETRY_S = 0.01
-_THRIFT_S = 0.003
+_THROTTLED_S = 0.003
 
 
-def main(hire: WorkerId, briefs: list[WorkerConfig], sock: socket.socket) -> None:
-    """The brief comes in a list so that the process object doesn't keep the dataset alive to the very end."""
-    work(hire, lambda: Worker(hire, briefs.pop(), Wire(sock).closed_in_children()))
+def main(worker_id: m.WorkerId, configs: list[m.WorkerConfig], sock: socket.socket) -> None:
+    """Run a worker. The config comes in a list, so that the process object doesn't keep the dataset alive."""
+    run(worker_id, lambda: Worker(worker_id, configs.pop(), Wire(sock).closed_in_children()))
 
 
-def work(hire: WorkerId, make_worker: Callable[[], "Worker"]) -> None:
+def run(worker_id: m.WorkerId, make_worker: Callable[[], "Worker"]) -> None:
+    """Prepare this process and run a worker in it, until Ctrl-C or the loader's end."""
+    reach("worker forked")
     gc.freeze()  # Collecting would visit, and so copy, every page of objects inherited from the trainer.
-    if hire.is_tied:  # Its listener can't act while a sample holds the interpreter's lock.
+    if worker_id.dies_with_parent:  # The listener can't act while a sample holds the interpreter's lock.
         die_with_parent()
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
@@ -95,7 +84,10 @@ def act_as_worker(dataset: Any, number: int, count: int, base_seed: int, seed_of
 
 @contextlib.contextmanager
 def _sending() -> Iterator[None]:
-    """Linux counts an account's unreceived descriptors against `ulimit -n`. A refused frame stays queued."""
+    """Cancel the worker if the loader has gone, and pause if Linux refuses more descriptors in flight.
+
+    Linux counts an account's unreceived descriptors against `ulimit -n`. A refused frame stays queued.
+    """
     try:
         yield
     except ConnectionError:
@@ -107,130 +99,130 @@ def _sending() -> Iterator[None]:
 
 
 class Worker:
-    _leaves_marks = True
+    """A worker that gets its own tasks. The main thread makes the batches; a listener reads the socket."""
 
-    def __init__(self, hire: WorkerId, brief: WorkerConfig, wire: Wire) -> None:
-        self._number, self._seed_offset = hire.number, hire.seed_offset
-        self._brief = dataclasses.replace(brief, ticket=hire.ticket)
-        self._slate = brief.statuses[hire.number]
-        self._wire = wire
-        self._stock = WorkerBuffers(brief.prefetch_factor)
-        self._stacker = Stacker(self._stock)
-        self._fetcher = Fetcher(brief.dataset, brief.fetch_options, self._stacker)
-        self._fetcher.place = self._slate.place
-        self._inbox: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
-        self._where = f"in DataLoader worker process {hire.number}"
-        self._start_error: ExceptionWrapper | None = None
-        self._ran_dry = False
-        self._idle_at = math.inf  # When it is to give back its spare memory.
+    def __init__(self, worker_id: m.WorkerId, config: m.WorkerConfig, wire: Wire) -> None:
+        self._id, self._config, self._wire = worker_id, config, wire
+        self._status = config.statuses[worker_id.number]
+        self._buffers = WorkerBuffers(config.prefetch_factor)
+        self._stacker = Stacker(self._buffers)
+        self._fetcher = Fetcher(config.dataset, config.fetch_options, self._stacker)
+        self._fetcher.place = self._status.place
+        self._inbox: queue.SimpleQueue[m.Command | None] = queue.SimpleQueue()
+        self._where = f"in DataLoader worker process {worker_id.number}"
+        self._start_error: NotedError | None = None  # The reply to every task of the epoch.
+        self._end_of_stream = False
+        self._idle_at = math.inf  # When it is to free its spare memory.
 
     def run(self) -> None:
         threading.Thread(target=self._listen, name="potluck-listener", daemon=True).start()
         try:
+            self._set_up()
             self._serve()
         finally:  # A thread of the user's may hold up the exit, and the loader would wait for ever.
             self._fetcher.cancelled = True
 
     def _serve(self) -> None:
-        self._set_up()
-        purse = throttle.PrefetchThrottle(self._stock, self._brief.statuses, self._brief.worker_count)
-        while (order := self._inbox.get()) is not None and not self._fetcher.cancelled:
-            if isinstance(order, NewEpoch):
-                self._start_epoch(order)
-            elif isinstance(order, Restore):
-                self._restore(order.mark)
-            elif isinstance(order, Shrink):
-                self._shrink(order)
-            elif isinstance(order, Task) and not self._ran_dry:
+        limit = throttle.PrefetchThrottle(self._buffers, self._config.statuses, self._config.worker_count)
+        while (command := self._inbox.get()) is not None and not self._fetcher.cancelled:
+            if isinstance(command, m.NewEpoch):
+                self._start_epoch(command)
+            elif isinstance(command, m.Restore) and command.checkpoint is not None:
+                self._restore(command.checkpoint)
+            elif isinstance(command, m.Shrink):
+                self._shrink(command)
+            elif isinstance(command, m.Task) and not self._end_of_stream:
                 counters = Counters()
-                while purse.must_wait(order.number) and not self._fetcher.cancelled:
+                while limit.must_wait(command.number) and not self._fetcher.cancelled:
                     counters.warn(throttle.NOTICE)
-                    time.sleep(_THRIFT_S)
-                self._answer(order, counters)
+                    time.sleep(_THROTTLED_S)
+                self._send(*self._make_reply(command, counters, with_checkpoint=True))
+                self._become_idle()
 
     def _set_up(self) -> None:
-        brief = self._brief
-        self._slate.resident = anonymous_memory()
+        reach("worker setting up")
+        config, number = self._config, self._id.number
+        self._status.resident[0] = anonymous_memory()
         torch._C._set_worker_signal_handlers()
         torch.multiprocessing._set_thread_name("pt_data_worker")
-        act_as_worker(brief.dataset, self._number, brief.worker_count, brief.base_seed, self._seed_offset)
+        act_as_worker(config.dataset, number, config.worker_count, config.base_seed, self._id.seed_offset)
         collate.install(self._stacker.stack)
-        self._seed_pipe(brief.pipe_seed)
-        self._fetcher.use_pool(brief.ticket)
+        self._seed_pipe(config.pipe_seed)
+        self._fetcher.use_pool(self._id.ticket)
         try:
-            if isinstance(brief.dataset, IterDataPipe | MapDataPipe):
-                ranks, rank = brief.fetch_options.ranks
-                apply_sharding(brief.dataset, brief.worker_count * ranks, self._number * ranks + rank)
-            if brief.init_fn is not None:
-                brief.init_fn(self._number)
-            self._fetcher.resume(brief.checkpoints.get(self._number))
+            if isinstance(config.dataset, IterDataPipe | MapDataPipe):
+                ranks, rank = config.fetch_options.ranks
+                apply_sharding(config.dataset, config.worker_count * ranks, number * ranks + rank)
+            if config.init_fn is not None:
+                config.init_fn(number)
+            self._fetcher.resume(config.checkpoints.get(number))
         except Exception:
-            self._start_error = ExceptionWrapper(where=self._where)
-        self._slate.place[0] = IDLE
+            self._start_error = NotedError(self._where)
+        self._status.place[0] = IDLE
 
-    def _restore(self, mark: WorkerCheckpoint | None) -> None:
-        if mark is None:
-            return
-        # Its next answer tells all, not only what changes.
-        self._fetcher.tracker = CheckpointTracker(self._brief.dataset, self._brief.fetch_options.is_stream)
+    def _restore(self, checkpoint: WorkerCheckpoint) -> None:
+        # With a new tracker, the next reply holds the whole checkpoint and not only what has changed.
+        self._fetcher.tracker = CheckpointTracker(self._config.dataset, self._config.fetch_options.is_stream)
         try:
-            self._fetcher.resume(mark)
+            self._fetcher.resume(checkpoint)
         except Exception:
-            self._start_error = ExceptionWrapper(where=self._where)
+            self._start_error = NotedError(self._where)
 
-    def _start_epoch(self, order: NewEpoch) -> None:
-        self._ran_dry, self._start_error = False, None
-        self._fetcher.use_pool(order.ticket)
+    def _start_epoch(self, epoch: m.NewEpoch) -> None:
+        self._end_of_stream, self._start_error = False, None
+        self._fetcher.use_pool(epoch.ticket)
         try:
-            self._seed_pipe(order.pipe_seed)
+            self._seed_pipe(epoch.pipe_seed)
             self._fetcher.start_epoch()
         except Exception:
-            self._start_error = ExceptionWrapper(where=self._where)
+            self._start_error = NotedError(self._where)
 
-    def _shrink(self, order: Shrink) -> None:
-        for number in order.kept:
-            self._stock.drop(number)
-        self._stock.drop_spares()
+    def _shrink(self, command: m.Shrink) -> None:
+        for number in command.kept:
+            self._buffers.drop(number)
+        self._buffers.drop_unused()
         return_freed_memory()
 
     def _seed_pipe(self, seed: int | None) -> None:
         if seed is not None:
-            apply_random_seed(self._brief.dataset, torch.Generator().manual_seed(seed))
+            apply_random_seed(self._config.dataset, torch.Generator().manual_seed(seed))
 
-    def _answer(self, task: Task, counters: Counters) -> None:
-        self._slate.note(task.number, WHOLE)
+    def _make_reply(
+        self, task: m.Task, counters: Counters, with_checkpoint: bool
+    ) -> tuple[m.Reply, list[Descriptor]]:
+        """Make and pack a task's batch or error. Return the reply, and the descriptors of any new buffers."""
+        self._status.begin(task.number, WHOLE)
         self._idle_at = math.inf
         error = self._start_error
-        parcel: PackedBatch | None = None
+        packed: PackedBatch | None = None
         files: list[Descriptor] = []
         samples, seeds, self._fetcher.skipper = 0, None, None
         self._fetcher.clock.start()
         try:
             if error is None:
-                indices, seeds, spares = pickle.loads(task.indices)
-                batch, samples = self._fetcher.fetch(indices, seeds, spares, counters)
-                parcel, files = pack(batch, self._stock)
+                indices, seeds, replacements = pickle.loads(task.indices)
+                batch, samples = self._fetcher.fetch(indices, seeds, replacements, counters)
+                packed, files = pack(batch, self._buffers)
                 del batch  # Before the loader can free its buffers.
         except Exception as raised:
-            self._ran_dry = isinstance(raised, StopIteration) and self._brief.fetch_options.is_stream
-            error = None if self._ran_dry else NotedError(self._where, self._fetcher.note)
+            self._end_of_stream = isinstance(raised, StopIteration) and self._config.fetch_options.is_stream
+            error = None if self._end_of_stream else NotedError(self._where, self._fetcher.note)
         if self._fetcher.clock.is_running:
             counters.timing = self._fetcher.clock.stop(samples)
         if error is not None:
-            parcel, files = self._pack_error(error)
+            error.make_portable()
+            packed, files = pack(error, self._buffers)
         if skips := self._fetcher.skips:
             skips.first.make_portable()
-        changes = self._fetcher.tracker.changes(draws_matter=seeds is None) if self._leaves_marks else None
-        answer = Reply(task.number, parcel, error is not None, samples, counters, None, changes, skips)
-        self._hand_in(answer, files)
-        self._idle_at = time.monotonic() + _IDLE_S
-        self._slate.place[0] = IDLE
+        changes = self._fetcher.tracker.changes(draws_matter=seeds is None) if with_checkpoint else None
+        return m.Reply(task.number, packed, error is not None, samples, counters, changes, skips), files
 
-    def _hand_in(self, answer: Reply, files: list[Descriptor]) -> None:
-        self._send(answer, files)
+    def _become_idle(self) -> None:
+        self._idle_at = time.monotonic() + timeouts.worker_idle_s
+        self._status.place[0] = IDLE
 
     def _send(self, message: object, files: Sequence[Descriptor] = ()) -> bool:
-        """Returns whether it had to wait for the loader to read."""
+        """Send a message to the loader. Return whether that had to wait for the loader to read."""
         with _sending():
             self._wire.send(pickle.dumps(message), [file.fd for file in files])
         waits = bool(self._wire.unsent)
@@ -239,43 +231,37 @@ class Worker:
                 self._wire.drain(None)
         return waits
 
-    def _pack_error(self, error: Any) -> tuple[PackedBatch, list[Descriptor]]:
-        try:
-            return pack(error, self._stock)
-        except (pickle.PicklingError, AttributeError):  # Its class is local to a function.
-            error.exc_type = next(cls for cls in error.exc_type.__mro__ if cls.__module__ == "builtins")
-            return pack(error, self._stock)
-
-    def _deliver(self, order: Order | None) -> None:
-        self._inbox.put(order)
+    def _deliver(self, command: m.Command | None) -> None:
+        """Pass a command from the listener to the main thread. None stops the worker."""
+        self._inbox.put(command)
 
     def _listen(self) -> None:
-        """Takes tasks off the socket while a batch is being made, and ends the process if the loader goes."""
-        parent, forked_by = process_descriptor(self._brief.parent_pid), os.getppid()
-        if parent is None and not psutil.pid_exists(self._brief.parent_pid):
-            os._exit(0)  # It went before anything here was watching.
+        """Read commands while batches are being made, and end the process once the loader has gone."""
+        parent, forked_by = process_descriptor(self._config.parent_pid), os.getppid()
+        if parent is None and not psutil.pid_exists(self._config.parent_pid):
+            os._exit(0)  # The trainer ended before anything here was watching.
         watched = [] if parent is None else [parent]
-        weigh_at = 0.0
+        measure_at = 0.0
         with contextlib.suppress(OSError):
             while parent not in wait([], _WATCH_S, [self._wire.socket.fileno(), *watched]):
                 for frame in self._wire.receive():
-                    if isinstance(order := pickle.loads(frame.payload), FreedBuffers):
-                        self._stock.free(order.buffers)  # Ahead of the queued tasks, which can use them.
-                        if self._slate.place[0] == IDLE:
-                            self._idle_at = time.monotonic() + _IDLE_S
+                    if isinstance(command := pickle.loads(frame.payload), m.FreedBuffers):
+                        self._buffers.free(command.buffers)  # Ahead of the queued tasks, which can use them.
+                        if self._status.place[0] == IDLE:
+                            self._idle_at = time.monotonic() + timeouts.worker_idle_s
                     else:
-                        self._deliver(order)
-                if (now := time.monotonic()) >= weigh_at:
-                    self._slate.resident, weigh_at = anonymous_memory(), now + _WATCH_S
+                        self._deliver(command)
+                if (now := time.monotonic()) >= measure_at:
+                    self._status.resident[0], measure_at = anonymous_memory(), now + _WATCH_S
                 if now >= self._idle_at:
                     self._idle_at = math.inf
-                    self._deliver(Shrink())
+                    self._deliver(m.Shrink())
                 if os.getppid() != forked_by or self._fetcher.cancelled:
                     break
                 self._fetcher.sweep()
         self._fetcher.cancelled = True
         self._deliver(None)
-        deadline = time.monotonic() + GRACE_S
+        deadline = time.monotonic() + timeouts.worker_exit_s
         while time.monotonic() < deadline and os.getppid() == forked_by and not wait([], _WATCH_S, watched):
             pass
         os._exit(0)
