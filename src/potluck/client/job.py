@@ -137,7 +137,7 @@ class Job:
             ):
                 self._rejoin(self._epoch)
 
-    def describe(self, profile: Profile) -> None:
+    def send_profile(self, profile: Profile) -> None:
         with self._minding_loss():
             if link := self._link:
                 link.report(profile)
