@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset, RandomSampler, Subset, Subs
 import potluck
 from potluck.client import control
 from potluck.loader.epoch.numbering import SampleNumbering
-from potluck.loader.epoch.seeding import Seeder, name_of
+from potluck.loader.epoch.seeding import Seeder, index_id
 from tests.support.neighbours import FILES, Backwards, numbered_folder
 
 
@@ -121,7 +121,7 @@ def test_the_dataset_gets_the_samplers_own_objects(indices):
 
 @pytest.mark.parametrize("size", [0, 10])
 def test_a_seed_depends_on_the_salt_the_index_and_its_occurrence_alone(size):
-    names = [name_of(index) for index in (3, torch.tensor(3), -3, "3", (3, 1), 4)]
+    names = [index_id(index) for index in (3, torch.tensor(3), -3, "3", (3, 1), 4)]
     together, seeder = Seeder((1, 0, 0), 10).seeds(names).samples, Seeder((1, 0, 0), size)
     apart = [seeder.seeds([names[place]]).samples[0] for place in (5, 4, 3, 2, 0, 1)]
     assert apart == [together[place] for place in (5, 4, 3, 2, 0, 1)]

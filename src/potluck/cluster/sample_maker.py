@@ -23,6 +23,6 @@ class SampleMaker(Fetcher):
         if places[0] == WHOLE:
             return {WHOLE: self.fetch(indices, seeds, None, counters)[0]}
         indices = list(indices)
-        seeds = seeds._replace(samples=[seeds.samples[place] for place in places], witnesses={})
+        seeds = seeds._replace(samples=[seeds.samples[place] for place in places], digested={})
         samples, _ = self.fetch([indices[place] for place in places], seeds, None, counters)
         return dict(zip(places, samples, strict=True))

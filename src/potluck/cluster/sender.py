@@ -13,7 +13,7 @@ from potluck.cluster.receiving import CheckingReceiver
 from potluck.cluster.shared_memory import SharedMemory
 from potluck.loader.auto import AutoIterator
 from potluck.loader.config.loader_config import LoaderConfig
-from potluck.loader.epoch.seeding import name_of
+from potluck.loader.epoch.seeding import index_id
 from potluck.loader.runtime import LoaderRuntime
 from potluck.loader.workers.messages import QueuedTask, Task, WorkerConfig, WorkerLoad
 from potluck.machine.forks import Descriptor
@@ -138,7 +138,7 @@ class ClusterSender:
 
     def _names(self, indices: Any) -> list[int]:
         """Return a number for each sample that is likely to be the same in every job that reads it."""
-        names = [name_of(index) for index in indices] if self._batched else [name_of(indices)]
+        names = [index_id(index) for index in indices] if self._batched else [index_id(indices)]
         is_numbered = bool(names) and max(names) < self._numbering.length
         numbers = self._numbering.numbers(np.array(names, np.int64)) if is_numbered else None
         return names if numbers is None else numbers.tolist()

@@ -1,7 +1,7 @@
 """Iterating with `num_workers="auto"`.
 
-Everything is decided in the caller's thread, inside `next`. Between two calls the workers serve themselves
-from the board.
+Everything is decided in the caller's thread, inside `next`. Between two calls the workers take their tasks
+from one shared queue.
 """
 
 import dataclasses
@@ -30,20 +30,23 @@ from potluck.loader.workers.messages import (
     WorkerLoad,
 )
 from potluck.loader.workers.schedule import Schedule
-from potluck.loader.workers.status import Position, StatusTable
+from potluck.loader.workers.status import StatusTable
 from potluck.machine.cpus import usable_cpus
 from potluck.machine.fault_points import reach
 from potluck.machine.timeouts import timeouts
 
-_ALARM_SHARE, _LEAST_ALARM = 0.1, 1 << 20  # Growth by so much of the room left brings the next tick forward.
-_FIRST_S = 5.0  # In which it is never calm.
-_BOARD = 0  # The schedule's one worker.
+# Workers that grow by this share of the free memory, and by so many bytes, bring the next tick forward.
+_GROWTH_SHARE, _LEAST_GROWTH = 0.1, 1 << 20
+_WARM_UP_S = 5.0  # Ticks are frequent for so long after the workers start.
+_QUEUE = 0  # The task queue, which the schedule sees as its only worker.
 _BATCHES_A_BUFFER_WAITS = 8
-# An epoch that is over sooner than this, or than so many starts of a worker, is not worth a template.
+# An epoch that is over sooner than this, or than so many starts of a worker, is not worth a fork server.
 _SHORT_EPOCH_S, _SHORT_EPOCH_STARTS = 1.0, 20
 
 
 class AutoIterator(ParallelIterator):
+    """The iterator whose workers and prefetch depth follow the autoscaler. A `sender` adds a cluster."""
+
     _group: AutoWorkerGroup
     _autoscaler: Autoscaler
 
@@ -55,60 +58,60 @@ class AutoIterator(ParallelIterator):
         self._controller = self._autoscaler.controller
         self._controller.restarts = not config.persistent_workers
         self._epochs = 0
-        self._tick_at = self._alarm = 0.0
+        self._tick_at = self._memory_threshold = 0.0
         super().__init__(config, runtime)
 
     def _new_group(self, context: Any, config: LoaderConfig) -> AutoWorkerGroup:
         # A worker that is slow to end keeps its number for a while.
         return AutoWorkerGroup(context, StatusTable.blank(4 * self._autoscaler.most_workers))
 
-    def _brief(self, config: LoaderConfig, ticket: Ticket | None) -> WorkerConfig:
+    def _worker_config(self, config: LoaderConfig, ticket: Ticket | None) -> WorkerConfig:
         return dataclasses.replace(
-            super()._brief(config, ticket),
+            super()._worker_config(config, ticket),
             worker_count=self._autoscaler.most_workers,
             prefetch_factor=_BATCHES_A_BUFFER_WAITS,
             new_receiver=self._sender.new_receiver if self._sender else None,
         )
 
-    def _fill_group(self, brief: WorkerConfig) -> None:
+    def _start_group(self, worker_config: WorkerConfig) -> None:
         autoscaler, controller, group = self._autoscaler, self._controller, self._group
         if self._sender:
-            self._sender.load(brief)
-        self._forget = weakref.finalize(self, autoscaler.exited.extend, group.serials)
+            self._sender.load(worker_config)
+        self._forget_workers = weakref.finalize(self, autoscaler.exited.extend, group.serials)
         self._cpus, self._began = usable_cpus(), time.monotonic()
         for _ in range(controller.workers):
-            group.start_directly(brief)
+            group.start_directly(worker_config)
         self._launch_s = (time.monotonic() - self._began) / controller.workers
         short_s = max(_SHORT_EPOCH_S, _SHORT_EPOCH_STARTS * controller.start_s)
         if self._persistent or autoscaler.last_epoch_s > short_s:
-            group.start_fork_server(brief)
+            group.start_fork_server(worker_config)
         autoscaler.workers, autoscaler.last_epoch_s = controller.workers, math.inf
 
     def settle(self) -> None:
-        """Samples are seeded one by one, so an abandoned epoch leaves no draws to wait for."""
+        """Do nothing: samples are seeded one by one, so an abandoned epoch leaves no draws to wait for."""
 
     def _shutdown_workers(self) -> None:
         super()._shutdown_workers()
-        self._forget()
+        self._forget_workers()
 
-    def _start_epoch(self, config: LoaderConfig, resuming: bool = False) -> None:
+    def _start_epoch(self, config: LoaderConfig, is_restart: bool = False) -> None:
         if self._sender:
-            self._sender.start_epoch(self._group.queue.writer, resuming)
+            self._sender.start_epoch(self._group.queue.writer, is_restart)
         self._start_sampler(config)
-        if resuming:
+        if is_restart:
             self._epochs += 1
             self._group.queue.clear()
             self._recovery.pending.clear()
             self._group.epoch = self._epochs, self._begin_epoch(config)
         self._lookahead = Lookahead(self._sampler_iter, self._index_sampler, self._epoch.number)
         self._start_tasks(config, self._lookahead, self._lookahead.note_delivery)
-        self._numbers = {}
-        self._schedule = Schedule([_BOARD], 1, self._in_order)
-        self._posted = 0
+        self._epoch_numbers = {}
+        self._schedule = Schedule([_QUEUE], 1, self._in_order)
+        self._enqueued = 0
         self._sampler_end: BaseException | None = None
         self._delivered_at: float | None = None
-        self._post()
-        if not self._posted:
+        self._enqueue_tasks()
+        if not self._enqueued:
             self._raise_samplers_error()
         elif self._sender:
             self._sender.check(self._group.queue.writer, next(iter(self._recovery.pending.values()))[1])
@@ -118,104 +121,96 @@ class AutoIterator(ParallelIterator):
             raise StopIteration
         delivered_at, self._waited_s = self._delivered_at, 0.0
         self._group.return_buffers()
-        outcome = self._next_outcome()
+        while self._receive(0):
+            pass
+        self._maintain()
+        self._enqueue_tasks()
+        while (result := self._schedule.take()) is None:
+            if self._schedule.idle:
+                self._raise_samplers_error()
+                self._end_epoch()
+                raise StopIteration
+            self._wait_for_reply()
         self._lookahead.note_delivery()
-        self._post()
+        self._enqueue_tasks()
         self._delivered_at = time.monotonic()
         if delivered_at is not None:  # The loader's own work counts as step: no worker could take it over.
             elapsed_s = self._delivered_at - delivered_at
             self._controller.record_step(elapsed_s - self._waited_s)
             if self._sender:
-                self._sender.record_batch(
-                    outcome.samples, elapsed_s, self._waited_s, self._autoscaler.workers
-                )
+                self._sender.record_batch(result.samples, elapsed_s, self._waited_s, self._autoscaler.workers)
         self._controller.record_wait(self._waited_s, first=delivered_at is None)
-        return self._hand_out(outcome)
+        return self._hand_out(result)
 
-    def _next_outcome(self) -> TaskResult:
-        while self._hear(0):
-            pass
-        self._tend()
-        self._post()
-        answered_at = time.monotonic()
-        spots: dict[int, Position] | None = None
-        while (outcome := self._schedule.take()) is None:
-            if self._schedule.idle:
-                self._raise_samplers_error()
-                self._end_epoch()
-                raise StopIteration
-            began = time.monotonic()
-            left_s = answered_at + self._timeout - began if self._timeout else math.inf
-            if spots is None and left_s <= self._timeout / 2:
-                # The second half starts now, however long the trainer itself has been held up.
-                spots, left_s = self._group.positions(), self._timeout / 2
-                answered_at = began - left_s
-            if left_s <= 0:
-                self._recovery.time_out(spots or {})
-            until_s = left_s - self._timeout / 2 if spots is None else left_s
+    def _wait(self, seconds: float | None) -> bool:
+        """Wait in ticks, so that the autoscaler keeps running. A worker's mere report is not a reply."""
+        deadline = (began := time.monotonic()) + (seconds or math.inf)
+        while began < deadline:
             reach("waiting for a batch")
-            heard = self._hear(max(0.0, min(timeouts.autoscale_s, until_s)))
+            result = self._receive(min(timeouts.autoscale_s, deadline - began))
             self._waited_s += time.monotonic() - began
-            self._tend()
-            if left_s <= 0 or (heard and (heard.number >= 0 or heard.worker_died)):
-                answered_at, spots = time.monotonic(), None
-        return outcome
+            self._maintain()
+            if result and (result.number >= 0 or result.worker_died):
+                return True
+            began = time.monotonic()
+        return False
 
-    def _hear(self, patience_s: float | None) -> TaskResult | None:
-        if (outcome := super()._hear(patience_s)) is not None and outcome.report is not None:
-            self._note(outcome.worker, outcome.report)
-        return outcome
+    def _receive(self, timeout_s: float | None) -> TaskResult | None:
+        if (result := super()._receive(timeout_s)) is not None and result.report is not None:
+            self._record(result.worker, result.report)
+        return result
 
-    def _file(self, outcome: TaskResult) -> None:
-        self._schedule.complete(outcome.number, outcome)
+    def _accept(self, result: TaskResult) -> None:
+        self._schedule.complete(result.number, result)
         if self._pinners:
-            self._controller.record_pinned(pinned_size_of(outcome.batch), self._schedule.waiting)
+            self._controller.record_pinned(pinned_size_of(result.batch), self._schedule.waiting)
 
-    def _note(self, serial: int, news: WorkerLoad | Ready | Retired) -> None:
+    def _record(self, serial: int, report: WorkerLoad | Ready | Retired) -> None:
         controller = self._controller
-        if isinstance(news, WorkerLoad):
+        if isinstance(report, WorkerLoad):
             if self._sender:
-                self._sender.record_load(news)
-            effort = news.cost
-            controller.record_batch(effort)
-            at = effort.began + effort.wall_s
-            controller.footprints.record(serial, at, news.private, news.buffers, controller.start_s)
-            if controller.footprints.held > self._alarm:
+                self._sender.record_load(report)
+            cost = report.cost
+            controller.record_batch(cost)
+            at = cost.began + cost.wall_s
+            controller.footprints.record(serial, at, report.private, report.buffers, controller.start_s)
+            if controller.footprints.held > self._memory_threshold:
                 self._tick_at = 0.0
-        elif isinstance(news, Ready):  # Launches follow one another; what comes after runs on every CPU.
-            controller.start_s = self._launch_s + news.cpu_s / self._cpus
+        elif isinstance(report, Ready):  # Launches follow one another; what comes after runs on every CPU.
+            controller.start_s = self._launch_s + report.cpu_s / self._cpus
         else:
             self._group.remove(serial)
             self._recovery.forget(serial)
 
-    def _tend(self) -> None:
+    def _maintain(self) -> None:
+        """Flush the task queue, poll the cluster, and run the autoscaler if a tick is due."""
         if self._sender and self._sender.poll():
             self._recovery.requeue()
         self._group.queue.flush()
         if (now := time.monotonic()) >= self._tick_at:
-            self._steer(now)
-            calm = self._group.has_exactly(self._controller.workers) and now > self._began + _FIRST_S
-            self._tick_at = now + (timeouts.autoscale_calm_s if calm else timeouts.autoscale_s)
-            self._post()
+            self._autoscale(now)
+            is_steady = self._group.has_exactly(self._controller.workers) and now > self._began + _WARM_UP_S
+            self._tick_at = now + (timeouts.autoscale_calm_s if is_steady else timeouts.autoscale_s)
+            self._enqueue_tasks()
 
-    def _steer(self, now: float) -> None:
+    def _autoscale(self, now: float) -> None:
         group, controller, autoscaler = self._group, self._controller, self._autoscaler
         autoscaler.exited.extend(group.collect_exited())
-        stuck = self._persistent and not group.can_grow
-        most = max(1, len(group.active)) if stuck else autoscaler.most_workers
+        is_capped = self._persistent and not group.can_grow
+        most = max(1, len(group.active)) if is_capped else autoscaler.most_workers
         limits = autoscaler.update(
             now, self._runtime.session.job, most, group.has_exactly(controller.workers)
         )
         held = controller.footprints.held
-        self._alarm = held + max(_ALARM_SHARE * (limits.memory - held), _LEAST_ALARM)
+        self._memory_threshold = held + max(_GROWTH_SHARE * (limits.memory - held), _LEAST_GROWTH)
         if group.can_grow:
             for serial in controller.to_recycle(group.active, limits):
                 group.recycle(serial)
         group.resize(controller.workers, self._recovery.worker_config)
         autoscaler.workers = controller.workers if group.can_grow else len(group.active)
 
-    def _post(self) -> None:
-        """An error of the sampler's waits for its turn, so the same batches come before it at any depth."""
+    def _enqueue_tasks(self) -> None:
+        """Fill the prefetch depth. A sampler's error waits for its turn, whatever the depth."""
         sender, depth = self._sender, self._controller.depth
         if sender:
             depth += int(min(sender.depth, self._controller.spare_depth))
@@ -224,18 +219,18 @@ class AutoIterator(ParallelIterator):
                 number, work = self._tasks.next()
                 task = Task(next(self._task_numbers), dumps(work))
             except StopIteration:
-                self._sampler_end, self._controller.epoch_batches = StopIteration(), max(1, self._posted)
+                self._sampler_end, self._controller.epoch_batches = StopIteration(), max(1, self._enqueued)
             except Exception as error:
                 self._sampler_end = error
             else:
-                self._posted += 1
-                self._numbers[task.number] = number
+                self._enqueued += 1
+                self._epoch_numbers[task.number] = number
                 self._schedule.assign(task.number)
                 self._recovery.pending[task.number] = None, task
                 queued = QueuedTask(task, *self._group.epoch)
                 if not (sender and sender.send(queued, work[0], self._epoch.number)):
                     self._group.queue.enqueue(queued)
-        if self._posted > (self._controller.epoch_batches or math.inf):
+        if self._enqueued > (self._controller.epoch_batches or math.inf):
             self._controller.epoch_batches = None
 
     def _raise_samplers_error(self) -> None:
@@ -249,4 +244,4 @@ class AutoIterator(ParallelIterator):
         self._autoscaler.last_epoch_s = time.monotonic() - self._began
         super()._end_epoch()
         if not self._persistent:
-            self._forget()
+            self._forget_workers()

@@ -1,4 +1,4 @@
-"""What iterating with and without workers have in common: above all, torch's draws, in torch's order."""
+"""The base of the iterators: `__next__`, the start of an epoch, and torch's random draws in torch's order."""
 
 import time
 import warnings
@@ -15,11 +15,9 @@ from potluck.context.torch_internals import untraced
 from potluck.loader.autoscale.autoscaler import Autoscaler
 from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.config.options import checked_on_error
-from potluck.loader.config.requirements import draw_seed
-from potluck.loader.epoch.lookahead import is_torchs
+from potluck.loader.config.requirements import draw_seed, process_group
 from potluck.loader.epoch.progress import Progress, Tasks
 from potluck.loader.epoch.sampler_reader import SamplerReader, generators_of
-from potluck.loader.epoch.shared_order import sampler_of
 from potluck.loader.fetch.fetcher import FetchOptions
 from potluck.loader.runtime import LoaderRuntime
 from potluck.loader.state.checkpoints import WorkerCheckpoints
@@ -28,7 +26,10 @@ from potluck.loader.workers.pinning import pins_memory
 
 
 class BaseIterator:
-    """Holds no reference to its loader, which may hold one to it, so both go as soon as they're dropped."""
+    """What the iterators with and without workers have in common. A subclass gives `_next_batch`.
+
+    An iterator holds no reference to its loader, which may hold one to it, so both go when they're dropped.
+    """
 
     _autoscaler: Autoscaler | None = None
 
@@ -36,13 +37,13 @@ class BaseIterator:
         self._runtime, self._metrics, self._history = runtime, runtime.metrics, runtime.history
         self._dataset, self._num_workers = config.dataset, config.num_workers
         self._index_sampler = config.index_sampler
-        distributed = dist.is_available() and dist.is_initialized()
+        ranks = process_group()
         is_pipe = isinstance(self._dataset, IterDataPipe)
-        self._pipe_group: Any = dist.new_group(backend="gloo") if distributed and is_pipe else None
+        self._pipe_group: Any = dist.new_group(backend="gloo") if ranks and is_pipe else None
         self._pipe_seed: int | None = None
-        state = self._resumption = runtime.history.pending
-        self._place = state.place if state else None
-        self._marks = WorkerCheckpoints(state.marks if state else {})
+        state = self._state = runtime.history.pending
+        self._position = state.place if state else None
+        self._checkpoints = WorkerCheckpoints(state.marks if state else {})
         # Catching up disturbs the generators. Afterwards they are as they were when the state was saved.
         self._generators = (
             (state.generators or capture(generators_of(config))) if state and state.place else None
@@ -51,18 +52,18 @@ class BaseIterator:
         self._pin_memory = pins_memory(config)
         # An epoch that is resumed, or a later one of persistent workers, has made its first draws before.
         base_seed = state.base_seed if state and (state.place or config.persistent_workers) else None
-        self._goes_on = base_seed is not None or self._place is not None
+        self._has_drawn = base_seed is not None or self._position is not None
         if not config.num_workers:
             self._start_sampler(config)
-        elif not self._goes_on:
+        elif not self._has_drawn:
             iter(self._index_sampler)  # torch drops its first iterator, which may have drawn.
         self._base_seed = draw_seed(config.generator) if base_seed is None else base_seed
-        self._recipe = FetchOptions(
+        self._fetch_options = FetchOptions(
             is_stream=config.is_stream,
             batched=config.batched,
             collate_fn=config.collate_fn,
             drop_last=config.drop_last,
-            ranks=(dist.get_world_size(), dist.get_rank()) if distributed else (1, 0),
+            ranks=ranks or (1, 0),
             skips=checked_on_error(config.on_error) == "skip",
         )
 
@@ -90,42 +91,42 @@ class BaseIterator:
         if self._metrics.count_batch(samples, began):
             self._runtime.session.report()
         self._num_yielded += 1
-        if self._recipe.is_stream and self._stated_length is not None:
+        if self._fetch_options.is_stream and self._stated_length is not None:
             self._warn_if_too_long(self._stated_length)
         return batch
 
     def _next_batch(self) -> tuple[Any, int]:
-        """The batch, and how many samples are in it."""
+        """Return the batch, and how many samples are in it."""
         raise NotImplementedError
 
     def _profiled(self) -> tuple[Any, int]:
-        """Profilers find the loader's time by the start of this label, which costs too much to always set."""
+        """Run `_next_batch` under the label that profilers look for, which costs too much to always set."""
         with torch.autograd.profiler.record_function("enumerate(DataLoader)#potluck.__next__"):
             return self._next_batch()
 
     def _start_sampler(self, config: LoaderConfig) -> None:
-        self._sampler_iter = SamplerReader(config, self._resumption, self._history.samplers)
+        self._sampler_iter = SamplerReader(config, self._state, self._history.samplers)
         self._stated_length = config.stated_length
         self._num_yielded = 0
         self._finished = False
 
     def _begin_epoch(self, config: LoaderConfig) -> Ticket | None:
         self._epoch, ticket = self._runtime.begin_epoch(
-            config, self._base_seed, self._recipe.ranks[1], self._autoscaler
+            config, self._base_seed, self._fetch_options.ranks[1], self._autoscaler
         )
         return ticket
 
     def _start_tasks(
         self, config: LoaderConfig, indices: Iterator[Any], on_skip: Callable[[], None] = lambda: None
     ) -> None:
-        place = self._place
-        self._epoch.start(indices, self._runtime.session.job, self._metrics.counters, place)
-        self._progress = Progress(self._sampler_iter.notes, self._base_seed, self._pipe_seed, self._marks)
-        self._progress.epoch = self._epoch.number
-        self._progress.keeps_waiting = not is_torchs(sampler_of(self._index_sampler))
-        self._tasks = Tasks(self._epoch, self._progress, self._recipe.is_stream)
-        if place:
-            self._tasks.catch_up(place, on_skip)
+        """Start making tasks from the indices, after skipping those that a loaded state has delivered."""
+        position = self._position
+        self._epoch.start(indices, self._runtime.session.job, self._metrics.counters, position)
+        log = self._sampler_iter.log
+        self._progress = Progress(self._epoch, log, self._base_seed, self._pipe_seed, self._checkpoints)
+        self._tasks = Tasks(self._epoch, self._progress, self._fetch_options.is_stream)
+        if position:
+            self._tasks.catch_up(position, on_skip)
             self._num_yielded = self._progress.delivered
         self._sampler_iter.has_caught_up = True
         if self._generators:
@@ -133,7 +134,7 @@ class BaseIterator:
         self._history.follow(self, self._progress)
         self._history.finish_resuming()
         self._metrics.follow(self._progress, self._num_yielded * (config.batch_size or 1))
-        self._resumption = self._place = self._generators = None
+        self._state = self._position = self._generators = None
 
     def _finish_epoch(self) -> None:
         if not self._finished:
@@ -142,12 +143,12 @@ class BaseIterator:
             self._runtime.session.finish_epoch()
 
     def _seed_pipe(self, config: LoaderConfig) -> None:
-        """A data pipe shuffles alike in every worker of every rank."""
+        """Seed a data pipe, so that it shuffles alike in every worker of every rank."""
         if isinstance(self._dataset, IterDataPipe):
             seed = torch.tensor(draw_seed(config.generator))
             if self._pipe_group is not None:
                 dist.broadcast(seed, src=0, group=self._pipe_group)
-            saved = self._place.pipe_seed if self._place else None
+            saved = self._position.pipe_seed if self._position else None
             self._pipe_seed = int(seed) if saved is None else saved
             apply_random_seed(self._dataset, torch.Generator().manual_seed(self._pipe_seed))
 

@@ -18,22 +18,24 @@ from potluck.loader.workers.pinning import pin
 
 
 class LocalIterator(BaseIterator):
+    """The iterator that fetches each batch when it is asked for."""
+
     def __init__(self, config: LoaderConfig, runtime: LoaderRuntime) -> None:
         super().__init__(config, runtime)
         if config.timeout != 0:
             raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
         self._transfer = runtime.transfer(config)
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
-            apply_sharding(self._dataset, *self._recipe.ranks)
-        self._fetcher = Fetcher(self._dataset, self._recipe)
+            apply_sharding(self._dataset, *self._fetch_options.ranks)
+        self._fetcher = Fetcher(self._dataset, self._fetch_options)
         self._fetcher.history = runtime.decode_history
         self._fetcher.use_pool(self._begin_epoch(config))
         self._fetcher.loaded = self._history.stream_state
-        self._fetcher.resume(self._marks.consumed.get(0))
+        self._fetcher.resume(self._checkpoints.consumed.get(0))
         self._history.keep_stream_state(self._fetcher.loaded)
         self._start_tasks(config, self._sampler_iter)
-        if self._recipe.is_stream:
-            self._progress.trail = self._fetcher.tracker
+        if self._fetch_options.is_stream:
+            self._progress.tracker = self._fetcher.tracker
 
     @untraced
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
@@ -64,11 +66,11 @@ class LocalIterator(BaseIterator):
         return (self._transfer.move(batch) if self._transfer else batch), samples
 
     def _fetch(self, counters: Counters) -> tuple[Any, int]:
-        """A fetch that is interrupted, as by Ctrl-C, does not count as delivered."""
-        number, (indices, seeds, spares) = self._tasks.next()
+        """Fetch the next task's batch. One that is interrupted, as by Ctrl-C, does not count as delivered."""
+        number, (indices, seeds, replacements) = self._tasks.next()
         try:
             with generators_restored() if seeds else contextlib.nullcontext():
-                batch, samples = self._fetcher.fetch(indices, seeds, spares, counters)
+                batch, samples = self._fetcher.fetch(indices, seeds, replacements, counters)
         except Exception as error:
             self._count_delivery(number, 0)
             if not isinstance(error, StopIteration):

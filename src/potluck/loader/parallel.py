@@ -1,4 +1,4 @@
-"""Iterating with workers. The sampler is read exactly when torch reads it."""
+"""Iterating with a fixed number of workers, which take turns. The sampler is read exactly when torch's is."""
 
 import contextlib
 import itertools
@@ -30,7 +30,10 @@ from potluck.pipeline.warming import warm_up
 
 
 class ParallelIterator(BaseIterator):
-    """An iterator with worker processes. Its first four private names are torch's: other code uses them."""
+    """The iterator with worker processes.
+
+    `_workers`, `_shutdown`, `_reset` and `_shutdown_workers` are torch's names, which other code uses.
+    """
 
     def __init__(self, config: LoaderConfig, runtime: LoaderRuntime) -> None:
         super().__init__(config, runtime)
@@ -59,11 +62,10 @@ class ParallelIterator(BaseIterator):
     @untraced
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         """Start another epoch with persistent workers. They first finish their tasks, and so their draws."""
-        config = LoaderConfig.of(loader)
         if not self._close.alive:
             raise RuntimeError("This loader's persistent workers have been shut down.")
         self._recovery.start_epoch()
-        self._start_epoch(config, resuming=True)
+        self._start_epoch(LoaderConfig.of(loader), is_restart=True)
 
     def _shutdown_workers(self) -> None:
         self._close()
@@ -71,19 +73,19 @@ class ParallelIterator(BaseIterator):
     def settle(self) -> None:
         """Wait for persistent workers to finish the tasks of abandoned epochs, and so their draws."""
         while self._close.alive and any(task < self._first_task for task in self._recovery.pending):
-            self._receive()
+            self._wait_for_reply()
 
     def _start_workers(self, config: LoaderConfig) -> None:
         warm_up(self._dataset)
         ticket = self._begin_epoch(config)
         self._group = self._new_group(config.multiprocessing_context or torch.multiprocessing, config)
         self._group.epoch = 0, ticket
-        brief = self._brief(config, ticket)
-        self._recovery = Recovery(self._group, brief, self._metrics.count_replacement, self._timeout)
+        worker_config = self._worker_config(config, ticket)
+        self._recovery = Recovery(self._group, worker_config, self._metrics.count_replacement, self._timeout)
         self._pinners: list[Pinner] = []
         self._close = weakref.finalize(self, _close, self._group, self._pinners)
         try:
-            self._fill_group(brief)
+            self._start_group(worker_config)
             # Only now may CUDA start: a worker that is forked afterwards can't use it.
             transfer = self._transfer = self._runtime.transfer(config)
             if transfer and transfer.is_async:
@@ -97,10 +99,10 @@ class ParallelIterator(BaseIterator):
     def _new_group(self, context: Any, config: LoaderConfig) -> WorkerGroup:
         return WorkerGroup(context, StatusTable.blank(config.num_workers))
 
-    def _brief(self, config: LoaderConfig, ticket: Ticket | None) -> WorkerConfig:
+    def _worker_config(self, config: LoaderConfig, ticket: Ticket | None) -> WorkerConfig:
         return WorkerConfig(
             dataset=self._dataset,
-            fetch_options=self._recipe,
+            fetch_options=self._fetch_options,
             init_fn=config.worker_init_fn,
             base_seed=self._base_seed,
             pipe_seed=self._pipe_seed,
@@ -109,29 +111,29 @@ class ParallelIterator(BaseIterator):
             ticket=ticket,
             parent_pid=os.getpid(),
             statuses=self._group.statuses,
-            checkpoints=dict(self._marks.consumed),
+            checkpoints=dict(self._checkpoints.consumed),
         )
 
-    def _fill_group(self, brief: WorkerConfig) -> None:
-        for number in range(brief.worker_count):
-            self._group.start(number, brief)
+    def _start_group(self, worker_config: WorkerConfig) -> None:
+        for number in range(worker_config.worker_count):
+            self._group.start(number, worker_config)
         # Scripts change the dataset between epochs, which persistent workers don't see.
-        if self._persistent and not self._recipe.is_stream:
-            self._group.start_fork_server(brief)
+        if self._persistent and not self._fetch_options.is_stream:
+            self._group.start_fork_server(worker_config)
 
-    def _start_epoch(self, config: LoaderConfig, resuming: bool = False) -> None:
+    def _start_epoch(self, config: LoaderConfig, is_restart: bool = False) -> None:
         self._start_sampler(config)  # For the second time in a first epoch, as torch does. It may draw.
         workers_seed = self._pipe_seed
-        if resuming or not self._goes_on:
+        if is_restart or not self._has_drawn:
             self._seed_pipe(config)
-        if resuming:
+        if is_restart:
             self._group.epoch = 0, (ticket := self._begin_epoch(config))
             self._group.broadcast(NewEpoch(self._pipe_seed, ticket))
-            self._marks.consumed = self._marks.between_epochs()
+            self._checkpoints.consumed = self._checkpoints.between_epochs()
         else:
             self._pipe_seed = workers_seed
         self._start_tasks(config, self._sampler_iter)
-        self._numbers: dict[int, int | None] = {}  # Of the tasks in flight, within the epoch.
+        self._epoch_numbers: dict[int, int | None] = {}  # Of the tasks in flight, within the epoch.
         self._first_task = next(self._task_numbers)
         workers, turn = self._group.numbers, self._progress.turn
         self._schedule: Schedule[TaskResult] = Schedule(workers, self._depth, self._in_order, turn)
@@ -139,14 +141,15 @@ class ParallelIterator(BaseIterator):
             self._assign_next()
 
     def _assign_next(self) -> None:
+        """Send the epoch's next task, if there is one, to the worker whose turn it is."""
         try:
             number, work = self._tasks.next()
         except StopIteration:
             return
         task = Task(next(self._task_numbers), dumps(work))
         if (worker := self._schedule.assign(task.number)) is not None:
-            if number is not None:  # A stream that has ended answers no more.
-                self._numbers[task.number] = number
+            if number is not None:  # A stream that has ended sends no more replies.
+                self._epoch_numbers[task.number] = number
                 self._recovery.pending[task.number] = worker, task
             self._group.send(worker, task)
 
@@ -154,86 +157,93 @@ class ParallelIterator(BaseIterator):
         if not self._close.alive:
             raise StopIteration
         self._group.return_buffers()
-        while (outcome := self._schedule.take()) is None:
+        while (result := self._schedule.take()) is None:
             if self._schedule.idle:
                 self._end_epoch()
                 raise StopIteration
-            self._receive()
+            self._wait_for_reply()
         self._assign_next()
-        if outcome.checkpoint:
-            self._marks.consumed[outcome.worker] = outcome.checkpoint
-        self._progress.turn = outcome.worker + 1
-        return self._hand_out(outcome)
+        if result.checkpoint:
+            self._checkpoints.consumed[result.worker] = result.checkpoint
+        self._progress.turn = result.worker + 1
+        return self._hand_out(result)
 
-    def _hand_out(self, outcome: TaskResult) -> tuple[Any, int]:
+    def _hand_out(self, result: TaskResult) -> tuple[Any, int]:
+        """Count a result as delivered, and return its batch on the loader's device or raise its error."""
         if self._persistent and self._schedule.idle:  # Frameworks don't ask beyond an epoch's last batch.
             self._group.shrink()
-        self._progress.deliver(self._numbers.pop(outcome.number, None))
-        if outcome.skips:
-            self._metrics.skipped.add(outcome.skips, outcome.samples)
-        if outcome.error is not None:
-            outcome.error.reraise()
+        self._progress.deliver(self._epoch_numbers.pop(result.number, None))
+        if result.skips:
+            self._metrics.skipped.add(result.skips, result.samples)
+        if result.error is not None:
+            result.error.reraise()
         if (transfer := self._transfer) is None:
-            return outcome.batch, outcome.samples
+            return result.batch, result.samples
         if not transfer.is_async:
-            return transfer.move(outcome.batch), outcome.samples
-        batch = transfer.receive(outcome.sent or transfer.send(outcome.batch))
+            return transfer.move(result.batch), result.samples
+        batch = transfer.receive(result.sent or transfer.send(result.batch))
         self._send_ahead(transfer)
-        return batch, outcome.samples
+        return batch, result.samples
 
     def _send_ahead(self, transfer: Transfer) -> None:
-        """Only the next batch, since device memory is scarce. What fails here fails again in its own turn."""
+        """Start copying one more batch, as device memory is scarce. A failure recurs in that batch's turn."""
         with contextlib.suppress(Exception):
-            while self._schedule.peek() is None and self._hear(0):
+            while self._schedule.peek() is None and self._receive(0):
                 pass
             if (ahead := self._schedule.peek()) and ahead.error is None and ahead.sent is None:
                 ahead.sent, ahead.batch = transfer.send(ahead.batch), None
 
-    def _receive(self) -> None:
-        """A worker that is in one place for the second half of a timeout is taken to be stuck."""
-        owed = self._recovery.pending
-        awaited = self._group.statuses.awaited = next(iter(owed)) if owed else self._schedule.oldest
+    def _wait_for_reply(self) -> None:
+        """Wait for a reply. A worker that does not move during the second half of `timeout` is stuck."""
+        if not self._wait(self._timeout / 2 or None):
+            positions = self._group.positions()
+            if not self._wait(self._timeout / 2):
+                self._recovery.time_out(positions)
+
+    def _wait(self, seconds: float | None) -> bool:
+        """Return whether a worker replies or dies within that time."""
+        pending = self._recovery.pending
+        awaited = self._group.statuses.awaited = next(iter(pending)) if pending else self._schedule.oldest
         if awaited < self._first_task:  # The batches of an abandoned epoch are dropped as they come.
             self._group.return_buffers()
-        if self._hear(self._timeout / 2 or None) is None:
-            spots = self._group.positions()
-            if self._hear(self._timeout / 2) is None:
-                self._recovery.time_out(spots)
+        return self._receive(seconds) is not None
 
-    def _hear(self, patience_s: float | None) -> TaskResult | None:
+    def _receive(self, timeout_s: float | None) -> TaskResult | None:
+        """Handle and return one message from a worker, or None if none comes. A dead worker is replaced."""
         self._recovery.check()
-        if (outcome := (self._pinners[0] if self._pinners else self._group).receive(patience_s)) is None:
+        if (result := (self._pinners[0] if self._pinners else self._group).receive(timeout_s)) is None:
             return None
-        self._metrics.add_counters(outcome.counters)
-        mark = self._marks.latest.get(outcome.worker)
-        if not outcome.worker_died:
-            if self._recovery.accept(outcome, mark):
-                self._file(outcome)
-        elif self._is_missed(outcome.worker):
+        self._metrics.add_counters(result.counters)
+        checkpoint = self._checkpoints.latest.get(result.worker)
+        if not result.worker_died:
+            if self._recovery.accept(result, checkpoint):
+                self._accept(result)
+        elif self._needs_replacing(result.worker):
             forks.reset_in_children(self)
             with ctrl_c_deferred():  # A replacement that stopped halfway would leave the loader unusable.
-                if given_up := self._recovery.recover(outcome.worker, mark):
-                    self._file(given_up)
-        return outcome
+                if abandoned := self._recovery.recover(result.worker, checkpoint):
+                    self._accept(abandoned)
+        return result
 
     def reset_after_fork(self) -> None:
-        """A replacement would keep the prefetched batches for life. It must not free those of a device."""
+        """Drop the prefetched batches, which a new worker would keep for life. It can't free a device's."""
         if not self._pinners:
             self._schedule.drop_results()
 
-    def _is_missed(self, worker: int) -> bool:
-        return self._persistent or not self._recipe.is_stream or self._schedule.has_turns(worker)
+    def _needs_replacing(self, worker: int) -> bool:
+        return self._persistent or not self._fetch_options.is_stream or self._schedule.has_turns(worker)
 
-    def _file(self, outcome: TaskResult) -> None:
-        outcome.checkpoint = self._marks.receive(outcome.worker, outcome.changes or {})
-        if outcome.number < self._first_task:
-            self._marks.consumed[outcome.worker] = outcome.checkpoint.between_epochs()
-        elif not outcome.end_of_stream:
-            self._schedule.complete(outcome.number, outcome)
-        elif self._schedule.end_stream(outcome.number):
+    def _accept(self, result: TaskResult) -> None:
+        """Keep a result for its turn, unless it ends a stream or is from an abandoned epoch."""
+        result.checkpoint = self._checkpoints.receive(result.worker, result.changes or {})
+        if result.number < self._first_task:
+            self._checkpoints.consumed[result.worker] = result.checkpoint.between_epochs()
+        elif not result.end_of_stream:
+            self._schedule.complete(result.number, result)
+        elif self._schedule.end_stream(result.number):
             self._assign_next()
-            if outcome.skips:  # Its last items failed.
-                self._metrics.skipped.note(outcome.skips)
+            if result.skips:  # Its last items failed.
+                self._metrics.skipped.note(result.skips)
 
     def _end_epoch(self) -> None:
         reach("epoch ending")
@@ -245,7 +255,7 @@ class ParallelIterator(BaseIterator):
 
 
 @untraced
-def _close(group: WorkerGroup, pinners: list[Pinner], *patience_s: float) -> None:
+def _close(group: WorkerGroup, pinners: list[Pinner], *timeout_s: float) -> None:
     while pinners:
         pinners.pop().close()
-    group.close(*patience_s)
+    group.close(*timeout_s)

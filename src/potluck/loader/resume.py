@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-import torch.distributed as dist
 from msgspec.structs import replace
 from torch.utils.data import DataLoader
 
 from potluck.loader.config.loader_config import LoaderConfig
+from potluck.loader.config.requirements import process_group
 from potluck.loader.epoch.numbering import length_of
 from potluck.loader.epoch.progress import Progress
 from potluck.loader.epoch.sampler_reader import generators_of, stateful_samplers
@@ -123,8 +123,8 @@ def load(loader: DataLoader[Any], state: LoaderState) -> None:
 
 
 def _within(state: LoaderState, progress: Progress, is_routine: bool) -> LoaderState:
-    place, own = progress.place()
-    marks, sampler = progress.current_marks(is_routine), _checked(own.content, own.trouble)
+    place, own = progress.position()
+    marks, sampler = progress.current_checkpoints(is_routine), _checked(own.content, own.trouble)
     return replace(state, base_seed=progress.base_seed, place=place, marks=marks, sampler=sampler)
 
 
@@ -133,10 +133,10 @@ def _between_epochs(state: LoaderState, loader: DataLoader[Any]) -> LoaderState:
         own = snapshot(samplers)
         state = replace(state, sampler=_checked(own.content, own.trouble))
     progress = runtime_of(loader).history.progress
-    if progress and progress.trail:
-        return replace(state, marks={0: progress.current_marks()[0].between_epochs()})
+    if progress and progress.tracker:
+        return replace(state, marks={0: progress.current_checkpoints()[0].between_epochs()})
     if progress and loader._iterator is not None:  # Persistent workers.
-        return replace(state, base_seed=progress.base_seed, marks=progress.marks.between_epochs())
+        return replace(state, base_seed=progress.base_seed, marks=progress.checkpoints.between_epochs())
     return state
 
 
@@ -147,15 +147,15 @@ def _checked(content: bytes | None, trouble: str | None) -> bytes | None:
 
 
 def _shape_of(config: LoaderConfig) -> Shape:
-    distributed = dist.is_available() and dist.is_initialized()
+    ranks, rank = process_group() or (1, 0)
     return Shape(
         length=length_of(config.dataset),
         batch_size=config.samples_per_batch,
         drop_last=bool(getattr(config.batch_sampler, "drop_last", False)),
         is_stream=config.is_stream,
         sampler=type(sampler_of(config.index_sampler)).__name__,
-        ranks=dist.get_world_size() if distributed else 1,
-        rank=dist.get_rank() if distributed else 0,
+        ranks=ranks,
+        rank=rank,
         workers=None if config.is_tuned else config.num_workers,
     )
 

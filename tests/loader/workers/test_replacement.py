@@ -56,7 +56,7 @@ def kill_and_await_replacement(batches, number):
     old = batches._workers[number]
     batches._group.kill(number)
     while (new := batches._workers[number]) is old or new.pid is None:
-        batches._hear(0.01)
+        batches._receive(0.01)
 
 
 def read_all(batches):

@@ -9,6 +9,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import dataloader
 
 from potluck.context.torch_internals import changed_name, torch_worker
@@ -24,6 +25,11 @@ def unmet(workers: int, context: Any) -> str | None:
 def draw_seed(generator: torch.Generator | None) -> int:
     """Draw a base seed as torch's iterators do."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def process_group() -> tuple[int, int] | None:
+    """Return the number of ranks and this process's rank, if `torch.distributed` has been initialised."""
+    return (dist.get_world_size(), dist.get_rank()) if dist.is_available() and dist.is_initialized() else None
 
 
 def _foreign(context: Any) -> str | None:

@@ -62,8 +62,8 @@ class EpochHistory:
         """Make this the epoch that a state describes, since it has begun or has handed out a batch."""
         if (last := self.progress) and last.is_running:
             self._interrupted = last
-            if last.trail and is_hugging_face(last.trail.dataset):
-                last.trail.dataset = None  # Its state is that of its newest iterator.
+            if last.tracker and is_hugging_face(last.tracker.dataset):
+                last.tracker.dataset = None  # Its state is that of its newest iterator.
         self.progress, progress.iterator = progress, weakref.ref(iterator, self._note_drop)
 
     def _note_drop(self, iterator: weakref.ref[Any]) -> None:

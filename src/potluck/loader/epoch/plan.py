@@ -17,7 +17,7 @@ from potluck.loader.config.options import checked_on_error
 from potluck.loader.epoch import shared_order
 from potluck.loader.epoch.numbering import SampleNumbering, length_of
 from potluck.loader.epoch.replacements import ReplacementIndices, Replacements
-from potluck.loader.epoch.seeding import Seeder, Seeds, name_of
+from potluck.loader.epoch.seeding import Seeder, Seeds, index_id
 from potluck.loader.state.saved import EpochPosition
 from potluck.protocol import messages as m
 
@@ -135,13 +135,13 @@ class Epoch:
             return indices, None, spares
         if self._batched and not hasattr(indices, "__len__"):
             indices = list(indices)
-        names = [name_of(index) for index in indices] if self._batched else [name_of(indices)]
+        names = [index_id(index) for index in indices] if self._batched else [index_id(indices)]
         numbers = self._numbers(names) if self._shares_order else None
         # The jobs of a group may reach one sample by different indices.
         self.names = numbers if numbers and self.share == "all" else names
         seeds = self.seeder.seeds(self.names)
-        witnesses = {place: n for place, n in enumerate(numbers or []) if not n % _WITNESS_EVERY}
-        return indices, seeds._replace(common=self.share == "all", witnesses=witnesses), spares
+        digested = {place: n for place, n in enumerate(numbers or []) if not n % _WITNESS_EVERY}
+        return indices, seeds._replace(common=self.share == "all", digested=digested), spares
 
     def _join_round(self, job: Job | None) -> tuple[int, int]:
         own, groups = self.announcement(), job.round if job and not self._seed.resumes_round else None

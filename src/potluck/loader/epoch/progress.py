@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from potluck.loader.epoch.plan import Epoch
 from potluck.loader.epoch.replacements import Replacements
 from potluck.loader.epoch.sampler_reader import SamplerLog
-from potluck.loader.epoch.seeding import Seeder, Seeds
+from potluck.loader.epoch.seeding import Seeds
 from potluck.loader.state.checkpoints import CheckpointTracker, WorkerCheckpoint, WorkerCheckpoints
 from potluck.loader.state.own_states import Snapshot
 from potluck.loader.state.saved import EpochPosition, Occurrences
@@ -31,17 +31,19 @@ class Progress:
     """It outlives its iterator, so that a state can be taken after a loop. It holds no process or sampler."""
 
     def __init__(
-        self, notes: SamplerLog, base_seed: int, pipe_seed: int | None, marks: WorkerCheckpoints
+        self, epoch: Epoch, log: SamplerLog, base_seed: int, pipe_seed: int | None, saved: WorkerCheckpoints
     ) -> None:
-        self.base_seed, self.marks = base_seed, marks
-        self._notes, self._pipe_seed = notes, pipe_seed
+        self.epoch, self.seeder, self.base_seed, self.checkpoints = (
+            epoch.number,
+            epoch.seeder,
+            base_seed,
+            saved,
+        )
+        self._log, self._pipe_seed = log, pipe_seed
         self.iterator: weakref.ref[Any] | None = None
-        self.epoch = -1  # Its number.
         self.first: list[int] | None = None
-        self.trail: CheckpointTracker | None = None  # Without workers.
-        self.seeder: Seeder | None = None
+        self.tracker: CheckpointTracker | None = None  # Without workers.
         self.taken: NDArray[np.bool_] | None = None
-        self.keeps_waiting = False
         self.finished = self.exhausted = False
         self.delivered = self.turn = self.prefix = self.issued = 0
         self._window: dict[int, _Issued] = {}  # From `prefix` on.
@@ -69,7 +71,7 @@ class Progress:
         if self.taken is not None:
             self.taken[np.asarray(self._window[number].indices, np.int64)] = True
         self._done.add(number)
-        states = self._notes.states
+        states = self._log.states
         while self.prefix in self._done:
             if self.prefix and self.prefix in states and self.prefix + 1 not in states:
                 self._at_anchor = self._occurrences()
@@ -85,18 +87,20 @@ class Progress:
         later = [name for issued in self._window.values() for name in issued.names]
         return self.seeder.occurrences(without=later) if self.seeder else None
 
-    def current_marks(self, is_routine: bool = False) -> dict[int, WorkerCheckpoint]:
+    def current_checkpoints(self, is_routine: bool = False) -> dict[int, WorkerCheckpoint]:
         return (
-            {0: WorkerCheckpoint(**self.trail.place(is_routine))} if self.trail else dict(self.marks.consumed)
+            {0: WorkerCheckpoint(**self.tracker.position(is_routine))}
+            if self.tracker
+            else dict(self.checkpoints.consumed)
         )
 
-    def place(self) -> tuple[EpochPosition, Snapshot]:
+    def position(self) -> tuple[EpochPosition, Snapshot]:
         """Where the epoch stands, and the sampler's own state at the place's anchor."""
-        anchor = max((count for count in self._notes.states if count <= self.prefix), default=0)
+        anchor = max((count for count in self._log.states if count <= self.prefix), default=0)
         occurrences = None if not anchor else self._at_anchor if anchor < self.prefix else self._occurrences()
         waiting = {n: task.indices for n, task in self._window.items() if n not in self._done}
         place = EpochPosition(
-            opening=self._notes.opening,
+            opening=self._log.opening,
             pipe_seed=self._pipe_seed,
             seeded=self.seeder is not None,
             delivered=self.delivered,
@@ -106,12 +110,12 @@ class Progress:
             done=sorted(self._done),
             issued=self.issued,
             exhausted=self.exhausted,
-            waiting={n: task for n, task in waiting.items() if self.keeps_waiting and _is_plain(task)},
+            waiting={n: task for n, task in waiting.items() if self._log.is_users and _is_plain(task)},
             taken=None if self.taken is None else np.packbits(self.taken).tobytes(),
             occurrences=occurrences,
             first=self.first if self.taken is None else None,
         )
-        return place, self._notes.states.get(anchor, Snapshot())
+        return place, self._log.states.get(anchor, Snapshot())
 
 
 def _some_of(indices: Any) -> list[int] | None:
@@ -131,7 +135,6 @@ class Tasks:
     def __init__(self, epoch: Epoch, progress: Progress, is_stream: bool) -> None:
         self._epoch, self._progress, self._is_stream = epoch, progress, is_stream
         self._ahead: deque[tuple[int | None, Work]] = deque()
-        progress.seeder = epoch.seeder
 
     def next(self) -> tuple[int | None, Work]:
         return self._ahead.popleft() if self._ahead else self._read()

@@ -26,7 +26,8 @@ _WRAPPED = ("sampler", "batch_sampler", "_sampler")  # These need not be of the 
 class SamplerLog:
     """These outlive the iterator, so they hold none of the user's objects."""
 
-    opening: Opening = field(default_factory=Opening)
+    opening: Opening
+    is_users: bool  # Whether the sampler is not one of torch's, and so may not repeat its indices.
     # A sampler's own state, by the number of tasks that it had given.
     states: dict[int, Snapshot] = field(default_factory=dict)
 
@@ -157,12 +158,13 @@ class SamplerReader:
             source = _around(source, self._tap)
         if self._saved.at_iter:
             restore(self._saved.at_iter, self._generators)
-        self.notes = SamplerLog(Opening(capture(self._generators), self._saved.at_first, self._saved.epoch))
+        opening = Opening(capture(self._generators), self._saved.at_first, self._saved.epoch)
+        self.log = SamplerLog(opening, is_users=self._tap is not None)
         self._snapshots, self._epoch_before = Snapshots(), self._epoch()
         if state and place and state.sampler:
-            self.notes.states[self._count] = Snapshot(state.sampler)
+            self.log.states[self._count] = Snapshot(state.sampler)
         elif owners := stateful_samplers(config.index_sampler):
-            self.notes.states[0] = snapshot(owners)
+            self.log.states[0] = snapshot(owners)
         self._indices: Iterator[Any] = iter(source)
         self._epoch_after = self._epoch()
         self._has_state = self.has_caught_up = False
@@ -176,11 +178,11 @@ class SamplerReader:
         # A wrapper may have read any number of indices, so a sampler inside it is saved only at the start.
         if self._has_state and (tap := self._tap) and not tap.ended:
             own = self._snapshots.take({"sampler": tap.sampler, "iterator": tap.iterator})
-            self.notes.states.update({self._count: own} if own else {})
+            self.log.states.update({self._count: own} if own else {})
         return indices
 
     def _first(self) -> Any:
-        self._started, opening = True, self.notes.opening
+        self._started, opening = True, self.log.opening
         now = capture(self._generators)
         if self._saved.at_first:
             restore(self._saved.at_first, self._generators)

@@ -23,7 +23,7 @@ class Seeds(NamedTuple):
     samples: list[int]
     batch: int  # For a batched `__getitems__`; and, with its last bit flipped, for `collate_fn`.
     common: bool = False  # Whether they are a group's.
-    witnesses: Mapping[int, int] = {}  # By their place in the batch, samples whose file is to be reported.
+    digested: Mapping[int, int] = {}  # By their place in the batch, samples whose file is to be reported.
 
 
 class Seeder:
@@ -64,7 +64,7 @@ class Seeder:
         return xxhash.xxh3_64_intdigest(_PAIR.pack(name, occurrence), self._salt) >> 1
 
 
-def name_of(index: Any) -> int:
+def index_id(index: Any) -> int:
     """A number for an index of any kind, the same in every process."""
     simple = index if type(index) is int else plain(index)
     if type(simple) is int and 0 <= simple < 1 << 63:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SubsetRandomSampler
 
 from potluck.client.job import Job
 from potluck.context.counters import Counters
+from potluck.loader.config.requirements import process_group
 from potluck.loader.epoch.numbering import Numbers, SampleNumbering
 from potluck.protocol import messages as m
 from potluck.server.order import is_dense_enough
@@ -40,8 +40,8 @@ def objection(index_sampler: Any, batched: bool) -> str | None:
 
 
 def _world_size() -> int:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_world_size()
+    if ranks := process_group():
+        return ranks[0]
     typed = os.environ.get("WORLD_SIZE", "")
     return int(typed) if typed.isdecimal() else 1
 

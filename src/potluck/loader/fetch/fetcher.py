@@ -261,7 +261,7 @@ class Fetcher:
                     samples.append(premade[place])
                     continue
                 seed(seeds.samples[place])
-                fetch.sample = seeds.witnesses.get(place)
+                fetch.sample = seeds.digested.get(place)
             fetch.last_file = None
             try:
                 samples.append(dataset[within(subsets, index) if subsets else index])

@@ -78,7 +78,7 @@ class CheckpointTracker:
             self.opening += (capture(),)
         self.fetches, self.width = self.fetches + 1, width
 
-    def place(self, is_routine: bool = False) -> Changes:
+    def position(self, is_routine: bool = False) -> Changes:
         """Where the dataset stands. A routine call, as for every batch, may make do with an older state."""
         place = {"opening": self.opening, "fetches": self.fetches, "width": self.width, "ended": self.ended}
         if not self.has_state:
@@ -104,7 +104,7 @@ class CheckpointTracker:
     def changes(self, draws_matter: bool) -> Changes:
         changes: Changes = self._watcher.changes() if draws_matter else {}
         if self.fetches or self.has_state:
-            told, self._told = self._told, self.place(is_routine=True)
+            told, self._told = self._told, self.position(is_routine=True)
             changes.update(item for item in self._told.items() if told.get(item[0], told) != item[1])
         return changes
 
