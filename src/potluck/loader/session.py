@@ -47,7 +47,7 @@ class ServerSession:
         metrics.update()
         is_due = now >= self._profile_at if with_profile is None else with_profile
         if job and is_due and (profile := metrics.profile()):
-            job.describe(profile)
+            job.send_profile(profile)
             self._profile_at = now + _PROFILE_S
 
     def finish_epoch(self) -> None:
