@@ -7,6 +7,7 @@ import argparse
 import math
 import multiprocessing
 import os
+import time
 import wave
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -17,7 +18,7 @@ import xxhash
 
 import potluck
 from benchmarks.common import describe_machine, print_ratio
-from potluck.cli.demo.race import now, private_server
+from potluck.cli.demo.job_group import private_server
 
 JOBS = 3
 
@@ -86,17 +87,22 @@ def run_job(folder, seed, epochs, environment=None, start=lambda: None):
     loader_class = potluck.DataLoader if environment else torch.utils.data.DataLoader
     loader = loader_class(Clips(folder), 20, shuffle=True, num_workers=2, multiprocessing_context="fork")
     start()
-    began, digest = now(), xxhash.xxh3_128()
+    began, digest = time.monotonic(), xxhash.xxh3_128()
     for _ in range(epochs):
         for features, _ in loader:
             digest.update(features.numpy())
-    result = {"began": began, "ended": now(), "digest": digest.hexdigest(), "files": len(loader.dataset)}
+    result = {
+        "began": began,
+        "ended": time.monotonic(),
+        "digest": digest.hexdigest(),
+        "files": len(loader.dataset),
+    }
     if environment:
         result |= {name: getattr(loader.stats(), name) for name in ("computed", "rechecked", "reused")}
     return result
 
 
-def race(jobs, barrier, folder, epochs, environment=None):
+def run_jobs(jobs, barrier, folder, epochs, environment=None):
     futures = [jobs.submit(run_job, folder, seed, epochs, environment, barrier.wait) for seed in range(JOBS)]
     results = [future.result() for future in futures]
     seconds = max(job["ended"] for job in results) - min(job["began"] for job in results)
@@ -106,9 +112,9 @@ def race(jobs, barrier, folder, epochs, environment=None):
 def measure(jobs, barrier, folder, epochs, repeats):
     rates, counts = [], []
     for _ in range(repeats):
-        theirs, their_rate = race(jobs, barrier, folder, epochs)
+        theirs, their_rate = run_jobs(jobs, barrier, folder, epochs)
         with private_server() as environment:
-            ours, our_rate = race(jobs, barrier, folder, epochs, environment)
+            ours, our_rate = run_jobs(jobs, barrier, folder, epochs, environment)
         assert [job["digest"] for job in ours] == [job["digest"] for job in theirs], "the batches differ"
         rates.append((their_rate, our_rate))
         counts.append([sum(job[name] / job["files"] for job in ours) for name in ("computed", "rechecked")])
@@ -127,7 +133,7 @@ def main():
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(JOBS, context) as jobs:
         barrier = manager.Barrier(JOBS)
-        race(jobs, barrier, options.folder, 1)  # Fills the page cache.
+        run_jobs(jobs, barrier, options.folder, 1)  # Fills the page cache.
         for epochs in options.epochs:
             measure(jobs, barrier, options.folder, epochs, options.repeats)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio, run_cold
 from benchmarks.memory import watch_peak
-from potluck.cli.demo.race import Heat, Race, Result
+from potluck.cli.demo.job_group import JobGroup, JobSpec, Result
 
 POOL = 0.1
 IMAGENET = [{"recipe": "imagenet"}] * 3
@@ -35,44 +35,44 @@ PACED_EPOCHS = 6
 
 
 def run(
-    race: Race, files: Files, share: str | None, jobs: Sequence[dict[str, Any]], epochs: int = 1
+    group: JobGroup, files: Files, share: str | None, jobs: Sequence[dict[str, Any]], epochs: int = 1
 ) -> Result:
     """With a new server; or, with no `share`, under torch. Every job has its own seed."""
     environment = {"POTLUCK_SHARE": share or ""}
-    heats = [
-        Heat(files.folder, share is not None, seed, epochs, environment=environment, extras=extras)
+    specs = [
+        JobSpec(files.folder, share is not None, seed, epochs, environment=environment, extras=extras)
         for seed, extras in enumerate(jobs)
     ]
-    return run_cold(race, files, POOL, heats)
+    return run_cold(group, files, POOL, specs)
 
 
-def speed(race: Race, files: Files, name: str, repeats: int) -> None:
+def speed(group: JobGroup, files: Files, name: str, repeats: int) -> None:
     case, share, jobs, target = SPEEDS[name]
-    results = [(run(race, files, None, jobs), run(race, files, share, jobs)) for _ in range(repeats)]
+    results = [(run(group, files, None, jobs), run(group, files, share, jobs)) for _ in range(repeats)]
     print_ratio(case, [(theirs.rate(), ours.rate()) for theirs, ours in results], target)
     print("  decodes a file:", ", ".join(f"{ours.total('decoded') / files.count:.2f}" for _, ours in results))
 
 
-def paces(race: Race, files: Files) -> None:
+def paces(group: JobGroup, files: Files) -> None:
     epoch_s = files.count / PACED_RATE
     for case, starts in PACES.items():
         jobs = [{"delay_s": start * epoch_s, "rate": speed * PACED_RATE} for start, speed in starts]
         for job in jobs[1:]:
             job["until_s"] = PACED_EPOCHS * epoch_s
-        result = run(race, files, "order", jobs, PACED_EPOCHS)
-        samples = [sum(lap.samples for lap in job) for job in result.laps]
+        result = run(group, files, "order", jobs, PACED_EPOCHS)
+        samples = [sum(timing.samples for timing in job) for job in result.timings]
         ratio = result.total("decoded") / samples[0]
         print(
             f"{case}: {ratio:.3f} decodes for each sample of the fastest job, target 1.25; samples {samples}"
         )
 
 
-def curve(race: Race, files: Files, counts: Sequence[int]) -> None:
+def curve(group: JobGroup, files: Files, counts: Sequence[int]) -> None:
     print("jobs, loader, images/s, ratio, decodes a file, peak MB not counting the pool")
     for count in counts:
         for share in (None, "exact", "order", "all"):
             with watch_peak() as peak:
-                result = run(race, files, share, IMAGENET[:1] * count)
+                result = run(group, files, share, IMAGENET[:1] * count)
             if share is None:
                 baseline = result.rate()
             megabytes = (peak.bytes - bool(share) * files.decoded_bytes * POOL) / 1e6
@@ -88,17 +88,17 @@ def main() -> None:
     print(describe_machine())
     most = max([3, *options.jobs]) if "curve" in options.cases else 3
     with (
-        contextlib.closing(Race(most, "benchmarks.runner")) as race,
+        contextlib.closing(JobGroup(most, "benchmarks.runner")) as group,
         distinct_files(options.photos, options.files) as files,
     ):
         print(f"{files.count:,} files, {files.decoded_bytes / 1e6:,.0f} MB decoded")
         for name in SPEEDS:
             if name in options.cases:
-                speed(race, files, name, options.repeats)
+                speed(group, files, name, options.repeats)
         if "paces" in options.cases:
-            paces(race, files)
+            paces(group, files)
         if "curve" in options.cases:
-            curve(race, files, options.jobs)
+            curve(group, files, options.jobs)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the benchmarks share: their files, their command line, a race on an empty pool and their table."""
+"""What the benchmarks share: their files, their command line, a run on an empty pool and their table."""
 
 import argparse
 import contextlib
@@ -13,8 +13,9 @@ from pathlib import Path
 from msgspec.structs import replace
 from PIL import Image
 
+from potluck.cli.demo.job_group import JobGroup, JobSpec, Result, private_server
 from potluck.cli.demo.photos import find_images
-from potluck.cli.demo.race import Heat, Race, Result, private_server, usable_cores
+from potluck.machine.cpus import allowed_cpus
 
 
 def parser(description: str, cases: Sequence[str]) -> argparse.ArgumentParser:
@@ -50,10 +51,10 @@ def distinct_files(photos: Path, count: int) -> Iterator[Files]:
         yield Files(folder, count, sum(sizes[number % len(sizes)] for number in range(count)))
 
 
-def run_cold(race: Race, files: Files, pool: float, heats: Sequence[Heat]) -> Result:
+def run_cold(group: JobGroup, files: Files, pool: float, specs: Sequence[JobSpec]) -> Result:
     """With a new server, whose pool holds this share of the decoded files."""
     with private_server(int(files.decoded_bytes * pool)) as environment:
-        return race.run([replace(heat, environment=environment | heat.environment) for heat in heats])
+        return group.run([replace(spec, environment=environment | spec.environment) for spec in specs])
 
 
 def describe_machine() -> str:
@@ -62,7 +63,7 @@ def describe_machine() -> str:
     ]
     cpu = models[0].partition(":")[2].strip() if models else platform.machine()
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchvision", "pillow"))
-    return f"{cpu}, {usable_cores()} cores; Python {platform.python_version()}, {libraries}"
+    return f"{cpu}, {len(allowed_cpus())} cores; Python {platform.python_version()}, {libraries}"
 
 
 def print_ratio(case: str, rates: Sequence[tuple[float, float]], target: float | None) -> None:

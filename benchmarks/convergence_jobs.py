@@ -16,7 +16,7 @@ from torchvision import datasets
 import potluck
 from benchmarks.common import Files
 from benchmarks.convergence_data import SIDE, training_recipe
-from potluck.cli.demo.race import private_server
+from potluck.cli.demo.job_group import private_server
 from potluck.loader.stats import Stats
 
 POOL = 0.1  # Of the decoded training images.

@@ -19,8 +19,8 @@ from PIL import Image
 
 import potluck
 from benchmarks.common import describe_machine, parser, print_ratio
+from potluck.cli.demo.job_group import private_server
 from potluck.cli.demo.photos import find_images
-from potluck.cli.demo.race import private_server
 from potluck.machine.timeouts import timeouts
 
 

@@ -19,7 +19,7 @@ from torchvision import datasets
 import potluck
 from benchmarks.common import describe_machine, distinct_files, parser
 from potluck.cli.demo.job import imagenet_recipe
-from potluck.cli.demo.race import private_server
+from potluck.cli.demo.job_group import private_server
 from potluck.loader.fetch.timing import BatchTimer
 from potluck.loader.session import ServerSession
 from potluck.loader.stats import LoaderMetrics

@@ -1,4 +1,4 @@
-"""A job of a race, with a choice of recipes and a pretended training step."""
+"""A job of a `JobGroup`, with a choice of recipes and a pretended training step."""
 
 import math
 import time
@@ -6,7 +6,7 @@ import time
 from torchvision import datasets, transforms
 
 from potluck.cli.demo import job
-from potluck.cli.demo.race import Heat, now
+from potluck.cli.demo.job_group import JobSpec
 
 
 def recipe(name: str) -> transforms.Compose:
@@ -20,16 +20,16 @@ def recipe(name: str) -> transforms.Compose:
     return transforms.Compose(steps[name] + to_tensor)
 
 
-def dataset(heat: Heat) -> datasets.ImageFolder:
-    return datasets.ImageFolder(heat.folder, recipe(heat.extras.get("recipe", "imagenet")))
+def dataset(spec: JobSpec) -> datasets.ImageFolder:
+    return datasets.ImageFolder(spec.folder, recipe(spec.extras.get("recipe", "imagenet")))
 
 
-def step(heat: Heat, start: float, samples: int) -> bool:
+def step(spec: JobSpec, start: float, samples: int) -> bool:
     """`delay_s` holds a job back, `rate` limits its samples a second, and `until_s` ends it."""
-    due = start + heat.extras.get("delay_s", 0) + samples / heat.extras.get("rate", math.inf)
-    if due > now():
-        time.sleep(max(0, due - now()))
-    return now() < start + heat.extras.get("until_s", math.inf)
+    due = start + spec.extras.get("delay_s", 0) + samples / spec.extras.get("rate", math.inf)
+    if due > time.monotonic():
+        time.sleep(max(0, due - time.monotonic()))
+    return time.monotonic() < start + spec.extras.get("until_s", math.inf)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio
-from potluck.cli.demo.race import Heat, Race, private_server
+from potluck.cli.demo.job_group import JobGroup, JobSpec, private_server
 from potluck.machine.timeouts import timeouts
 
 RECIPES = ["imagenet", "validation"]
@@ -25,18 +25,18 @@ def bytes_read() -> int:
     return 1024 * int(dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())["pgpgin"])
 
 
-def uncached_epoch(race: Race, files: Files, heat: Heat) -> tuple[float, float]:
+def uncached_epoch(group: JobGroup, files: Files, spec: JobSpec) -> tuple[float, float]:
     """Images a second, and kilobytes read from storage for each."""
     drop_from_cache(files)
     before = bytes_read()
-    return race.run([heat]).rate(), (bytes_read() - before) / files.count / 1000
+    return group.run([spec]).rate(), (bytes_read() - before) / files.count / 1000
 
 
 def main() -> None:
     options = parser(__doc__, RECIPES).parse_args()
     print(describe_machine())
     with (
-        contextlib.closing(Race(1, "benchmarks.runner")) as race,
+        contextlib.closing(JobGroup(1, "benchmarks.runner")) as group,
         distinct_files(options.photos, options.files) as files,
     ):
         os.sync()  # Pages that are yet to be written can't be dropped.
@@ -44,12 +44,12 @@ def main() -> None:
         for recipe in options.cases:
             with private_server(int(1.25 * files.decoded_bytes)) as environment:
                 theirs, ours = (
-                    Heat(files.folder, potluck, 0, environment=environment, extras={"recipe": recipe})
+                    JobSpec(files.folder, potluck, 0, environment=environment, extras={"recipe": recipe})
                     for potluck in (False, True)
                 )
-                race.run([ours])
+                group.run([ours])
                 runs = [
-                    [uncached_epoch(race, files, h) for h in (theirs, ours)] for _ in range(options.repeats)
+                    [uncached_epoch(group, files, h) for h in (theirs, ours)] for _ in range(options.repeats)
                 ]
             print_ratio(f"{recipe}, data fits the pool", [(a[0], b[0]) for a, b in runs], None)
             (_, theirs_kb), (_, ours_kb) = runs[-1]

@@ -12,7 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from benchmarks.common import describe_machine, distinct_files, parser, print_ratio
-from potluck.cli.demo.race import Heat, Race, Result, private_server
+from potluck.cli.demo.job_group import JobGroup, JobSpec, Result, private_server
 from potluck.machine.timeouts import timeouts
 
 # Jobs, and the workers of each. All jobs share one GPU.
@@ -28,20 +28,20 @@ def _options() -> argparse.Namespace:
     return arguments.parse_args()
 
 
-def _run(race: Race, heats: list[Heat], **changes: object) -> Result:
+def _run(group: JobGroup, specs: list[JobSpec], **changes: object) -> Result:
     """With a new server, and so an empty pool of the default size."""
     with private_server() as environment:
-        return race.run([replace(heat, environment=environment, **changes) for heat in heats])
+        return group.run([replace(spec, environment=environment, **changes) for spec in specs])
 
 
-def _compare(race: Race, heats: list[Heat], repeats: int) -> None:
-    title = f"{len(heats)} × {heats[0].workers} workers"
-    ceiling = _run(race, heats, epochs=1, extras=heats[0].extras | {"loads": False}).rate()
+def _compare(group: JobGroup, specs: list[JobSpec], repeats: int) -> None:
+    title = f"{len(specs)} × {specs[0].workers} workers"
+    ceiling = _run(group, specs, epochs=1, extras=specs[0].extras | {"loads": False}).rate()
     print(f"{title}, with no loader: {ceiling:,.0f}/s", flush=True)
     pairs = []
     for number in range(repeats):  # Every other round starts with Potluck, so that drift favours nobody.
         order = (True, False) if number % 2 else (False, True)
-        results = {potluck: _run(race, heats, potluck=potluck) for potluck in order}
+        results = {potluck: _run(group, specs, potluck=potluck) for potluck in order}
         pairs.append((results[False], results[True]))
     for name, epochs in EPOCHS.items():
         print_ratio(f"{title}, {name}", [(a.rate(epochs), b.rate(epochs)) for a, b in pairs], None)
@@ -59,12 +59,12 @@ def main() -> None:
         files = stack.enter_context(distinct_files(options.photos, options.files))
         settled = time.monotonic() + timeouts.file_settle_s
         most_jobs = max(CASES[case][0] for case in options.cases)
-        race = stack.enter_context(contextlib.closing(Race(most_jobs, "benchmarks.training_job")))
+        group = stack.enter_context(contextlib.closing(JobGroup(most_jobs, "benchmarks.training_job")))
         time.sleep(max(0, settled - time.monotonic()))  # A dataset's files were not written a moment ago.
         for jobs, workers in map(CASES.get, options.cases):
             extras = {"device": str(options.device), "loads": True}
-            heat = Heat(files.folder, False, 0, len(EPOCHS), workers, options.batch_size, extras=extras)
-            _compare(race, [replace(heat, seed=seed) for seed in range(jobs)], options.repeats)
+            spec = JobSpec(files.folder, False, 0, len(EPOCHS), workers, options.batch_size, extras=extras)
+            _compare(group, [replace(spec, seed=seed) for seed in range(jobs)], options.repeats)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from torchvision import models
 
 import potluck
 from potluck.cli.demo.job import image_folder
-from potluck.cli.demo.race import Heat, TimedEpoch, Update, now
+from potluck.cli.demo.job_group import JobSpec, TimedEpoch, Update
 
 _WARM_UP_STEPS = 3
 
@@ -44,18 +45,18 @@ class Training:
         return samples
 
 
-def _laps(heat: Heat, dataset: Any, training: Training) -> Iterator[TimedEpoch]:
-    began, reused = now(), 0
-    torch.manual_seed(heat.seed)
-    loader: Any = [training.batch] * (len(dataset) // heat.batch_size)
-    if heat.extras["loads"]:
-        cls = potluck.DataLoader if heat.potluck else torch.utils.data.DataLoader
+def _timings(spec: JobSpec, dataset: Any, training: Training) -> Iterator[TimedEpoch]:
+    began, reused = time.monotonic(), 0
+    torch.manual_seed(spec.seed)
+    loader: Any = [training.batch] * (len(dataset) // spec.batch_size)
+    if spec.extras["loads"]:
+        cls = potluck.DataLoader if spec.potluck else torch.utils.data.DataLoader
         loader = cls(
-            dataset, heat.batch_size, True, num_workers=heat.workers, pin_memory=True, drop_last=True
+            dataset, spec.batch_size, True, num_workers=spec.workers, pin_memory=True, drop_last=True
         )
-    for _ in range(heat.epochs):
+    for _ in range(spec.epochs):
         samples, before = training.epoch(loader), reused
-        ended, reused = now(), loader.stats().reused if heat.potluck else 0
+        ended, reused = time.monotonic(), loader.stats().reused if spec.potluck else 0
         yield TimedEpoch(began, ended, samples, 0, reused - before, "")
         began = ended
 
@@ -68,13 +69,13 @@ def serve() -> None:
     training_for = functools.cache(Training)
     _say(Update(waiting=True))
     for line in sys.stdin.buffer:
-        heat = msgspec.json.decode(line, type=Heat)
-        os.environ.update(heat.environment)
-        dataset, training = image_folder(heat), training_for(heat.extras["device"], heat.batch_size)
+        spec = msgspec.json.decode(line, type=JobSpec)
+        os.environ.update(spec.environment)
+        dataset, training = image_folder(spec), training_for(spec.extras["device"], spec.batch_size)
         _say(Update(waiting=True))
         sys.stdin.buffer.readline()
-        for lap in _laps(heat, dataset, training):
-            _say(Update(lap=lap))
+        for timing in _timings(spec, dataset, training):
+            _say(Update(timing=timing))
         _say(Update(waiting=True))
 
 

@@ -15,7 +15,7 @@ import psutil
 import potluck
 from benchmarks.memory import in_use
 from benchmarks.workloads import BATCH_SIZE, WORKLOADS, Load, collate
-from potluck.cli.demo.race import private_server
+from potluck.cli.demo.job_group import private_server
 from potluck.machine import memory
 
 STAND_IN = (

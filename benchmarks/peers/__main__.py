@@ -17,7 +17,8 @@ from benchmarks.common import describe_machine, distinct_files, parser
 from benchmarks.peers import figures, settings
 from benchmarks.peers.bench import Bench
 from benchmarks.peers.cases import CASES, Case, Entrant
-from potluck.cli.demo.race import Race, usable_cores
+from potluck.cli.demo.job_group import JobGroup
+from potluck.machine.cpus import allowed_cpus
 from potluck.machine.timeouts import timeouts
 
 _PACKAGES = {"dali": "nvidia-dali-cuda130", "spdl": "spdl", "grain": "grain"}
@@ -40,8 +41,8 @@ def _options() -> argparse.Namespace:
         arguments.error("--search needs --settings FILE, to write what it finds")
     if options.settings and not options.search and not options.settings.is_file():
         arguments.error(f"{options.settings} does not exist; add --search to write it")
-    if options.repeats < 1 or options.files < 100 * usable_cores():
-        arguments.error(f"--repeats must be at least 1, and --files at least {100 * usable_cores()}")
+    if options.repeats < 1 or options.files < 100 * len(allowed_cpus()):
+        arguments.error(f"--repeats must be at least 1, and --files at least {100 * len(allowed_cpus())}")
     for path in filter(None, (options.json, options.chart, options.settings)):
         if not path.parent.is_dir():
             arguments.error(f"{path} can't be written, because {path.parent} is not a folder")
@@ -109,16 +110,16 @@ def main() -> None:
     about = ", ".join([describe_machine(), *(f"{name} {version}" for name, version in versions.items())])
     about += f". {options.files:,} files; the median and the range of {options.repeats} runs."
     print(about, flush=True)
-    jobs = max([usable_cores() if "limit" in libraries else 1, *(case.jobs for case in cases.values())])
+    jobs = max([len(allowed_cpus()) if "limit" in libraries else 1, *(case.jobs for case in cases.values())])
     rows = {}
     with contextlib.ExitStack() as stack:
         counts = (options.files, _FEW_FILES)
         files = [stack.enter_context(distinct_files(options.photos, count)) for count in counts]
         os.sync()
         settled = time.monotonic() + timeouts.file_settle_s
-        race = stack.enter_context(contextlib.closing(Race(jobs, "benchmarks.peers.job")))
+        group = stack.enter_context(contextlib.closing(JobGroup(jobs, "benchmarks.peers.job")))
         time.sleep(max(0, settled - time.monotonic()))  # A dataset's files were not written a moment ago.
-        bench = Bench(race, *files, settings.Settings(options.settings or settings.DEFAULT))
+        bench = Bench(group, *files, settings.Settings(options.settings or settings.DEFAULT))
         for name, case in cases.items():
             entrants = [entrant for entrant in case.entrants if entrant.library in libraries]
             if only := options.transforms:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from benchmarks.common import Files, run_cold
 from benchmarks.peers.cases import Case, Entrant
 from benchmarks.peers.settings import Settings
-from potluck.cli.demo.race import Heat, Race, Result, usable_cores
+from potluck.cli.demo.job_group import JobGroup, JobSpec, Result
+from potluck.machine.cpus import allowed_cpus
 
 # Samples in an epoch that is timed, and in one that is checked.
 _IN_MEMORY = {"cifar": (20_000, 1_000), "own": (20_000, 1_000), "tensors": (60_000, 1_000)}
@@ -14,7 +15,7 @@ _IN_MEMORY = {"cifar": (20_000, 1_000), "own": (20_000, 1_000), "tensors": (60_0
 
 @dataclass
 class Bench:
-    race: Race
+    group: JobGroup
     files: Files
     few_files: Files  # For checks, and for the wait for a first batch.
     settings: Settings
@@ -46,21 +47,21 @@ class Bench:
     def _run(self, case: Case, entrant: Entrant, checking: bool = False) -> Result:
         files = self.few_files if checking or case.latency else self.files
         size = files.count if case.photos else _IN_MEMORY[case.data][checking]
-        jobs = usable_cores() if entrant.library == "limit" else case.jobs
+        jobs = len(allowed_cpus()) if entrant.library == "limit" else case.jobs
         extras = self.settings.of(case, entrant) | {"library": entrant.library, "size": size}
         for name in ("data", "photos", "jobs", "share", "untimed_epochs", "seconds"):
             extras[name] = getattr(case, name)
         common = {"batch_size": case.batch_size, "digest": checking, "extras": extras}
         potluck = entrant.library == "potluck"
-        heats = [Heat(files.folder, potluck, seed, case.epochs, **common) for seed in range(jobs)]
-        result = run_cold(self.race, files, case.pool, heats)
+        specs = [JobSpec(files.folder, potluck, seed, case.epochs, **common) for seed in range(jobs)]
+        result = run_cold(self.group, files, case.pool, specs)
         if entrant.library != "limit":
             _check_counts(entrant, result, size)
         return result
 
 
 def _check_counts(entrant: Entrant, result: Result, size: int) -> None:
-    for laps in result.laps:
-        for first, rest in zip(laps[::2], laps[1::2], strict=True):
+    for timings in result.timings:
+        for first, rest in zip(timings[::2], timings[1::2], strict=True):
             if (count := first.samples + rest.samples) != size:
                 raise SystemExit(f"{entrant.name} gave {count:,} samples in an epoch of {size:,}.")

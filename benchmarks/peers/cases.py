@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from potluck.cli.demo.race import usable_cores
+from potluck.machine.cpus import allowed_cpus
 
 Setting = dict[str, Any]
 
@@ -102,7 +102,8 @@ CASES = {
     "start": Case(
         "The wait for an epoch's first batch, a pool of a tenth",
         "imagenet",
-        _pair(persistent=False, workers=usable_cores()) + _pair(", persistent", workers=usable_cores()),
+        _pair(persistent=False, workers=len(allowed_cpus()))
+        + _pair(", persistent", workers=len(allowed_cpus())),
         epochs=3,
         latency=True,
     ),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from benchmarks.peers.cases import OTHERS, Case, Entrant, Setting
-from potluck.cli.demo.race import Result
+from potluck.cli.demo.job_group import Result
 
 RATE, STEADY = "samples/s", "after the first batch"
 FIRST_WAIT, LATER_WAIT = "first epoch, ms", "later epochs, ms"
@@ -66,13 +66,15 @@ class Row:
 
 def measured(case: Case, results: Sequence[Result]) -> dict[str, Spread]:
     if case.latency:
-        waits = [[1000 * (lap.ended - lap.began) for lap in result.laps[0][::2]] for result in results]
+        waits = [
+            [1000 * (timing.ended - timing.began) for timing in result.timings[0][::2]] for result in results
+        ]
         return {
             FIRST_WAIT: Spread.of([first for first, *_ in waits]),
             LATER_WAIT: Spread.of([statistics.median(later) for _, *later in waits]),
         }
     starts = {RATE: 2 * case.untimed_epochs} if case.untimed_epochs else {RATE: 0, STEADY: 1}
-    return {name: Spread.of([r.rate(slice(lap, None)) for r in results]) for name, lap in starts.items()}
+    return {name: Spread.of([r.rate(slice(first, None)) for r in results]) for name, first in starts.items()}
 
 
 def compared(case: Case, entrants: Sequence[Entrant], loaders: dict[str, Loader]) -> Iterator[Ratio]:

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.cases import Case, Entrant, Setting
-from potluck.cli.demo.race import usable_cores
+from potluck.machine.cpus import allowed_cpus
 
 DEFAULT = Path(__file__).with_name("settings.json")  # Searched on two cores.
 
 
 def choices(case: Case, entrant: Entrant) -> dict[str, list[Any]]:
     """The values to try. The first is used until a search has run."""
-    cores = max(1, usable_cores() // case.jobs)
+    cores = max(1, len(allowed_cpus()) // case.jobs)
     counts = sorted({cores, cores + 1, 2 * cores})
     if entrant.library == "torch":
         inputs = ["decode_image"] * case.photos + ["ToImage", "pillow"]
@@ -35,7 +35,11 @@ class Settings:
     def of(self, case: Case, entrant: Entrant) -> Setting:
         """Potluck is not searched: it has its twin's code, a worker a core and the default prefetch."""
         if entrant.twin:
-            return self.of(case, entrant.twin) | {"workers": usable_cores(), "prefetch": 2} | entrant.options
+            return (
+                self.of(case, entrant.twin)
+                | {"workers": len(allowed_cpus()), "prefetch": 2}
+                | entrant.options
+            )
         first = {knob: values[0] for knob, values in choices(case, entrant).items()}
         return first | self._stored.get(case.settings, {}).get(entrant.kind, {}) | entrant.options
 

@@ -7,11 +7,11 @@ from nvidia.dali import fn, pipeline_def, types
 from nvidia.dali.plugin.pytorch import DALIClassificationIterator, LastBatchPolicy
 
 from benchmarks.peers.recipe import AREA, ATTEMPTS, MEAN, RATIO, SIDE, STD, list_files
-from potluck.cli.demo.race import Heat
+from potluck.cli.demo.job_group import JobSpec
 
 
-def prepare(heat: Heat) -> list[tuple[str, int]]:
-    return list_files(heat.folder)
+def prepare(spec: JobSpec) -> list[tuple[str, int]]:
+    return list_files(spec.folder)
 
 
 @pipeline_def(device_id=None)
@@ -34,14 +34,14 @@ def _pipeline(files: list[tuple[str, int]], mmap: bool) -> tuple[Any, Any]:
     return images, labels
 
 
-def epochs(heat: Heat, files: list[tuple[str, int]]) -> Iterator[Iterable[Any]]:
+def epochs(spec: JobSpec, files: list[tuple[str, int]]) -> Iterator[Iterable[Any]]:
     pipeline = _pipeline(
         files,
-        heat.extras["mmap"],
-        batch_size=heat.batch_size,
-        num_threads=heat.extras["threads"],
-        prefetch_queue_depth=heat.extras["prefetch"],
-        seed=heat.seed,
+        spec.extras["mmap"],
+        batch_size=spec.batch_size,
+        num_threads=spec.extras["threads"],
+        prefetch_queue_depth=spec.extras["prefetch"],
+        seed=spec.seed,
     )
     loader = DALIClassificationIterator(
         pipeline, reader_name="files", last_batch_policy=LastBatchPolicy.PARTIAL, auto_reset=True

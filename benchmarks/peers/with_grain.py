@@ -12,17 +12,17 @@ from absl import flags
 from benchmarks.peers.recipe import SIDE, crop_box, list_files, normalised
 
 if TYPE_CHECKING:
-    from potluck.cli.demo.race import Heat
+    from potluck.cli.demo.job_group import JobSpec
 
 cv2.setNumThreads(1)  # Grain's threads or workers fill the cores.
 
 
-def prepare(heat: "Heat") -> list[tuple[str, int]]:
+def prepare(spec: "JobSpec") -> list[tuple[str, int]]:
     import torch
 
     torch.set_num_threads(1)
     flags.FLAGS.mark_as_parsed()  # Grain's workers are given its flags.
-    return list_files(heat.folder)
+    return list_files(spec.folder)
 
 
 def _load(file: tuple[str, int], generator: np.random.Generator) -> tuple[np.ndarray, int]:
@@ -38,9 +38,9 @@ def _to_tensors(batch: tuple[np.ndarray, np.ndarray]) -> tuple[Any, Any]:
     return normalised(torch.from_numpy(batch[0])), torch.tensor(batch[1])
 
 
-def epochs(heat: "Heat", files: list[tuple[str, int]]) -> Iterator[Iterable[Any]]:
-    reading = grain.ReadOptions(heat.extras["threads"], heat.extras["prefetch"])
-    workers = grain.MultiprocessingOptions(heat.extras["workers"])
-    for seed in itertools.count(1000 * heat.seed):
+def epochs(spec: "JobSpec", files: list[tuple[str, int]]) -> Iterator[Iterable[Any]]:
+    reading = grain.ReadOptions(spec.extras["threads"], spec.extras["prefetch"])
+    workers = grain.MultiprocessingOptions(spec.extras["workers"])
+    for seed in itertools.count(1000 * spec.seed):
         samples = grain.MapDataset.source(files).seed(seed).shuffle().random_map(_load)
-        yield samples.to_iter_dataset(reading).batch(heat.batch_size).mp_prefetch(workers).map(_to_tensors)
+        yield samples.to_iter_dataset(reading).batch(spec.batch_size).mp_prefetch(workers).map(_to_tensors)

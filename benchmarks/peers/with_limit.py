@@ -13,16 +13,19 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.peers.recipe import SIDE, list_files
-from potluck.cli.demo.race import Heat, usable_cores
+from potluck.cli.demo.job_group import JobSpec
 from potluck.decode.jpeg import choice
+from potluck.machine.cpus import allowed_cpus
 
 Prepared = tuple[list[tuple[Image.Image, bytes]], np.ndarray]
 
 
-def prepare(heat: Heat) -> Prepared:
+def prepare(spec: JobSpec) -> Prepared:
     choice.check_decoders()
-    contents = [Path(path).read_bytes() for path, _ in list_files(heat.folder)[heat.seed :: usable_cores()]]
-    buffers = np.ones((2, heat.batch_size, 3, SIDE, SIDE), np.float32)
+    contents = [
+        Path(path).read_bytes() for path, _ in list_files(spec.folder)[spec.seed :: len(allowed_cpus())]
+    ]
+    buffers = np.ones((2, spec.batch_size, 3, SIDE, SIDE), np.float32)
     return [(Image.open(io.BytesIO(content)), content) for content in contents], buffers
 
 
@@ -31,17 +34,17 @@ def _decode(image: Image.Image, content: bytes) -> None:
         Image.open(io.BytesIO(content)).load()
 
 
-def _epoch(heat: Heat, prepared: Prepared) -> Iterator[Any]:
+def _epoch(spec: JobSpec, prepared: Prepared) -> Iterator[Any]:
     files, buffers = prepared[0], itertools.cycle(prepared[1])
-    for start in range(0, len(files), heat.batch_size):
-        batch = files[start : start + heat.batch_size]
-        for file in batch * heat.extras["decodes"]:
+    for start in range(0, len(files), spec.batch_size):
+        batch = files[start : start + spec.batch_size]
+        for file in batch * spec.extras["decodes"]:
             _decode(*file)
-        for buffer in itertools.islice(buffers, heat.extras["writes"]):
+        for buffer in itertools.islice(buffers, spec.extras["writes"]):
             buffer[: len(batch)].view(np.uint8).fill(1)
             yield (buffer[: len(batch)],)
 
 
-def epochs(heat: Heat, prepared: Prepared) -> Iterator[Iterable[Any]]:
+def epochs(spec: JobSpec, prepared: Prepared) -> Iterator[Iterable[Any]]:
     while True:
-        yield _epoch(heat, prepared)
+        yield _epoch(spec, prepared)

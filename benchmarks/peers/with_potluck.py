@@ -5,11 +5,11 @@ from typing import Any
 
 from benchmarks.peers.with_torch import arguments, epochs_of, prepare
 from potluck import DataLoader
-from potluck.cli.demo.race import Heat
+from potluck.cli.demo.job_group import JobSpec
 
 __all__ = ["epochs", "prepare"]
 
 
-def epochs(heat: Heat, dataset: Any) -> Iterator[Iterable[Any]]:
-    device = {"device": "cuda", "pin_memory": False} if heat.extras.get("gpu") == "device" else {}
-    return epochs_of(heat, DataLoader(dataset, share=heat.extras["share"], **arguments(heat) | device))
+def epochs(spec: JobSpec, dataset: Any) -> Iterator[Iterable[Any]]:
+    device = {"device": "cuda", "pin_memory": False} if spec.extras.get("gpu") == "device" else {}
+    return epochs_of(spec, DataLoader(dataset, share=spec.extras["share"], **arguments(spec) | device))

@@ -9,13 +9,13 @@ import torch
 from spdl.pipeline import PipelineBuilder
 
 from benchmarks.peers.recipe import SIDE, crop_box, list_files, normalised
-from potluck.cli.demo.race import Heat
+from potluck.cli.demo.job_group import JobSpec
 
 
-def prepare(heat: Heat) -> list[tuple[str, int]]:
+def prepare(spec: JobSpec) -> list[tuple[str, int]]:
     torch.set_num_threads(1)  # The pipeline's threads fill the cores.
-    random.seed(heat.seed)
-    files = list_files(heat.folder)
+    random.seed(spec.seed)
+    files = list_files(spec.folder)
     spdl.io.demux_image(files[0][0])  # SPDL imports its libraries on first use.
     return files
 
@@ -37,18 +37,18 @@ def _decode_and_collate(files: list[tuple[str, int]]) -> tuple[torch.Tensor, tor
     return _collate([_decode(file) for file in files])
 
 
-def _epoch(heat: Heat, files: list[tuple[str, int]]) -> Iterator[Any]:
-    threads = heat.extras["threads"]
+def _epoch(spec: JobSpec, files: list[tuple[str, int]]) -> Iterator[Any]:
+    threads = spec.extras["threads"]
     builder = PipelineBuilder().add_source(random.sample(files, len(files)))
-    if heat.extras["task"] == "batch":
-        builder = builder.aggregate(heat.batch_size).pipe(_decode_and_collate, concurrency=threads)
+    if spec.extras["task"] == "batch":
+        builder = builder.aggregate(spec.batch_size).pipe(_decode_and_collate, concurrency=threads)
     else:
-        builder = builder.pipe(_decode, concurrency=threads).aggregate(heat.batch_size).pipe(_collate)
-    pipeline = builder.add_sink(heat.extras["prefetch"]).build(num_threads=threads + 1)
+        builder = builder.pipe(_decode, concurrency=threads).aggregate(spec.batch_size).pipe(_collate)
+    pipeline = builder.add_sink(spec.extras["prefetch"]).build(num_threads=threads + 1)
     with pipeline.auto_stop():
         yield from pipeline.get_iterator()
 
 
-def epochs(heat: Heat, files: list[tuple[str, int]]) -> Iterator[Iterable[Any]]:
+def epochs(spec: JobSpec, files: list[tuple[str, int]]) -> Iterator[Iterable[Any]]:
     while True:
-        yield _epoch(heat, files)
+        yield _epoch(spec, files)

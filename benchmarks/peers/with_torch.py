@@ -6,18 +6,18 @@ from typing import Any
 import torch
 
 from benchmarks.peers import data
-from potluck.cli.demo.race import Heat
+from potluck.cli.demo.job_group import JobSpec
 
 
-def prepare(heat: Heat) -> torch.utils.data.Dataset:
-    if heat.extras.get("gpu"):
+def prepare(spec: JobSpec) -> torch.utils.data.Dataset:
+    if spec.extras.get("gpu"):
         torch.zeros(1, device="cuda")
-    return data.dataset(heat.extras["data"], heat.folder, heat.extras["size"], heat.extras)
+    return data.dataset(spec.extras["data"], spec.folder, spec.extras["size"], spec.extras)
 
 
-def arguments(heat: Heat) -> dict[str, Any]:
-    setting = heat.extras
-    given = {"batch_size": heat.batch_size, "shuffle": True, "pin_memory": bool(setting.get("gpu"))}
+def arguments(spec: JobSpec) -> dict[str, Any]:
+    setting = spec.extras
+    given = {"batch_size": spec.batch_size, "shuffle": True, "pin_memory": bool(setting.get("gpu"))}
     if not setting["workers"]:
         return given
     return given | {
@@ -27,13 +27,13 @@ def arguments(heat: Heat) -> dict[str, Any]:
     }
 
 
-def epochs(heat: Heat, dataset: torch.utils.data.Dataset) -> Iterator[Iterable[Any]]:
-    return epochs_of(heat, torch.utils.data.DataLoader(dataset, **arguments(heat)))
+def epochs(spec: JobSpec, dataset: torch.utils.data.Dataset) -> Iterator[Iterable[Any]]:
+    return epochs_of(spec, torch.utils.data.DataLoader(dataset, **arguments(spec)))
 
 
-def epochs_of(heat: Heat, loader: torch.utils.data.DataLoader) -> Iterator[Iterable[Any]]:
+def epochs_of(spec: JobSpec, loader: torch.utils.data.DataLoader) -> Iterator[Iterable[Any]]:
     while True:
-        yield _on_gpu(loader) if heat.extras.get("gpu") else loader
+        yield _on_gpu(loader) if spec.extras.get("gpu") else loader
 
 
 def _on_gpu(loader: torch.utils.data.DataLoader) -> Iterator[Any]:

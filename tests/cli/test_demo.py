@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from potluck.cli.demo import photos
-from potluck.cli.demo.race import Race
+from potluck.cli.demo.job_group import JobGroup
 from tests.support.commands import SCRIPT, in_process, potluck
 from tests.support.files import picture, write_image_folder
 from tests.support.pools import servers_under
@@ -57,7 +57,7 @@ def test_the_demo_on_an_untidy_folder_whatever_the_environment_says(tmp_path, sc
     assert not left_behind(scratch)
 
 
-def test_a_job_that_is_being_started_ends_with_an_interrupted_race(monkeypatch):
+def test_a_job_that_is_being_started_ends_with_an_interrupted_group(monkeypatch):
     started, start = [], subprocess.Popen
 
     def start_and_interrupt(*args, **kwargs):
@@ -69,7 +69,7 @@ def test_a_job_that_is_being_started_ends_with_an_interrupted_race(monkeypatch):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
     try:
         with pytest.raises(KeyboardInterrupt):
-            Race(1)
+            JobGroup(1)
     finally:
         signal.signal(signal.SIGINT, before)
     with started[0] as job:
@@ -113,8 +113,7 @@ def test_a_mistake_in_the_pool_size_is_reported_before_any_work(monkeypatch, cap
     assert "POTLUCK_MEMORY='lots' is not a size" in capsys.readouterr().err
 
 
-def test_synthetic_files_are_distinct_images(tmp_path, monkeypatch):
-    monkeypatch.setattr(photos, "_DISTINCT_SCENES", 2)
-    files = photos.write_synthetic(tmp_path, 6)
+def test_synthetic_files_are_distinct_images(tmp_path):
+    files = photos.write_synthetic(tmp_path, 6, scenes=2)
     assert len({path.read_bytes() for path in files}) == 6
     assert all(photos.is_image(path, decode=True) for path in files)

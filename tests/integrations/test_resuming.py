@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from potluck.integrations import ranks
+from potluck.machine.timeouts import timeouts
 from tests.support.programs import checker, checks_in
 
 pytestmark = pytest.mark.timeout(600)
@@ -62,7 +63,7 @@ def test_gathering_takes_large_states_and_does_not_wait_for_ever(monkeypatch):
         gathered = ranks.gather_on_first(contents[rank], "both", rank, 2)
         if rank == 0:
             assert gathered == contents
-            ranks._PATIENCE_S /= 100
+            timeouts.other_ranks_s /= 100
             assert ranks.gather_on_first(b"a", "alone", 0, 2) == [b"a", None]
             assert ranks.gather_on_first(b"a", "both", 0, 2) == [b"a", None]
         dist.barrier()

@@ -12,7 +12,7 @@ from potluck.machine.sizes import parse_size
 from potluck.protocol.profile import Profile, Slow, Stretch
 from potluck.report.model import parts_of
 from potluck.report.page import render
-from potluck.report.verdict import judge, leading
+from potluck.report.verdict import judge, most_relevant
 from tests.support.profiles import made
 
 
@@ -57,7 +57,7 @@ def test_a_planted_bottleneck_is_named(name, headline, kinds):
         ({"step_ms": 0.8}, "faster training", lambda _: {"step_ms": 0.4}),
     ],
 )
-def test_the_promise_is_what_the_changed_job_gains(job, kind, followed):
+def test_the_expected_gain_is_what_the_changed_job_gains(job, kind, followed):
     remedy = remedies(before := made(**job))[kind]
     after = made(**job | followed(remedy.setting))
     assert remedy.gain == pytest.approx(before.stretch.seconds / after.stretch.seconds, rel=0.06)
@@ -121,10 +121,10 @@ def test_hiccups_do_not_make_the_loader_the_limit():
     assert [judge(waiting(share)).limit for share in (0.2, 0.5)] == ["training", "uneven"]
 
 
-def test_the_loader_that_leads():
-    training, brief, slow = made(step_ms=50), made(), made(blocked_ms=20)
-    assert leading([brief, training]) is training
-    assert leading([training, slow, brief]) is slow
+def test_the_most_relevant_loader():
+    training, short, slow = made(step_ms=50), made(), made(blocked_ms=20)
+    assert most_relevant([short, training]) is training
+    assert most_relevant([training, slow, short]) is slow
 
 
 def test_any_numbers_give_a_verdict_and_a_page():

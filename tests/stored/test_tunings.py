@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from potluck.machine.timeouts import timeouts
 from potluck.stored import tunings
 from potluck.stored.tunings import Machine, Setting, StoredResults, Traits
 from tests.support.processes import start_script
@@ -110,7 +111,7 @@ def test_a_folder_that_cannot_be_used_costs_only_a_warning(results, caplog):
 
 
 def test_a_writer_that_is_stuck_holds_nobody_for_long(results, monkeypatch):
-    monkeypatch.setattr(tunings, "_LOCK_S", 0.02)
+    monkeypatch.setattr(timeouts, "tunings_lock_s", 0.02)
     with results.path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         results.remember(MACHINE, PHOTOS, Setting(9, 9))
@@ -121,7 +122,7 @@ def test_concurrent_writers_lose_nothing(results):
     source = """
         import sys
         from potluck.stored import tunings as s
-        s._LOCK_S, results = 100, s.StoredResults(s.Path(sys.argv[1]))
+        s.timeouts.tunings_lock_s, results = 100, s.StoredResults(s.Path(sys.argv[1]))
         print(flush=True), input()
         for cpus in range(int(sys.argv[2]), int(sys.argv[2]) + 10):
             results.remember(s.Machine(cpus, 1, ()), s.Traits(1, 1, 1), s.Setting(cpus, 1))

@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 from typer.core import TyperCommand
 
-from potluck.cli import views
+from potluck.cli.status import NO_SERVER, fit_to_encoding, show_status, status_fields
 from potluck.client import control
 from potluck.client.home import Home
 from potluck.machine.environment import is_address
@@ -28,15 +28,20 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+_OPTIONS_FIRST = {"allow_interspersed_args": False}  # What follows a script's name is the script's.
+_TARGET_HELP = "A script, or module:function for a function that returns a loader."
+_Target = Annotated[str, typer.Argument(help=_TARGET_HELP)]
+_Arguments = Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")]
+
 
 def _console(stderr: bool = False) -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
 
 
 def _unwind_on_signals() -> None:
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # Unwind as Ctrl-C does, so that nothing is left behind.
-        if signal.getsignal(ending) == signal.SIG_DFL:
-            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    for name in (signal.SIGTERM, signal.SIGHUP):  # Unwind as Ctrl-C does, so that nothing is left behind.
+        if signal.getsignal(name) == signal.SIG_DFL:
+            signal.signal(name, lambda number, _: sys.exit(128 + number))
 
 
 @app.command(epilog="Example: potluck demo ~/data/imagenet/val")
@@ -56,15 +61,15 @@ def demo(
         raise typer.Exit(1)
 
 
-class Share(enum.Enum):
+class _Share(enum.Enum):
     exact = "exact"
     order = "order"
     all = "all"
     none = "none"
 
 
-class _Run(TyperCommand):
-    """Lets `--cluster` stand alone, which typer can't."""
+class _RunCommand(TyperCommand):
+    """The `run` command. It lets `--cluster` stand without an address, which typer can't."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         valued = {
@@ -79,15 +84,15 @@ class _Run(TyperCommand):
 
 
 @app.command(
-    cls=_Run,
+    cls=_RunCommand,
     epilog="Example: potluck run --report report.html torchrun --nproc-per-node 4 train.py",
-    context_settings={"allow_interspersed_args": False},
+    context_settings=_OPTIONS_FIRST,
 )
 def run(
     target: Annotated[str, typer.Argument(help="A script, a command such as torchrun, or with -m a module.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="The program's own arguments.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
-    share: Annotated[Share | None, typer.Option(help="For loaders that don't set it themselves.")] = None,
+    share: Annotated[_Share | None, typer.Option(help="For loaders that don't set it themselves.")] = None,
     tune: Annotated[bool, typer.Option("--tune", help='Turn positive worker counts into "auto".')] = False,
     report: Annotated[
         Path | None,
@@ -109,46 +114,39 @@ def run(
     launch(target, arguments or [], module, share.value if share else None, tune, report, cluster)
 
 
-@app.command(
-    epilog="Example: potluck verify train.py --batch-size 32",
-    context_settings={"allow_interspersed_args": False},
-)
+@app.command(epilog="Example: potluck verify train.py --batch-size 32", context_settings=_OPTIONS_FIRST)
 def verify(
-    target: Annotated[
-        str, typer.Argument(help="A script, or module:function for a function that returns a loader.")
-    ],
-    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
+    target: _Target,
+    arguments: _Arguments = None,
     batches: Annotated[int, typer.Option(min=1, help="How many to compare of each loader.")] = 20,
 ) -> None:
     """Check that a script's loaders give the same batches through torch and through Potluck.
 
     The script runs until it first reads from a loader. These options go before its name.
     """
-    from potluck.cli.verify import run_verify
+    from potluck.cli.verify.compare import run_verify
 
     _unwind_on_signals()
     raise typer.Exit(int(run_verify(target, arguments or [], batches)))
 
 
-class Search(enum.Enum):
+class _Search(enum.Enum):
     fast = "fast"
     grid = "grid"
 
 
 @app.command(
     epilog="Example: potluck tune --search grid --plot grid.png train.py --batch-size 256",
-    context_settings={"allow_interspersed_args": False},
+    context_settings=_OPTIONS_FIRST,
 )
 def tune(
-    target: Annotated[
-        str, typer.Argument(help="A script, or module:function for a function that returns a loader.")
-    ],
-    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
+    target: _Target,
+    arguments: _Arguments = None,
     loader: Annotated[
         int | None,
         typer.Option(min=1, help="Which loader, in the order built. Default: the first that shuffles."),
     ] = None,
-    search: Annotated[Search, typer.Option(help="A few trials, or every setting.")] = Search.fast,
+    search: Annotated[_Search, typer.Option(help="A few trials, or every setting.")] = _Search.fast,
     step: Annotated[
         float | None,
         typer.Option(help="Seconds a training step takes. Finds the fewest workers that feed it."),
@@ -199,12 +197,12 @@ def tune(
 @app.command(epilog="Example: potluck status --json")
 def status(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False) -> None:
     """Show the server, its pool and its jobs."""
-    views.fit_to_encoding()
+    fit_to_encoding()
     found = control.status(Home.from_environment())
     if as_json:
-        print(json.dumps(views.status_fields(found)))
+        print(json.dumps(status_fields(found)))
     else:
-        views.show_status(found, _console())
+        show_status(found, _console())
 
 
 @app.command(epilog="Example: potluck top --interval 2")
@@ -216,7 +214,7 @@ def top(
     from potluck.cli.top import run_top
 
     _unwind_on_signals()
-    views.fit_to_encoding()
+    fit_to_encoding()
     run_top(Home.from_environment(), _console(), interval, once)
 
 
@@ -231,7 +229,7 @@ def report(
     """
     from potluck.cli.report import run_report
 
-    views.fit_to_encoding()
+    fit_to_encoding()
     run_report(file, job, Home.from_environment(), _console())
 
 
@@ -239,7 +237,7 @@ def report(
 def stop() -> None:
     """Stop the server and free its pool. Running jobs carry on, and start another at their next epoch."""
     last = control.stop(Home.from_environment())
-    _console().print(f"Stopped the server (pid {last.server_pid})." if last else views.NO_SERVER)
+    _console().print(f"Stopped the server (pid {last.server_pid})." if last else NO_SERVER)
 
 
 def main() -> None:

@@ -7,16 +7,16 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from potluck.cli.views import tree_lines
+from potluck.cli.status import tree_lines
 from potluck.machine.notices import printable
 from potluck.machine.sizes import format_size
 from potluck.protocol.messages import Branch, JobStatus, Profiled, Status
 from potluck.protocol.profile import Moment, Profile
+from potluck.report.formatting import amount, counted, duration
 from potluck.report.model import FED
 from potluck.report.verdict import judge
-from potluck.report.words import amount, counted, duration
 
-_STALE_S, _STALE_BATCHES = 3.0, 3  # A job says nothing between batches.
+_STALE_S, _STALE_BATCHES = 3.0, 3  # A job reports nothing between batches.
 _STARVED = 0.3
 _BAR, _POOL_BAR = 10, 16
 _FRAME_LINES = 7  # Headings, gaps and the pool.
@@ -32,17 +32,19 @@ _LIMITS = {
 
 @dataclass(frozen=True)
 class TimedStatus:
+    """The server's status and its jobs' profiles, at one time."""
+
     at: float
     status: Status
     profiles: Mapping[int, Profiled]  # By job.
 
 
 def dashboard(now: TimedStatus, before: TimedStatus, height: int | None = None) -> RenderableType:
-    """The tree's reuse is counted since `before`. What would not fit the `height` is left out."""
+    """Return the screen. Reuse in the tree counts since `before`; what would not fit `height` is left out."""
     status = now.status
     jobs, nodes = len(status.jobs), len(status.tree)
     if height is not None and 2 * jobs + nodes > (room := max(height - _FRAME_LINES, 4)):
-        room -= 2  # To say so.
+        room -= 2  # For the lines that say what is left out.
         jobs = min(jobs, max(room - min(nodes, room // 3), 2) // 2)
         nodes = min(nodes, room - 2 * jobs)
     title = f"  server {status.server_pid}, {counted(len(status.jobs), 'job')}"
@@ -73,13 +75,15 @@ def _bar(share: float, width: int) -> Text:
     return Text.assemble(("█" * full, "cyan"), ("░" * (width - full), "dim"))
 
 
-def _job(job: JobStatus, told: Profiled | None) -> Iterator[Text]:
-    about = f"  pid {job.pid}, " + (f"{printable(told.profile.dataset)}, " if told else "") + job.share
+def _job(job: JobStatus, profiled: Profiled | None) -> Iterator[Text]:
+    about = (
+        f"  pid {job.pid}, " + (f"{printable(profiled.profile.dataset)}, " if profiled else "") + job.share
+    )
     yield _line((f"{job.number:<3} ", "bold"), printable(job.command), (about, "dim"))
-    if told is None:
+    if profiled is None:
         yield _line(f"    {job.epoch:<3} starting")
         return
-    profile, (rate, waiting) = told.profile, _pace(told)
+    profile, (rate, waiting) = profiled.profile, _recent_rate(profiled)
     workers = f"{profile.workers}{' auto' * profile.is_tuned}"
     reused = f"{job.reused / (job.reused + job.decoded):.0%}" if job.reused + job.decoded else "-"
     colour = (
@@ -91,7 +95,7 @@ def _job(job: JobStatus, told: Profiled | None) -> Iterator[Text]:
         f"{amount(rate):>10}",
         (f"{'-' if waiting is None else f'{waiting:.0%}':>9}", colour),
         f"{workers:>9}{reused:>8}  ",
-        _limit(profile) if waiting is not None else (f"idle {duration(told.age_s)}", "dim"),
+        _limit(profile) if waiting is not None else (f"idle {duration(profiled.age_s)}", "dim"),
     )
 
 
@@ -102,19 +106,18 @@ def _progress(profile: Profile) -> Text:
     return Text.assemble(_bar(share, _BAR), f" {int(100 * share):>3}% ")
 
 
-def _pace(told: Profiled) -> tuple[float, float | None]:
-    """Samples a second and the share of waiting, over the last few seconds. No share if it has gone quiet."""
-    stretch = told.profile.stretch
-    quiet = told.age_s > max(_STALE_S, _STALE_BATCHES * stretch.seconds / max(stretch.batches, 1))
-    if quiet or told.profile.recent is None:
+def _recent_rate(profiled: Profiled) -> tuple[float, float | None]:
+    """Return the samples a second and the share of waiting, of the last few seconds. None for an idle job."""
+    stretch = profiled.profile.stretch
+    quiet = profiled.age_s > max(_STALE_S, _STALE_BATCHES * stretch.seconds / max(stretch.batches, 1))
+    if quiet or profiled.profile.recent is None:
         return 0.0, None
-    first, last = told.profile.recent
+    first, last = profiled.profile.recent
     if last.seconds <= first.seconds or last.samples <= first.samples:
         first = Moment(0.0, 0.0, 0, 0.0, 0, 0)
     seconds = max(last.seconds - first.seconds, 1e-9)
-    return (last.samples - first.samples) / seconds, min(
-        max(last.waited_s - first.waited_s, 0) / seconds, 1.0
-    )
+    waiting = min(max(last.waited_s - first.waited_s, 0) / seconds, 1.0)
+    return (last.samples - first.samples) / seconds, waiting
 
 
 def _limit(profile: Profile) -> str:
@@ -124,7 +127,7 @@ def _limit(profile: Profile) -> str:
 
 def _tree(now: TimedStatus, before: TimedStatus, count: int) -> Table:
     branches, seconds = now.status.tree, now.at - before.at
-    rates = {number: _pace(told)[0] for number, told in now.profiles.items()}
+    rates = {number: _recent_rate(profiled)[0] for number, profiled in now.profiles.items()}
     earlier = dict(zip(_paths(before.status.tree), before.status.tree, strict=True))
     figures = [Column(name, justify="right", no_wrap=True) for name in ("cost", "samples/s", "reused/s")]
     names = [Column("step", no_wrap=True, max_width=30), Column("jobs", no_wrap=True, max_width=9)]
@@ -144,7 +147,7 @@ def _tree(now: TimedStatus, before: TimedStatus, count: int) -> Table:
 
 
 def _paths(branches: list[Branch]) -> Iterator[tuple[object, ...]]:
-    """What recognises a node in another reading."""
+    """Yield for each node the names and jobs that identify it in another status."""
     names: list[str] = []
     for branch in branches:
         names[branch.depth :] = [branch.name]

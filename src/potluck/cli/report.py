@@ -10,7 +10,7 @@ from potluck.client.home import Home
 from potluck.machine.notices import printable
 from potluck.protocol.messages import Profiled
 from potluck.report.page import write_report
-from potluck.report.verdict import judge, leading
+from potluck.report.verdict import judge, most_relevant
 
 _NO_JOB = (
     "There is no job to report on. The server knows those that have had a batch, until two minutes after the "
@@ -19,7 +19,7 @@ _NO_JOB = (
 
 
 def checked_target(path: Path) -> Path:
-    """Before a run, which may take days and change its working directory."""
+    """Return a report's absolute path if it can be written. A run may take days, and change its folder."""
     path = path.expanduser().absolute()
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Name a file for the report, such as {path / 'report.html'}.")
@@ -36,23 +36,23 @@ def run_report(path: Path, job: int | None, home: Home, console: Console) -> Non
     target, known = checked_target(path), control.profiles(home)
     if not known:
         raise ValueError(_NO_JOB)
-    if not (chosen := [told for told in known if job in (None, told.number)]):
-        numbers = ", ".join(str(told.number) for told in known)
+    if not (chosen := [one for one in known if job in (None, one.number)]):
+        numbers = ", ".join(str(one.number) for one in known)
         raise ValueError(f"There is no job {job} to report on. The server knows {numbers}.")
-    first = leading([told.profile for told in _current(chosen)])
-    write_report(target, {told.number: told.profile for told in chosen}, first, home.folder)
+    first = most_relevant([one.profile for one in _current(chosen)])
+    write_report(target, {one.number: one.profile for one in chosen}, first, home.folder)
     verdict = judge(first)
     lines = [f"{verdict.headline} {verdict.evidence}"]
-    lines += [f"  {remedy.promise}: {remedy.action}" for remedy in verdict.remedies]
+    lines += [f"  {remedy.expected_gain}: {remedy.action}" for remedy in verdict.remedies]
     for line in [*lines, f"The report is in {path}."]:
         console.print(printable(line))
 
 
 def _current(known: list[Profiled]) -> list[Profiled]:
-    """The loaders of the processes that are running or, if none is, of those that ran beside the last."""
-    pids = {told.profile.pid for told in known if not told.ended}
+    """Return the loaders of the running processes or, if none runs, of those that ran beside the last."""
+    pids = {one.profile.pid for one in known if not one.ended}
     if not pids:
-        last = min(known, key=lambda told: told.age_s)
+        last = min(known, key=lambda one: one.age_s)
         began_s = last.age_s + max((moment.at for moment in last.profile.moments), default=0.0)
-        pids = {told.profile.pid for told in known if told.age_s <= began_s}
-    return [told for told in known if told.profile.pid in pids]
+        pids = {one.profile.pid for one in known if one.age_s <= began_s}
+    return [one for one in known if one.profile.pid in pids]

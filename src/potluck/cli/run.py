@@ -13,7 +13,7 @@ from potluck.cli.report import checked_target
 from potluck.integrations import installing, totals
 from potluck.machine.environment import CLUSTER, checked_address
 
-_DEAF_FLAGS = ("-E", "-I", "-S")  # With these, Python would not run the start-up module.
+_ISOLATING_FLAGS = ("-E", "-I", "-S")  # With these, Python would not run the start-up module.
 
 
 def launch(
@@ -25,6 +25,7 @@ def launch(
     report: Path | None,
     cluster: str | None,
 ) -> NoReturn:
+    """Replace this process with the program, in an environment that makes each Python install Potluck."""
     command = [*(_python("-m", target) if is_module else _command(target)), *arguments]
     environment = {**os.environ, **installing.passed_on(os.environ), totals.LAUNCHED: str(os.getpid())}
     if share:
@@ -44,7 +45,10 @@ def launch(
 
 
 def _command(target: str) -> list[str]:
-    """A file comes first. A folder comes last, since a checkout may have one named `accelerate`."""
+    """Return the command that runs a file, else a program on the PATH, else a folder.
+
+    A folder comes last, since a checkout may have one named `accelerate`.
+    """
     if os.path.isfile(target):
         return [os.path.abspath(target)] if _is_program(target) else _python(target)
     folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
@@ -63,8 +67,8 @@ def _is_program(path: str) -> bool:
 
 
 def _python(*arguments: str) -> list[str]:
-    """With this interpreter's own flags, such as the `-u` that torchrun gives its ranks."""
+    """Return a Python command with this interpreter's own flags, such as the `-u` that torchrun gives."""
     flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
     if flags and flags[-1].startswith("-") and flags[-1].endswith(("m", "c")):
         flags[-1] = flags[-1][:-1]
-    return [sys.executable, *(flag for flag in flags if flag not in ("-", *_DEAF_FLAGS)), *arguments]
+    return [sys.executable, *(flag for flag in flags if flag not in ("-", *_ISOLATING_FLAGS)), *arguments]

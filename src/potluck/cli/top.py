@@ -1,4 +1,4 @@
-"""`potluck top`: asking the server again and again, and looking after the terminal meanwhile."""
+"""`potluck top`: polling the server, and keeping the terminal usable meanwhile."""
 
 import contextlib
 import os
@@ -14,23 +14,23 @@ from rich.live import Live
 from rich.text import Text
 
 from potluck.cli.dashboard import TimedStatus, dashboard
-from potluck.cli.views import NO_SERVER
+from potluck.cli.status import NO_SERVER
 from potluck.client import control
 from potluck.client.home import Home
 from potluck.machine.notices import printable
 
-_WINDOW = 6  # Readings. Workers report a batch at a time, so a rate needs a few seconds.
-_LONGEST_LOOK_S = 1.0
+_KEPT_STATUSES = 6  # Workers report a batch at a time, so a rate needs a few seconds.
+_LONGEST_GAP_S = 1.0
 _QUIT_KEYS = set(b"qQ\x04")
 
 
 class _Suspended(BaseException):
-    """Ctrl-Z. The shell must get its terminal back first."""
+    """Raised on Ctrl-Z, so that the terminal is restored before the process stops."""
 
 
 def run_top(home: Home, console: Console, interval_s: float, once: bool) -> None:
     if once or not sys.stdout.isatty() or console.is_dumb_terminal:
-        _print_once(home, console, min(interval_s, _LONGEST_LOOK_S))
+        _print_once(home, console, min(interval_s, _LONGEST_GAP_S))
         return None
     with contextlib.suppress(KeyboardInterrupt):
         while True:
@@ -49,7 +49,7 @@ def _suspend(*_: object) -> None:
 def _read(home: Home) -> TimedStatus | None:
     if (status := control.status(home)) is None:
         return None
-    return TimedStatus(time.monotonic(), status, {told.number: told for told in control.profiles(home)})
+    return TimedStatus(time.monotonic(), status, {one.number: one for one in control.profiles(home)})
 
 
 def _print_once(home: Home, console: Console, gap_s: float) -> None:
@@ -61,10 +61,10 @@ def _print_once(home: Home, console: Console, gap_s: float) -> None:
 
 
 def _watch(home: Home, console: Console, interval_s: float) -> None:
-    readings: deque[TimedStatus] = deque(maxlen=_WINDOW)
+    statuses: deque[TimedStatus] = deque(maxlen=_KEPT_STATUSES)
     with _single_keys() as keyboard, Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
-            screen = _screen(home, readings, console.height - 1)
+            screen = _screen(home, statuses, console.height - 1)
             live.update(Group(screen, Text("q quits", style="dim")), refresh=True)
             if select.select(keyboard, [], [], interval_s)[0]:
                 keys = os.read(keyboard[0], 64)
@@ -72,21 +72,21 @@ def _watch(home: Home, console: Console, interval_s: float) -> None:
                     return
 
 
-def _screen(home: Home, readings: deque[TimedStatus], height: int) -> RenderableType:
+def _screen(home: Home, statuses: deque[TimedStatus], height: int) -> RenderableType:
     try:
         now = _read(home)
     except TimeoutError as error:
         return Text(f"potluck: {printable(str(error))}")
     if now is None:
-        readings.clear()
+        statuses.clear()
         return Text(NO_SERVER)
-    readings.append(now)
-    return dashboard(now, readings[0], height)
+    statuses.append(now)
+    return dashboard(now, statuses[0], height)
 
 
 @contextlib.contextmanager
 def _single_keys() -> Iterator[list[int]]:
-    """The keyboard's descriptor, if there is one. Keys arrive without Enter, and are not echoed."""
+    """Make keys arrive without Enter or echo. Gives the keyboard's descriptor in a list, if there is one."""
     import termios
     import tty
 

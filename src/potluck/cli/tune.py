@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from potluck.cli import plot
-from potluck.cli.scripts.capture import Found, with_loaders
+from potluck.cli.scripts.capture import FoundLoader, with_loaders
 from potluck.machine.notices import printable
 from potluck.tuning.result import Tuning
 from potluck.tuning.tuner import tune
@@ -23,6 +23,7 @@ def run_tune(
     plot_file: Path | None,
     **options: Any,
 ) -> Tuning:
+    """Tune loader `number` of the target, or else its training loader, and print the result."""
     if plot_file:
         plot.check(
             plot_file := plot_file.expanduser().absolute()
@@ -38,7 +39,7 @@ def run_tune(
     return tuning
 
 
-def _tune_one(number: int | None, options: dict[str, Any], found: list[Found]) -> Tuning:
+def _tune_one(number: int | None, options: dict[str, Any], found: list[FoundLoader]) -> Tuning:
     if number is None:
         number = next((n for n, one in enumerate(found, 1) if one.shuffles), 1)
     for n, one in enumerate(found, 1):

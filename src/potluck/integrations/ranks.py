@@ -8,14 +8,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-_PATIENCE_S = 10.0
+from potluck.machine.timeouts import timeouts
+
 _CHUNK = 1 << 20  # The store refuses messages of over 8 MB.
 
 
 def gather_on_first(content: bytes, moment: str, rank: int, ranks: int) -> list[bytes | None]:
-    """Each rank's content, or None for those that didn't call this with the same `moment` in time.
+    """Return each rank's content, or None for a rank that didn't call this with the same `moment`.
 
-    Ranks other than 0 don't wait, and get only their own. Each has one place in the process group's store,
+    Ranks other than 0 don't wait, and get only their own. Each has one key in the process group's store,
     so content that rank 0 never fetches does not pile up.
     """
     contents = [content if other == rank else None for other in range(ranks)]
@@ -29,7 +30,7 @@ def gather_on_first(content: bytes, moment: str, rank: int, ranks: int) -> list[
             (store.append if start else store.set)(str(rank), content[start : start + _CHUNK])
         store.set(f"{rank} moment", moment)
         return contents
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + timeouts.other_ranks_s
     for other in range(1, ranks):
         while (found := _fetch(store, other, moment)) is None and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -38,7 +39,7 @@ def gather_on_first(content: bytes, moment: str, rank: int, ranks: int) -> list[
 
 
 def _fetch(store: Any, rank: int, moment: str) -> bytes | None:
-    """A rank's content, once only. No key is ever deleted, since `get` waits for a missing one."""
+    """Take a rank's content, once only. No key is ever deleted, since `get` waits for a missing one."""
     if not store.check([key := f"{rank} moment"]) or store.get(key) != moment.encode():
         return None
     content: bytes = store.get(str(rank))

@@ -8,7 +8,7 @@ import msgspec
 from potluck.client.home import Home
 from potluck.machine.notices import printable
 from potluck.protocol.profile import Profile
-from potluck.report.verdict import judge, leading
+from potluck.report.verdict import judge, most_relevant
 
 
 def closing_lines(entries: list[dict[str, Any]]) -> list[str]:
@@ -38,7 +38,7 @@ def report(entries: list[dict[str, Any]], path: Path) -> str:
 
     profiles = _profiles(entries)
     try:
-        first = leading(profiles) if profiles else None
+        first = most_relevant(profiles) if profiles else None
         write_report(path, dict(enumerate(profiles, 1)), first, Home.from_environment().folder)
     except OSError as error:
         return printable(f"the report can't be written to {path}: {error.strerror}.")
@@ -50,7 +50,7 @@ def _profiles(entries: list[dict[str, Any]]) -> list[Profile]:
 
 
 def _next_step(profiles: list[Profile]) -> str:
-    verdict = judge(leading(profiles)) if profiles else None
+    verdict = judge(most_relevant(profiles)) if profiles else None
     if verdict is None or verdict.limit == "unknown":
         return "nothing yet; the run was too short to tell what limits it."
     if verdict.limit == "training":
@@ -59,9 +59,9 @@ def _next_step(profiles: list[Profile]) -> str:
         return f"{verdict.name} is the limit. --report FILE shows where the time goes."
     best = verdict.remedies[0]
     tune = " --tune does that without an edit." if best.kind == "workers" and _may_tune(profiles) else ""
-    return f"{verdict.name} is the limit. {best.action} Expect {best.promise}.{tune}"
+    return f"{verdict.name} is the limit. {best.action} Expect {best.expected_gain}.{tune}"
 
 
 def _may_tune(profiles: list[Profile]) -> bool:
-    profile = leading(profiles)
+    profile = most_relevant(profiles)
     return profile.workers > 0 and not profile.is_stream

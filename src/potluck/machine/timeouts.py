@@ -41,5 +41,9 @@ class Timeouts:
     relay_send_s: float = 0.05  # For the relay to read a long task.
     node_probe_s: float = 140.0  # For a node to make the first batch. The loader waits 180 in all.
 
+    # Tuning and frameworks.
+    tunings_lock_s: float = 5.0  # How long a writer waits for the lock of the stored tunings.
+    other_ranks_s: float = 10.0  # How long rank 0 waits for the other ranks' loader states.
+
 
 timeouts = Timeouts()

@@ -1,1 +1,4 @@
-"""From loaders' profiles to a verdict, and to the page that shows it. It knows neither torch nor sockets."""
+"""From loaders' profiles to a verdict on what limits them, and to the page that shows it.
+
+Start with `verdict.py`; `page.py` builds the HTML. Nothing here knows torch or sockets.
+"""

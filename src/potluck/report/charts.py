@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from xml.etree.ElementTree import Element
 
 from potluck.protocol.profile import Moment, Profile
+from potluck.report.formatting import amount, duration
 from potluck.report.markup import tag
-from potluck.report.words import amount, duration
 from potluck.stored.heat_maps import HeatMap, axes_of
 
 _WIDTH, _HEIGHT = 300, 140
@@ -57,7 +57,7 @@ def rates_table(heat_map: HeatMap) -> Element:
 
 
 def _spans(profile: Profile) -> list[Span]:
-    """Workers deliver in bursts, so a span covers at least one round of them."""
+    """Split the run into spans to plot. Workers deliver in bursts, so a span has a batch from each."""
     if not profile.moments:
         return []
     kept, end = [Moment(0.0, 0.0, 0, 0.0, 0, 1)], profile.moments[-1]

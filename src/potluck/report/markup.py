@@ -9,7 +9,7 @@ Child = Element | str | None
 
 
 def tag(name: str, /, *children: Child, **attributes: object) -> Element:
-    """`class_` is `class`, and `text_anchor` is `text-anchor`."""
+    """Return an element. The attribute `class_` becomes `class`, and `text_anchor` becomes `text-anchor`."""
     element = Element(name)
     for key, value in attributes.items():
         shown = f"{value:.1f}" if isinstance(value, float) else printable(str(value))
@@ -25,7 +25,7 @@ def tag(name: str, /, *children: Child, **attributes: object) -> Element:
 
 
 def table(headings: dict[str, str], rows: Iterable[Iterable[Child]]) -> Element:
-    """Each heading has its column's class."""
+    """Return a table. `headings` maps each column's heading to its CSS class."""
     head = tag("tr", *(tag("th", heading, class_=kind) for heading, kind in headings.items()))
     body = (
         tag("tr", *(tag("td", cell, class_=kind) for cell, kind in zip(row, headings.values(), strict=True)))

@@ -8,7 +8,7 @@ from potluck.protocol.profile import Cost, Profile
 _INSTANT_S = 1e-9
 # For a loader that has no workers to measure: starting one, and passing a batch from one to the trainer.
 _LAUNCH_S, _HANDOVER_S = 0.015, 2e-4
-_LEAST_SLACK, MOST_SLACK = 0.7, 1.6
+_LEAST_SLOWDOWN, MOST_SLOWDOWN = 0.7, 1.6
 FED = 0.1  # Waiting for less of the time than this is not worth acting on.
 # Waiting for less than this, beside workers that are so much quicker than the step, is only hiccups.
 _HICCUPS, _QUICKER = 0.25, 1.25
@@ -16,7 +16,7 @@ _HICCUPS, _QUICKER = 0.25, 1.25
 
 @dataclass(frozen=True)
 class Part:
-    """Of the time that making one sample takes."""
+    """One part of the time that making a sample takes."""
 
     kind: Literal["storage", "decoding", "step", "dataset"]
     name: str
@@ -30,7 +30,7 @@ class Part:
 
 
 def parts_of(profile: Profile) -> list[Part]:
-    """Steps are timed now and then and batches as a whole, so the steps are scaled to fit into a batch."""
+    """Split a sample's time into parts. Steps are timed only now and then, so they are scaled to fit."""
     stretch, steps = profile.stretch, profile.steps
     cpu_s = sum(step.cpu_s * step.runs for step in steps)
     blocked_s = sum(step.blocked_s * step.runs for step in steps)
@@ -54,7 +54,7 @@ def parts_of(profile: Profile) -> list[Part]:
 
 @dataclass(frozen=True)
 class Model:
-    """Workers make batches while the trainer steps, so the slower of the two sets the pace."""
+    """A job's costs, from which its time follows: the slower of workers and trainer sets the pace."""
 
     samples: int
     batches: int
@@ -69,7 +69,7 @@ class Model:
     trainer_cpu_s: float
     handover_s: float = 0.0  # Where `step_s` doesn't yet allow for it.
     is_fed: bool = True  # Whether the trainer sets the pace, once an epoch has begun.
-    slack: float = 1.0  # The workers' measured time over their ideal one. Unknown while it is fed.
+    slowdown: float = 1.0  # The workers' measured time over their ideal one. Unknown while it is fed.
 
     @staticmethod
     def of(profile: Profile) -> "Model":
@@ -101,8 +101,10 @@ class Model:
         waiting = (s.waited_s - s.start_s) / max(seconds - s.start_s, _INSTANT_S)
         if waiting < (_HICCUPS if s.workers and model.step_s > _QUICKER * model.feed_s else FED):
             return model
-        slack = max((seconds - model.start_s) / samples / model.feed_s, _LEAST_SLACK) if s.workers else 1.0
-        return replace(model, is_fed=False, slack=slack)
+        slowdown = (
+            max((seconds - model.start_s) / samples / model.feed_s, _LEAST_SLOWDOWN) if s.workers else 1.0
+        )
+        return replace(model, is_fed=False, slowdown=slowdown)
 
     @property
     def start_s(self) -> float:
@@ -112,7 +114,7 @@ class Model:
     def feed_s(self) -> float:
         """The time between two samples from workers that are never held up."""
         by_workers = (self.cpu_s + self.blocked_s) / max(self.workers, 1)
-        return max(by_workers, (self.cpu_s + self.trainer_cpu_s) / self.cpus, _INSTANT_S) * self.slack
+        return max(by_workers, (self.cpu_s + self.trainer_cpu_s) / self.cpus, _INSTANT_S) * self.slowdown
 
     @property
     def seconds(self) -> float:
@@ -134,7 +136,7 @@ class Model:
         )
 
     def best_workers(self, most: int, tolerance: float) -> "Model":
-        """The fewest that come within the tolerance of the best."""
+        """Return the model with the fewest workers whose time is within `tolerance` of the best."""
         models = [replace(self, workers=count) for count in range(1, most + 1)]
         shortest_s = min(model.seconds for model in models)
         return next(model for model in models if model.seconds <= shortest_s * (1 + tolerance))

@@ -8,11 +8,11 @@ from xml.etree.ElementTree import Element, tostring
 
 from potluck.protocol.profile import Profile
 from potluck.report import charts
+from potluck.report.formatting import amount, counted, duration
 from potluck.report.markup import Child, table, tag
 from potluck.report.model import Part, parts_of
 from potluck.report.tree_picture import tree_picture
 from potluck.report.verdict import Verdict, judge
-from potluck.report.words import amount, counted, duration
 from potluck.stored.heat_maps import HeatMap, HeatMapFile
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -26,7 +26,7 @@ _MOST_SLOWEST = 10
 
 
 def write_report(path: Path, profiles: Mapping[int, Profile], first: Profile | None, home: Path) -> None:
-    """`profiles` are by their numbers. It opens with the verdict on the `first` of them."""
+    """Write the page for these profiles, by loader number. It opens with the verdict on `first`."""
     page = render(profiles, first, HeatMapFile(home).read(), time.time())
     path.write_text(page, encoding="utf-8")
 
@@ -112,7 +112,11 @@ def _verdict(profile: Profile, heading: str, name: str) -> Element:
 
 def _remedies(verdict: Verdict) -> Element | None:
     items = [
-        tag("li", tag("b", remedy.promise, title="Samples a second, after this change alone"), remedy.action)
+        tag(
+            "li",
+            tag("b", remedy.expected_gain, title="Samples a second, after this change alone"),
+            remedy.action,
+        )
         for remedy in verdict.remedies
     ]
     return tag("div", tag("h3", "What to do, and the gain to expect"), tag("ul", *items)) if items else None
@@ -136,9 +140,8 @@ def _details(profile: Profile, heat_maps: Sequence[HeatMap]) -> Iterator[Element
     if profile.slowest:
         rows = ([duration(s.seconds), s.sample, s.file or "-"] for s in profile.slowest[:_MOST_SLOWEST])
         note = _note("The slowest of each timed batch, leaving out each worker's first sample.")
-        yield _section(
-            "Slowest samples", table({"time": "figure", "sample": "", "file": "typed"}, rows), note
-        )
+        headings = {"time": "figure", "sample": "", "file": "typed"}
+        yield _section("Slowest samples", table(headings, rows), note)
     if profile.skips:
         rows = ([skip.sample, skip.cause] for skip in profile.skips)
         note = _note(f"Skipped {counted(profile.skipped, 'time')} in all. The log names every sample.")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from potluck.machine.sizes import format_size
 from potluck.protocol.profile import Profile
+from potluck.report.formatting import amount
 from potluck.report.model import Model, Part
-from potluck.report.words import amount
 
 LEAST_GAIN = 1.1
 
@@ -21,6 +21,8 @@ _MOST_PREFETCH = 16
 
 @dataclass(frozen=True)
 class Remedy:
+    """One piece of advice, with the gain that the model expects of it."""
+
     kind: str
     action: str
     gain: float  # In samples a second, over the same epochs.
@@ -28,17 +30,14 @@ class Remedy:
     is_bound: bool = False  # Whether the gain is only the most that it could be.
 
     @property
-    def promise(self) -> str:
+    def expected_gain(self) -> str:
         return f"{'up to' if self.is_bound else 'about'} {self.gain:,.{1 if self.gain < 10 else 0}f}×"
 
 
 def for_training(model: Model) -> Iterator[Remedy]:
     faster = replace(model, step_s=model.step_s / 2, trainer_cpu_s=model.trainer_cpu_s / 2)
-    yield Remedy(
-        "faster training",
-        "Make the training step twice as fast, as mixed precision or torch.compile may.",
-        model.gain(faster),
-    )
+    action = "Make the training step twice as fast, as mixed precision or torch.compile may."
+    yield Remedy("faster training", action, model.gain(faster))
 
 
 def for_start(profile: Profile, model: Model) -> Iterator[Remedy]:
@@ -48,7 +47,7 @@ def for_start(profile: Profile, model: Model) -> Iterator[Remedy]:
 
 
 def for_uneven(profile: Profile, model: Model) -> Iterator[Remedy]:
-    gain = model.gain(replace(model, slack=1.0))
+    gain = model.gain(replace(model, slowdown=1.0))
     batch_s = (model.cpu_s + model.blocked_s) * model.samples / model.batches
     depth = min(max(math.ceil(2 * profile.slowest[0].seconds / batch_s), 2), _MOST_PREFETCH)
     if not profile.is_tuned and depth > profile.prefetch_factor:
@@ -58,21 +57,15 @@ def for_uneven(profile: Profile, model: Model) -> Iterator[Remedy]:
 
 
 def for_handover(model: Model) -> Iterator[Remedy]:
-    yield Remedy(
-        "no workers",
-        "Make the batches in the trainer, with num_workers=0.",
-        model.gain(replace(model, workers=0)),
-    )
-    yield Remedy(
-        "batch",
-        f"Make the batches {_LARGER_BATCH} times as large, and of a few tensors, not many objects.",
-        model.gain(replace(model, slack=max(model.slack / _LARGER_BATCH, 1.0))),
-        is_bound=True,
-    )
+    action = "Make the batches in the trainer, with num_workers=0."
+    yield Remedy("no workers", action, model.gain(replace(model, workers=0)))
+    larger = replace(model, slowdown=max(model.slowdown / _LARGER_BATCH, 1.0))
+    action = f"Make the batches {_LARGER_BATCH} times as large, and of a few tensors, not many objects."
+    yield Remedy("batch", action, model.gain(larger), is_bound=True)
 
 
 def for_part(profile: Profile, model: Model, part: Part, parts: list[Part]) -> Iterator[Remedy]:
-    """Changes of a setting come first."""
+    """Yield the remedies for the part of a sample's time that is the limit. Changed settings come first."""
     yield from (more_workers := list(_more_workers(profile, model, part)))
     gone, halved = model.gain(model.sped_up(part, math.inf)), model.gain(model.sped_up(part, 2))
     if part.kind == "storage":
@@ -84,25 +77,23 @@ def for_part(profile: Profile, model: Model, part: Part, parts: list[Part]) -> I
         ways = "do it once beforehand, or on the GPU"
         if part.step and part.step.role == "library":
             ways += ", or mark it with potluck.shared if it draws nothing"
-        yield Remedy(
-            "no step",
-            f"Take {part.name} out of the loader: {ways}.",
-            model.gain(_without(model, part, parts)),
-        )
+        action = f"Take {part.name} out of the loader: {ways}."
+        yield Remedy("no step", action, model.gain(_without(model, part, parts)))
         yield Remedy("faster step", f"Or make {part.name} twice as fast.", halved)
     else:
         action = "Make __getitem__ and collate_fn twice as fast, perhaps with potluck.shared."
         yield Remedy("faster dataset", action, halved)
     if part.cpu_s > part.blocked_s and model.workers and not more_workers:
-        doubled = _staffed(profile, replace(model, cpus=2 * model.cpus), 2 * profile.cpus)
-        if not profile.is_stream and doubled.seconds < (1 - _TOLERANCE) * _staffed(profile, model).seconds:
+        doubled = _with_best_workers(profile, replace(model, cpus=2 * model.cpus), 2 * profile.cpus)
+        best_s = _with_best_workers(profile, model).seconds
+        if not profile.is_stream and doubled.seconds < (1 - _TOLERANCE) * best_s:
             workers = "" if profile.is_tuned else f", with num_workers={doubled.workers:.0f}"
             action = f"Give the job twice the {amount(model.cpus)} CPUs that it can get now{workers}."
             yield Remedy("cpus", action, model.gain(doubled), int(doubled.workers))
 
 
 def _without(model: Model, step: Part, parts: list[Part]) -> Model:
-    """The kernels on either side of it then become one, and the later ones cost next to nothing."""
+    """Return the model without a step. The kernels around it then fuse, so the later ones are free."""
     kernels = {part.step.node: part for part in parts if part.step and part.step.role == "kernel"}
     model, last = model.sped_up(step, math.inf), step.step
     if last and last.parent in kernels:
@@ -112,24 +103,24 @@ def _without(model: Model, step: Part, parts: list[Part]) -> Model:
     return model
 
 
-def _staffed(profile: Profile, model: Model, cpus: float = 0.0) -> Model:
-    """With no more workers than get two batches each."""
+def _with_best_workers(profile: Profile, model: Model, cpus: float = 0.0) -> Model:
+    """Return the model with the best number of workers, but no more than get two batches each."""
     most = min(math.ceil(_WORKERS_PER_CPU * (cpus or profile.cpus)), _MOST_WORKERS)
     return model.best_workers(max(min(most, profile.epoch_batches // 2 or most), 1), _TOLERANCE)
 
 
 def _more_workers(profile: Profile, model: Model, part: Part) -> Iterator[Remedy]:
-    staffed = _staffed(profile, model)
-    if profile.is_tuned or staffed.workers <= model.workers or model.gain(staffed) < LEAST_GAIN:
+    best = _with_best_workers(profile, model)
+    if profile.is_tuned or best.workers <= model.workers or model.gain(best) < LEAST_GAIN:
         return
-    action = f"Raise num_workers from {profile.workers} to {staffed.workers:.0f}"
+    action = f"Raise num_workers from {profile.workers} to {best.workers:.0f}"
     if profile.is_stream:
         action += ", if the IterableDataset divides its data among workers."
     elif part.kind == "storage":
         action += ', or use "auto". This assumes that the storage can serve so many reads at once.'
     else:
         action += ', or use "auto".'
-    yield Remedy("workers", action, model.gain(staffed), int(staffed.workers))
+    yield Remedy("workers", action, model.gain(best), int(best.workers))
 
 
 def _larger_pool(profile: Profile, gain: float) -> Iterator[Remedy]:

@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element
 from potluck.machine.notices import printable
 from potluck.machine.sizes import format_size
 from potluck.protocol.profile import Cost, Profile
+from potluck.report.formatting import duration
 from potluck.report.markup import tag
-from potluck.report.words import duration
 
 _HEIGHT, _ROW, _GAP = 46, 60, 26
 _NARROWEST, _LETTER, _MOST_LETTERS = 118, 7.8, 24
@@ -65,7 +65,7 @@ def _merged(profiles: Mapping[int, Profile]) -> list[_Node]:
 
 
 def _place(node: _Node, row: int) -> int:
-    """Returns the next free row."""
+    """Give a node and its descendants their rows from `row` on, and return the next free row."""
     node.row = row
     for child in node.children:
         row = _place(child, row)
@@ -76,17 +76,13 @@ def _draw(node: _Node, lefts: list[int], widths: list[int], labelled: bool) -> l
     step, left, top, width = node.step, lefts[node.depth], 2 + node.row * _ROW, widths[node.depth]
     right, middle = left + width, top + _HEIGHT // 2
     cost = duration(step.cpu_s + step.blocked_s) if step.cpu_s else None
+    figures = " · ".join(filter(None, [cost, format_size(step.size) if step.size else None]))
     box = tag(
         "g",
         tag("title", step.name),
         tag("rect", x=left, y=top, width=width, height=_HEIGHT, rx=8),
         tag("text", node.name, x=left + 11, y=top + 19, class_="name"),
-        tag(
-            "text",
-            " · ".join(filter(None, [cost, format_size(step.size) if step.size else None])),
-            x=left + 11,
-            y=top + 36,
-        ),
+        tag("text", figures, x=left + 11, y=top + 36),
         tag("circle", cx=right, cy=middle, r=6, class_="pooled") if step.shared else None,
         class_=step.role,
     )

@@ -6,9 +6,9 @@ from typing import Literal
 
 from potluck.protocol.profile import MOST_LISTED, Profile
 from potluck.report import remedies
-from potluck.report.model import FED, MOST_SLACK, Model, Part, parts_of
+from potluck.report.formatting import amount, counted, duration
+from potluck.report.model import FED, MOST_SLOWDOWN, Model, Part, parts_of
 from potluck.report.remedies import LEAST_GAIN, Remedy
-from potluck.report.words import amount, counted, duration
 
 _FEWEST_BATCHES = 4
 _OUTLIER = 2  # A sample that takes so many batches' time holds up those behind it.
@@ -31,6 +31,8 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class Verdict:
+    """What limits a loader's job, the evidence for that, and what to do about it."""
+
     limit: Limit
     name: str  # Of the limit.
     evidence: str
@@ -54,9 +56,9 @@ def judge(profile: Profile) -> Verdict:
         if (verdict := _verdict("start", f"{waits} {each}", remedies.for_start(profile, model))).remedies:
             return verdict
     if model.is_fed:
-        return _fed(profile, model, waits)
-    if model.slack > MOST_SLACK:
-        return _held_up(profile, model, waits)
+        return _limited_by_training(profile, model, waits)
+    if model.slowdown > MOST_SLOWDOWN:
+        return _limited_by_delivery(profile, model, waits)
     parts = parts_of(profile)
     part = _limiting(model, parts)
     evidence = (
@@ -66,8 +68,8 @@ def judge(profile: Profile) -> Verdict:
     return _verdict(part.kind, evidence, remedies.for_part(profile, model, part, parts), part.name)
 
 
-def leading(profiles: Sequence[Profile]) -> Profile:
-    """The loader to speak of first: the one most waited for or, if none matters, the one most read."""
+def most_relevant(profiles: Sequence[Profile]) -> Profile:
+    """Return the loader to report first: the one most waited for or, if none matters, the one most read."""
     longest = max(profiles, key=lambda profile: profile.stretch.seconds)
     worst = max(profiles, key=lambda profile: profile.stretch.waited_s - profile.stretch.start_s)
     matters = worst.stretch.waited_s - worst.stretch.start_s >= FED * longest.stretch.seconds
@@ -79,39 +81,36 @@ def _verdict(limit: Limit, evidence: str, found: Iterable[Remedy], step: str = "
     return Verdict(limit, _NAMES.get(limit) or f"the step {step}", evidence, useful)
 
 
-def _fed(profile: Profile, model: Model, waits: str) -> Verdict:
+def _limited_by_training(profile: Profile, model: Model, waits: str) -> Verdict:
     s = profile.stretch
     rate, says = s.samples / s.seconds, [waits]
     if s.waited_s >= FED * s.seconds and 2 * s.start_s > s.waited_s:
         says.append("Most of that was for an epoch's first batch.")
     if model.workers and 1 / model.feed_s > rate:
-        says.append(
-            f"It takes {amount(rate)} samples a second; the workers could make {amount(1 / model.feed_s)}."
-        )
+        possible = amount(1 / model.feed_s)
+        says.append(f"It takes {amount(rate)} samples a second; the workers could make {possible}.")
     says.append("A faster loader would gain little.")
     return _verdict("training", " ".join(says), remedies.for_training(model))
 
 
-def _held_up(profile: Profile, model: Model, waits: str) -> Verdict:
-    """The trainer waits although the workers have time to spare."""
-    waits += f" Yet the workers could make {amount(model.slack)} times as many samples."
+def _limited_by_delivery(profile: Profile, model: Model, waits: str) -> Verdict:
+    """Return the verdict for a trainer that waits although the workers have time to spare."""
+    waits += f" Yet the workers could make {amount(model.slowdown)} times as many samples."
     batch_s = (model.cpu_s + model.blocked_s) * model.samples / model.batches
     wait_s = profile.stretch.waited_s / model.batches
     slow = [one.seconds for one in profile.slowest if one.seconds > max(_OUTLIER * batch_s, _HICCUP_S)]
-    # A full list is only the tip. A shorter one must account for the wait.
+    # A full list means that there are more such samples. A shorter one must explain the wait by itself.
     if len(slow) == MOST_LISTED or sum(slow) > profile.stretch.waited_s / 2:
         evidence = f"{waits} The slowest sample took {duration(slow[0])}, and a batch {duration(batch_s)}."
         return _verdict("uneven", evidence, remedies.for_uneven(profile, model))
-    evidence = (
-        f"{waits} A batch takes {duration(batch_s)} to make, and the trainer waits {duration(wait_s)} for it."
-    )
-    return _verdict("handover", evidence, remedies.for_handover(model))
+    times = f"A batch takes {duration(batch_s)} to make, and the trainer waits {duration(wait_s)} for it."
+    return _verdict("handover", f"{waits} {times}", remedies.for_handover(model))
 
 
 def _limiting(model: Model, parts: list[Part]) -> Part:
-    """The longest part, unless the CPUs are what has run out: then waiting for storage costs nothing."""
-    unhurried = replace(model, blocked_s=0.0)
-    if model.workers and model.feed_s < LEAST_GAIN * unhurried.feed_s:
+    """Return the longest part. If the CPUs have run out, only CPU time counts: waiting costs nothing."""
+    without_waits = replace(model, blocked_s=0.0)
+    if model.workers and model.feed_s < LEAST_GAIN * without_waits.feed_s:
         return max(parts, key=lambda part: part.cpu_s)
     return max(parts, key=lambda part: part.seconds)
 

@@ -1,1 +1,4 @@
-"""The files that Potluck keeps in its home folder."""
+"""The files that Potluck keeps in its home folder.
+
+Start with `tunings.py`, whose format later releases must go on reading.
+"""

@@ -14,6 +14,8 @@ _MOST = 16
 
 
 class Cell(msgspec.Struct, frozen=True, array_like=True):
+    """One setting's rate in a heat map."""
+
     workers: int
     prefetch_factor: int  # 0 without workers.
     rate: Annotated[float, msgspec.Meta(ge=0, le=1e18)]  # 0 for a setting that was stopped.
@@ -21,6 +23,8 @@ class Cell(msgspec.Struct, frozen=True, array_like=True):
 
 
 class HeatMap(msgspec.Struct, frozen=True):
+    """The rates that one tuning measured."""
+
     key: tuple[str, int, int]  # The dataset's class and length, and the batch size.
     at: Annotated[float, msgspec.Meta(ge=0, le=1e11)]
     cells: list[Cell]
@@ -33,11 +37,13 @@ def axes_of(cells: list[Cell]) -> tuple[list[int], list[int]]:
 
 
 class HeatMapFile:
+    """The file that holds the latest heat map of each of a few datasets."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / "heat-maps.json"
 
     def read(self) -> list[HeatMap]:
-        """The newest last."""
+        """Return the heat maps, the newest last."""
         try:
             return msgspec.json.decode(self._path.read_bytes(), type=list[HeatMap])
         except (OSError, ValueError, RecursionError, msgspec.DecodeError):

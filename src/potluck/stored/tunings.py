@@ -17,6 +17,7 @@ import msgspec
 
 from potluck.machine.forks import Descriptor
 from potluck.machine.notices import say_once
+from potluck.machine.timeouts import timeouts
 
 if sys.platform != "win32":
     import fcntl
@@ -26,7 +27,6 @@ MOST_ENTRIES = 256
 
 _LONGEST_FILE = 64 << 20
 _MOST_WORKERS = 4096
-_LOCK_S = 5.0
 _NEGLIGIBLE_S = 5e-6
 _NEGLIGIBLE_BYTES = 1 << 16
 # The factors by which two datasets may differ and still be similar.
@@ -37,6 +37,8 @@ _SAME_MEMORY = 0.05  # What a machine reports moves a little with its kernel.
 
 @dataclass(frozen=True)
 class Machine:
+    """The resources by which a machine is recognised."""
+
     cpus: float
     memory: int
     devices: tuple[str, ...]
@@ -44,6 +46,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Traits:
+    """The costs by which a dataset is recognised."""
+
     cpu_s: float  # For each sample.
     wait_s: float  # For each sample, off the CPU.
     batch_bytes: int
@@ -51,6 +55,8 @@ class Traits:
 
 @dataclass(frozen=True)
 class Setting:
+    """A loader's number of workers and prefetch factor."""
+
     workers: int
     prefetch_factor: int | None  # None without workers.
 
@@ -60,7 +66,7 @@ class _Entry(msgspec.Struct):
     traits: Traits
     setting: Setting
 
-    def is_sound(self) -> bool:
+    def is_valid(self) -> bool:
         traits, workers, prefetch = self.traits, self.setting.workers, self.setting.prefetch_factor
         amounts = (self.machine.cpus, self.machine.memory, traits.cpu_s, traits.wait_s, traits.batch_bytes)
         return (
@@ -70,7 +76,7 @@ class _Entry(msgspec.Struct):
         )
 
     def distance(self, machine: Machine, traits: Traits) -> float:
-        """Up to 1 is similar."""
+        """Return how far this entry is from a dataset on a machine. Up to 1 counts as similar."""
         if not _is_same_machine(self.machine, machine) or not math.isfinite(traits.cpu_s + traits.wait_s):
             return math.inf
         tolerances = (_ALIKE_COST, _ALIKE_WAITING, _ALIKE_BYTES)
@@ -91,15 +97,15 @@ class _NewerError(Exception):
 
 
 class StoredResults:
-    """Holds settings for full speed. One that merely keeps a given training step fed does not belong here."""
+    """The file of the best settings for full speed. One that only keeps a training step fed is not stored."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "tunings.json"
 
     def recall(self, machine: Machine, traits: Traits) -> Setting | None:
-        """The setting of the most similar dataset on such a machine, if any is similar."""
+        """Return the setting of the most similar dataset on such a machine, if any is similar."""
         entries: list[_Entry] = []
-        with self._minding_trouble():
+        with self._warning_on_errors():
             try:
                 entries = self._read()
             except ValueError:
@@ -112,20 +118,19 @@ class StoredResults:
         # Plain numbers: `num_workers` may be a subclass of int.
         prefetch = int(setting.prefetch_factor) if setting.workers and setting.prefetch_factor else None
         new = _Entry(machine, traits, Setting(int(setting.workers), prefetch))
-        if not new.is_sound():
+        if not new.is_valid():
             return
-        with self._minding_trouble(), self._locked():
+        with self._warning_on_errors(), self._locked():
             kept = [entry for entry in self._read_or_set_aside() if entry.distance(machine, traits) > _SAME]
             self._write([*kept, new][-MOST_ENTRIES:])
 
     def _read(self) -> list[_Entry]:
-        """Raises ValueError if the file is damaged."""
+        """Return the file's entries. Raises ValueError if it is damaged."""
         try:
             with self.path.open("rb") as file:
-                content = file.read(_LONGEST_FILE)
+                return _parse(file.read(_LONGEST_FILE))
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return _parse(content)
 
     def _read_or_set_aside(self) -> list[_Entry]:
         try:
@@ -151,15 +156,15 @@ class StoredResults:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         flags = os.O_RDWR | os.O_CREAT | os.O_CLOEXEC
         with contextlib.closing(Descriptor(os.open(self.path.with_suffix(".lock"), flags, 0o600))) as lock:
-            deadline = time.monotonic() + _LOCK_S
+            deadline = time.monotonic() + (wait_s := timeouts.tunings_lock_s)
             while not _try_to_lock(lock.fd):
                 if time.monotonic() >= deadline:
-                    raise TimeoutError(f"another process has held their lock for {_LOCK_S:g} seconds")
+                    raise TimeoutError(f"another process has held their lock for {wait_s:g} seconds")
                 time.sleep(0.005)
             yield
 
     @contextlib.contextmanager
-    def _minding_trouble(self) -> Iterator[None]:
+    def _warning_on_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, _NewerError) as error:
@@ -182,7 +187,7 @@ def _parse(content: bytes) -> list[_Entry]:
         entries = msgspec.json.decode(text, type=_File, strict=False).entries
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
-    if version < VERSION or not all(entry.is_sound() for entry in entries):
+    if version < VERSION or not all(entry.is_valid() for entry in entries):
         raise ValueError("a number in it is out of range")
     return entries
 
@@ -196,7 +201,7 @@ def _is_same_machine(one: Machine, other: Machine) -> bool:
 
 
 def _features(traits: Traits) -> tuple[float, float, float]:
-    """A sample's cost, how many workers it takes to keep one CPU busy, and a batch's size."""
+    """Return a sample's cost, how many workers it takes to keep one CPU busy, and a batch's size."""
     cpu_s = max(0.0, traits.cpu_s) + _NEGLIGIBLE_S
     cost_s = cpu_s + max(0.0, traits.wait_s)
     return cost_s, cost_s / cpu_s, max(0, traits.batch_bytes) + _NEGLIGIBLE_BYTES

@@ -1,1 +1,1 @@
-"""`potluck demo`."""
+"""`potluck demo`, and the group of timed jobs that the benchmarks also use. Start with `command.py`."""

@@ -1,7 +1,8 @@
-"""One job of a race. Reads heats from standard input and writes updates to standard output."""
+"""One job of a `JobGroup`. It reads specs from standard input and writes updates to standard output."""
 
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,12 +12,12 @@ import torch
 import xxhash
 from torchvision import datasets, transforms
 
-from potluck.cli.demo.race import Heat, TimedEpoch, Update, now
+from potluck.cli.demo.job_group import JobSpec, TimedEpoch, Update
 from potluck.loader import DataLoader
 
-# Stands for training. Called before the first batch and after each, with the heat's start and the samples so
-# far. False ends the heat.
-Step = Callable[[Heat, float, int], bool]
+# The training step. It is called before the first batch and after each, with the run's start time and the
+# samples so far, and returns False to end the run.
+Step = Callable[[JobSpec, float, int], bool]
 
 
 def imagenet_recipe() -> Any:
@@ -30,60 +31,60 @@ def imagenet_recipe() -> Any:
     )
 
 
-def image_folder(heat: Heat) -> Any:
-    return datasets.ImageFolder(heat.folder, imagenet_recipe())
+def image_folder(spec: JobSpec) -> Any:
+    return datasets.ImageFolder(spec.folder, imagenet_recipe())
 
 
-def serve(make_dataset: Callable[[Heat], Any] = image_folder, step: Step = lambda *_: True) -> None:
+def serve(make_dataset: Callable[[JobSpec], Any] = image_folder, step: Step = lambda *_: True) -> None:
     warnings.simplefilter("ignore")
     environment = dict(os.environ)
-    _say(Update(waiting=True))
+    _send(Update(waiting=True))
     for line in sys.stdin.buffer:
-        heat = msgspec.json.decode(line, type=Heat)
+        spec = msgspec.json.decode(line, type=JobSpec)
         os.environ.clear()
-        os.environ.update(environment | heat.environment)
-        dataset = make_dataset(heat)
-        _say(Update(waiting=True))
+        os.environ.update(environment | spec.environment)
+        dataset = make_dataset(spec)
+        _send(Update(waiting=True))
         sys.stdin.buffer.readline()
-        _run(heat, dataset, step)
-        _say(Update(waiting=True))
+        _run(spec, dataset, step)
+        _send(Update(waiting=True))
 
 
-def _say(update: Update) -> None:
+def _send(update: Update) -> None:
     os.write(sys.stdout.fileno(), msgspec.json.encode(update) + b"\n")
 
 
-def _run(heat: Heat, dataset: Any, step: Step) -> None:
-    start = began = now()
-    total, going = 0, step(heat, start, 0)
-    torch.manual_seed(heat.seed)
-    loader_class = DataLoader if heat.potluck else torch.utils.data.DataLoader
-    loader = loader_class(dataset, heat.batch_size, shuffle=True, num_workers=heat.workers)
+def _run(spec: JobSpec, dataset: Any, step: Step) -> None:
+    start = began = time.monotonic()
+    total, goes_on = 0, step(spec, start, 0)
+    torch.manual_seed(spec.seed)
+    loader_class = DataLoader if spec.potluck else torch.utils.data.DataLoader
+    loader = loader_class(dataset, spec.batch_size, shuffle=True, num_workers=spec.workers)
     decoded = reused = 0
-    for _ in range(heat.epochs):
+    for _ in range(spec.epochs):
         digest, samples = xxhash.xxh3_128(), 0
         for batch in _batches(loader):
             samples += len(batch[0])
-            if heat.digest:
+            if spec.digest:
                 for tensor in batch:
                     digest.update(repr((tensor.dtype, tensor.shape, tensor.stride())).encode())
                     digest.update(tensor.numpy())
-            _say(Update(samples=len(batch[0])))
-            if not (going := step(heat, start, total := total + len(batch[0]))):
+            _send(Update(samples=len(batch[0])))
+            if not (goes_on := step(spec, start, total := total + len(batch[0]))):
                 break
-        lap = TimedEpoch(began, now(), samples, samples, 0, digest.hexdigest())
+        timing = TimedEpoch(began, time.monotonic(), samples, samples, 0, digest.hexdigest())
         if isinstance(loader, DataLoader):
             stats = loader.stats()
-            lap.decoded, lap.reused = stats.decoded - decoded, stats.reused - reused
+            timing.decoded, timing.reused = stats.decoded - decoded, stats.reused - reused
             decoded, reused = stats.decoded, stats.reused
-        _say(Update(lap=lap))
-        began = now()
-        if not going:
+        _send(Update(timing=timing))
+        began = time.monotonic()
+        if not goes_on:
             break
 
 
 def _batches(loader: Any) -> Iterator[Any]:
-    """Both loaders lose the same batch to a damaged file, and go on."""
+    """Yield an epoch's batches, leaving out those with a damaged file, which fail in both loaders alike."""
     batches = iter(loader)
     for _ in range(len(loader)):
         try:

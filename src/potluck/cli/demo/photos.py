@@ -13,12 +13,11 @@ from PIL import Image
 
 _SUFFIXES = {".jpg", ".jpeg", ".png"}
 _MOST_LISTED = 50_000
-_DISTINCT_SCENES = 40
 _UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
 
 def find_images(folder: Path) -> list[Path]:
-    """In a fixed random order."""
+    """Return the JPEG and PNG files in a folder and below it, in a fixed random order."""
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder." if folder.exists() else f"{folder} does not exist.")
     files = sorted(islice(_walk(folder), _MOST_LISTED))
@@ -50,9 +49,8 @@ def is_image(path: Path, *, decode: bool = False) -> bool:
         return False
 
 
-def seconds_per_image(files: list[Path]) -> float:
-    """Roughly what one core spends on each under torch's loader."""
-    sample = files[:12]
+def seconds_per_image(sample: list[Path]) -> float:
+    """Estimate the time that one core spends on each image under torch's loader."""
     is_image(sample[0], decode=True)
     began = time.perf_counter()
     for path in sample:
@@ -60,22 +58,22 @@ def seconds_per_image(files: list[Path]) -> float:
     return (time.perf_counter() - began) / len(sample) + 0.002  # Converting, normalising and collating.
 
 
-def write_synthetic(folder: Path, count: int) -> list[Path]:
-    """JPEGs the size of ImageNet's. A few scenes are repeated, with a tail that makes each file distinct."""
+def write_synthetic(folder: Path, count: int, scenes: int = 40) -> list[Path]:
+    """Write JPEGs the size of ImageNet's. A few scenes repeat, made distinct by trailing bytes."""
     folder.mkdir(exist_ok=True)
     files = [folder / f"{number:06}.jpg" for number in range(count)]
     for number, path in enumerate(files):
         if path.exists():
             continue
-        if number < _DISTINCT_SCENES:
+        if number < scenes:
             _scene(np.random.default_rng(number)).save(path, quality=95, subsampling="4:4:4")
         else:
-            path.write_bytes(files[number % _DISTINCT_SCENES].read_bytes() + str(number).encode())
+            path.write_bytes(files[number % scenes].read_bytes() + str(number).encode())
     return files
 
 
 def _scene(generator: np.random.Generator) -> Image.Image:
-    """Noise at several scales, which compresses about as well as a photo."""
+    """Return an image of noise at several scales, which compresses about as well as a photo."""
     width, height = (500, 375) if generator.random() < 0.75 else (375, 500)
     pixels = np.full((height, width, 3), 128.0)
     for cell, strength, bands in ((100, 60, 3), (20, 25, 3), (4, 14, 1), (1, 5, 1)):

@@ -11,6 +11,7 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
@@ -30,7 +31,7 @@ _USE_A_FUNCTION = "Name a function that returns the loader instead, as in `potlu
 
 
 @dataclass
-class Found:
+class FoundLoader:
     """A loader that the user's code has built, and where it did so."""
 
     loader: DataLoader[Any]
@@ -53,8 +54,8 @@ class Found:
 
 
 @output_to_standard_error()
-def with_loaders(target: str, arguments: Sequence[str], use: Callable[[list[Found]], T]) -> T:
-    """Calls `use` while the target's files and modules are still as it set them up."""
+def with_loaders(target: str, arguments: Sequence[str], use: Callable[[list[FoundLoader]], T]) -> T:
+    """Call `use` with the target's loaders, while its files and modules are still as it set them up."""
     if os.path.exists(target) or not (match := re.fullmatch(r"(.+):([\w.]+)", target)):
         return cast(T, _Interception(target, use).run(Script(target, arguments)))
     folder, module = os.getcwd(), match[1]
@@ -74,29 +75,29 @@ def _call(module: str, name: str, target: str) -> object:
         raise ValueError(f"{target} failed: {describe(error)}") from error
 
 
-def _loaders_in(value: object, target: str) -> list[Found]:
+def _loaders_in(value: object, target: str) -> list[FoundLoader]:
     items: dict[str, object] = {target: value}
     if isinstance(value, Mapping | list | tuple):
         pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
         items = {f"{target}[{key!r}]": item for key, item in pairs}
-    if found := [Found(item, origin) for origin, item in items.items() if isinstance(item, DataLoader)]:
+    if found := [FoundLoader(item, origin) for origin, item in items.items() if isinstance(item, DataLoader)]:
         return found
     raise ValueError(f"{target} gave {type(value).__name__}, not a DataLoader or a list or dict of them.")
 
 
 class _Stop(BaseException):
-    """Unwinds the script, as Ctrl-C would."""
+    """Raised to unwind the script, as Ctrl-C would."""
 
 
 class _Interception:
-    """Notes each loader as it is built, and takes over when the script first reads from one."""
+    """Temporary patches that record each loader as it is built, and stop the script at its first read."""
 
-    def __init__(self, name: str, use: Callable[[list[Found]], Any]) -> None:
+    def __init__(self, name: str, use: Callable[[list[FoundLoader]], Any]) -> None:
         self._name, self._use = name, use
         self._pid = os.getpid()
-        self._found: list[Found] = []
+        self._found: list[FoundLoader] = []
         self._patches: dict[tuple[Any, str], tuple[Any, Any]] = {}  # The original, and its replacement.
-        self._over = False
+        self._is_done = False
         self._result: Any = None
         self._error: BaseException | None = None
 
@@ -105,7 +106,7 @@ class _Interception:
             try:
                 self._patch()
                 self._run(script)
-                self._take_over()
+                self._use_loaders()
             finally:
                 self._set_patches(on=False)
         if self._error is not None:
@@ -116,16 +117,16 @@ class _Interception:
         try:
             script.run()
         except BaseException as error:
-            if self._over or (isinstance(error, SystemExit) and not error.code):
+            if self._is_done or (isinstance(error, SystemExit) and not error.code):
                 return
             if isinstance(error, KeyboardInterrupt):
                 raise
             raise ValueError(f"{self._name} {_how_it_failed(error)}") from error
 
-    def _take_over(self) -> None:
-        if self._over:
+    def _use_loaders(self) -> None:
+        if self._is_done:
             return
-        self._over = True
+        self._is_done = True
         try:
             if not self._found:
                 raise ValueError(f"{self._name} ended without building a DataLoader. {_USE_A_FUNCTION}")
@@ -138,7 +139,7 @@ class _Interception:
     def _stop(self) -> NoReturn:
         if os.getpid() != self._pid:
             sys.exit(f"potluck: {self._name} reads its loader in another process. {_USE_A_FUNCTION}")
-        self._take_over()
+        self._use_loaders()
         if threading.current_thread() is not threading.main_thread():
             _thread.interrupt_main()
             raise SystemExit
@@ -147,27 +148,26 @@ class _Interception:
     def _patch(self) -> None:
         construct = DataLoader.__init__
 
-        def note(loader: Any, *arguments: Any, **options: Any) -> None:
+        def constructor(loader: DataLoader[Any], *arguments: Any, **options: Any) -> None:
             construct(loader, *arguments, **options)
-            self._found.append(Found(loader, _caller()))
+            self._found.append(FoundLoader(loader, _caller()))
             self._intercept_reading(type(loader))
 
         def refuse(*_: Any, **__: Any) -> NoReturn:
-            if not self._found and not self._over:
-                self._over = True
-                self._error = ValueError(
-                    f"{self._name} builds its loaders in other processes. {_USE_A_FUNCTION}"
-                )
+            if not self._found and not self._is_done:
+                self._is_done = True
+                where = f"{self._name} builds its loaders in other processes."
+                self._error = ValueError(f"{where} {_USE_A_FUNCTION}")
             self._stop()
 
         # Lightning reads a constructor's signature to rebuild the loader.
-        note.__wrapped__ = construct  # type: ignore[attr-defined]
-        self._replace(DataLoader, "__init__", note)
+        constructor.__wrapped__ = construct  # type: ignore[attr-defined]
+        self._replace(DataLoader, "__init__", constructor)
         for module in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
             self._replace(module, "start_processes", refuse)
 
     def _intercept_reading(self, cls: type[Any]) -> None:
-        """In each class that defines it, because a subclass's `__iter__` need not call torch's."""
+        """Patch `__iter__` in each class that defines it, because a subclass's need not call torch's."""
         for owner in cls.__mro__:
             if issubclass(owner, DataLoader) and "__iter__" in vars(owner):
                 self._replace(owner, "__iter__", self._reader(vars(owner)["__iter__"]))
@@ -193,17 +193,18 @@ def _how_it_failed(error: BaseException) -> str:
     return f"failed before it read from a loader: {describe(error)}.{hint}"
 
 
+def _being_built(frame: FrameType) -> object:
+    return frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+
+
 def _is_being_built(loader: object) -> bool:
-    """Some subclasses make their one iterator in their constructor."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return any(f.f_code.co_name == "__init__" and f.f_locals.get("self") is loader for f in frames)
+    """Whether the loader's constructor is running. Some subclasses make their one iterator there."""
+    return any(_being_built(frame) is loader for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def _caller() -> str:
     for frame, line in traceback.walk_stack(inspect.currentframe()):
-        is_constructor = frame.f_code.co_name == "__init__" and isinstance(
-            frame.f_locals.get("self"), DataLoader
-        )
+        is_constructor = isinstance(_being_built(frame), DataLoader)
         if is_users(frame.f_code.co_filename) and not is_constructor:
             return f"{os.path.basename(frame.f_code.co_filename)}, line {line}"
     return "a library"

@@ -11,6 +11,8 @@ from pathlib import Path
 
 
 class Script:
+    """A Python file with its command-line arguments."""
+
     def __init__(self, path: str, arguments: Sequence[str]) -> None:
         if not os.path.isfile(path):
             raise ValueError(f"{path} is not a file." if os.path.exists(path) else f"{path} does not exist.")
@@ -21,7 +23,7 @@ class Script:
 
     @contextlib.contextmanager
     def as_main(self) -> Iterator[None]:
-        """While this lasts, the script's classes pickle, and spawned workers find them."""
+        """Make the script `__main__` for the block, so that its classes pickle for spawned workers."""
         before, sys.modules["__main__"] = sys.modules["__main__"], self._module
         try:
             with command_line(self._argv, os.path.dirname(os.path.realpath(self._file))):
@@ -30,15 +32,14 @@ class Script:
             sys.modules["__main__"] = before
 
     def run(self) -> None:
-        """Within `as_main`. Whatever the script raises goes to the caller, `SystemExit` too."""
-        exec(
-            compile(Path(self._file).read_bytes(), self._file, "exec", dont_inherit=True), vars(self._module)
-        )
+        """Run the script, inside `as_main`. Whatever it raises goes to the caller, `SystemExit` too."""
+        code = compile(Path(self._file).read_bytes(), self._file, "exec", dont_inherit=True)
+        exec(code, vars(self._module))
 
 
 @contextlib.contextmanager
 def command_line(argv: Sequence[str], folder: str) -> Iterator[None]:
-    """`folder` is where imports look first."""
+    """Set `sys.argv` for the block, and make imports look in `folder` first."""
     before = sys.argv, sys.path[:]
     sys.argv = list(argv)
     sys.path.insert(0, folder)
@@ -50,7 +51,7 @@ def command_line(argv: Sequence[str], folder: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def output_to_standard_error() -> Iterator[None]:
-    """Keeps standard output for the result, whatever the script prints or puts in its place."""
+    """Redirect standard output for the block, to keep it for the result whatever the script prints."""
     streams = sys.stdout, sys.stderr
     sys.stdout.flush()
     saved = os.dup(1)
@@ -67,7 +68,7 @@ def output_to_standard_error() -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
-    """In one line, with the last place in the user's own code."""
+    """Return an error as one line, with the last position in the user's own code."""
     if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
@@ -76,5 +77,5 @@ def describe(error: BaseException) -> str:
 
 
 def is_users(filename: str) -> bool:
-    libraries = (os.path.dirname(os.__file__) + os.sep, str(Path(__file__).parents[1]) + os.sep, "<")
+    libraries = (os.path.dirname(os.__file__) + os.sep, str(Path(__file__).parents[2]) + os.sep, "<")
     return not filename.startswith(libraries) and "-packages" + os.sep not in filename

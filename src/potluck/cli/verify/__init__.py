@@ -1,5 +1,1 @@
-"""`potluck verify`: a script's loaders through torch and through Potluck, from one seed."""
-
-from potluck.cli.verify.verdict import run_verify
-
-__all__ = ["run_verify"]
+"""`potluck verify`: a script's loaders through torch and Potluck, from one seed. Start with `compare.py`."""

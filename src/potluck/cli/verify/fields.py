@@ -15,12 +15,15 @@ _MOST_ROWS = 4096
 
 
 class Field(NamedTuple):
+    """One part of a batch, reduced to what is compared."""
+
     name: str
     form: str  # Its type, and its shape and strides if it has them.
     digests: tuple[int, ...] | None  # One for each row, or one in all. None if it can't be looked into.
 
 
 def fields_of(value: Any, name: str = "batch", depth: int = 0) -> Iterator[Field]:
+    """Yield a field for a value and, depth first, for each value inside it."""
     kind = type(value).__name__
     if isinstance(value, torch.Tensor):
         yield from _tensor(value, name, depth)
@@ -40,6 +43,7 @@ def fields_of(value: Any, name: str = "batch", depth: int = 0) -> Iterator[Field
 
 
 def difference(ours: list[Field], theirs: list[Field]) -> str | None:
+    """Describe the first field in which two batches differ. None if they are equal."""
     for one, other in itertools.zip_longest(ours, theirs, fillvalue=Field("nothing", "nothing", ())):
         if one.name != other.name:
             return f"{one.name} against {other.name}"
@@ -78,7 +82,7 @@ def _parts(value: Any) -> list[tuple[str, Any]] | None:
     if isinstance(value, np.ndarray):
         return [(".tolist()", value.tolist())]
     if isinstance(value, list | tuple):
-        return [(f"[{place}]", part) for place, part in enumerate(value)]
+        return [(f"[{position}]", part) for position, part in enumerate(value)]
     if attributes := getattr(value, "__dict__", None):
         return [(f".{key}", part) for key, part in attributes.items()]
     if isinstance(slots := getattr(value, "__dataclass_fields__", None), dict):

@@ -1,4 +1,4 @@
-"""One pass over a loader's first batches. Each is a fork, so all start from the same dataset and sampler."""
+"""One pass over a loader's first batches. Each runs in a fork, so all start from the same state."""
 
 import contextlib
 import functools
@@ -28,15 +28,17 @@ _SEED = 0
 
 @dataclass
 class Pass:
+    """What one pass gave: its batches' digests, how it ended, and Potluck's counts."""
+
     batches: list[list[Field]] = field(default_factory=list)
-    error: tuple[str, str] | None = None  # The type and the last line of what ended it.
+    error: tuple[str, str] | None = None  # The type and the last line of the exception that ended it.
     generators: list[Field] = field(default_factory=list)
     decoded: int = 0
     reused: int = 0
     fused: int = 0
 
     def first_difference(self, other: "Pass") -> tuple[int, str] | None:
-        """How many batches show it, and what it is."""
+        """Return how many batches it takes to show a difference, and its description."""
         for number, (ours, theirs) in enumerate(zip(self.batches, other.batches, strict=False)):
             if what := difference(ours, theirs):
                 return number + 1, f"batch {number}: {what}"
@@ -90,7 +92,7 @@ def _read(loader: Any, home: Home | None, batches: int, prepare: Any, link: Conn
 
 
 def _configured(loader: Any, home: Home | None) -> Any:
-    """With nothing that may change the batches, and nothing that needs a GPU."""
+    """Return a copy of the loader without the options that may change the batches or need a GPU."""
     if home is not None and not adoption.adopt(loader):
         raise TypeError(f"{type(loader).__name__} can't be run through Potluck")
     if isinstance(loader, DataLoader):

@@ -1,7 +1,7 @@
-"""Finding the step at which two passes part.
+"""Finding the step at which two passes begin to differ.
 
-They are repeated with a probe in each chain, one step later each time. A probe draws nothing and changes
-nothing, and the steps before it are still fused and shared.
+The passes are repeated with a probe in each chain, one step later each time. A probe draws nothing and
+changes nothing, and the steps before it are still fused and shared.
 """
 
 import functools
@@ -38,38 +38,38 @@ class _Probe:
 
 
 def find_step(loader: Any, home: Home | None, batches: int, scratch: Path) -> str:
-    """Between a pass through torch and one with `home`."""
+    """Say where a pass through torch first differs from one through Potluck with `home`, or else torch."""
     chains = _chains()
     suspects, early = set(range(len(chains))), False
-    place = 0
-    while suspects := {number for number in suspects if place <= len(chains[number].transforms)}:
+    position = 0
+    while suspects := {number for number in suspects if position <= len(chains[number].transforms)}:
         probed = {number: chains[number] for number in suspects}
         logs = [
-            _probed_pass(loader, side, batches, probed, place, scratch / "probes") for side in (None, home)
+            _probed_pass(loader, side, batches, probed, position, scratch / "probes") for side in (None, home)
         ]
-        parted = _parted(*logs)
-        if parted and place:
-            step = chains[min(parted)].transforms[place - 1]
-            return f"step {place} of its Compose, {getattr(step, '__name__', type(step).__name__)}"
-        early = early or bool(parted)
-        suspects = {number for number, _ in logs[0]} - parted
-        place += 1
+        diverged = _diverged(*logs)
+        if diverged and position:
+            step = chains[min(diverged)].transforms[position - 1]
+            return f"step {position} of its Compose, {getattr(step, '__name__', type(step).__name__)}"
+        early = early or bool(diverged)
+        suspects = {number for number, _ in logs[0]} - diverged
+        position += 1
     if early:
         return "before the Compose's first step: the sampler, the decode or the dataset's own code"
     return "no single step of a torchvision Compose; look at the dataset's own code and collate_fn"
 
 
 def _chains() -> list[Any]:
-    """All in the process, since a dataset may reach its chain through a closure or a global."""
+    """Return every `Compose` in the process, since a dataset may reach its own by a closure or a global."""
     classes = tuple(sys.modules[name].Compose for name in (V1, V2) if name in sys.modules)
     return [thing for thing in gc.get_objects() if issubclass(type(thing), classes) and steps_of(thing)]
 
 
 def _probed_pass(
-    loader: Any, home: Home | None, batches: int, chains: dict[int, Any], place: int, file: Path
+    loader: Any, home: Home | None, batches: int, chains: dict[int, Any], position: int, file: Path
 ) -> _Log:
     file.write_bytes(b"")
-    run_pass(loader, home, batches, functools.partial(_insert, chains, place, file))
+    run_pass(loader, home, batches, functools.partial(_insert, chains, position, file))
     log: _Log = defaultdict(list)
     for line in file.read_bytes().split(b"\n")[:-1]:
         chain, worker, digest = map(int, line.split())
@@ -77,11 +77,11 @@ def _probed_pass(
     return log
 
 
-def _insert(chains: dict[int, Any], place: int, file: Path) -> None:
+def _insert(chains: dict[int, Any], position: int, file: Path) -> None:
     for number, chain in chains.items():
-        chain.transforms = [*chain.transforms[:place], _Probe(file, number), *chain.transforms[place:]]
+        chain.transforms = [*chain.transforms[:position], _Probe(file, number), *chain.transforms[position:]]
 
 
-def _parted(one: _Log, other: _Log) -> set[int]:
-    """Workers run ahead by varying amounts, so only what both have counts."""
+def _diverged(one: _Log, other: _Log) -> set[int]:
+    """Return the chains whose digests differ. Workers run ahead unevenly, so only what both have counts."""
     return {key[0] for key in one if any(a != b for a, b in zip(one[key], other[key], strict=False))}

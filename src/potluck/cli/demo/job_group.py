@@ -1,13 +1,11 @@
 """Running training-like jobs side by side, each a process of its own, and timing them together."""
 
 import contextlib
-import os
 import selectors
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +17,7 @@ from potluck.client import control
 from potluck.client.home import Home
 
 
-class Heat(msgspec.Struct):
+class JobSpec(msgspec.Struct):
     """What one job is to do: read `folder` as an `ImageFolder`, through the ImageNet training recipe."""
 
     folder: str
@@ -30,7 +28,7 @@ class Heat(msgspec.Struct):
     batch_size: int = 50
     digest: bool = False  # Hash every batch.
     environment: dict[str, str] = {}
-    extras: dict[str, Any] = {}  # For a runner that does more than the demo's.
+    extras: dict[str, Any] = {}  # For a benchmark's job, which does more than the demo's.
 
 
 class TimedEpoch(msgspec.Struct):
@@ -45,70 +43,74 @@ class TimedEpoch(msgspec.Struct):
 
 
 class Update(msgspec.Struct):
+    """A line of progress that a job writes to its standard output."""
+
     samples: int = 0
-    lap: TimedEpoch | None = None
-    waiting: bool = False  # For the next heat, or for the start.
+    timing: TimedEpoch | None = None
+    waiting: bool = False  # Whether it is ready for the next spec, or for the start.
 
 
 @dataclass
 class Result:
-    laps: list[list[TimedEpoch]]  # By job, then by epoch.
+    """The timed epochs of all the jobs of one run."""
+
+    timings: list[list[TimedEpoch]]  # By job, then by epoch.
 
     def rate(self, epochs: slice = slice(None)) -> float:
-        """Samples a second over all jobs, from the first one's start to the last one's end."""
-        laps = [lap for job in self.laps for lap in job[epochs]]
-        seconds = max(lap.ended for lap in laps) - min(lap.began for lap in laps)
-        return sum(lap.samples for lap in laps) / seconds
+        """Return the samples a second over all jobs, from the first start to the last end."""
+        timings = [timing for job in self.timings for timing in job[epochs]]
+        seconds = max(timing.ended for timing in timings) - min(timing.began for timing in timings)
+        return sum(timing.samples for timing in timings) / seconds
 
     def total(self, count: str, epochs: slice = slice(None)) -> int:
-        return sum(getattr(lap, count) for job in self.laps for lap in job[epochs])
+        return sum(getattr(timing, count) for job in self.timings for timing in job[epochs])
 
     def digests(self) -> list[list[str]]:
-        return [[lap.digest for lap in job] for job in self.laps]
+        return [[timing.digest for timing in job] for job in self.timings]
 
 
 @contextlib.contextmanager
-def _endings_put_off() -> Iterator[None]:
-    """By handlers, because children would inherit a signal mask."""
+def _signals_deferred() -> Iterator[None]:
+    """Handle the signals that end a process only after the block. Children would inherit a signal mask."""
     caught: list[int] = []
     handled = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if callable(signal.getsignal(n))]
-    before = {ending: signal.signal(ending, lambda number, _: caught.append(number)) for ending in handled}
+    before = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in handled}
     try:
         yield
     finally:
-        for ending, handler in before.items():
-            signal.signal(ending, handler)
+        for number, handler in before.items():
+            signal.signal(number, handler)
         if caught:
             signal.raise_signal(caught[0])
 
 
-class Race:
-    """The jobs have imported torch and listed their files before the clock starts."""
+class JobGroup:
+    """Job processes that start each run together, after they have imported torch and listed their files."""
 
     def __init__(self, jobs: int, module: str = "potluck.cli.demo.job") -> None:
         self._stack = contextlib.ExitStack()
         try:
-            with _endings_put_off():  # Or one could come between a job's start and its entry in the stack.
+            with _signals_deferred():  # A signal must not come before a started job is in the stack.
                 self._jobs = [self._start(module) for _ in range(jobs)]
-            self._await_all(jobs, lambda job, update: None)
+            self._wait_for_all(jobs, lambda job, update: None)
         except BaseException:
             self.close()
             raise
 
-    def run(self, heats: Sequence[Heat], on_samples: Callable[[int, int], None] | None = None) -> Result:
-        laps: list[list[TimedEpoch]] = [[] for _ in heats]
+    def run(self, specs: Sequence[JobSpec], on_samples: Callable[[int, int], None] | None = None) -> Result:
+        timings: list[list[TimedEpoch]] = [[] for _ in specs]
 
-        def note(job: int, update: Update) -> None:
-            if update.lap:
-                laps[job].append(update.lap)
+        def on_update(job: int, update: Update) -> None:
+            if update.timing:
+                timings[job].append(update.timing)
             if on_samples:
                 on_samples(job, update.samples)
 
-        for lines in ([msgspec.json.encode(heat) for heat in heats], [b"go"] * len(heats)):
-            for (orders, _, _), line in zip(self._jobs, lines, strict=False):
-                orders.write(line + b"\n")
-            self._await_all(len(heats), note)
-        return Result(laps)
+        for lines in ([msgspec.json.encode(spec) for spec in specs], [b"go"] * len(specs)):
+            for (commands, _, _), line in zip(self._jobs, lines, strict=False):
+                commands.write(line + b"\n")
+            self._wait_for_all(len(specs), on_update)
+        return Result(timings)
 
     def close(self) -> None:
         self._stack.close()
@@ -128,7 +130,7 @@ class Race:
         assert process.stdout is not None
         return process.stdin, process.stdout, process
 
-    def _await_all(self, count: int, note: Callable[[int, Update], None]) -> None:
+    def _wait_for_all(self, count: int, on_update: Callable[[int, Update], None]) -> None:
         with selectors.DefaultSelector() as selector:
             for job, (_, updates, _) in enumerate(self._jobs[:count]):
                 selector.register(updates, selectors.EVENT_READ, job)
@@ -138,25 +140,17 @@ class Race:
                     if not (line := updates.readline()):
                         self.close()
                         raise OSError(f"job {key.data + 1} ended early, with status {process.returncode}.")
-                    note(key.data, update := msgspec.json.decode(line, type=Update))
+                    on_update(key.data, update := msgspec.json.decode(line, type=Update))
                     if update.waiting:
                         selector.unregister(updates)
 
 
 @contextlib.contextmanager
 def private_server(memory: int | None = None) -> Iterator[dict[str, str]]:
-    """An environment whose jobs get a new server, and so an empty pool. The server is stopped afterwards."""
+    """Give the environment for jobs that get a new server and an empty pool. Stop that server afterwards."""
     with tempfile.TemporaryDirectory(prefix="potluck-home-") as folder:
         environment = {"POTLUCK_HOME": folder, "POTLUCK_SHARE": "", "POTLUCK_DISABLE": ""}
         try:
             yield environment | ({} if memory is None else {"POTLUCK_MEMORY": f"{memory}B"})
         finally:
             control.stop(Home(Path(folder)))
-
-
-def now() -> float:
-    return time.clock_gettime(time.CLOCK_MONOTONIC)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))

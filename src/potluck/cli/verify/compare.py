@@ -1,4 +1,4 @@
-"""Which passes to make, and what they show."""
+"""`potluck verify`: which passes to make, and what they show."""
 
 import enum
 import functools
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from potluck.cli.scripts.capture import Found, with_loaders
+from potluck.cli.scripts.capture import FoundLoader, with_loaders
 from potluck.cli.verify.passes import Pass, run_pass
 from potluck.cli.verify.steps import find_step
 from potluck.client import control
@@ -18,11 +18,11 @@ from potluck.loader.config import options
 from potluck.machine.notices import printable
 from potluck.tuning.trials import copies
 
-_REPEATS = 2  # Of torch's pass, before a difference is laid at Potluck's door.
+_REPEATS = 2  # Of torch's pass, before a difference counts as Potluck's fault.
 
 
 class Comparison(enum.IntEnum):
-    """The exit status. 2 is for mistakes on the command line."""
+    """The result for a loader, which is also the exit status. 2 is for mistakes on the command line."""
 
     EQUAL = 0
     DIFFERENT = 1
@@ -36,7 +36,7 @@ def run_verify(target: str, arguments: Sequence[str], batches: int) -> int:
     return Comparison.DIFFERENT if Comparison.DIFFERENT in verdicts else max(verdicts)
 
 
-def _verify_all(batches: int, found: list[Found]) -> list[tuple[Comparison, list[str]]]:
+def _verify_all(batches: int, found: list[FoundLoader]) -> list[tuple[Comparison, list[str]]]:
     results = []
     for number, one in enumerate({id(vars(one.loader)): one for one in found}.values(), 1):
         with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
@@ -58,13 +58,13 @@ def _verify(loader: Any, home: Home, batches: int) -> tuple[Comparison, list[str
     torchs, ours = run_pass(loader, None, batches), []
     for pool in ("an empty pool", "a filled pool"):
         ours.append(run_pass(loader, home, batches))
-        if parting := torchs.first_difference(ours[-1]):
-            return _blame(loader, home, batches, torchs, parting, pool)
-    return _agreement(torchs, ours)
+        if difference := torchs.first_difference(ours[-1]):
+            return _explain_difference(loader, home, batches, torchs, difference, pool)
+    return _explain_agreement(torchs, ours)
 
 
-def _blame(
-    loader: Any, home: Home, batches: int, torchs: Pass, parting: tuple[int, str], pool: str
+def _explain_difference(
+    loader: Any, home: Home, batches: int, torchs: Pass, difference: tuple[int, str], pool: str
 ) -> tuple[Comparison, list[str]]:
     for _ in range(_REPEATS):
         if own := torchs.first_difference(run_pass(loader, None, batches)):
@@ -76,13 +76,13 @@ def _blame(
             ]
     return Comparison.DIFFERENT, [
         f"Different: torch's loader repeats itself, and Potluck's, with {pool}, does not match it.",
-        f"First at {parting[1]} (torch against Potluck).",
-        f"Where: {find_step(loader, home, parting[0], home.folder)}.",
+        f"First at {difference[1]} (torch against Potluck).",
+        f"Where: {find_step(loader, home, difference[0], home.folder)}.",
         "This is a fault in Potluck; please report it. POTLUCK_DISABLE=1 gives torch's batches.",
     ]
 
 
-def _agreement(torchs: Pass, ours: list[Pass]) -> tuple[Comparison, list[str]]:
+def _explain_agreement(torchs: Pass, ours: list[Pass]) -> tuple[Comparison, list[str]]:
     count = len(torchs.batches)
     if torchs.error:
         kind, text = torchs.error
@@ -100,20 +100,17 @@ def _agreement(torchs: Pass, ours: list[Pass]) -> tuple[Comparison, list[str]]:
 
 
 def _remarks(loader: Any) -> list[str]:
-    """On options with which Potluck doesn't promise torch's batches."""
+    """Return a line for each option with which Potluck doesn't promise torch's batches."""
     view, remarks = adoption.view_of(loader), []
     if options.is_tuned(loader):
-        remarks.append(
-            f'num_workers="auto" was checked as {int(loader.num_workers)}: in training it draws otherwise.'
-        )
+        workers = int(loader.num_workers)
+        remarks.append(f'num_workers="auto" was checked as {workers}: in training it draws otherwise.')
     share = view.share if isinstance(loader, DataLoader) else options.checked_share(None)
     if share in ("order", "all"):
         remarks.append(
             f'share="{share}" was checked as "exact": in training, its order and draws are its own.'
         )
     if isinstance(loader, DataLoader):
-        chosen = [
-            n for n, default in adoption.OPTIONS.items() if n != "share" and getattr(view, n) != default
-        ]
-        remarks += [f"{name} was left out of the check." for name in chosen]
+        chosen = [name for name, default in adoption.OPTIONS.items() if getattr(view, name) != default]
+        remarks += [f"{name} was left out of the check." for name in chosen if name != "share"]
     return remarks

@@ -1,4 +1,4 @@
-"""The server's status, for people and for programs."""
+"""`potluck status`: the server's status, for people and for programs."""
 
 import codecs
 import io
@@ -15,12 +15,11 @@ from potluck.protocol.messages import Branch, Status
 
 NO_SERVER = "No server is running. The first loader that needs one starts it."
 
-
 _PLAIN = str.maketrans("█░├└│─µ×…", "#.|`|-ux~")
 
 
 def fit_to_encoding() -> None:
-    """Where the terminal is not UTF-8, drawings become ASCII and the user's text is escaped."""
+    """Make standard output safe where it is not UTF-8: drawings become ASCII, and other text is escaped."""
 
     def replace(error: UnicodeError) -> tuple[str, int]:
         assert isinstance(error, UnicodeEncodeError)
@@ -80,16 +79,19 @@ def _tree(branches: list[Branch]) -> Table:
 
 
 def tree_lines(depths: list[int]) -> list[str]:
-    """What goes before each node's name. Steps that follow each other line up; only branches are indented."""
+    """Return the lines to draw before each node's name. Only branches are indented, not a run of steps."""
 
     def has_sibling(others: list[int], depth: int) -> bool:
         return next((other for other in others if other <= depth), -1) == depth
 
     lines: list[str] = []
     margins: list[str] = []  # For the children of the latest node at each depth.
-    for place, depth in enumerate(depths):
+    for position, depth in enumerate(depths):
         margin = margins[depth - 1] if depth else ""
-        earlier, later = has_sibling(depths[:place][::-1], depth), has_sibling(depths[place + 1 :], depth)
+        earlier, later = (
+            has_sibling(depths[:position][::-1], depth),
+            has_sibling(depths[position + 1 :], depth),
+        )
         forks = depth and (earlier or later)
         lines.append(margin + (("├─ " if later else "└─ ") if forks else ""))
         margins[depth:] = [margin + (("│  " if later else "   ") if forks else "")]
