@@ -20,9 +20,9 @@ from torchvision.datasets import ImageFolder
 
 from potluck import DataLoader, shared
 from potluck.cache import files
-from potluck.machine import filesystems
+from potluck.machine import fault_points, filesystems
 from potluck.machine.timeouts import timeouts
-from potluck.memo import calls, paths
+from potluck.memo import calls
 from tests.support.files import picture
 from tests.support.image_datasets import Files, encode, rgb
 from tests.support.mounts import mounted, mounted_by_fuse
@@ -41,14 +41,14 @@ READERS = {
 }
 
 
-def version(number, size=(240, 180)):
+def version(number, size=(240, 180), length=60_000):
     """All versions have one length, and the same first 3 kB."""
-    return encode(picture(number, *size), "JPEG", icc_profile=bytes(3144)).ljust(60_000, b"\0")
+    return encode(picture(number, *size), "JPEG", icc_profile=bytes(3144)).ljust(length, b"\0")
 
 
-def write_photo(root, number):
+def write_photo(root, number, length=60_000):
     (root / PHOTO.parent).mkdir(parents=True, exist_ok=True)
-    (root / PHOTO).write_bytes(version(number))
+    (root / PHOTO).write_bytes(version(number, length=length))
     return root / PHOTO
 
 
@@ -113,23 +113,21 @@ def age(path):
 
 
 def test_a_large_file_that_changes_between_being_hashed_and_being_read(same_through, monkeypatch):
-    def hash_then_change(file):
-        digest = hash_in_chunks(file)
-        while pending:
-            write_photo(root, pending.pop())
-        return digest
+    def write_large(number):
+        return write_photo(root, number, length=(4 << 20) + 50_000)
 
-    hash_in_chunks, store, pending = files.File._digest_in_chunks, HarshStore(), []
-    monkeypatch.setattr(files, "_CHUNK", 10_000)
-    monkeypatch.setattr(files.File, "_digest_in_chunks", hash_then_change)
+    store, pending = HarshStore(), []
+    monkeypatch.setitem(
+        fault_points.hooks, "large file hashed", lambda: pending and write_large(pending.pop())
+    )
     with folder_on("tmpfs", None) as root:
-        dataset = READERS["ImageFolder"](write_photo(root, 2))
+        dataset = READERS["ImageFolder"](write_large(2))
         same_through(store, dataset)
-        write_photo(root, 0)
+        write_large(0)
         pending.append(1)
         assert len(list(DataLoader(dataset))) == 1
         assert not pending
-        write_photo(root, 0)
+        write_large(0)
         assert same_through(store, dataset, epochs=2).reused >= 1
 
 
@@ -205,14 +203,12 @@ def test_a_file_that_changes_while_it_is_read_raises(tmp_path, settle):
 
 
 @pytest.mark.parametrize("kind", ["disk", "tmpfs"])
-def test_a_file_too_large_to_hash_is_shared_only_by_a_proof(
-    same_through, tmp_path, monkeypatch, settle, kind
-):
-    monkeypatch.setattr(paths, "_MOST_HASHED", 10_000)
+def test_a_file_too_large_to_hash_is_shared_only_by_a_proof(same_through, tmp_path, settle, kind):
     store = HarshStore()
     with folder_on(kind, tmp_path) as root:
-        dataset = READERS["shared"](path := write_photo(root, 0))
-        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+        os.truncate(path := write_photo(root, 0), 257 << 20)
+        dataset = Files([path], shared(lambda path: np.fromfile(path, np.uint8, 60_000)))
+        with path.open("r+b") as file, mmap.mmap(file.fileno(), 60_000) as mapping:
             for number in (0, 1):
                 mapping[:] = version(number)
                 assert same_through(store, dataset, epochs=2).reused == 0
@@ -242,7 +238,7 @@ def write_second_files(folder, number):
 
 
 @pytest.mark.parametrize("function", SECOND_FILES.values(), ids=SECOND_FILES)
-def test_a_second_file_of_a_marked_function(same_through, tmp_path, function):
+def test_a_second_file_of_a_shared_function(same_through, tmp_path, function):
     dataset, store = Files([str(tmp_path / "first")], shared(function)), HarshStore()
     for number in (0, 1):
         write_second_files(tmp_path, number)
@@ -276,10 +272,10 @@ def mask_of(path):
     return soundfile.read(path + ".flac")
 
 assert "soundfile" not in sys.modules
-with fetching(HarshStore()) as tally:
+with fetching(HarshStore()) as counters:
     for _ in range(3):
         mask_of(sys.argv[1])
-assert (tally.computed, tally.rechecked, tally.reused) == (3, 0, 0), tally
+assert (counters.computed, counters.rechecked, counters.reused) == (3, 0, 0), counters
 """
 
 

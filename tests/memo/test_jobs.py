@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from benchmarks.audio import run_job
-from tests.support import marked_functions
+from tests.support import shared_functions
 from tests.support.files import real_data
 from tests.support.processes import python_path
 
@@ -22,7 +22,7 @@ def jobs(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         processes = []
         for number in range(3):
-            script = shutil.copy(marked_functions.__file__, tmp_path_factory.mktemp("job") / f"t{number}.py")
+            script = shutil.copy(shared_functions.__file__, tmp_path_factory.mktemp("job") / f"t{number}.py")
             environment = os.environ | {"PYTHONPATH": python_path(), "PYTHONHASHSEED": str(number + 1)}
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             process = subprocess.Popen([sys.executable, script], env=environment, **pipes)
@@ -40,7 +40,7 @@ def exchange(jobs, orders):
 @pytest.mark.slow
 def test_keys_are_the_same_in_every_process(jobs):
     first, second, third = exchange(jobs, [None] * 3)
-    assert first == second == third == marked_functions.several_keys()
+    assert first == second == third == shared_functions.several_keys()
     assert len(set(first)) == len(first)
 
 

@@ -23,7 +23,7 @@ from potluck.cache.values import Unshareable
 from potluck.memo import packages
 from potluck.memo.keys import key_of
 from tests.support.files import picture
-from tests.support.marked_functions import Layer, MemoryStore, key
+from tests.support.shared_functions import Layer, MemoryStore, key
 
 PRELUDE = """
 import argparse, functools, types, numpy as np, torch, potluck
@@ -105,12 +105,12 @@ CHANGES = [
 def test_a_key_follows_what_the_function_reads(function, seen, unseen):
     script = {"__name__": "__main__"}
     exec(f"{PRELUDE}\nf = {function}", script)
-    marked = potluck.shared(script["f"])
-    before = key(marked, 1)
+    wrapper = potluck.shared(script["f"])
+    before = key(wrapper, 1)
     exec(unseen, script)
-    assert key(marked, 1) == before
+    assert key(wrapper, 1) == before
     exec(seen, script)
-    assert key(marked, 1) != before
+    assert key(wrapper, 1) != before
 
 
 def test_different_arguments_have_different_keys():
@@ -285,11 +285,11 @@ def test_folders_pipes_and_parts_of_paths_are_refused(tmp_path):
 
 def test_a_settled_file_is_hashed_once(tmp_path, monkeypatch, settle):
     (path := tmp_path / "file").write_bytes(b"one" * 5000)
-    fresh, store, marked = key(len, path), MemoryStore(), potluck.shared(len)
+    fresh, store, wrapper = key(len, path), MemoryStore(), potluck.shared(len)
     settle([path])
-    assert key_of(marked, [path], {}, store).digest.hex() == fresh
+    assert key_of(wrapper, [path], {}, store).digest.hex() == fresh
     monkeypatch.delattr(files.File, "digest")
-    assert key_of(marked, [path], {}, store).digest.hex() == fresh
+    assert key_of(wrapper, [path], {}, store).digest.hex() == fresh
 
 
 def install(site, version, monkeypatch, direct=None):

@@ -1,4 +1,4 @@
-"""Marked functions under real loaders: torch's batches, with sharing where it is safe and nowhere else."""
+"""Shared functions under real loaders: torch's batches, with sharing where it is safe and nowhere else."""
 
 import functools
 import itertools
@@ -16,16 +16,16 @@ from potluck import shared
 from potluck.machine.timeouts import timeouts
 from potluck.memo import calls
 from potluck.memo.calls import FIRST_RECHECKS, RECHECK_EVERY
-from tests.support import marked_functions
-from tests.support.marked_functions import Calls, Layer, Methods, scaled, words
+from tests.support import shared_functions
 from tests.support.parity import assert_same, describe
+from tests.support.shared_functions import Calls, Layer, Methods, scaled, words
 
 TABLE = np.arange(16.0).reshape(8, 2)
 
 
 @pytest.fixture(autouse=True)
 def no_history_and_no_clock(monkeypatch):
-    monkeypatch.setitem(vars(scaled), "_potluck_record", calls.CallHistory())
+    monkeypatch.setitem(vars(scaled), "_potluck_history", calls.CallHistory())
     monkeypatch.setattr(timeouts, "slow_key_s", float("inf"))
 
 
@@ -92,11 +92,11 @@ def test_inside_a_compose(image_folder):
 
 def test_a_setting_that_changes_between_epochs(monkeypatch):
     def make_dataset():
-        monkeypatch.setattr(marked_functions.ARGS, "scale", 3)
+        monkeypatch.setattr(shared_functions.ARGS, "scale", 3)
         return Calls(scaled)
 
     def between(loader, epoch):
-        monkeypatch.setattr(marked_functions.ARGS, ["scale", "lr", "lr"][epoch], 5)
+        monkeypatch.setattr(shared_functions.ARGS, ["scale", "lr", "lr"][epoch], 5)
 
     assert counts(run(make_dataset, epochs=3, between=between)) == (16, 8)
 
@@ -216,7 +216,7 @@ def test_a_random_function_is_named_once_by_all_workers(caplog):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_result_that_varies_unseen_is_caught(workers, caplog):
+def test_a_result_that_varies_unseen_is_disabled(workers, caplog):
     """The state lies behind an installed function, as it does in a library that hides its generator."""
 
     def make_dataset():

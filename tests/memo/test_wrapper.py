@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from potluck import shared
-from tests.support.marked_functions import Layer, Methods, key, scaled
 from tests.support.parity import describe
+from tests.support.shared_functions import Layer, Methods, key, scaled
 
 
 def plain(number):
@@ -19,36 +19,38 @@ def plain(number):
 
 def test_it_keeps_the_name_and_the_signature():
     assert (scaled.__name__, scaled.__doc__) == ("scaled", "Has a docstring.")
-    assert scaled.__module__ == "tests.support.marked_functions"
+    assert scaled.__module__ == "tests.support.shared_functions"
     assert str(inspect.signature(scaled)) == "(number, offset=1)"
     assert str(inspect.signature(Methods().load)) == "(index)"
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 @pytest.mark.parametrize(
-    "marked",
+    "wrapper",
     [scaled, shared(abs, version=1), shared(functools.partial(pow, 2)), shared(Layer()), Methods().load],
 )
-def test_a_copy_is_marked_and_has_the_same_key(marked, duplicate):
-    other = duplicate(marked)
-    assert type(other) is type(marked)
-    assert describe(other(3)) == describe(marked(3))
-    assert key(other, 3) == key(marked, 3)
+def test_a_copy_is_shared_and_has_the_same_key(wrapper, duplicate):
+    other = duplicate(wrapper)
+    assert type(other) is type(wrapper)
+    assert describe(other(3)) == describe(wrapper(3))
+    assert key(other, 3) == key(wrapper, 3)
 
 
 def test_attributes_are_the_originals():
-    marked = shared(layer := Layer())
-    marked.weights = torch.ones(4)
-    assert marked.weights is layer.weights
-    assert copy.deepcopy(marked).weights is not layer.weights
-    del marked.settings
-    assert not hasattr(marked, "settings")
+    wrapper = shared(layer := Layer())
+    wrapper.weights = torch.ones(4)
+    assert wrapper.weights is layer.weights
+    assert copy.deepcopy(wrapper).weights is not layer.weights
+    del wrapper.settings
+    assert not hasattr(wrapper, "settings")
 
 
 def test_a_module_stays_a_module():
-    marked = shared(Layer())
-    assert marked.eval().double() is marked
-    assert torch.nn.Sequential(marked).state_dict().keys() == torch.nn.Sequential(Layer()).state_dict().keys()
+    wrapper = shared(Layer())
+    assert wrapper.eval().double() is wrapper
+    assert (
+        torch.nn.Sequential(wrapper).state_dict().keys() == torch.nn.Sequential(Layer()).state_dict().keys()
+    )
 
 
 def test_it_binds_as_the_original_does():
@@ -61,6 +63,6 @@ def test_it_binds_as_the_original_does():
 
 
 @pytest.mark.parametrize("wrong", [3, None, Layer])
-def test_only_functions_and_callable_objects_can_be_marked(wrong):
+def test_only_functions_and_callable_objects_can_be_shared(wrong):
     with pytest.raises(TypeError, match=r"shared\(\)"):
         shared(wrong)

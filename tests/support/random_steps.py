@@ -105,7 +105,7 @@ def timm_crop_or_pad(r):
 
 
 def container(name, module, r):
-    """Mostly of moves; sometimes with a chain, another container or a step without a kernel among them."""
+    """Known steps, at times with a chain, another container or a step without a kernel among them."""
     steps = [pick(VIEW_OPS * 3 + CONTAINERS, module, r) for _ in range(r.randint(1, 3))]
     if r.random() < 0.2:
         steps[:2] = [MODULES[module].Compose(steps[:2])]
@@ -168,7 +168,7 @@ def pick(rules, module, r):
 
 VIEW_OPS = [rule for rule in RULES if rule.op]
 TENSOR_MAKERS = [rule for rule in RULES if rule.makes_tensor]
-LEVELS = [rule for rule in RULES if rule.changes_levels]
+LEVELS = [rule for rule in RULES if not (rule.op or rule.choose or rule.erase or rule.makes_tensor)]
 CONTAINERS = [rule for rule in RULES if rule.choose]
 ERASURES = [rule for rule in RULES if rule.erase]
 

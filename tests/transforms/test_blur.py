@@ -14,6 +14,7 @@ from potluck.transforms.kernels import edits
 from potluck.transforms.rules import blur
 from tests.support.files import picture
 from tests.support.image_datasets import left_alone
+from tests.support.kernel_paths import forced_path
 from tests.support.stores import fetching
 
 both_versions = pytest.mark.parametrize("t", [v1, v2], ids=["v1", "v2"])
@@ -25,13 +26,13 @@ def unprobed(monkeypatch):
 
 
 def compare(step, image):
-    """The tally of the last path."""
+    """The counters of the last path."""
     chain = v1.Compose([step])
     torch.default_generator.manual_seed(0)
     expected = chain(image).tobytes()
     for path in kernels.paths():
         torch.default_generator.manual_seed(0)
-        with kernels.forced_path(path), fetching() as counters:
+        with forced_path(path), fetching() as counters:
             assert chain(image).tobytes() == expected, (step, path)
     return counters
 
@@ -83,6 +84,6 @@ def test_each_setting_of_torch_is_probed_apart():
 
 def test_images_of_many_sizes_are_not_all_probed(monkeypatch):
     skip_unless_used(v1)
-    monkeypatch.setattr(blur.probes, "_credit", 0)
+    monkeypatch.setattr(blur.probes, "credit", 0)
     assert left_alone(compare(v1.GaussianBlur(23), picture(0)), "too many different sizes") == 1
     assert compare(v1.GaussianBlur(23), picture(1, 48, 40)).left_alone == {}

@@ -1,7 +1,5 @@
 """Results don't depend on whether the kernels are there, or right."""
 
-import weakref
-
 import pytest
 import torch
 from torchvision import transforms as v1
@@ -17,8 +15,9 @@ from tests.support.processes import run_script
 @pytest.fixture
 def run_unchecked(image_folder, monkeypatch):
     """Runs a chain as a process would that has checked no step yet."""
-    monkeypatch.setattr(known, "_by_type", weakref.WeakKeyDictionary())
     steps = [v1.RandomResizedCrop(24), v1.RandomHorizontalFlip(), v1.ToTensor(), v1.Normalize([0.5], [0.2])]
+    for step in steps:
+        monkeypatch.setattr(known.identify(step), "matches_library", None)
     dataset = ImageFolder(image_folder, v1.Compose(steps))
     return lambda workers: assert_same(lambda cls: cls(dataset, 6, num_workers=workers)).stats()
 

@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from potluck.client.store import PoolStore
-from potluck.transforms.rules import chances
+from potluck.transforms.rules import draws
 from tests.support.files import picture
 from tests.support.image_datasets import encode, left_alone
 from tests.support.parity import assert_same, describe, seed_everything
@@ -159,7 +159,7 @@ def test_a_probability_that_all_but_equals_the_draw(nudge):
     """v1's RandomApply happens at a tie and v2's doesn't. Only v1's RandomInvert sees the nudge."""
     torch.manual_seed(0)
     p = torch.rand(1).item() + nudge
-    assert chances.as_float32(p) == p - nudge
+    assert draws.as_float32(p) == p - nudge
     for t in (v1, v2):
         for step in (t.RandomApply([t.Resize(9)], p), t.RandomInvert(p), t.RandomGrayscale(p)):
             assert compare(t.Compose([step]), picture(0)).left_alone == {}

@@ -45,7 +45,7 @@ def run(chain, new_image, seed):
 
 
 def compare(chain, new_image, seed=0):
-    """The tally of a run whose file comes from the pool."""
+    """The counters of a run whose file comes from the pool."""
     expected, store = run(chain, new_image, seed), HarshStore()
     for _ in ("empty", "warm"):
         with fetching(store) as counters:

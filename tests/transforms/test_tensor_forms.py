@@ -14,10 +14,11 @@ from potluck.transforms import kernels
 from potluck.transforms.engine import check
 from potluck.transforms.kernels import edits
 from potluck.transforms.rules import tensor_colour
-from potluck.transforms.rules.chances import as_float32
+from potluck.transforms.rules.draws import as_float32
 from potluck.transforms.rules.table import RULES, V2
 from tests.support.files import picture
 from tests.support.image_datasets import left_alone, outcome
+from tests.support.kernel_paths import forced_path
 from tests.support.parity import assert_same, describe
 from tests.support.random_steps import CONTAINERS, ERASURES, LEVELS, pick, side
 from tests.support.stores import fetching
@@ -90,7 +91,7 @@ def test_resizes_equal_torchs_on_every_path():
         expected = v2.functional.resize(pixels.permute(2, 0, 1), size, resample).contiguous()
         geometry = (0, 0, height, width), size, resample + kernels.LIKE_TORCH, (0, 0, *size), False, False
         for path in kernels.paths():
-            with kernels.forced_path(path):
+            with forced_path(path):
                 kernels.render(pixels.numpy(), pixels.shape, *geometry, (out := expected * 0).numpy(), True)
             assert torch.equal(out, expected), (seed, path)
         matched += 1
@@ -100,7 +101,7 @@ def test_resizes_equal_torchs_on_every_path():
 def assert_like_torch(pixels, function, kernel, factor):
     expected = function(pixels.permute(2, 0, 1), factor).permute(1, 2, 0)
     for path in kernels.paths():
-        with kernels.forced_path(path):
+        with forced_path(path):
             kernel((changed := pixels.clone()).numpy(), pixels.shape, factor)
         assert torch.equal(changed, expected), (path, function, factor)
 

@@ -1,4 +1,4 @@
-"""Results in the pool: a plain description and the bytes, from which each caller gets a copy of its own."""
+"""Decoded arrays and tensors as bytes for the pool. Unlike `values.py`, it keeps `_base` and resizability."""
 
 import math
 from types import SimpleNamespace
@@ -23,7 +23,7 @@ def split(data: memoryview) -> tuple[Any, memoryview]:
 
 
 def pack_array(array: Any, extra: object = None) -> Parts | None:
-    """None for an array that a new one could be told from, such as a view."""
+    """Return an array's description and bytes, or None if a copy would differ from it, as from a view."""
     if type(array) is not np.ndarray or array.base is not None or not (array.size and array.flags.carray):
         return None
     return join((array.dtype.str, array.shape, array.strides, extra), array.data.cast("B"))
@@ -40,7 +40,7 @@ def unpack_array(data: memoryview) -> tuple[NDArray[Any], Any]:
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Of a dense tensor, in their order in memory. `numpy()` would leave its storage unable to grow."""
+    """Return a dense tensor's memory. `numpy()` would leave its storage unable to grow."""
     interface = {
         "data": (tensor.data_ptr(), False),
         "shape": (tensor.nbytes,),
@@ -51,7 +51,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def pack_tensor(tensor: Any) -> Parts | None:
-    """Decoders return permuted views, so the tensor that is viewed is described too."""
+    """Return a tensor's description and bytes, or None. A permuted view is described with its base."""
     base, storage = tensor if tensor._base is None else tensor._base, tensor.untyped_storage()
     if not 0 < storage.nbytes() == base.nbytes == tensor.nbytes or base.dtype != tensor.dtype:
         return None
@@ -73,9 +73,7 @@ def unpack_tensor(data: memoryview) -> torch.Tensor:
 
 
 def _check_dense(shape: list[int], strides: list[int], itemsize: int, size: int) -> None:
-    """That the elements span just `size` bytes, which are about to be copied in unchecked."""
+    """Raise unless the elements span exactly `size` bytes, which are about to be copied in unchecked."""
     span = itemsize + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     if min([*shape, *strides], default=0) < 0 or not 0 < size == span == math.prod(shape) * itemsize:
-        raise ValueError(
-            f"not a pooled decode: {size} bytes with the shape {shape} and the strides {strides}"
-        )
+        raise ValueError(f"not a pooled decode: {size} bytes with the shape {shape} and strides {strides}")

@@ -1,4 +1,4 @@
-"""The identity of an open file: its status where that proves its content, and else a hash of its bytes.
+"""The identity of an open file: its status (`fstat`) where that proves its content, or else its hash.
 
 A status proves the content only if every later write is sure to change it. That takes all of these:
 
@@ -18,7 +18,7 @@ from collections.abc import Callable
 
 import xxhash
 
-from potluck.cache.store import derived_key, read_value
+from potluck.cache.keys import derived_key, read_value
 from potluck.context.store import Store
 from potluck.machine import fault_points, filesystems
 from potluck.machine.forks import Descriptor
@@ -46,18 +46,18 @@ class File:
         self.proof = _proof(fd, status)  # Its status as bytes, if that proves its content.
 
     def identity(self) -> bytes:
-        """Bytes that no other content ever has. Reads the file unless its status proves the content."""
+        """Return bytes that no other content has. Reads the file unless its status proves the content."""
         return self.proof or self.digest()
 
     def digest(self) -> bytes:
-        """The hash of the content, which copies of the file have too. Always reads the file."""
+        """Return the hash of the content, which copies of the file have too. Always reads the file."""
         if self._digest is None:
             whole = self._content is not None or 0 < self.size <= _CHUNK
             self._digest = xxhash.xxh3_128_digest(self.read()) if whole else self._digest_in_chunks()
         return self._digest
 
     def pooled_digest(self, store: Store) -> bytes:
-        """The same as `digest`, but a file whose status proves its content is read only once for all jobs."""
+        """Return `digest()`. A file whose status proves its content is read only once for all jobs."""
         if self.proof is None:
             return self.digest()
         if (digest := read_value(store, key := derived_key(self.proof, "digest"))) is None:
@@ -65,7 +65,7 @@ class File:
         return digest
 
     def read(self) -> bytes:
-        """The content. It is read once, and `digest`, whether before or after, is the hash of these bytes."""
+        """Return the content. It is read once, and `digest`, before or after, is the hash of these bytes."""
         if self._content is None:
             content = os.pread(self._fd, self.size + 1, 0)  # A cached status may understate the size.
             as_hashed = self._digest is None or self._digest == xxhash.xxh3_128_digest(content)
@@ -74,7 +74,7 @@ class File:
         return self._content
 
     def later_reader(self) -> Callable[[], bytes]:
-        """A function that gives the content as it then is, even after the file has been closed or deleted.
+        """Return a function that reads the content later, even after the file is closed or deleted.
 
         The file is opened anew, because a duplicate would keep the owner's `flock`.
         """
@@ -84,7 +84,7 @@ class File:
         return lambda: os.pread(kept.fd, size, 0) if kept.fd >= 0 else b""
 
     def _digest_in_chunks(self) -> bytes:
-        """Also for the files in /proc, whose size is given as 0."""
+        """Hash a large file, or one in /proc, whose size is given as 0."""
         digest, position = xxhash.xxh3_128(), 0
         while chunk := os.pread(self._fd, _CHUNK, position):
             digest.update(chunk)
@@ -100,7 +100,7 @@ class File:
 
 
 def stamp_of(status: os.stat_result) -> tuple[int, ...]:
-    """The fields of a status that tell files, and most versions of one file, apart."""
+    """Return the fields of a status that tell files, and most versions of one file, apart."""
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

@@ -1,6 +1,6 @@
 """The one way to use the pool: find a value, or else claim, compute and publish it.
 
-Decodes, the results of steps and the results of marked functions all go through `get_or_compute`.
+Decodes, the results of steps and the results of shared functions all go through `get_or_compute`.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class Lookup:
     store: Store
     counters: Counters
     key: bytes
-    node: bytes | None  # What hits are counted under. None for a note, which isn't counted.
+    node: bytes | None  # What hits are counted under. None for a file's note, which isn't counted.
     size: int = 0  # Roughly. Nobody waits for a value that the pool has no room for.
     cost_s: float = 0.0  # Roughly. Bounds the wait for another worker that is computing the value.
     is_step: bool = False  # A step's result is not counted as `reused`, since its file's decode is.
@@ -51,7 +51,7 @@ class Lookup:
 def get_or_compute(
     lookup: Lookup, use: Callable[[Held], T | None], compute: Callable[[], T], keep_pin: bool = False
 ) -> T:
-    """What `use` makes of the pooled value; or, if there is none or `use` gives None, what `compute` gives.
+    """Return `use(pooled value)`; or `compute()`, if the pool lacks the value or `use` returns None.
 
     Other workers that want a missing value wait while `compute` runs, which should call `lookup.publish`.
     The pooled bytes last until `use` returns; with `keep_pin`, `use` takes over the duty to release them.
@@ -66,7 +66,7 @@ def get_or_compute(
 
 
 def get(lookup: Lookup, use: Callable[[Held], T | None], keep_pin: bool = False) -> T | None:
-    """The first half of `get_or_compute`: it neither waits nor claims, and gives None for a miss."""
+    """Return `use(pooled value)`, or None for a miss. It neither waits for a value nor claims it."""
     held = lookup.store.find(lookup.key)
     return None if held is None else _use(lookup, held, use, keep_pin)
 

@@ -1,7 +1,7 @@
 """Values as plain bytes for the pool, with no pickle. What would not come back the same is refused.
 
-Layout: the outline's length (4 bytes), the outline (MessagePack), then the bulk data in the outline's order.
-An outline is None, a bool, or a list of a tag and that tag's fields.
+Layout: the header's length (4 bytes), the header (MessagePack), then the bulk data in the header's order.
+A header is None, a bool, or a list of a tag and that tag's fields.
 """
 
 import ctypes
@@ -30,24 +30,24 @@ _PATHS = {kind.__name__: kind for kind in (type(pathlib.Path()), pathlib.PurePos
 _TORCH_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _IMAGE_FIELDS = {*vars(Image.new("L", (1, 1))), "_im", "_exif", "palette", "readonly", "_readonly"}
 
-Outline = Any
+Header = Any
 Shape = Sequence[int]
 
 
 class Unshareable(Exception):
-    """The message says why, as a clause that can follow "not shared:"."""
+    """A value or call that can't be shared. The message is a clause that can follow "not shared:"."""
 
 
 def encode(value: object) -> list[bytes | memoryview]:
-    """Flat parts to store back to back. They may refer to the value's memory, so use them at once."""
+    """Return the value as parts to store back to back. They may refer to its memory, so use them at once."""
     writer = _Writer()
-    outline = msgspec.msgpack.encode(writer.write(value))
-    writer.check_apart()
-    return [_LENGTH.pack(len(outline)) + outline, *writer.bulk]
+    header = msgspec.msgpack.encode(writer.write(value))
+    writer.check_no_overlap()
+    return [_LENGTH.pack(len(header)) + header, *writer.bulk]
 
 
 def decode(data: memoryview) -> Any:
-    """A private copy, writable where the original was. ValueError for what `encode` did not make."""
+    """Return a private copy, writable where the original was. Raises `ValueError` for foreign data."""
     reader = _Reader(data.cast("B"))
     try:
         (length,) = _LENGTH.unpack(reader.take(_LENGTH.size))
@@ -60,17 +60,17 @@ def decode(data: memoryview) -> Any:
 
 
 def extent(value: "np.ndarray[Any, Any] | torch.Tensor") -> tuple[int, int]:
-    """The addresses between which the elements lie."""
+    """Return the addresses between which the elements lie."""
     if isinstance(value, np.ndarray):
         address, strides, itemsize = value.__array_interface__["data"][0], value.strides, value.itemsize
     else:
         address, itemsize = value.data_ptr(), value.element_size()
         strides = tuple(stride * itemsize for stride in value.stride())
-    low, high = _reach(value.shape, strides, itemsize)
+    low, high = _byte_range(value.shape, strides, itemsize)
     return address + low, address + high
 
 
-def _reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+def _byte_range(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
     if 0 in shape:
         return 0, 0
     steps = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
@@ -78,13 +78,13 @@ def _reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
 
 
 def _is_compact_enough(shape: Shape, strides: Shape, itemsize: int) -> bool:
-    low, high = _reach(shape, strides, itemsize)
+    low, high = _byte_range(shape, strides, itemsize)
     return high - low <= _GAP_FACTOR * math.prod(shape) * itemsize + _GAP_ALLOWANCE
 
 
-def _elements(owner: object, address: int, shape: Shape, strides: Shape, itemsize: int) -> Any:
-    """Untyped elements, axes in memory order. `Tensor.numpy` would make the tensor unresizable for good."""
-    low, high = _reach(shape, strides, itemsize)
+def _raw_elements(owner: object, address: int, shape: Shape, strides: Shape, itemsize: int) -> Any:
+    """View memory as untyped elements, in memory order. `Tensor.numpy` would make a tensor unresizable."""
+    low, high = _byte_range(shape, strides, itemsize)
     if low == high:
         return np.empty(0, np.uint8)
     memory: Any = (ctypes.c_char * (high - low)).from_address(address + low)
@@ -119,23 +119,23 @@ class _Writer:
         self._borrowing = False  # Whether an image's pixels lie in another object's memory.
         self._depth = 0
 
-    def write(self, value: Any) -> Outline:
+    def write(self, value: Any) -> Header:
         if value is None or type(value) is bool:
             return value
         if self._depth > _DEEPEST:
             raise Unshareable("it is nested too deeply")
         self._depth += 1
-        outline = self._write(value, type(value))
+        header = self._write(value, type(value))
         self._depth -= 1
-        return outline
+        return header
 
-    def check_apart(self) -> None:
+    def check_no_overlap(self) -> None:
         extents = sorted(self._extents)
         overlap = any(second[0] < first[1] for first, second in itertools.pairwise(extents))
         if overlap or (self._borrowing and extents):
             raise Unshareable("its parts share memory")
 
-    def _write(self, value: Any, kind: type) -> Outline:
+    def _write(self, value: Any, kind: type) -> Header:
         if kind is int:
             return ["int", hex(value)]
         if kind is float or kind is complex:
@@ -143,25 +143,28 @@ class _Writer:
         if kind is str:
             return ["str", value.encode(errors="surrogatepass")]
         if kind is bytes or kind is bytearray:
-            return [kind.__name__, self._add(bytes(self._once(value) if kind is bytearray else value))]
+            return [
+                kind.__name__,
+                self._add(bytes(self._check_unseen(value) if kind is bytearray else value)),
+            ]
         if kind is np.ndarray:
-            return self._array(self._once(value))
+            return self._array(self._check_unseen(value))
         if kind is torch.Tensor or kind is _tv_image():
-            return self._tensor(self._once(value))
+            return self._tensor(self._check_unseen(value))
         if kind is Image.Image:
-            return self._image(self._once(value))
+            return self._image(self._check_unseen(value))
         if isinstance(value, np.generic) and kind is value.dtype.type:
             return ["scalar", _dtype_name(np.asarray(value).dtype), np.asarray(value).tobytes()]
         if _PATHS.get(kind.__name__) is kind:
             return ["path", kind.__name__, self.write(str(value))]
         if _SEQUENCES.get(kind.__name__) is kind:
-            return self._sequence(self._once(value) if kind in (list, set) else value)
+            return self._sequence(self._check_unseen(value) if kind in (list, set) else value)
         if _MAPPINGS.get(kind.__name__) is kind and not getattr(value, "__dict__", None):
-            pairs = [[self.write(key), self.write(item)] for key, item in self._once(value).items()]
+            pairs = [[self.write(key), self.write(item)] for key, item in self._check_unseen(value).items()]
             return ["mapping", kind.__name__, pairs]
         raise Unshareable(f"it holds a {kind.__module__}.{kind.__qualname__}")
 
-    def _once(self, value: Any) -> Any:
+    def _check_unseen(self, value: Any) -> Any:
         if id(value) in self._mutable:
             raise Unshareable("it holds one object twice")
         self._mutable.add(id(value))
@@ -172,7 +175,7 @@ class _Writer:
             self.bulk.append(data)
         return len(data)
 
-    def _sequence(self, value: Any) -> Outline:
+    def _sequence(self, value: Any) -> Header:
         items = list(value)
         if isinstance(value, set | frozenset):
             if any(isinstance(item, str | bytes) for item in items):
@@ -186,18 +189,18 @@ class _Writer:
     def _strided(self, value: Any, address: int, strides: Shape, itemsize: int) -> None:
         if not _is_compact_enough(value.shape, strides, itemsize):
             raise Unshareable("it is a thin slice of a large array; copy it")
-        low, high = _reach(value.shape, strides, itemsize)
+        low, high = _byte_range(value.shape, strides, itemsize)
         if low < high:
             self._extents.append((address + low, address + high))
-            packed = np.ascontiguousarray(_elements(value, address, value.shape, strides, itemsize))
+            packed = np.ascontiguousarray(_raw_elements(value, address, value.shape, strides, itemsize))
             self._add(packed.reshape(-1).view(np.uint8).data)
 
-    def _array(self, array: Any) -> Outline:
+    def _array(self, array: Any) -> Header:
         dtype = _dtype_name(array.dtype)
         self._strided(array, array.__array_interface__["data"][0], array.strides, array.itemsize)
         return ["array", dtype, array.shape, array.strides, array.flags.writeable]
 
-    def _tensor(self, tensor: Any) -> Outline:
+    def _tensor(self, tensor: Any) -> Header:
         if tensor.requires_grad:
             raise Unshareable("it holds a tensor that requires grad")
         lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
@@ -210,7 +213,7 @@ class _Writer:
         flags = (type(tensor) is not torch.Tensor, tensor.is_inference())
         return ["tensor", str(tensor.dtype), tuple(tensor.shape), tensor.stride(), *flags]
 
-    def _image(self, image: Any) -> Outline:
+    def _image(self, image: Any) -> Header:
         if not vars(image).keys() <= _IMAGE_FIELDS or getattr(image, "_exif", None) is not None:
             raise Unshareable("it holds an image with attributes or parsed EXIF data")
         size = self._add(image.tobytes())
@@ -219,8 +222,8 @@ class _Writer:
         self._borrowing |= bool(image.readonly)
         return ["image", image.mode, image.size, size, self.write(image.info), *self._palettes(image)]
 
-    def _palettes(self, image: Any) -> Outline:
-        """Pillow keeps one palette in Python and one with the pixels, and they need not agree."""
+    def _palettes(self, image: Any) -> Header:
+        """Describe both palettes: Pillow keeps one in Python and one with the pixels, and they may differ."""
         outer, inner = image.palette, None
         if outer is not None:
             outer = [outer.mode, outer.rawmode, self.write(outer.palette)]
@@ -242,10 +245,10 @@ class _Reader:
         self.left -= size
         return self._data[start : start + size]
 
-    def read(self, outline: Outline) -> Any:
-        if outline is None or type(outline) is bool:
-            return outline
-        tag, *fields = outline
+    def read(self, header: Header) -> Any:
+        if header is None or type(header) is bool:
+            return header
+        tag, *fields = header
         return _READERS[tag](self, *fields)
 
     def _packed(self, shape: Shape, strides: Shape, itemsize: int) -> memoryview:
@@ -258,9 +261,11 @@ class _Reader:
         packed = self._packed(shape, strides, dtype.itemsize)
         array = np.empty(shape, dtype)
         if array.strides != tuple(strides):
-            low, high = _reach(shape, strides, dtype.itemsize)
+            low, high = _byte_range(shape, strides, dtype.itemsize)
             array = np.ndarray(shape, dtype, np.empty(max(high - low, 1), np.uint8).data, -low, strides)
-        _fill(_elements(array, array.__array_interface__["data"][0], shape, strides, dtype.itemsize), packed)
+        _fill(
+            _raw_elements(array, array.__array_interface__["data"][0], shape, strides, dtype.itemsize), packed
+        )
         array.flags.writeable = writable
         return array
 
@@ -273,10 +278,10 @@ class _Reader:
                 tensor = _new_tensor(shape, steps, dtype, is_image)
         else:
             tensor = _new_tensor(shape, steps, dtype, is_image)
-        _fill(_elements(tensor, tensor.data_ptr(), shape, strides, dtype.itemsize), packed)
+        _fill(_raw_elements(tensor, tensor.data_ptr(), shape, strides, dtype.itemsize), packed)
         return tensor
 
-    def image(self, mode: str, size: Shape, length: int, info: Outline, outer: Any, inner: Any) -> Any:
+    def image(self, mode: str, size: Shape, length: int, info: Header, outer: Any, inner: Any) -> Any:
         width, height = size
         if width * height > 8 * length:
             raise ValueError(f"not an encoded value: {length} bytes can't hold {width} by {height} pixels")

@@ -19,7 +19,7 @@ from potluck.cache import front
 from potluck.cache.arrays import Parts
 from potluck.cache.files import File
 from potluck.cache.front import Lookup
-from potluck.cache.store import derived_key
+from potluck.cache.keys import derived_key
 from potluck.context.decode_history import Backoff
 from potluck.context.fetch import Fetch
 from potluck.context.store import Held, Store

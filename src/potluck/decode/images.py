@@ -11,7 +11,7 @@ from PIL import Image
 from potluck.cache import front
 from potluck.cache.files import File
 from potluck.cache.front import Lookup
-from potluck.cache.store import content_key, derived_key
+from potluck.cache.keys import content_key, derived_key
 from potluck.context.fetch import Fetch, active_fetch
 from potluck.context.file_names import is_plain_file, name_of
 from potluck.context.store import Held, Store

@@ -1,6 +1,6 @@
 """`potluck.shared`: the user's own pure functions, with their results in the pool.
 
-`wrapper` stands in for the function, `calls` decides each call, `keys` names it and `watch` observes it.
+Start with `wrapper.py`. `calls.py` decides each call, `keys.py` makes its key and `watch.py` observes it.
 """
 
 from potluck.memo.wrapper import shared

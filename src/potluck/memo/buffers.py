@@ -1,6 +1,5 @@
 """Arrays, tensors and images as parts of a key, and whether a result shares memory with them."""
 
-import ctypes
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from PIL import Image
 
 from potluck.cache.values import Unshareable, extent
 from potluck.decode.images import deferred_source
+from potluck.machine.linux import bytes_at
 
 
 def array_token(array: Any) -> tuple[object, ...]:
@@ -18,15 +18,8 @@ def array_token(array: Any) -> tuple[object, ...]:
     if dtype.hasobject or dtype.metadata or dtype.kind not in "biufcmMSUV":
         raise Unshareable(f"it reaches NumPy data of type {dtype}")
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data if array.nbytes else b""
-    layout = (array.shape, array.strides, array.flags.writeable)
-    return (
-        "array",
-        dtype.str,
-        dtype.char,
-        dtype.names and repr(dtype),
-        layout,
-        xxhash.xxh3_128_digest(content),
-    )
+    layout, digest = (array.shape, array.strides, array.flags.writeable), xxhash.xxh3_128_digest(content)
+    return "array", dtype.str, dtype.char, dtype.names and repr(dtype), layout, digest
 
 
 def tensor_token(tensor: Any) -> tuple[object, ...]:
@@ -38,7 +31,7 @@ def tensor_token(tensor: Any) -> tuple[object, ...]:
     size, address = dense.nbytes, dense.data_ptr()
     if size and not address:
         raise Unshareable("it reaches a tensor that has no memory of its own")
-    digest = xxhash.xxh3_128_digest((ctypes.c_char * size).from_address(address) if size else b"")
+    digest = xxhash.xxh3_128_digest(bytes_at(address, size) if size else b"")
     return "tensor", str(tensor.dtype), tuple(tensor.shape), tensor.stride(), flags, digest
 
 

@@ -88,7 +88,7 @@ def attributes(instance: object) -> dict[str, Any]:
 
 
 def is_users(function: object) -> bool:
-    """Decided by where it was written, which `functools.wraps` does not disguise."""
+    """Whether it is a function of the user's. That goes by its globals, which `functools.wraps` keeps."""
     return type(function) is types.FunctionType and not packages.version_of_namespace(function.__globals__)
 
 
@@ -97,7 +97,7 @@ def has_plain_lookup(kind: type) -> bool:
 
 
 def registered(instance: object, name: str) -> Any:
-    """A parameter, buffer or child of an `nn.Module`."""
+    """Return an `nn.Module`'s parameter, buffer or child of this name, or `MISSING`."""
     if find(type(instance), "__getattr__") is torch.nn.Module.__getattr__:
         for table in _MODULE_TABLES:
             if name in (entries := attributes(instance).get(table, ())):
@@ -106,7 +106,7 @@ def registered(instance: object, name: str) -> Any:
 
 
 def called_method(instance: object) -> Any:
-    """The user's function that calling the object comes down to, if there is exactly one."""
+    """Return the user's function that calling the object comes down to, if there is exactly one."""
     kind, own = type(instance), attributes(instance)
     method = find(kind, "__call__")
     if method is torch.nn.Module.__call__ and has_plain_lookup(kind):

@@ -1,4 +1,4 @@
-"""Describing a value in full, as a flat list of tokens. Code is left to the subclass in `keys`.
+"""Describing a value in full, as a flat list of tokens to hash. Code is left to the subclass in `keys.py`.
 
 A token is a scalar, which stands for itself, or a tuple that says what follows it.
 """
@@ -18,14 +18,14 @@ from PIL import Image
 
 from potluck.cache.values import Unshareable
 from potluck.memo import buffers, classes, installed, packages, unstable
-from potluck.memo.paths import Files
+from potluck.memo.paths import KeyedFiles
 
 _NUMBERS = {type(None), bool, int, float, complex}
 _SCALARS = {*_NUMBERS, str, bytes}
 _MOST_TOKENS = 50_000
 _FEW = 64  # The keys of a larger dictionary are a vocabulary, and are not tried as paths.
 _PIXEL_FIELDS = {"_im", "_mode", "_size", "palette", "readonly", "_readonly"}
-_HOLDERS: dict[type, tuple[str, ...]] = {
+_FIELDS_OF_BUILTINS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
@@ -36,8 +36,10 @@ _HOLDERS: dict[type, tuple[str, ...]] = {
 _FIELD_GETTER = type(vars(collections.namedtuple("Example", "field"))["field"])
 
 
-class Contents:
-    def __init__(self, files: Files) -> None:
+class ValueHasher:
+    """Collects the tokens of values, and notes the objects, buffers and files that they reach."""
+
+    def __init__(self, files: KeyedFiles) -> None:
         self.files = files
         self.tokens: list[object] = []
         self.seen: dict[int, tuple[int, object]] = {}  # Holds the objects, so that no id is used again.
@@ -65,10 +67,10 @@ class Contents:
         elif earlier := self.seen.get(id(value)):
             self.tokens.append(("again", earlier[0]))
         else:
-            self._first_sight(value, kind)
+            self._add_new(value, kind)
 
     def add_code(self, value: Any) -> bool:
-        """Describe a function, a class or a module. False for anything else."""
+        """Describe a function, a class or a module. Return False for anything else."""
         raise NotImplementedError
 
     def add_named(self, items: Any) -> None:
@@ -76,7 +78,7 @@ class Contents:
         for _, value in items:
             self.add(value)
 
-    def _first_sight(self, value: Any, kind: type) -> None:
+    def _add_new(self, value: Any, kind: type) -> None:
         if len(self.tokens) > _MOST_TOKENS:
             raise Unshareable("it reaches too much data to check on every call")
         if kind is not dict and kind is not list and (token := installed.token(value)):
@@ -92,9 +94,9 @@ class Contents:
             self._object(value, kind)
 
     def _object(self, value: Any, kind: type) -> None:
-        if kind in _HOLDERS:
+        if kind in _FIELDS_OF_BUILTINS:
             self.tokens.append((kind.__name__,))
-            self.add_named([(name, getattr(value, name)) for name in _HOLDERS[kind]])
+            self.add_named([(name, getattr(value, name)) for name in _FIELDS_OF_BUILTINS[kind]])
         elif kind is types.BuiltinMethodType and installed.has_receiver(value):
             self.add_named([(value.__name__, value.__self__)])
         elif kind is types.MemberDescriptorType or kind is _FIELD_GETTER:
@@ -121,18 +123,16 @@ class Contents:
         if kind is not torch.Tensor and kind is not np.ndarray:
             self.add(kind)
         self.add_named(classes.attributes(value).items())
-        self._paths_in(value)
-
-    def _paths_in(self, value: Any) -> None:
-        """Datasets often keep their paths in arrays."""
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "SU":
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "SU":  # These may be paths.
             self._container(np.asarray(value).reshape(-1).tolist(), list)
 
     def _instance(self, value: Any, kind: type) -> None:
         unstable.check_class(kind)
-        if not classes.is_readable(kind) or kind is object:
-            self._sentinel(value, kind)
+        if kind is object:
+            self.tokens.append(("sentinel",))
             return
+        if not classes.is_readable(kind):
+            raise unstable.opaque(value)
         self.add(kind)
         self.add_named(classes.attributes(value).items())
         for slot in classes.slots(kind):
@@ -144,11 +144,6 @@ class Contents:
                 self.add(base.__getnewargs__(value))
         if issubclass(kind, os.PathLike):
             self.add(os.fspath(value))
-
-    def _sentinel(self, value: object, kind: type) -> None:
-        if kind is not object:
-            raise unstable.opaque(value)
-        self.tokens.append(("sentinel",))
 
     def _container(self, value: Any, base: Any) -> None:
         if base is dict:

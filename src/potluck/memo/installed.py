@@ -19,7 +19,7 @@ from potluck.patches.stand_ins import original_of, stand_in_for
 Token = tuple[object, ...]
 
 # Immutable, and spelled out in full by `repr`.
-_SPELLED = {
+_KEYED_BY_REPR = {
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo),
     *(range, type(Ellipsis), type(NotImplemented), decimal.Decimal, datetime.date, datetime.timedelta),
 }
@@ -35,9 +35,9 @@ def remembered(thing: object) -> Token | None:
 
 
 def token(thing: Any) -> Token | None:
-    """None if the object has to be looked into."""
+    """Return a token that names a library's object, or None if the object has to be looked into."""
     kind = type(thing)
-    if kind in _SPELLED:
+    if kind in _KEYED_BY_REPR:
         return kind.__name__, repr(thing)
     if kind is re.Pattern:
         return "pattern", thing.pattern, thing.flags
@@ -101,7 +101,7 @@ def _name(thing: Any) -> Token | None:
 
 
 def has_receiver(builtin: Any) -> bool:
-    """pybind11 gives its functions a record of its own as `__self__`."""
+    """Whether a built-in is bound to an object. The `__self__` that pybind11 gives doesn't count."""
     receiver = builtin.__self__
     record = type(receiver).__name__ == "PyCapsule" or type(receiver).__module__ == "pybind11_builtins"
     return not (receiver is None or record or isinstance(receiver, types.ModuleType))
@@ -116,7 +116,7 @@ def _builtin_name(builtin: Any) -> tuple[str, str, str] | None:
 
 
 def _name_by_search(function: Any) -> tuple[str, str, str] | None:
-    """For compiled functions that don't say which module they are from."""
+    """Name a compiled function that doesn't say which module it is from."""
     name = function.__name__
     for module in ("numpy", "scipy.special", "cv2"):
         found = original_of(getattr(sys.modules.get(module), "__dict__", {}).get(name)) is function

@@ -1,4 +1,4 @@
-"""The key of one call: the code, and as it is now, everything that the code can reach.
+"""The key of one call: the function's code, and the current value of everything that the code can reach.
 
 Nothing about the user's objects is remembered between calls, so there is no cache to go stale.
 """
@@ -13,11 +13,11 @@ from potluck.cache.values import Unshareable
 from potluck.context import settings
 from potluck.context.originals import has_global_hooks
 from potluck.context.store import Store
-from potluck.memo import buffers, bytecode, classes, installed, packages, unstable
-from potluck.memo.bytecode import WHOLE, Route
+from potluck.memo import bytecode, classes, installed, packages, unstable
+from potluck.memo.bytecode import WHOLE, Access
 from potluck.memo.classes import MISSING
-from potluck.memo.contents import Contents
-from potluck.memo.paths import Files
+from potluck.memo.contents import ValueHasher
+from potluck.memo.paths import KeyedFiles
 from potluck.patches.stand_ins import stand_in_for
 
 _FORMAT = 1  # Of keys and of encoded values.
@@ -26,39 +26,38 @@ _ENTRY_POINTS = ("__call__", "forward", "transform")
 
 
 class SharedBase:
-    """A callable that has been marked."""
+    """The base of the wrappers that `potluck.shared` returns, by which keys recognise them."""
 
     __wrapped__: Any
     _potluck_version: object
 
 
 @dataclass(frozen=True)
-class Key:
+class CallKey:
+    """The key of one call, and all that it covers."""
+
     identity: bytes  # Of the function, without this call's arguments.
     digest: bytes
-    reached: Contents
+    reached: ValueHasher
 
-    def matches(self, other: "Key") -> bool:
+    def matches(self, other: "CallKey") -> bool:
         return self.digest == other.digest and self.reached.files.stamps == other.reached.files.stamps
 
-    def is_aliased_by(self, result: object) -> bool:
-        return buffers.aliases(result, self.reached.seen, self.reached.buffers)
 
-
-def key_of(mark: SharedBase, args: Sequence[Any], kwargs: Mapping[str, Any], store: Store) -> Key:
-    """Raises `Unshareable`, and nothing else that the call itself would not raise."""
-    walk = _Walk(Files(store))
+def key_of(wrapper: SharedBase, args: Sequence[Any], kwargs: Mapping[str, Any], store: Store) -> CallKey:
+    """Return the key of a call. Raises `Unshareable`, and nothing else that the call would not raise."""
+    hasher = _CallHasher(KeyedFiles(store))
     try:
         if settings.has_torch_mode():
             raise Unshareable("a torch mode or a default device is active")
         if has_global_hooks():
             raise Unshareable("a global forward hook is registered")
-        walk.tokens.append((_FORMAT, settings.for_any_code()))
-        function, taken = walk.callee(mark, (), {})
-        identity = walk.digest()
-        walk.tokens = [identity]
-        walk.arguments(function, taken, args, kwargs)
-        return Key(identity, walk.digest(), walk)
+        hasher.tokens.append((_FORMAT, settings.for_any_code()))
+        function, taken = hasher.callee(wrapper, (), {})
+        identity = hasher.digest()
+        hasher.tokens = [identity]
+        hasher.arguments(function, taken, args, kwargs)
+        return CallKey(identity, hasher.digest(), hasher)
     except Unshareable:
         raise
     except RecursionError:
@@ -67,13 +66,13 @@ def key_of(mark: SharedBase, args: Sequence[Any], kwargs: Mapping[str, Any], sto
         raise Unshareable(f"looking at what it reaches raised {type(error).__name__}") from None
 
 
-class _Walk(Contents):
-    def __init__(self, files: Files) -> None:
+class _CallHasher(ValueHasher):
+    def __init__(self, files: KeyedFiles) -> None:
         super().__init__(files)
         self._bound: dict[tuple[int, int], int] = {}
 
     def callee(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, int]:
-        """The user's function that gets the arguments, if there is one, and how many it has already."""
+        """Describe a callable. Return the user's function behind it, if any, and its bound argument count."""
         kind = type(target)
         if issubclass(kind, SharedBase):
             self.add_named([("version", target._potluck_version)])
@@ -98,8 +97,8 @@ class _Walk(Contents):
             code = function.__code__
             positional, uses = code.co_varnames[taken : code.co_argcount], bytecode.read(code).variables
             named = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
-        for place, value in enumerate(args):
-            self._follow(value, uses.get(positional[place], []) if place < len(positional) else WHOLE)
+        for position, value in enumerate(args):
+            self._follow(value, uses.get(positional[position], []) if position < len(positional) else WHOLE)
         for name, value in kwargs.items():
             self._follow(value, uses.get(name, []) if name in named else WHOLE)
 
@@ -108,7 +107,7 @@ class _Walk(Contents):
         if kind is types.FunctionType:
             self._function(value)
         elif issubclass(kind, SharedBase):
-            self.add_named([("version", value._potluck_version), ("marked", value.__wrapped__)])
+            self.add_named([("version", value._potluck_version), ("shared", value.__wrapped__)])
         elif issubclass(kind, type):
             self._class(value)
         elif issubclass(kind, types.ModuleType):
@@ -124,7 +123,7 @@ class _Walk(Contents):
         version = packages.version_of_namespace(function.__globals__)
         self.tokens.append(("function", function.__name__, code.digest, version))
         if version is None:
-            self._surroundings(function, code)
+            self._add_globals(function, code)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._follow(_content(cell), code.variables.get(name, []))
         for name, default in _defaults(function):
@@ -132,13 +131,13 @@ class _Walk(Contents):
             self._follow(default, code.variables.get(name, []))
         self.add_named([item for item in vars(function).items() if item[0] != "__signature__"])
 
-    def _surroundings(self, function: Any, code: bytecode.Code) -> None:
+    def _add_globals(self, function: Any, code: bytecode.CodeSummary) -> None:
         unstable.check_names(code.names)
         self.tokens += map(installed.module_token, code.imports)
         self.tokens.append(("literals", [self.files.key(text, literal=True) for text in code.literals]))
-        for name, routes in code.globals.items():
+        for name, accesses in code.globals.items():
             value = function.__globals__.get(name, MISSING)
-            self._follow(function.__builtins__.get(name, MISSING) if value is MISSING else value, routes)
+            self._follow(function.__builtins__.get(name, MISSING) if value is MISSING else value, accesses)
 
     def _class(self, kind: type) -> None:
         token, settings = _library_class(kind)
@@ -152,30 +151,30 @@ class _Walk(Contents):
         methods = ((name, classes.find(kind, name)) for name in _ENTRY_POINTS)
         self.add_named([(name, method) for name, method in methods if classes.is_users(method)])
 
-    def _follow(self, value: Any, routes: Iterable[Route]) -> None:
-        """Describe as little of the value as is certain to cover what the routes read."""
-        for route in routes:
+    def _follow(self, value: Any, accesses: Iterable[Access]) -> None:
+        """Describe as little of the value as is certain to cover what the accesses read."""
+        for access in accesses:
             reached, depth = value, 0
-            while depth < len(route) and (part := _part(reached, route[depth])) is not MISSING:
+            while depth < len(access) and (part := _part(reached, access[depth])) is not MISSING:
                 reached, depth = part, depth + 1
             self.tokens.append(("depth", depth))
-            if depth == len(route) or not self._method(reached, route[depth:]):
-                self._end_of_route(reached, route[depth:])
+            if depth == len(access) or not self._method(reached, access[depth:]):
+                self._add_end(reached, access[depth:])
 
-    def _end_of_route(self, value: Any, rest: Route) -> None:
+    def _add_end(self, value: Any, rest: Access) -> None:
         plain_module = type(value) is types.ModuleType and "__getattr__" not in vars(value)
         absent = plain_module and rest and isinstance(rest[0], str) and not hasattr(value, rest[0])
         self.add(MISSING if absent else value)
 
-    def _method(self, instance: Any, route: Route) -> bool:
+    def _method(self, instance: Any, access: Access) -> bool:
         """Describe a method or property of the user's by what it reads of its instance."""
-        kind, name = type(instance), route[0]
+        kind, name = type(instance), access[0]
         if not isinstance(name, str) or not classes.has_plain_lookup(kind):
             return False
         member = classes.find(kind, name)
         if type(member) is property:
             member = member.fget
-        elif len(route) > 1 or name in classes.attributes(instance):
+        elif len(access) > 1 or name in classes.attributes(instance):
             return False
         if not classes.is_users(member.__wrapped__ if issubclass(type(member), SharedBase) else member):
             return False
@@ -188,7 +187,7 @@ class _Walk(Contents):
 
 
 def _part(value: Any, step: str | tuple[Any]) -> Any:
-    """What the attribute or subscript gives, if it is simply stored there."""
+    """Return what the attribute or subscript gives if it is simply stored there, or else `MISSING`."""
     kind = type(value)
     if not isinstance(step, str):
         return value.get(step[0], MISSING) if kind is dict else MISSING
@@ -222,7 +221,7 @@ def _attribute(instance: object, name: str) -> Any:
 
 @functools.lru_cache(1024)
 def _library_class(kind: type) -> tuple[installed.Token | None, list[str]]:
-    """Its name, and the class attributes that are settings or, as in MONAI, generators."""
+    """Return a library class's token, and its attributes that are settings or, as in MONAI, generators."""
     if (token := installed.class_token(kind)) is None:
         return None, []
     members = [item for base in kind.__mro__ for item in classes.members(base)]
@@ -240,7 +239,6 @@ def _content(cell: types.CellType) -> Any:
 
 def _defaults(function: Any) -> list[tuple[str, Any]]:
     code = function.__code__
-    positional = zip(
-        code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False
-    )
+    names = code.co_varnames[: code.co_argcount]
+    positional = zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False)
     return [*positional, *(function.__kwdefaults__ or {}).items()]

@@ -1,4 +1,4 @@
-"""Telling installed code, which its version stands for, from the user's, which has to be read.
+"""Telling installed code, which is keyed by its version, from the user's, which is keyed by its bytecode.
 
 `importlib.metadata` needs most of a second for this, and every worker of every epoch would pay it.
 """
@@ -21,7 +21,7 @@ _versions: dict[str, tuple[object, str | None]] = {}  # By name, with the module
 
 
 def version_of(module: object) -> str | None:
-    """What stands for all the code of the module of this name, or None if that is the user's."""
+    """Return the version that keys the module of this name, or None if the module is the user's."""
     if not isinstance(module, str) or module in ("", "__main__", "__mp_main__"):
         return None
     loaded, known = sys.modules.get(module), _versions.get(module)
@@ -31,7 +31,7 @@ def version_of(module: object) -> str | None:
 
 
 def version_of_namespace(namespace: dict[str, Any]) -> str | None:
-    """For a module's globals. A file run by its path may have any name, an installed module's included."""
+    """Return `version_of` for a module's globals. A file run by its path may have any module's name."""
     name = namespace.get("__name__")
     if not isinstance(name, str) or getattr(sys.modules.get(name), "__dict__", None) is not namespace:
         return None
@@ -42,14 +42,14 @@ def _version(module: str) -> str | None:
     top = module.partition(".")[0]
     if top == "potluck":
         return f"potluck {sys.modules[top].__version__}"
-    name, file = _home(module)
+    name, file = _outermost_package(module)
     if top in sys.stdlib_module_names and (file is None or _is_standard(file)):
         return "python"
     return None if file is None else _installed(name, file)
 
 
 def exported_as(thing: Any) -> tuple[str, str, str] | None:
-    """The version, module and name, if that name in an installed module leads to this very object."""
+    """Return the version, module and name, if that name in an installed module leads to this very object."""
     module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
     name = name or getattr(thing, "__name__", None)
     if not isinstance(module, str) or not isinstance(name, str) or (version := version_of(module)) is None:
@@ -65,21 +65,17 @@ def is_at(thing: object, module: str, qualified_name: str) -> bool:
     return found is thing
 
 
-def _home(module: str) -> tuple[str, str | None]:
-    """The outermost package that has a file. A namespace package has none."""
+def _outermost_package(module: str) -> tuple[str, str | None]:
+    """Return the name and file of the module's outermost package that has a file, as namespaces don't."""
     name = ""
     for part in module.split("."):
         name = f"{name}.{part}" if name else part
         if (loaded := sys.modules.get(name)) is None:
-            return name, None if "." in name else _file_to_import(name)
+            spec = importlib.util.find_spec(name) if name and "." not in name else None
+            return name, spec.origin if spec and spec.has_location else None
         if file := getattr(loaded, "__dict__", {}).get("__file__"):
             return name, file
     return name, None
-
-
-def _file_to_import(name: str) -> str | None:
-    spec = importlib.util.find_spec(name) if name else None
-    return spec.origin if spec and spec.has_location else None
 
 
 @functools.cache
@@ -97,7 +93,7 @@ def _installed(name: str, file: str) -> str | None:
     site = path.parents[depth]
     line = b"\n" + os.fsencode(path.relative_to(site).as_posix()) + b","
     folders = _distributions(str(site))
-    for distribution in sorted(folders, key=lambda other: (other != _normal(name), other)):
+    for distribution in sorted(folders, key=lambda other: (other != _normalised(name), other)):
         if line in b"\n" + _content(folders[distribution] / "RECORD"):
             # The files may have been upgraded since the module was imported.
             loaded = getattr(sys.modules.get(name), "__dict__", {})
@@ -109,7 +105,7 @@ def _with_requirements(folder: Path) -> str:
     found, waiting = {folder}, [folder]
     while waiting:
         for name, condition in _REQUIREMENT.findall(_content(waiting.pop() / "METADATA")):
-            required = None if _TOOLING.search(condition) else _find(_normal(name.decode()))
+            required = None if _TOOLING.search(condition) else _find(_normalised(name.decode()))
             if required is not None and required not in found:
                 found.add(required)
                 waiting.append(required)
@@ -117,7 +113,7 @@ def _with_requirements(folder: Path) -> str:
 
 
 def _release(folder: Path) -> tuple[str, str]:
-    """What was installed from a folder or a repository keeps its version while its code changes."""
+    """Identify a distribution. One installed from a folder or a repository also needs its files' hashes."""
     if not (folder / "direct_url.json").exists():
         return folder.name, ""
     lines = _content(folder / "RECORD").splitlines()
@@ -136,10 +132,10 @@ def _distributions(site: str) -> dict[str, Path]:
         names = sorted(name for name in os.listdir(site) if name.endswith(".dist-info"))
     except OSError:
         return {}
-    return {_normal(name.partition("-")[0]): Path(site, name) for name in names}
+    return {_normalised(name.partition("-")[0]): Path(site, name) for name in names}
 
 
-def _normal(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"[-_.]+", "_", name).lower()
 
 

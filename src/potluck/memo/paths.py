@@ -1,4 +1,4 @@
-"""A path stands for its file as it is now."""
+"""Keying a path by the current content of its file."""
 
 import os
 import stat
@@ -12,7 +12,7 @@ _MOST_FILES = 64
 _MOST_HASHED = 256 << 20  # Hashing a larger file would stall every worker.
 
 
-class Files:
+class KeyedFiles:
     """The files that one key covers."""
 
     def __init__(self, store: Store) -> None:
@@ -21,7 +21,7 @@ class Files:
         self.hashed_once = False  # Whether one of them is slow to hash only the first time.
 
     def key(self, path: str | bytes, literal: bool = False) -> tuple[bytes, str] | None:
-        """None for text that is not a path. In a `literal`, dots and slashes alone are just punctuation."""
+        """Return a file's identity, or None if the text is no path. In a `literal`, "." and "/" are none."""
         if len(path) > _LONGEST_PATH:
             return None
         if (status := _status(path)) is None:
@@ -72,6 +72,6 @@ def _status(path: str | bytes) -> os.stat_result | None:
 
 
 def _check_not_a_stem(text: str) -> None:
-    """Code may finish "data/clip_" into a path and hand it to a C library, where no hook sees it."""
+    """Refuse a path's start, like "data/clip_". Code may complete it and open it in C, unseen by any hook."""
     if (folder := text.rpartition("/")[0]).strip("/") and os.path.isdir(folder):
         raise Unshareable("it is given or names a missing file, or only the start of a path")

@@ -1,4 +1,4 @@
-"""What no key can cover: library code whose answers depend on more than its input."""
+"""What no key can cover: library code whose results depend on more than its input."""
 
 import io
 import os
@@ -56,7 +56,7 @@ def check_export(module: str, name: str) -> None:
 
 
 def check_module(module: str) -> None:
-    """For a module of which any part may be used."""
+    """Refuse a module with unstable parts, where the function may use any part of it."""
     if module in _OPEN_ENDED or module.partition(".")[0] in _MODULES:
         raise Unshareable(f"it imports or passes on the module {module}")
 
@@ -76,5 +76,5 @@ def opaque(value: object) -> Unshareable:
 
 
 def is_global_generator(value: object) -> bool:
-    """Drawing from these is seen when it happens, so code that merely could draw is still shared."""
+    """Whether it is Python's or NumPy's global generator. Code may reach those, as draws are detected."""
     return value is vars(random)["_inst"] or value is vars(np.random.mtrand)["_rand"]

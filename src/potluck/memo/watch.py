@@ -1,6 +1,6 @@
-"""Seeing what a call does behind its key's back: drawing random numbers, and reaching outside the process.
+"""Detecting the side effects of a call: random draws, and use of files, processes or connections.
 
-The second is seen through an audit hook and the patched decoders, so other C libraries' reads don't show.
+The latter are seen through an audit hook and the patched decoders, so other C libraries' reads don't show.
 """
 
 import functools
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from potluck.cache.files import File
-from potluck.memo.paths import Files
+from potluck.memo.paths import KeyedFiles
 from potluck.patches.decoders import DECODERS
 
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -26,15 +26,10 @@ _EVENTS = {
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"), "it starts a process"),
     **dict.fromkeys(("socket.connect", "sqlite3.connect"), "it opens a connection"),
 }
-# What these do in the course of a call has no bearing on its result.
-_BYSTANDERS: tuple[str, ...] = (
-    "importlib._bootstrap",
-    "_frozen_importlib",
-    "linecache",
-    "logging",
-    "potluck.client",
-)
-_BYSTANDERS += (File.__module__,)  # It reopens a file whose decode is put off.
+# What these modules do during a call has no bearing on its result. `File` reopens files for deferred decodes.
+# The client lies behind the `Store` protocol and can't be imported here, so a test checks its name.
+_PYTHONS_OWN = ("importlib._bootstrap", "_frozen_importlib", "linecache", "logging")
+IGNORED_MODULES = (*_PYTHONS_OWN, File.__module__, "potluck.client")
 
 
 class _Active(threading.local):
@@ -45,17 +40,18 @@ active = _Active()
 
 
 class SideEffectWatch:
-    """Observes one call of a marked function, as a context manager."""
+    """A context manager that observes one call of a shared function."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: KeyedFiles) -> None:
         self._files = files
         self.drew_from: str | None = None
-        self.strayed: str | None = None
+        self.side_effect: str | None = None
         self.imported_a_decoder = False  # Which then ran unpatched, and may have opened any file.
 
     def __enter__(self) -> None:
         _install()
         self._states, self._decoders = _generator_states(), _imported_decoders()
+        self._caller = sys._getframe(1).f_globals
         active.watch = self
 
     def __exit__(self, *_: object) -> None:
@@ -63,48 +59,40 @@ class SideEffectWatch:
         after, self.imported_a_decoder = _generator_states(), _imported_decoders() != self._decoders
         self.drew_from = next((name for name in after if after[name] != self._states[name]), None)
 
-    def hear_decoder(self, path: Any) -> None:
-        """A decoder is about to open the path in C, where the audit hook doesn't see it."""
+    def on_decoder_open(self, path: Any) -> None:
+        """Check a path that a decoder is about to open in C, where the audit hook doesn't see it."""
         if not self._files.covers(path):
-            self.strayed = _EVENTS["open"]
+            self.side_effect = _EVENTS["open"]
 
-    def hear(self, event: str, details: tuple[Any, ...], frame: FrameType | None) -> None:
+    def on_event(self, event: str, details: tuple[Any, ...], frame: FrameType | None) -> None:
         reason = _EVENTS[event]
         if event == "open":
             path, _, flags = details
-            if isinstance(path, int):  # Its own opening has been heard.
+            if isinstance(path, int):  # A descriptor, whose opening was an event of its own.
                 return
             if flags & _WRITING:
                 reason = "it writes files"
             elif self._files.covers(path):
                 return
-        if not _is_bystander(frame):
-            self.strayed = reason
+        while frame is not None and frame.f_globals is not self._caller:
+            if str(frame.f_globals.get("__name__")).startswith(IGNORED_MODULES):
+                return
+            frame = frame.f_back
+        self.side_effect = reason
 
 
 def _imported_decoders() -> list[bool]:
-    return [row.module in sys.modules for row in DECODERS]
-
-
-def _is_bystander(frame: FrameType | None) -> bool:
-    while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith(_BYSTANDERS):
-            return True
-        if module == "potluck.memo.calls":
-            break
-        frame = frame.f_back
-    return False
+    return [decoder.module in sys.modules for decoder in DECODERS]
 
 
 def _hook(event: str, details: tuple[Any, ...]) -> None:
     if event in _EVENTS and (watch := active.watch) is not None:
-        watch.hear(event, details, sys._getframe(1))
+        watch.on_event(event, details, sys._getframe(1))
 
 
 @functools.cache
 def _install() -> None:
-    """A hook can't be removed, so only a process that computes a marked function for the pool gets it."""
+    """Add the audit hook. It can't be removed, so only a process that computes a shared call gets it."""
     sys.addaudithook(_hook)
 
 

@@ -16,7 +16,7 @@ from potluck.memo.keys import SharedBase
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NOT_GIVEN: Any = object()
-# These return their module, and `shared(module).eval()` must stay marked.
+# These return their module, and `shared(module).eval()` must stay shared.
 _CHAINING = {"train", "eval", "to", "cpu", "float", "double", "half", "bfloat16", "requires_grad_", "apply"}
 
 
@@ -44,24 +44,22 @@ def shared(function: Any = _NOT_GIVEN, /, *, version: object = None) -> Any:
 
 
 class Shared(SharedBase):
-    _potluck_record: CallHistory
+    """A shared function or callable object. Attributes are read from and written to the original."""
 
-    def __init__(self, function: Any, version: object, record: CallHistory | None = None) -> None:
-        own = {
-            "__wrapped__": function,
-            "_potluck_version": version,
-            "_potluck_record": record or CallHistory(),
-        }
-        vars(self).update(own, __module__=getattr(function, "__module__", None), __doc__=function.__doc__)
+    _potluck_history: CallHistory
+
+    def __init__(self, function: Any, version: object, history: CallHistory | None = None) -> None:
+        vars(self).update(__wrapped__=function, __module__=getattr(function, "__module__", None))
+        vars(self).update(__doc__=function.__doc__, _potluck_version=version)
+        vars(self).update(_potluck_history=history or CallHistory())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fetch = active_fetch()
-        # Inside another marked function it just runs, so that the outer one's guard sees all that happens.
+        # Inside another shared function it just runs, so that the outer one's guard sees all that happens.
         if fetch is None or fetch.store is None or watch.active.watch is not None:
             return self.__wrapped__(*args, **kwargs)
-        return SharedCall(
-            self, _name(self.__wrapped__), self._potluck_record, fetch, fetch.store, args, kwargs
-        ).result()
+        name = _name(self.__wrapped__)
+        return SharedCall(self, name, self._potluck_history, fetch, fetch.store, args, kwargs).result()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         function = self.__wrapped__
@@ -69,7 +67,7 @@ class Shared(SharedBase):
             return self if instance is None else types.MethodType(self, instance)
         if not hasattr(type(function), "__get__"):
             return self
-        return Shared(function.__get__(instance, owner), self._potluck_version, self._potluck_record)
+        return Shared(function.__get__(instance, owner), self._potluck_version, self._potluck_history)
 
     def __getattr__(self, name: str) -> Any:
         if name == "__wrapped__":
@@ -105,7 +103,7 @@ class Shared(SharedBase):
 
 
 class SharedModule(Shared):
-    """Passes for its module, so that it can be a child of another with the same `state_dict`."""
+    """A shared `nn.Module`. It passes for the module, so a parent's `state_dict` stays the same."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -129,6 +127,6 @@ def _name(function: Any) -> str:
         return _name(function.__wrapped__)
     if isinstance(function, functools.partial):
         return _name(function.func)
-    # An object's own `__getattr__` may answer anything, or raise anything.
+    # An object's own `__getattr__` may return anything, or raise anything.
     name = None if hasattr(type(function), "__getattr__") else getattr(function, "__qualname__", None)
     return (name or type(function).__qualname__).rpartition("<locals>.")[2]

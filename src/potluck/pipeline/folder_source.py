@@ -17,7 +17,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from potluck.cache import front
 from potluck.cache.files import File
 from potluck.cache.front import Lookup
-from potluck.cache.store import derived_key
+from potluck.cache.keys import derived_key
 from potluck.context.fetch import Fetch
 from potluck.context.store import Held, Store
 from potluck.decode import formats

@@ -1,1 +1,4 @@
-"""The known steps, and running a chain of them through the kernels. Knows nothing of processes."""
+"""The known steps of torchvision and timm, run through C kernels that give the library's exact results.
+
+Start with `rules/table.py`, the list of steps, and then `engine/chain.py`, which runs a chain of them.
+"""

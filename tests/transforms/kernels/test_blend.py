@@ -8,6 +8,7 @@ import pytest
 from PIL import Image, ImageEnhance
 
 from potluck.transforms import kernels
+from tests.support.kernel_paths import forced_path
 
 ENHANCERS = {
     kernels.TOWARDS_BLACK: ImageEnhance.Brightness,
@@ -22,7 +23,7 @@ each_kind = pytest.mark.parametrize("towards", ENHANCERS, ids=[cls.__name__ for 
 
 @pytest.fixture(params=kernels.paths(), autouse=True)
 def path(request):
-    with kernels.forced_path(request.param):
+    with forced_path(request.param):
         yield
 
 

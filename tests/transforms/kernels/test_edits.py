@@ -9,6 +9,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from potluck.transforms import kernels
 from potluck.transforms.kernels import edits
+from tests.support.kernel_paths import forced_path
 
 pytestmark = pytest.mark.skipif(not kernels.paths(), reason="the C extension is not built")
 
@@ -18,7 +19,7 @@ def differing_paths(image, expected, kernel, *arguments):
     wrong = []
     for path in kernels.paths():
         pixels = np.frombuffer(before, np.uint8).copy()  # Of the exact size, for AddressSanitizer.
-        with kernels.forced_path(path):
+        with forced_path(path):
             kernel(pixels, shape, *arguments)
         wrong += [path] * (pixels.tobytes() != after)
     return wrong

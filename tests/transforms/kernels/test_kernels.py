@@ -16,6 +16,7 @@ from PIL import Image
 
 from potluck.transforms import kernels
 from potluck.transforms.kernels import BICUBIC, BILINEAR, Box
+from tests.support.kernel_paths import forced_path
 
 pytestmark = pytest.mark.skipif(not kernels.paths(), reason="the C extension is not built")
 
@@ -98,7 +99,7 @@ def random_case(rng, limits=(4, 20, 70, 200)):
 
 @pytest.fixture(params=kernels.paths())
 def path(request):
-    with kernels.forced_path(request.param):
+    with forced_path(request.param):
         yield request.param
 
 
@@ -283,8 +284,8 @@ def test_sizes_past_the_limits():
 
 
 def test_an_unknown_path_is_refused():
-    with pytest.raises(ValueError, match="portable"), kernels.forced_path("abacus"):
-        pass
+    with pytest.raises(ValueError, match="path"), forced_path("abacus"):
+        kernels.blend(bytearray(3), 3, kernels.TOWARDS_BLACK, 0.5)
 
 
 def pretend_pass_order(monkeypatch, vertical_first):

@@ -24,20 +24,23 @@ _IMAGE_TYPES = (Image.Image, JpegImagePlugin.JpegImageFile, PngImagePlugin.PngIm
 _OTHER_CLASS = "its input is an open file that is neither JPEG nor PNG, or of a subclass"
 _DEEPEST = 4
 
-# A step, and how the kernels stand in for it or why they don't.
+# A step, with its spec or the reason why it has no kernel.
 Examined = tuple[Any, StepSpec | str]
 
 NOT_A_LIST = "its steps are not a plain list with something in it"
 
 
 def steps_of(compose: Any) -> Sequence[Any] | None:
-    """None unless looking at them runs no code: a subclass may draw its steps afresh each time."""
+    """Return a `Compose`'s steps, unless reading them runs code: a subclass may draw new ones each time."""
     steps = None if hasattr(type(compose), "transforms") else vars(compose).get("transforms")
     return steps if type(steps) in (list, tuple) and steps else None
 
 
 def examine(steps: Iterable[Any], depth: int = 0) -> Iterator[Examined]:
-    """Lazy, because an unknown step may change the ones after it. Opens up chains within the chain."""
+    """Yield each step with its spec, or with the reason why it has no kernel. Nested chains are flattened.
+
+    It is lazy, because running an unknown step may change the steps after it.
+    """
     no_kernels = _why_no_kernels()
     for step in steps:
         known = identify(step)
@@ -70,7 +73,7 @@ def examine(steps: Iterable[Any], depth: int = 0) -> Iterator[Examined]:
 
 
 def _examine_container(container: Any, choice: containers.Choice | str, depth: int) -> StepSpec | str:
-    """One move if all of its steps have one."""
+    """Combine a container's steps into one operation, if every one of them is an operation on a view."""
     if isinstance(choice, str):
         return choice
     ops: dict[int, list[tuple[Any, ViewOp]]] = {}
@@ -94,7 +97,7 @@ def run_chain(
     meter: Meter | None = None,
     wrap: WrapPixels | None = None,
 ) -> Any:
-    """What calling each step in turn gives. Last steps that are fused write to `outlet` or use `wrap`."""
+    """Return what calling each step in turn gives. A fused end writes into `slot`, or uses `wrap`."""
     value, pending = _advance(steps, value, None, load, counters, meter)
     return value if pending is None else _finish(pending, slot, wrap, meter)
 
@@ -102,7 +105,7 @@ def run_chain(
 def resume_chain(
     steps: Iterable[Examined], view: View, load: LoadPixels, counters: Counters, slot: BatchSlot | None
 ) -> Any:
-    """`run_chain` on what the view shows, with no image in between. The caller counts the view's kernel."""
+    """Run the steps on a view's pixels, with no image in between. The caller counts the view's kernel."""
     value, pending = _advance(steps, None, Pending(view, counters, counted=True), load, counters, None)
     return value if pending is None else pending.finish(slot)
 
@@ -115,6 +118,7 @@ def _advance(
     counters: Counters,
     meter: Meter | None,
 ) -> tuple[Any, Pending | None]:
+    """Run or queue each step. Return the latest real value, and the steps that are still pending on it."""
     for step, spec in steps:
         if meter:
             meter.start()
@@ -164,7 +168,6 @@ def _why_unsupported(value: Any) -> str | None:
 
 
 def _why_no_kernels() -> str | None:
-    """Why no kernel can be used just now."""
     if torch.get_default_dtype() is not torch.float32 or has_torch_mode():
         return "torch's default type or device has been changed"
     if not libraries_intact():

@@ -16,9 +16,11 @@ from torchvision.transforms import functional
 
 from potluck.context.counters import Counters
 from potluck.transforms.engine.pending import Pending, StepSpec, read
-from potluck.transforms.rules import chances
 from potluck.transforms.rules.augment_policies import OpCheck
 from potluck.transforms.rules.containers import Choice
+from potluck.transforms.rules.options import (
+    is_v2,
+)
 from potluck.transforms.rules.table import Arguments, StepRule
 from potluck.transforms.views import tensor_ops
 from potluck.transforms.views.view import View
@@ -28,7 +30,7 @@ _CHOICES = 6
 
 
 class _PrivateDraws(TorchFunctionMode):
-    """Sends this thread's draws to a generator of its own, so that the job's generator doesn't move."""
+    """A torch mode that sends this thread's draws to a private generator, and spares the job's."""
 
     def __init__(self, seed: int = 5) -> None:
         super().__init__()
@@ -39,7 +41,7 @@ class _PrivateDraws(TorchFunctionMode):
         return self.generator.get_state().numpy().tobytes(), self._rng.getstate()
 
     def adopt(self, step: Any) -> Any:
-        """If the step draws from Python's generator, a copy whose methods see another under that name."""
+        """Return the step, or a copy of it that draws from a private generator instead of `random`."""
         cls, methods = type(step), {}
         for name in ("__call__", "get_params"):
             method = getattr(cls, name, None)
@@ -60,23 +62,22 @@ class _PrivateDraws(TorchFunctionMode):
 
 
 def matches_library(step: Any, rule: StepRule) -> bool:
-    """Whether the row's examples give the library's pixels, type and strides, and make the same draws."""
+    """Whether the rule's examples give the library's pixels, type and strides, and make the same draws."""
     try:
         if rule.choose:
             return all(_choices_agree(type(step), arguments, rule.choose) for arguments in rule.examples)
         # A step without parameters is its own example. Building v2's ToTensor would warn a second time.
         examples = [type(step)(**arguments) if arguments else step for arguments in rule.examples]
-        op_checks = rule.op_checks(examples[-1]) if rule.op_checks else ()
-        return all(_agree(example, rule, seed) for seed, example in enumerate(examples, 5)) and all(
-            map(_op_agrees, op_checks)
-        )
+        checks = rule.checks(examples[-1]) if rule.checks else ()
+        agrees = all(_agree(example, rule, seed) for seed, example in enumerate(examples, 5))
+        return agrees and all(map(_op_agrees, checks))
     except Exception:  # Another version may fail on an example in any way. That is no fault of the job's.
         return False
 
 
 def matches_on_tensors(step: Any, rule: StepRule) -> bool:
-    """The same for a step of v2 that is given a tensor of bytes."""
-    if not (rule.on_tensors and chances.is_v2(step)):
+    """Whether a v2 step's examples also match the library when they are given a uint8 tensor."""
+    if not (rule.on_tensors and is_v2(step)):
         return False
     try:
         examples = filter(tensor_ops.supports, (type(step)(**arguments) for arguments in rule.examples))
@@ -120,9 +121,8 @@ def _agree(step: Any, rule: StepRule, seed: int, on_bytes: bool = False) -> bool
 
 def _op_agrees(check: OpCheck) -> bool:
     (op, library), (image, pending) = check, _start()
-    return pending.add(None, StepSpec(op)) is None and _describe(pending.finish()) == _describe(
-        library(image)
-    )
+    accepted = pending.add(None, StepSpec(op)) is None
+    return accepted and _describe(pending.finish()) == _describe(library(image))
 
 
 def _choices_agree(cls: type, arguments: Arguments, choose: Callable[[Any], Choice | str]) -> bool:

@@ -10,12 +10,14 @@ from potluck.context.counters import Counters
 from potluck.transforms.engine.chain import Examined, resume_chain
 from potluck.transforms.engine.pending import StepSpec
 from potluck.transforms.engine.small_images import SmallImagePlan
-from potluck.transforms.views import lookup_table
+from potluck.transforms.views.lookup_table import BatchSlot, LookupTable, table_for
 from potluck.transforms.views.view import LoadPixels, Pixels, View
+
+_Callbacks = Mapping[int, Callable[[View], None]]
 
 
 class CompiledChain:
-    """Gives what `run_chain` gives. Nothing may change the steps while it is in use."""
+    """A faster `run_chain` for fixed steps and one image mode. The steps must not change while it is used."""
 
     def __init__(self, steps: Sequence[Examined], mode: str, load: LoadPixels, counters: Counters) -> None:
         self._steps, self._mode, self._load, self._counters = steps, mode, load, counters
@@ -30,27 +32,18 @@ class CompiledChain:
         return SmallImagePlan.of(steps, self._mode, size, self._table) if self._table else None
 
     def run(
-        self,
-        size: tuple[int, int],
-        pixels: Pixels,
-        slot: lookup_table.BatchSlot | None,
-        calls: Mapping[int, Callable[[View], None]] | None = None,
+        self, size: tuple[int, int], pixels: Pixels, slot: BatchSlot | None, calls: _Callbacks | None = None
     ) -> Any:
-        """Each of `calls` is given the view after that many moves."""
+        """Run the chain on packed pixels. `calls[n]` is called with the view after the first n operations."""
         self._counters.fused += 1
         return self._finish(View.over(self._mode, size, pixels, self._load), slot, calls)
 
-    def run_on(self, image: Image.Image, slot: lookup_table.BatchSlot | None) -> Any:
+    def run_on(self, image: Image.Image, slot: BatchSlot | None) -> Any:
         result = self._finish(view := View(image, self._load), slot, None)
         self._counters.fused += view.kernel_ran
         return result
 
-    def _finish(
-        self,
-        view: View,
-        slot: lookup_table.BatchSlot | None,
-        calls: Mapping[int, Callable[[View], None]] | None,
-    ) -> Any:
+    def _finish(self, view: View, slot: BatchSlot | None, calls: _Callbacks | None) -> Any:
         done = 0
         for op in self._ops:
             if op(view) is not None:
@@ -63,9 +56,9 @@ class CompiledChain:
         return resume_chain(self._steps[done:], view, self._load, self._counters, slot)
 
 
-def _table_for(steps: Sequence[Examined], mode: str) -> lookup_table.LookupTable | None:
-    """If the steps make a tensor and then only change its levels."""
+def _table_for(steps: Sequence[Examined], mode: str) -> LookupTable | None:
+    """Return the steps' lookup table, if the first makes a tensor and all the others are pointwise."""
     specs = [spec for _, spec in steps if isinstance(spec, StepSpec) and spec.parameters]
     if [spec.makes_tensor for spec in specs] != [True] + [False] * (len(steps) - 1):
         return None
-    return lookup_table.table_for(mode, [step for step, _ in steps], tuple(r.parameters for r in specs))
+    return table_for(mode, [step for step, _ in steps], tuple(spec.parameters for spec in specs))

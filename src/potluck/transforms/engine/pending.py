@@ -1,4 +1,4 @@
-"""Known steps that have been accepted for an image and not yet carried out."""
+"""Known steps that have made their draws for one image, and whose kernel has yet to run."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -26,12 +26,12 @@ class StepSpec(NamedTuple):
     parameters: Hashable = None
     makes_tensor: bool = False
     erase: Erasure | None = None
-    on_tensors: bool = False  # Whether the move also serves for a tensor of bytes.
-    may_refuse: bool = False  # Such a tensor.
+    on_tensors: bool = False  # Whether the operation also works on a uint8 tensor.
+    may_refuse: bool = False  # Whether it may still refuse such a tensor.
 
 
 def read(step: Any, rule: StepRule, on_tensors: bool = False) -> StepSpec | str:
-    """Or the reason why the kernels can't stand in for the step."""
+    """Read a step's current parameters into a spec, or return why it can't have a kernel."""
     if rule.op:
         op = rule.op(step)
         if isinstance(op, str):
@@ -46,23 +46,25 @@ def read(step: Any, rule: StepRule, on_tensors: bool = False) -> StepSpec | str:
 
 
 class Pending:
-    """Moves of an image; steps that make a tensor and change its levels, or sketch on it; and erasures."""
+    """The steps that one kernel call will run, always in this order:
+
+    operations on the image; conversion to a tensor, pointwise steps and tensor operations; erasures.
+    """
 
     _tensor_ops: TensorOps | None = None
-    _tensor_ops_at = 0  # How many of the levels come before it.
+    _tensor_ops_at = 0  # How many of the pointwise steps come before the tensor operations.
     _tensor: torch.Tensor | None = None  # The input, if it is one. The view shows its memory.
     _erasures: tuple[tuple[Any, Erasure], ...] = ()  # They draw when they are run.
 
     def __init__(self, view: View, counters: Counters, counted: bool = False) -> None:
-        """`counted` is whether the view's owner counts the kernel's run."""
-        self._view, self._counted = view, counted
+        self._view, self._counted = view, counted  # `counted`: the view's owner counts the kernel's run.
         self._counters = counters
         self._pointwise: list[Any] = []
         self._parameters: list[Hashable] = []
 
     @staticmethod
     def of_tensor(tensor: torch.Tensor, counters: Counters) -> "Pending":
-        """For one that `sketch.holds_pixels`."""
+        """Start from a tensor that passes `tensor_ops.is_packed_rgb`, as if it had been made of an image."""
         pixels, maker = bytes_at(tensor.data_ptr(), tensor.nbytes), tensor_ops.maker_of(tensor)
         pending = Pending(
             View.over("RGB", (tensor.shape[2], tensor.shape[1]), pixels, lambda _: None), counters
@@ -72,7 +74,7 @@ class Pending:
         return pending
 
     def add(self, step: Any, spec: StepSpec) -> str | None:
-        """Take the step on, making its random draws now; or say why not, having done nothing."""
+        """Queue the step and make its random draws now; or return why not, having done nothing."""
         op, parameters, makes_tensor, erase, on_tensors, _ = spec
         if self._erasures and erase is None:
             return "it follows an erasure"
@@ -90,7 +92,7 @@ class Pending:
         return None
 
     def allows_later_draws(self) -> bool:
-        """Whether a later step may draw now, as finishing will neither draw nor raise. It loads the file."""
+        """Whether a later step may draw now, as `finish` will neither draw nor raise. Loads the file."""
         if not self._pointwise:
             return True
         if self._erasures or self._table() is None or (self._tensor_ops and not self._tensor_ops.fits):
@@ -103,9 +105,9 @@ class Pending:
         if view.channels != 3 or (table := self._table()) is None or table.dtype is not torch.uint8:
             return "on a tensor, only bytes of three channels have a kernel"
         if self._tensor_ops and self._ends_pointwise():
-            return "it follows a conversion between two moves"
+            return "it follows a conversion between two operations"
         if not self.allows_later_draws():
-            return "it follows a move that has no kernel at this size"
+            return "it follows an operation that has no kernel at this size"
         if self._tensor_ops is None:
             self._tensor_ops = TensorOps(view.height, view.width, table.layout)
             self._tensor_ops_at = len(self._pointwise)
@@ -119,7 +121,7 @@ class Pending:
 
     @property
     def size(self) -> int:
-        """Of the result so far, taking a tensor for one of floats unless its pixels have just been moved."""
+        """The bytes of the result so far. After a pointwise step, the result is taken to be float32."""
         result = self._tensor_ops or self._view
         return result.height * result.width * result.channels * (4 if self._ends_pointwise() else 1)
 

@@ -18,7 +18,7 @@ _MOST_CHAINS = 16
 
 
 class Prepared:
-    """A chain, or as many of its first steps as have kernels."""
+    """A chain whose first steps, those that have kernels, are already read. Later ones are read each time."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Prepared:
         return examine(itertools.islice(later, start, None)) if start < len(later) else None
 
     def compiled_for(self, mode: str, load: LoadPixels, counters: Counters) -> CompiledChain | None:
-        """If the prepared steps make a tensor of an image in this mode with one kernel."""
+        """Return the prepared steps compiled, if they turn an image of this mode into a tensor."""
         if mode not in self._compiled:
             compiled = CompiledChain(self.known, mode, load, counters) if mode in CHANNELS else None
             self._compiled[mode] = compiled if compiled and compiled.makes_tensor else None
@@ -76,7 +76,7 @@ def _prepare(listed: Sequence[Any]) -> Prepared | None:
 
 
 class Chains:
-    """Those of one batch, where the user's code runs between two samples."""
+    """The chains that one batch has prepared. Each is checked before use, as user code may change it."""
 
     def __init__(self, batch_size: int) -> None:
         self._room = _MOST_CHAINS if batch_size >= _SMALLEST_BATCH else 0

@@ -1,4 +1,4 @@
-"""The usual recipe for small images of one size: a border, a random crop, flips, and a tensor.
+"""A fast path for the usual recipe on small images of one size: a border, a random crop, flips, a tensor.
 
 All but the draws is worked out once, because for such images the rest of a view's work outweighs the kernel.
 """
@@ -12,6 +12,9 @@ from PIL import Image
 
 from potluck.transforms.rules import draws, geometry
 from potluck.transforms.rules.known import identify
+from potluck.transforms.rules.options import (
+    is_v2,
+)
 from potluck.transforms.views.lookup_table import BatchSlot, LookupTable
 from potluck.transforms.views.padding import Border, Fill, padded, read_border, read_fill, read_padding
 from potluck.transforms.views.view import CHANNELS, View
@@ -21,7 +24,7 @@ _MOST_PIXELS = 128 * 128  # With the border.
 
 
 class SmallImagePlan:
-    """For one thread."""
+    """The padded canvas and the draws of such a recipe. The canvas is reused, so this is for one thread."""
 
     def __init__(self, mode: str, size: tuple[int, int], table: LookupTable) -> None:
         self._mode, self._table = mode, table
@@ -36,7 +39,7 @@ class SmallImagePlan:
     def of(
         steps: Sequence[Any], mode: str, size: tuple[int, int], table: LookupTable
     ) -> "SmallImagePlan | None":
-        """Each of the steps has a move. None unless they are such a recipe."""
+        """Return a plan for these steps, which are all operations on a view, or None for another recipe."""
         plan = SmallImagePlan(mode, size, table)
         if not all(map(plan._add, steps)) or min(plan._height, plan._width) < 2:
             return None
@@ -59,7 +62,7 @@ class SmallImagePlan:
         return self._table.apply(self._view, slot)
 
     def _add(self, step: Any) -> bool:
-        known, v2 = identify(step), geometry.is_v2(step)
+        known, v2 = identify(step), is_v2(step)
         op = known and known.rule and known.rule.op
         if op is geometry.horizontal_flip or op is geometry.vertical_flip:
             self._draws.append((step.p, op is geometry.horizontal_flip))
@@ -77,7 +80,7 @@ class SmallImagePlan:
         return min(self._slack) > 0
 
     def _pad(self, border: Border | None, fill: Fill | None) -> bool:
-        """It is done first, which after a flip gives the same only for an even border."""
+        """Add the border if it can be applied first. After a flip, only a symmetric border can."""
         if border is None or fill is None or self._border != _NO_BORDER or any(self._slack):
             return False
         left, top, right, bottom = self._border = border

@@ -1,4 +1,4 @@
-"""Telling that steps are as they were, in a fraction of the time that reading them again would take."""
+"""Checking that steps are unchanged, in a fraction of the time that reading them again would take."""
 
 import enum
 import itertools
@@ -21,7 +21,7 @@ _MOST_NUMBERS = 64
 
 
 class StepsSnapshot:
-    """Of a list of steps, and of all that can be reached from the first `count`."""
+    """A record of a list of steps, and of every object that its first `count` steps refer to."""
 
     def __init__(self, steps: Collection[Any], count: int) -> None:
         self._filled: list[Collection[Any]] = [steps]
@@ -33,7 +33,7 @@ class StepsSnapshot:
         self._settings = _settings()
 
     def holds(self) -> bool:
-        """By identity, since 1 equals 1.0, and comparing other objects may run their code."""
+        """Whether nothing has changed. It compares by identity: 1 equals 1.0, and `==` may run user code."""
         objects = self._read_objects()
         return (
             len(objects) == len(self._objects)
@@ -51,7 +51,7 @@ class StepsSnapshot:
         return [(array.dtype, getattr(array, "requires_grad", 0), array.tolist()) for array in self._arrays]
 
     def _follow(self, value: Any, depth: int) -> bool:
-        """False if the value could change unseen."""
+        """Record the value and its contents. Return False if it could change unnoticed."""
         kind = type(value)
         if issubclass(kind, _FIXED):
             return True
@@ -77,5 +77,5 @@ class StepsSnapshot:
 
 
 def _settings() -> object:
-    """The settings that decide how steps are read, which a `with` block in a dataset could change."""
+    """Return the settings that decide how steps are read. A `with` block in a dataset could change them."""
     return torch.get_default_dtype(), has_torch_mode(), keeps_subclasses()

@@ -1,15 +1,14 @@
-"""One fused call for crop, resize, crop, flip and conversion, equal to Pillow bit for bit.
+"""C kernels that equal Pillow bit for bit. Start with `render`, which fuses crop, resize, flip and convert.
 
 This package owns the C extension and the check that it equals the installed Pillow. It knows buffers and
-sizes, and nothing of torch, steps or keys.
+sizes, and nothing of torch, steps or keys. `edits.py` has the kernels that work in place.
 """
 
 from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import PIL
@@ -36,7 +35,7 @@ except ImportError as error:
     path = ""
 else:
     _import_error = None
-    path = _native.paths()[0]
+    path = _native.paths()[0]  # The code path that every kernel call takes.
 
 # Pillow rounds to 8 bits between its two passes, so their order shows in the pixels. Given height, width,
 # new height and new width, a rule says whether the vertical pass comes first.
@@ -44,17 +43,17 @@ _PassOrder = Callable[[int, int, int, int], bool]
 
 
 def _when_height_shrinks_most(height: int, width: int, new_height: int, new_width: int) -> bool:
-    """Pillow 13. A width that grows counts as shrinking by a negative amount."""
+    """The pass order of Pillow 13. A width that grows counts as shrinking by a negative amount."""
     return height - new_height > max(0, 2 * (width - new_width))
 
 
 def _when_very_tall(height: int, width: int, new_height: int, new_width: int) -> bool:
-    """Pillow 12.2 and 12.3."""
+    """The pass order of Pillow 12.2 and 12.3."""
     return height > new_height and height > 100 * width
 
 
 def _never(height: int, width: int, new_height: int, new_width: int) -> bool:
-    """Earlier releases."""
+    """The pass order of earlier releases of Pillow."""
     return False
 
 
@@ -77,7 +76,7 @@ _PROBES = (
 
 
 def unavailable() -> str | None:
-    """None when kernels can be used; otherwise the reason.
+    """Return why the kernels can't be used, or None if they can.
 
     The first call finds the installed Pillow's pass order and checks the kernel against it. That takes a few
     milliseconds and touches no random generator.
@@ -102,7 +101,7 @@ def can_resize(height: int, width: int, new_height: int, new_width: int) -> bool
 
 
 def can_resize_like_torch(height: int, width: int, new_height: int, new_width: int, resample: int) -> bool:
-    """Also false if a weight lies on a tie, which one build of torch may round up and another down."""
+    """Whether `render` equals torch's resize. Not if a weight is a tie, which builds round either way."""
     return (
         can_resize(height, width, new_height, new_width)
         and _native.rounds_clearly(height, new_height, resample)
@@ -112,7 +111,7 @@ def can_resize_like_torch(height: int, width: int, new_height: int, new_width: i
 
 def render(
     source: Buffer,
-    shape: tuple[int, int, int],
+    shape: Shape,
     box: Box,
     size: tuple[int, int],
     resample: int,
@@ -144,31 +143,18 @@ def render(
 
 
 def blend(pixels: Buffer, channels: int, towards: int, factor: float) -> None:
-    """What Pillow's `ImageEnhance` gives, in place, on packed pixels. A factor of 1 changes nothing."""
+    """Apply Pillow's `ImageEnhance` to packed pixels, in place. A factor of 1 changes nothing."""
     _native.blend(pixels, channels, towards, factor, path)
 
 
 def paths() -> list[str]:
-    """The code paths that this CPU can run, fastest first. The first is the one in use."""
+    """Return the code paths that this CPU can run, fastest first. The first is the one in use."""
     return _native.paths() if _import_error is None else []
-
-
-@contextmanager
-def forced_path(name: str) -> Iterator[None]:
-    """Make every thread's kernels use one of `paths()`. For tests and benchmarks."""
-    global path
-    if name not in paths():
-        raise ValueError(f"This CPU has no kernel path named {name!r}; it has {paths()}.")
-    previous, path = path, name
-    try:
-        yield
-    finally:
-        path = previous
 
 
 @functools.cache
 def _pass_order() -> _PassOrder | None:
-    """The rule under which the kernel equals the installed Pillow, if there is one."""
+    """Find the pass order under which the kernel equals the installed Pillow, if there is one."""
     if _import_error is not None:
         return None
     found = [

@@ -18,7 +18,7 @@ MAX_BLUR_TAPS = 127
 
 
 def sharpen(pixels: Buffer, shape: Shape, factor: float) -> None:
-    """`ImageEnhance.Sharpness`."""
+    """Apply `ImageEnhance.Sharpness`."""
     _native.sharpen(kernels.path, pixels, shape, factor)
 
 
@@ -28,17 +28,17 @@ def turn_hue(pixels: Buffer, shape: Shape, turn: int) -> None:
 
 
 def make_grey(pixels: Buffer, shape: Shape) -> None:
-    """Every channel gets what `convert("L")` gives."""
+    """Set every channel to what `convert("L")` gives."""
     _native.make_grey(kernels.path, pixels, shape)
 
 
 def fold(pixels: Buffer, shape: Shape, threshold: int, mask: int) -> None:
-    """Levels below `threshold` (0 to 256) keep the bits of `mask`, and the others are inverted."""
+    """Posterize and solarize: levels below `threshold` (0 to 256) keep the bits of `mask`; others invert."""
     _native.fold(kernels.path, pixels, shape, threshold, mask)
 
 
 def spread(pixels: Buffer, shape: Shape, equalize: bool) -> None:
-    """`ImageOps.equalize`, or else `ImageOps.autocontrast`."""
+    """Apply `ImageOps.equalize`, or else `ImageOps.autocontrast`."""
     _native.spread(kernels.path, pixels, shape, equalize)
 
 
@@ -48,27 +48,27 @@ def tensor_greys(pixels: Buffer, shape: Shape, greys: Buffer) -> None:
 
 
 def tensor_fade(pixels: Buffer, shape: Shape, factor: float, dull: float) -> None:
-    """v2's blend of an RGB tensor with one level."""
+    """Blend an RGB tensor with the level `dull`, as v2's brightness and contrast do."""
     _native.tensor_fade(kernels.path, pixels, shape, factor, dull)
 
 
 def tensor_saturate(pixels: Buffer, shape: Shape, factor: float) -> None:
-    """v2's `adjust_saturation` of an RGB tensor."""
+    """Apply v2's `adjust_saturation` to an RGB tensor."""
     _native.tensor_saturate(kernels.path, pixels, shape, factor)
 
 
 def tensor_turn_hue(pixels: Buffer, shape: Shape, turn: float) -> None:
-    """v2's `adjust_hue` of an RGB tensor."""
+    """Apply v2's `adjust_hue` to an RGB tensor."""
     _native.tensor_turn_hue(kernels.path, pixels, shape, turn)
 
 
 def can_warp(height: int, width: int, matrix: Sequence[float], resample: int) -> bool:
-    """Not if a coordinate passes 32,000, nor with `NEAREST` if the matrix only scales or shifts by parts."""
+    """Whether `warp` is exact: not past coordinate 32,000, nor for a `NEAREST` scale or subpixel shift."""
     return _native.can_warp(height, width, matrix, resample)
 
 
 def warp(pixels: Buffer, shape: Shape, matrix: Sequence[float], resample: int, fill: Sequence[int]) -> None:
-    """`Image.transform` with `AFFINE`, at the same size. `fill` has three levels; grey takes the first."""
+    """Apply a same-size affine `Image.transform`. `fill` has three levels; a grey image takes the first."""
     _native.warp(kernels.path, pixels, shape, matrix, resample, fill)
 
 

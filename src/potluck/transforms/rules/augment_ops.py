@@ -1,4 +1,4 @@
-"""The operations from which `RandAugment` and its kin choose, on a view."""
+"""The operations from which `RandAugment` and the other automatic policies choose, on a view."""
 
 import math
 import sys
@@ -10,7 +10,11 @@ from PIL import Image
 from potluck.context.originals import Bypassed
 from potluck.transforms import kernels
 from potluck.transforms.kernels import edits
-from potluck.transforms.rules import chances, colour
+from potluck.transforms.rules import colour
+from potluck.transforms.rules.options import (
+    is_v2,
+)
+from potluck.transforms.views.padding import read_colour
 from potluck.transforms.views.view import View
 
 Matrix = tuple[float, float, float, float, float, float]
@@ -31,7 +35,7 @@ _BYPASSED = Bypassed(
 
 
 def _slant(magnitude: float) -> float:
-    """The library's detour through degrees shows in the last bit."""
+    """Return a shear's angle. The library's detour through degrees shows in the last bit."""
     return math.radians(math.degrees(math.atan(magnitude)))
 
 
@@ -63,7 +67,7 @@ _PLAIN: dict[str, Callable[[View], None]] = {
 
 
 class AugmentOps(NamedTuple):
-    """With one step's options."""
+    """The operations of an automatic policy, with one step's filter and fill."""
 
     step: Any
     v2: bool
@@ -84,7 +88,7 @@ class AugmentOps(NamedTuple):
         return sys.modules[_V1_MODULE]._apply_op(image, name, magnitude, step.interpolation, step.fill)
 
     def by_kernel(self, view: View, name: str, magnitude: float) -> bool:
-        """Does nothing if it returns False."""
+        """Apply an operation with a kernel, or return False, having done nothing."""
         if name in _PLAIN:
             _PLAIN[name](view)
         elif not math.isfinite(magnitude):
@@ -114,14 +118,13 @@ class AugmentOps(NamedTuple):
 def read(step: Any) -> AugmentOps | str:
     if not (colour.is_intact() and _BYPASSED.intact()):
         return colour.PATCHED
-    v2, mode = chances.is_v2(step), step.interpolation
+    v2, mode = is_v2(step), step.interpolation
     name = mode._value_ if type(mode).__name__ == "InterpolationMode" else mode if v2 else None
     if type(name) is not str or name not in FILTERS:
         return "only nearest, bilinear and bicubic have kernels"
     if v2 and (type(step._fill) is not dict or list(step._fill) != ["others"]):
         return "its fill depends on the type of its input"
     fill = step._fill["others"] if v2 else step.fill
-    levels = [0] if fill is None else fill if type(fill) in (list, tuple) else [fill]
-    if len(levels) not in (1, 3) or not all(chances.is_number(level, 0, 255) for level in levels):
+    if (levels := read_colour(0 if fill is None else fill)) is None:
         return "its fill is not a plain colour"
-    return AugmentOps(step, v2, FILTERS[name], tuple(map(int, levels)))
+    return AugmentOps(step, v2, FILTERS[name], levels)

@@ -15,8 +15,12 @@ import torch
 from potluck.context import settings
 from potluck.context.originals import Bypassed
 from potluck.transforms.kernels import Shape, edits
-from potluck.transforms.rules import chances, colour, draws
-from potluck.transforms.rules.geometry import ViewOp, is_range
+from potluck.transforms.rules import colour, draws
+from potluck.transforms.rules.geometry import ViewOp
+from potluck.transforms.rules.options import (
+    is_range,
+    is_v2,
+)
 from potluck.transforms.views.view import View
 
 _V1_MODULE = "torchvision.transforms._functional_tensor"
@@ -40,18 +44,20 @@ _LARGEST_PROBE = 1 << 24  # Samples.
 
 
 class Probes:
+    """The cases in which the kernel has been compared with torch, and a budget for comparing more."""
+
     def __init__(self) -> None:
         self._found: dict[tuple[object, ...], bool] = {}
-        self._credit = _FIRST_CREDIT
+        self.credit = _FIRST_CREDIT  # The work that may still be spent on probes.
 
     def refusal(self, v2: bool, size: tuple[int, int], shape: Shape) -> str | None:
         case = (v2, size, shape, torch.get_num_threads(), settings.for_steps())
         if (alike := self._found.get(case)) is None:
             work = math.prod(shape) * math.prod(size) + _LEAST_PROBE
-            if work > self._credit or math.prod(shape) > _LARGEST_PROBE or len(self._found) >= _MOST_CASES:
-                self._credit += work // _CREDIT_SHARE
+            if work > self.credit or math.prod(shape) > _LARGEST_PROBE or len(self._found) >= _MOST_CASES:
+                self.credit += work // _CREDIT_SHARE
                 return "its images have too many different sizes to check each"
-            self._credit -= work
+            self.credit -= work
             alike = self._found[case] = _sums_match(v2, size, shape)
         return None if alike else "torch adds this convolution's terms in another order than the kernel"
 
@@ -60,7 +66,7 @@ probes = Probes()
 
 
 def _weights(v2: bool, size: tuple[int, int], sigma: float) -> list[Any]:
-    """The library's own, across and down."""
+    """Return the library's own weights, across and down."""
     make = sys.modules[_V2_MODULE if v2 else _V1_MODULE]._get_gaussian_kernel1d
     found = {taps: make(taps, sigma, torch.float32, "cpu").numpy() for taps in set(size)}
     return [found[taps] for taps in size]
@@ -87,7 +93,7 @@ def _is_odd_length(taps: object) -> bool:
 def gaussian_blur(step: Any) -> ViewOp | str:
     if not _BYPASSED.intact():
         return "torchvision's blur has been patched"
-    size, v2 = step.kernel_size, chances.is_v2(step)
+    size, v2 = step.kernel_size, is_v2(step)
     if type(size) not in (list, tuple) or len(size) != 2 or not all(map(_is_odd_length, size)):
         return f"its size is not two odd numbers up to {edits.MAX_BLUR_TAPS}"
     if not is_range(step.sigma) or step.sigma[0] < _SMALLEST_SIGMA:

@@ -1,4 +1,4 @@
-"""torchvision's changes of colour and tone, as operations on a view. See `geometry` for what a move is."""
+"""torchvision's changes of colour and tone, as operations on a view. `geometry.py` explains the functions."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,16 @@ from PIL import ImageEnhance, ImageFilter
 from potluck.context.originals import Bypassed, PatchDetector
 from potluck.transforms import kernels
 from potluck.transforms.kernels import Shape, edits
-from potluck.transforms.rules import chances, draws, tensor_colour
-from potluck.transforms.rules.chances import is_number
-from potluck.transforms.rules.geometry import ViewOp, is_range
+from potluck.transforms.rules import draws, tensor_colour
+from potluck.transforms.rules.geometry import ViewOp
+from potluck.transforms.rules.options import (
+    OTHER_PROBABILITY,
+    are_numbers,
+    is_number,
+    is_probability,
+    is_range,
+    is_v2,
+)
 from potluck.transforms.views.tensor_ops import TensorOps
 from potluck.transforms.views.view import View
 
@@ -57,7 +64,7 @@ def is_intact() -> bool:
 
 
 def in_place_args(view: View) -> tuple[memoryview, Shape]:
-    """The first arguments of a kernel that works in place."""
+    """Return the pixels and the shape that an in-place kernel takes first."""
     return view.materialise(), (view.height, view.width, view.channels)
 
 
@@ -116,7 +123,7 @@ def color_jitter(step: Any) -> ViewOp | str:
     if not all(is_range(bounds) and bounds[1] <= kernels.MAX_BLEND_FACTOR for bounds in ranges.values()):
         return "its ranges are not plain numbers"
     if (hue := step.hue) is not None:
-        if not (chances.are_numbers(hue) and len(hue) == 2 and -0.5 <= hue[0] <= hue[1] <= 0.5):
+        if not (are_numbers(hue) and len(hue) == 2 and -0.5 <= hue[0] <= hue[1] <= 0.5):
             return "its ranges are not plain numbers"
         ranges[len(_ADJUSTMENTS)] = hue
     ranges, towards = {number: tuple(bounds) for number, bounds in ranges.items()}, [*_ADJUSTMENTS.values()]
@@ -137,12 +144,12 @@ def color_jitter(step: Any) -> ViewOp | str:
 
 
 def _sometimes(step: Any, operation: Callable[[View], None], by_item: bool = True) -> ViewOp | str:
-    """`by_item` is whether v1 takes its draw out of the tensor before it compares."""
-    if not chances.is_probability(p := step.p):
-        return chances.OTHER_PROBABILITY
+    """Apply `operation` with the step's probability. `by_item` is whether v1 compares `rand(1).item()`."""
+    if not is_probability(p := step.p):
+        return OTHER_PROBABILITY
     if not is_intact():
         return PATCHED
-    happens = chances.item_below if by_item and not chances.is_v2(step) else chances.below
+    happens = draws.happens_by_item if by_item and not is_v2(step) else draws.happens
 
     def op(view: View) -> str | None:
         if view.has_transparency:

@@ -8,8 +8,14 @@ from typing import Any
 
 import torch
 
-from potluck.transforms.rules import chances
+from potluck.transforms.rules import draws
 from potluck.transforms.rules.geometry import ViewOp
+from potluck.transforms.rules.options import (
+    OTHER_PROBABILITY,
+    are_numbers,
+    is_probability,
+    is_v2,
+)
 from potluck.transforms.views.view import View
 
 # Makes the container's draws, and gives the steps that are to run, in order.
@@ -19,7 +25,7 @@ _NOT_PLAIN = "its steps or their probabilities are not a plain list"
 
 
 class MixedContainer(str):
-    """The reason why a container is not one move. Its steps still get kernels, one by one."""
+    """The reason why a container is not one operation, with its choice. Its steps get kernels one by one."""
 
     choice: Choice
 
@@ -29,7 +35,7 @@ class MixedContainer(str):
         return reason
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
-        """Only the words go from a worker to the loader's process."""
+        """Pickle only the reason, which is all that a worker reports."""
         return str, (str(self),)
 
 
@@ -43,18 +49,18 @@ def _has_plain_steps(step: Any) -> bool:
 def random_apply(step: Any) -> Choice | str:
     if not _has_plain_steps(step):
         return _NOT_PLAIN
-    if not chances.is_probability(p := step.p):
-        return chances.OTHER_PROBABILITY
-    happens = chances.below if chances.is_v2(step) else chances.at_most
+    if not is_probability(p := step.p):
+        return OTHER_PROBABILITY
+    happens = draws.happens if is_v2(step) else draws.happens_at_most
     return lambda: step.transforms if happens(p) else ()
 
 
 def random_choice(step: Any) -> Choice | str:
-    if not (_has_plain_steps(step) and (step.p is None or chances.are_numbers(step.p))):
+    if not (_has_plain_steps(step) and (step.p is None or are_numbers(step.p))):
         return _NOT_PLAIN
-    if chances.is_v2(step):
+    if is_v2(step):
         return lambda: [step.transforms[int(torch.multinomial(torch.tensor(step.p), 1))]]
-    return lambda: chances.python_random(step).choices(step.transforms, weights=step.p)
+    return lambda: draws.python_random(step).choices(step.transforms, weights=step.p)
 
 
 def random_order(step: Any) -> Choice | str:
@@ -62,17 +68,17 @@ def random_order(step: Any) -> Choice | str:
         return _NOT_PLAIN
 
     def choice() -> Iterable[Any]:
-        if chances.is_v2(step):
+        if is_v2(step):
             order = torch.randperm(len(step.transforms)).tolist()
         else:
-            chances.python_random(step).shuffle(order := list(range(len(step.transforms))))
+            draws.python_random(step).shuffle(order := list(range(len(step.transforms))))
         return (step.transforms[number] for number in order)
 
     return choice
 
 
 def one_op(choice: Choice, ops: Mapping[int, Sequence[tuple[Any, ViewOp]]]) -> ViewOp:
-    """`ops` has, by the `id` of each step, the step and its move; for a `Compose`, each of its steps'."""
+    """Combine a container's steps into one operation. `ops` has each step's parts, by the step's `id`."""
 
     def op(view: View) -> None:
         for chosen in choice():

@@ -5,8 +5,10 @@ Every draw is still made by torch's own kernels. Each step is checked against to
 
 import functools
 import math
+import struct
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -33,8 +35,9 @@ _scratch = _Scratch()
 
 
 @functools.lru_cache(maxsize=64)
-def _as_float32(number: float) -> float:
-    return torch.tensor(number, dtype=torch.float32).item()
+def as_float32(number: float) -> float:
+    """Round a number as torch does before it compares the number with a float32 tensor."""
+    return float(struct.unpack("f", struct.pack("f", number))[0])
 
 
 @functools.lru_cache(maxsize=64)
@@ -43,9 +46,25 @@ def logarithms(low: float, high: float) -> list[float]:
 
 
 def happens(probability: float) -> bool:
+    """Draw `torch.rand(1) < probability`. The two other forms below differ from it on rare draws."""
     scratch = _scratch
     scratch.real.uniform_()
-    return bool(scratch.reals[0] < _as_float32(probability))
+    return bool(scratch.reals[0] < as_float32(probability))
+
+
+def happens_at_most(probability: float) -> bool:
+    """Draw `torch.rand(1) <= probability`."""
+    return between(0.0, 1.0) <= as_float32(probability)
+
+
+def happens_by_item(probability: float) -> bool:
+    """Draw `torch.rand(1).item() < probability`."""
+    return between(0.0, 1.0) < probability
+
+
+def python_random(step: Any) -> Any:
+    """Return Python's `random` as the step's own code sees it. The check of a step swaps in another."""
+    return type(step).__call__.__globals__["random"]
 
 
 def between(low: float, high: float) -> float:
@@ -61,7 +80,7 @@ def up_to(most: int) -> int:
 
 
 def two_up_to(first: int, second: int) -> tuple[int, int]:
-    """Two calls of `up_to` in one. A remainder by a multiple of n keeps the remainder by n."""
+    """Make two draws of `up_to` in one call. A remainder by a multiple of n keeps the remainder by n."""
     if (both := (first + 1) * (second + 1)) >= _NARROW:
         return up_to(first), up_to(second)
     scratch = _scratch
@@ -76,7 +95,7 @@ def _sides(area: float, ratio: float) -> tuple[int, int]:
 def resized_crop_box(
     height: int, width: int, scale: Sequence[float], ratio: Sequence[float], log_ratio: Sequence[float]
 ) -> Box:
-    """A random share of the area at a random aspect ratio; failing that, the centre at an allowed ratio."""
+    """Draw a box with a random area and aspect ratio; failing that, take the centre at an allowed ratio."""
     cell, drawn = _scratch.real, _scratch.reals
     for _ in range(_ATTEMPTS):
         cell.uniform_(scale[0], scale[1])

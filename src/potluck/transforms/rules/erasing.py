@@ -10,7 +10,10 @@ from typing import Any
 import torch
 
 from potluck.context.originals import Bypassed
-from potluck.transforms.rules import chances
+from potluck.transforms.rules.options import (
+    are_numbers,
+    is_probability,
+)
 
 Erasure = Callable[[torch.Tensor], torch.Tensor]
 
@@ -26,9 +29,9 @@ _CALLED = Bypassed(
 def random_erasing(step: Any) -> Erasure | str:
     if not _CALLED.intact():
         return "torchvision's erase has been patched"
-    plain_value = type(step.value) in (int, float, str, type(None)) or chances.are_numbers(step.value)
-    plain_ranges = chances.are_numbers(step.scale) and chances.are_numbers(step.ratio)
-    if not (plain_value and plain_ranges and chances.is_probability(step.p)):
+    plain_value = type(step.value) in (int, float, str, type(None)) or are_numbers(step.value)
+    plain_ranges = are_numbers(step.scale) and are_numbers(step.ratio)
+    if not (plain_value and plain_ranges and is_probability(step.p)):
         return "its parameters are not plain numbers"
     in_place = object.__new__(type(step))
     vars(in_place).update(vars(step), inplace=True)

@@ -1,7 +1,7 @@
 """torchvision's crops, resizes and flips, as operations on a view.
 
-Each function reads a step's parameters as they are now, and returns the move or the reason why there is none.
-A move may still refuse an image, with a reason, but only before it has drawn any random number.
+Each function reads a step's current parameters, and returns its operation or the reason why it has none.
+An operation may still refuse an image, with a reason, but only before it has drawn any random number.
 """
 
 from collections.abc import Callable
@@ -9,12 +9,20 @@ from typing import Any
 
 from potluck.transforms import kernels
 from potluck.transforms.rules import draws
+from potluck.transforms.rules.options import (
+    OTHER_PROBABILITY,
+    is_length,
+    is_probability,
+    is_range,
+    is_size,
+    is_v2,
+)
 from potluck.transforms.views.padding import Fill, read_border, read_fill, read_padding
 from potluck.transforms.views.view import View
 
 ViewOp = Callable[[View], str | None]
 
-_FILTERS: dict[object, int] = {"bilinear": kernels.BILINEAR, "bicubic": kernels.BICUBIC}
+FILTERS: dict[object, int] = {"bilinear": kernels.BILINEAR, "bicubic": kernels.BICUBIC}
 LONGEST = 1 << 20  # The kernel's limit on a side.
 _OTHER_FILTER = "only bilinear and bicubic with antialiasing have kernels"
 OTHER_PADDING = "its padding has no kernel"
@@ -22,34 +30,15 @@ UNSUITED = "its size or fill doesn't suit the image"
 OTHER_SIZE = "its size is not plain positive integers"
 
 
-def is_v2(step: Any) -> bool:
-    return hasattr(type(step), "make_params")
-
-
 def _filter(step: Any) -> int | None:
     mode = step.interpolation
     if step.antialias is False:  # The library warns about it.
         return None
     if type(mode) is str:
-        return _FILTERS.get(mode) if is_v2(step) else None
+        return FILTERS.get(mode) if is_v2(step) else None
     if type(mode) is int:
-        return mode if mode in _FILTERS.values() else None
-    return _FILTERS.get(mode._value_) if type(mode).__name__ == "InterpolationMode" else None
-
-
-def _is_length(side: object) -> bool:
-    return type(side) is int and side > 0
-
-
-def is_size(size: Any) -> bool:
-    return type(size) in (list, tuple) and len(size) == 2 and _is_length(size[0]) and _is_length(size[1])
-
-
-def is_range(bounds: Any) -> bool:
-    if type(bounds) not in (list, tuple) or len(bounds) != 2:
-        return False
-    low, high = bounds
-    return type(low) in (int, float) and type(high) in (int, float) and bool(0 <= low <= high < 1e6)
+        return mode if mode in FILTERS.values() else None
+    return FILTERS.get(mode._value_) if type(mode).__name__ == "InterpolationMode" else None
 
 
 def resize(step: Any) -> ViewOp | str:
@@ -60,7 +49,7 @@ def resize(step: Any) -> ViewOp | str:
         height, width = size
         return lambda view: view.resize(height, width, resample)
     side = size[0] if type(size) in (list, tuple) and len(size) == 1 else size
-    if not _is_length(side) or not (limit is None or (type(limit) is int and limit > side)):
+    if not is_length(side) or not (limit is None or (type(limit) is int and limit > side)):
         return OTHER_SIZE
 
     def op(view: View) -> str | None:
@@ -156,8 +145,8 @@ def random_crop(step: Any) -> ViewOp | str:
 
 
 def _flip(probability: Any, horizontally: bool) -> ViewOp | str:
-    if type(probability) not in (int, float) or not 0 <= probability <= 1:
-        return "its probability is not a plain number from 0 to 1"
+    if not is_probability(probability):
+        return OTHER_PROBABILITY
     return lambda view: view.flip(horizontally) if draws.happens(probability) else None
 
 

@@ -31,7 +31,7 @@ libraries_intact = _BYPASSED.intact
 
 
 class KnownClass:
-    """One of torchvision's or timm's classes. `rule` is None for `Compose`."""
+    """A step class of torchvision or timm, and the results of its checks. `rule` is None for `Compose`."""
 
     def __init__(self, cls: type, rule: StepRule | None) -> None:
         self.rule = rule

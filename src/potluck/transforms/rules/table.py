@@ -1,4 +1,4 @@
-"""The table of known steps."""
+"""The table of known steps. To add a step, write its function in this package and give it a rule here."""
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from potluck.transforms.rules import augment_policies, blur, colour, containers, erasing, geometry, timm
-from potluck.transforms.views import lookup_table
+from potluck.transforms.rules import augment_policies as policies
+from potluck.transforms.rules import blur, colour, containers, erasing, geometry, timm
+from potluck.transforms.views.lookup_table import dtype_parameters, no_parameters, normalize_parameters
 
 V1, V2, TIMM = "torchvision.transforms", "torchvision.transforms.v2", timm.MODULE
 
@@ -16,24 +17,21 @@ Arguments = dict[str, Any]
 
 @dataclass(frozen=True)
 class StepRule:
-    """A step has `op`, `choose` or `erase`; or else `parameters` and a place among the levels."""
+    """How one class of step is run: by its `op`, `choose` or `erase`, or else through a lookup table."""
 
     name: str
     modules: tuple[str, ...] = (V1, V2)
     examples: list[Arguments] = field(default_factory=lambda: [{}])  # Checked against the library before use.
     op: Callable[[Any], geometry.ViewOp | str] | None = None
-    parameters: Callable[[Any], Hashable | None] = lookup_table.no_parameters
+    # All that a pointwise step's result depends on, or None if that isn't plain data.
+    parameters: Callable[[Any], Hashable | None] = no_parameters
     makes_tensor: bool = False
-    on_tensors: bool = False  # Whether v2's step also has a kernel for a tensor of bytes.
+    on_tensors: bool = False  # Whether v2's step also has a kernel for a uint8 tensor.
     may_refuse: bool = False  # Whether it may turn such a tensor down, which it can't inside a container.
     choose: Callable[[Any], containers.Choice | str] | None = None
     erase: Callable[[Any], erasing.Erasure | str] | None = None
-    # Moves that a few draws might miss, each with the library's code for it. They are checked as well.
-    op_checks: Callable[[Any], Iterable[augment_policies.OpCheck]] | None = None
-
-    @property
-    def changes_levels(self) -> bool:
-        return not (self.op or self.choose or self.erase or self.makes_tensor)
+    # Operations that a few draws might miss, each with the library's code for it. They are checked as well.
+    checks: Callable[[Any], Iterable[policies.OpCheck]] | None = None
 
 
 _FLIPS: list[Arguments] = [{"p": 0.0}, {"p": 0.5}, {"p": 1.0}]
@@ -133,18 +131,9 @@ RULES = [
         examples=[{"kernel_size": 23}, {"kernel_size": (3, 7), "sigma": 1.2}],
         op=blur.gaussian_blur,
     ),
-    StepRule(
-        "RandAugment", examples=_FILLS, op=augment_policies.rand_augment, op_checks=augment_policies.op_checks
-    ),
-    StepRule(
-        "TrivialAugmentWide",
-        examples=_FILLS,
-        op=augment_policies.trivial_augment,
-        op_checks=augment_policies.op_checks,
-    ),
-    StepRule(
-        "AutoAugment", examples=_FILLS, op=augment_policies.auto_augment, op_checks=augment_policies.op_checks
-    ),
+    StepRule("RandAugment", examples=_FILLS, op=policies.rand_augment, checks=policies.op_checks),
+    StepRule("TrivialAugmentWide", examples=_FILLS, op=policies.trivial_augment, checks=policies.op_checks),
+    StepRule("AutoAugment", examples=_FILLS, op=policies.auto_augment, checks=policies.op_checks),
     StepRule("RandomApply", examples=[{"p": 0.5}], choose=containers.random_apply),
     StepRule("RandomChoice", examples=[{}, {"p": [0.2, 0.3, 1.5]}], choose=containers.random_choice),
     StepRule("RandomOrder", choose=containers.random_order),
@@ -173,9 +162,7 @@ RULES = [
     StepRule("PILToTensor", makes_tensor=True),
     StepRule("ToImage", (V2,), makes_tensor=True),
     StepRule("ToPureTensor", (V2,)),
-    StepRule("ConvertImageDtype", examples=[_FLOAT], parameters=lookup_table.dtype_parameters),
-    StepRule("ToDtype", (V2,), examples=[_FLOAT | {"scale": True}], parameters=lookup_table.dtype_parameters),
-    StepRule(
-        "Normalize", examples=[{"mean": [0.45], "std": [0.22]}], parameters=lookup_table.normalize_parameters
-    ),
+    StepRule("ConvertImageDtype", examples=[_FLOAT], parameters=dtype_parameters),
+    StepRule("ToDtype", (V2,), examples=[_FLOAT | {"scale": True}], parameters=dtype_parameters),
+    StepRule("Normalize", examples=[{"mean": [0.45], "std": [0.22]}], parameters=normalize_parameters),
 ]

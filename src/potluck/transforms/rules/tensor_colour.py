@@ -1,4 +1,4 @@
-"""v2's changes of colour for a tensor of bytes, noted on a sketch. Their arithmetic is not Pillow's."""
+"""v2's changes of colour for a uint8 tensor, recorded on a `TensorOps`. Their arithmetic is not Pillow's."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import torch
 
 from potluck.transforms import kernels
 from potluck.transforms.kernels import Shape, edits
-from potluck.transforms.rules.chances import as_float32
+from potluck.transforms.rules.draws import as_float32
 from potluck.transforms.views.tensor_ops import TensorOps
 
 _LEVELS = np.arange(256, dtype=np.uint8)
@@ -28,7 +28,7 @@ def torch_rounds_once() -> bool:
 
 
 def fade_is_exact(factor: float, dull: float) -> bool:
-    """With one b for a long row, torch rounds twice at its end. Whether that changes no level."""
+    """Whether the kernel's fade equals torch's, which rounds twice at the end of a long row."""
     twice = _LEVELS * np.float32(factor) + np.float32(dull) * np.float32(1 - factor)
     edits.tensor_fade(once := _LEVELS.repeat(3), (1, 256, 3), factor, dull)
     return once[::3].tobytes() == twice.clip(0, 255).astype(np.uint8).tobytes()
@@ -48,42 +48,36 @@ def _change_contrast(pixels: memoryview, shape: Shape, factor: float, layout: st
 
 def blend(ops: TensorOps, towards: int, factor: float) -> None:
     ops.fits &= torch_rounds_once()
-    layout = ops.layout
     if towards == kernels.TOWARDS_BLACK:
-        ops.recolour(
-            lambda data, shape: edits.tensor_fade(data, shape, factor, 0), "adjust_brightness", factor
-        )
+        ops.recolour(lambda px, shape: edits.tensor_fade(px, shape, factor, 0), "adjust_brightness", factor)
     elif towards == kernels.TOWARDS_MEAN_GREY:
-        ops.recolour(
-            lambda data, shape: _change_contrast(data, shape, factor, layout), "adjust_contrast", factor
-        )
+        layout = ops.layout
+        ops.recolour(lambda px, shape: _change_contrast(px, shape, factor, layout), "adjust_contrast", factor)
     else:
-        ops.recolour(
-            lambda data, shape: edits.tensor_saturate(data, shape, factor), "adjust_saturation", factor
-        )
+        ops.recolour(lambda px, shape: edits.tensor_saturate(px, shape, factor), "adjust_saturation", factor)
 
 
 def turn_hue(ops: TensorOps, factor: float) -> None:
-    ops.recolour(lambda data, shape: edits.tensor_turn_hue(data, shape, factor), "adjust_hue", factor)
+    ops.recolour(lambda px, shape: edits.tensor_turn_hue(px, shape, factor), "adjust_hue", factor)
     ops.layout = "planar"
 
 
 def make_grey(ops: TensorOps) -> None:
     ops.fits &= torch_rounds_once()
-    ops.recolour(lambda data, shape: edits.tensor_saturate(data, shape, 0), "rgb_to_grayscale", 3)
+    ops.recolour(lambda px, shape: edits.tensor_saturate(px, shape, 0), "rgb_to_grayscale", 3)
     ops.repeat_one_plane()
 
 
 def solarize(ops: TensorOps, threshold: float) -> None:
     ops.fits &= 0 <= threshold <= 255
     first = math.ceil(as_float32(threshold))
-    ops.recolour(lambda data, shape: edits.fold(data, shape, first, 255), "solarize", threshold)
+    ops.recolour(lambda px, shape: edits.fold(px, shape, first, 255), "solarize", threshold)
 
 
 def posterize(ops: TensorOps, bits: int) -> None:
     if bits < 8:
-        ops.recolour(lambda data, shape: edits.fold(data, shape, 256, 256 - (256 >> bits)), "posterize", bits)
+        ops.recolour(lambda px, shape: edits.fold(px, shape, 256, 256 - (256 >> bits)), "posterize", bits)
 
 
 def invert(ops: TensorOps) -> None:
-    ops.recolour(lambda data, shape: edits.fold(data, shape, 0, 255), "invert")
+    ops.recolour(lambda px, shape: edits.fold(px, shape, 0, 255), "invert")

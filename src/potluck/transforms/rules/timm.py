@@ -1,4 +1,4 @@
-"""timm's crops and resizes, as operations on a view. See `geometry` for what a move is.
+"""timm's crops and resizes, as operations on a view. `geometry.py` explains the functions.
 
 timm is never imported: its steps are here if it is in use. Their own code makes the draws.
 """
@@ -9,35 +9,38 @@ from typing import Any
 from PIL import Image
 
 from potluck.context.originals import LIBRARIES, Bypassed
-from potluck.transforms import kernels
-from potluck.transforms.rules import chances, geometry
-from potluck.transforms.rules.geometry import ViewOp, is_range, is_size
+from potluck.transforms.rules import draws, geometry
+from potluck.transforms.rules.geometry import ViewOp
+from potluck.transforms.rules.options import (
+    is_probability,
+    is_range,
+    is_size,
+)
 from potluck.transforms.views.padding import Fill, read_fill
 from potluck.transforms.views.view import View
 
 MODULE = "timm.data.transforms"
 
-_FILTERS = {"bilinear": kernels.BILINEAR, "bicubic": kernels.BICUBIC}
 _OTHER_FILTER = "only bilinear and bicubic have kernels"
 _BYPASSED = Bypassed({(MODULE, None): ("center_crop_or_pad", "crop_or_pad")}, LIBRARIES | {"timm"})
 
 
 def _filter(mode: Any) -> int | None:
-    return _FILTERS.get(mode._value_) if type(mode).__name__ == "InterpolationMode" else None
+    return geometry.FILTERS.get(mode._value_) if type(mode).__name__ == "InterpolationMode" else None
 
 
 def _filter_choice(step: Any) -> Callable[[], int] | None:
-    """It draws if the step has a list of filters."""
+    """Return a function that gives the step's filter, and draws it if the step has several."""
     several = type(step.interpolation) in (list, tuple)
     modes = step.interpolation if several else [step.interpolation]
     filters = [number for mode in modes if (number := _filter(mode))]
     if not filters or len(filters) < len(modes):
         return None
-    return lambda: chances.python_random(step).choice(filters) if several else filters[0]
+    return lambda: draws.python_random(step).choice(filters) if several else filters[0]
 
 
 def _empty_image(view: View) -> Image.Image:
-    """For a step's own draws, which ask only for the size and the mode."""
+    """Make an image with no pixels for timm's `get_params`, which reads only the size and the mode."""
     image = Image.Image()
     image._mode, image._size = view.mode, (view.width, view.height)
     return image
@@ -67,7 +70,7 @@ def resize_keep_ratio(step: Any) -> ViewOp | str:
         return geometry.OTHER_SIZE
     scaling = (step.random_scale_prob, step.random_scale_range, step.random_scale_area)
     stretching = (step.random_aspect_prob, step.random_aspect_range)
-    shares = all(map(chances.is_probability, (step.longest, scaling[0], stretching[0])))
+    shares = all(map(is_probability, (step.longest, scaling[0], stretching[0])))
     if not (shares and is_range(scaling[1]) and is_range(stretching[1]) and type(scaling[2]) is bool):
         return "its parameters are not plain numbers in range"
 

@@ -1,1 +1,1 @@
-"""Images and tensors with operations yet to be carried out."""
+"""Images and tensors whose operations are recorded, and run later in one kernel. Start with `view.py`."""

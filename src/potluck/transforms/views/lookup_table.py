@@ -1,4 +1,4 @@
-"""Steps that turn an image into a tensor and then change each value on its own.
+"""Lookup tables for steps that make a tensor and are then pointwise: they change each value on its own.
 
 Such a run of steps maps the 256 levels of each channel to 256 results. So the library's own steps are run
 once, on an image that holds every level, and the kernel looks the results up. No arithmetic is imitated, and
@@ -17,7 +17,7 @@ from potluck.context.settings import keeps_subclasses
 from potluck.machine.linux import bytes_at
 from potluck.transforms.views.view import CHANNELS, View
 
-# A contiguous tensor of this shape and type that lies in the batch, and its bytes; if there is one.
+# Gives the sample's place in the batch as a contiguous tensor of this shape and type, and its bytes; or None.
 BatchSlot = Callable[[tuple[int, ...], torch.dtype], tuple[torch.Tensor, memoryview] | None]
 
 _RAMP_HEIGHT, _RAMP_WIDTH = 8, 32
@@ -25,7 +25,6 @@ _MOST_TABLES = 256
 
 
 def no_parameters(step: Any) -> Hashable | None:
-    """Like those below: all that the step's result depends on, or None if that isn't plain data."""
     return ()
 
 
@@ -55,6 +54,8 @@ def _strides(layout: str, channels: int, height: int, width: int) -> tuple[int, 
 
 @dataclass(frozen=True)
 class LookupTable:
+    """The result of some pointwise steps for each level of each channel, and the kind of tensor they give."""
+
     values: memoryview | None  # None where the levels stay as they are.
     dtype: torch.dtype
     layout: str
@@ -62,6 +63,7 @@ class LookupTable:
     collates_plain: bool  # Whether a batch of such tensors is a plain tensor.
 
     def apply(self, view: View, slot: BatchSlot | None) -> torch.Tensor:
+        """Render the view through the table: into the batch if `slot` has room, or else a new tensor."""
         shape = (view.channels, view.height, view.width)
         if slot and self.collates_plain and (target := slot(shape, self.dtype)):
             view.render(target[1], True, self.values)
@@ -76,7 +78,7 @@ _tables: dict[Hashable, LookupTable | None] = {}
 
 
 def table_for(mode: str, steps: Sequence[Callable[[Any], Any]], parameters: Hashable) -> LookupTable | None:
-    """None if the kernel can't give what the steps give."""
+    """Return the cached table for these steps, or None if no table can give what they give."""
     key = (mode, parameters, keeps_subclasses())
     try:
         return _tables[key]
@@ -88,6 +90,7 @@ def table_for(mode: str, steps: Sequence[Callable[[Any], Any]], parameters: Hash
 
 
 def latest_lookups(channels: int, most: int) -> list[memoryview]:
+    """Return the values of the newest tables that have this many channels."""
     lookups = (table.values for table in reversed(_tables.values()) if table and table.values)
     return [lookup for lookup in lookups if len(lookup) == channels][:most]
 

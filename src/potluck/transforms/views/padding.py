@@ -26,18 +26,20 @@ def padded(pixels: memoryview, shape: tuple[int, int, int], border: Border, fill
 
 @functools.lru_cache(maxsize=64)
 def _sources(length: int, before: int, after: int, channels: int, mode: Any) -> NDArray[np.intp]:
-    """For each byte along a padded axis, the byte that it copies."""
+    """Return, for each byte along a padded axis, the index of the byte that it copies."""
     places = np.arange(length * channels).reshape(length, channels)
     return np.pad(places, ((before, after), (0, 0)), mode).reshape(-1)
 
 
 class Padding(NamedTuple):
+    """The padding options of a `RandomCrop`."""
+
     border: Border | None  # A border of nothing is not None: adding it still drops the image's `info`.
     if_needed: bool
     fill: Fill
 
     def border_for(self, has: tuple[int, int], height: int, width: int) -> Border | None:
-        """What is missing for a crop of this size is added on both sides."""
+        """Return the border for an image of size `has`. What the crop still lacks goes on both sides."""
         if not self.if_needed:
             return self.border
         left, top, right, bottom = self.border or (0, 0, 0, 0)
@@ -50,7 +52,7 @@ _NO_PADDING = Padding(None, False, (0,))
 
 
 def read_padding(step: Any, v2: bool) -> Padding | None:
-    """None unless the step adds plain borders, or nothing."""
+    """Read a `RandomCrop`'s padding options. Return None if they are not plain."""
     if step.padding is None and not step.pad_if_needed:
         return _NO_PADDING
     fill, border = read_fill(step, v2), None if step.padding is None else read_border(step.padding, v2)
@@ -65,12 +67,12 @@ def read_fill(step: Any, v2: bool) -> Fill | None:
     mode = step.padding_mode
     if type(mode) is not str or (v2 and list(step._fill) != ["others"]):
         return None
-    colour = _colour(step._fill["others"] if v2 else step.fill)
+    colour = read_colour(step._fill["others"] if v2 else step.fill)
     return colour if colour is None or mode == "constant" else mode if mode in _COPYING_MODES else None
 
 
 def read_border(padding: Any, parsed: bool) -> Border | None:
-    """v2's `RandomCrop` has `parsed` it into left, right, top and bottom."""
+    """Return the border, or None if it isn't plain. v2's `RandomCrop` has `parsed` it into another order."""
     sides = padding if type(padding) in (list, tuple) else [padding]
     if len(sides) not in ((4,) if parsed else (1, 2, 4)) or not all(type(s) is int and s >= 0 for s in sides):
         return None
@@ -78,7 +80,7 @@ def read_border(padding: Any, parsed: bool) -> Border | None:
     return (first, third, second, bottom) if parsed else (first, second, third, bottom)
 
 
-def _colour(fill: Any) -> tuple[int, ...] | None:
+def read_colour(fill: Any) -> tuple[int, ...] | None:
     levels = fill if type(fill) in (list, tuple) else [fill]
     plain = len(levels) in (1, 3) and all(type(v) in (int, float) and 0 <= v <= 255 for v in levels)
     return tuple(map(int, levels)) if plain else None

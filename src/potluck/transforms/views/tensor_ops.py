@@ -1,8 +1,7 @@
-"""Moves of a tensor of bytes, as in v2's recipes that start with `ToImage`.
+"""Operations on a uint8 tensor, as in v2's recipes that start with `ToImage`.
 
-A move only needs sizes to make its draws, so what it does is noted down. If the kernel can give the same
-pixels and strides, the notes go to a view, whose resize then rounds as torch's does. If not, the library runs
-them.
+An operation needs only sizes to make its draws, so it is recorded. If the kernel can give the same pixels and
+strides, the record is replayed on a view, whose resize then rounds as torch's does. If not, the library runs.
 """
 
 import sys
@@ -37,13 +36,13 @@ _BYPASSED = Bypassed(
 
 
 def supports(step: Any) -> bool:
-    """Of a move of v2. On a tensor, unlike an image, `antialias=None` means none."""
+    """Whether a v2 step's options have a kernel on a tensor. On a tensor, `antialias=None` is off."""
     unpadded = getattr(step, "padding", None) is None and not getattr(step, "pad_if_needed", False)
     return unpadded and getattr(step, "antialias", True) is True and _BYPASSED.intact()
 
 
 def is_packed_rgb(value: Any) -> bool:
-    """Whether it is laid out as `decode_image` and `pil_to_tensor` lay out an RGB image."""
+    """Whether the value is a tensor laid out as `decode_image` and `pil_to_tensor` lay out an RGB image."""
     plain = type(value) is torch.Tensor or type(value) is sys.modules["torchvision.tv_tensors"].Image
     if not (plain and value.dtype is torch.uint8 and value.is_cpu and value.layout is torch.strided):
         return False
@@ -55,17 +54,17 @@ def is_packed_rgb(value: Any) -> bool:
 
 
 def maker_of(tensor: torch.Tensor) -> Any:
-    """The function that would make such a tensor of an image."""
+    """Return torchvision's function that makes a tensor of this class from an image."""
     functional = sys.modules[_FUNCTIONAL]
     return functional.pil_to_tensor if type(tensor) is torch.Tensor else functional.to_image
 
 
 class NeedsPadding(Exception):
-    pass
+    """An operation would pad the tensor, which has no kernel."""
 
 
 class TensorOps:
-    """Takes a view's place for moves that `supports` allows."""
+    """A stand-in for a `View` that records operations, and tracks the strides that the library would give."""
 
     channels, has_transparency = 3, False
 
@@ -74,7 +73,7 @@ class TensorOps:
         self._has_gaps = False  # Between its rows.
         self.fits = True  # Whether the kernel matches every operation.
         self.is_copy = False  # Whether the library's result would be a new, dense tensor.
-        self.calls: list[Callable[[Any], Any]] = []  # The library's.
+        self.calls: list[Callable[[Any], Any]] = []  # The same operations, as calls of the library.
         self._ops: list[Callable[[View], None]] = []
 
     def apply_to(self, view: View) -> None:
@@ -110,16 +109,16 @@ class TensorOps:
     def recolour(
         self, kernel: Callable[[memoryview, Shape], None], function: str, *arguments: object
     ) -> None:
-        """`kernel` does in place what the library's `function` does to a copy."""
+        """Record a colour change. `kernel` does in place what the library's `function` does to a copy."""
         self.is_copy, self._has_gaps, shape = True, False, (self.height, self.width, 3)
         self._record(lambda view: kernel(view.materialise(), shape), function, *arguments)
 
     def repeat_one_plane(self) -> None:
-        """The library's result is a view whose three channels are the same memory."""
+        """Record that the library's result is a view whose three channels are the same memory."""
         self.is_copy, self.layout = False, "planar"
 
     def pad(self, *_: object) -> None:
-        """Only `CenterCrop` asks, and before it has done anything else."""
+        """Refuse to pad. Only `CenterCrop` asks, and before it has recorded anything."""
         raise NeedsPadding
 
     def _record(self, op: Callable[[View], None], function: str, *arguments: object) -> None:

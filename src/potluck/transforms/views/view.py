@@ -1,4 +1,4 @@
-"""An image with crops, a resize and flips yet to be carried out, so that one kernel does them all."""
+"""An image with crops, a resize and flips that have yet to run, so that one kernel does them all."""
 
 import math
 from collections.abc import Callable
@@ -27,7 +27,7 @@ WrapPixels = Callable[[Image.Image, tuple[int, int], memoryview], Image.Image]
 
 
 def packed(image: Image.Image) -> memoryview:
-    """What `tobytes` gives for an RGB or grey image that has been loaded, in a third of the time."""
+    """Return `tobytes()` of a loaded RGB or grey image, in a third of the time."""
     if (size := image.size)[0] * size[1] > _MOST_AT_ONCE:
         return memoryview(image.tobytes())
     return packed_storage(image.im, image.mode, size)
@@ -40,7 +40,7 @@ def packed_storage(storage: Any, mode: str, size: tuple[int, int]) -> memoryview
 
 
 class View:
-    """The result is `image`, cut to `box`, resized to `size`, cut to `window` and flipped, in that order.
+    """An image with pending operations: a crop to `box`, a resize, a crop to `window` and flips, in order.
 
     An operation that doesn't fit that order, or that the kernel can't match, is made on a real image instead.
     """
@@ -57,7 +57,7 @@ class View:
 
     @staticmethod
     def over(mode: str, size: tuple[int, int], pixels: Pixels, load: LoadPixels) -> "View":
-        """Of packed pixels, as if they were an image with no `info`."""
+        """Make a view of packed pixels, as if they were an image with no `info`."""
         stand_in = Image.Image()
         stand_in._mode, stand_in._size = mode, size
         view = View(stand_in, load)
@@ -133,7 +133,7 @@ class View:
         self._reset(top + self.height + bottom, left + self.width + right)
 
     def set_crop(self, top: int, left: int, flip_x: bool, flip_y: bool) -> None:
-        """Move the crop, and set the flips that follow it."""
+        """Set the crop's position, and the flips that follow it."""
         self._top, self._left, self._flip_x, self._flip_y = top, left, flip_x, flip_y
 
     def flip(self, horizontally: bool) -> None:
@@ -147,7 +147,7 @@ class View:
         self.keeps_info &= towards == kernels.TOWARDS_OWN_GREY
 
     def fall_back_to(self, library: Callable[[Image.Image], Image.Image], what: str, why: str) -> None:
-        """For a move that has drawn already, and so can't refuse. The mode must stay as it is."""
+        """Run the library's code for an operation that has drawn already. It must keep the image's mode."""
         self.refusals += ((what, why),)
         self._start_from(library(self.to_image()))
 
@@ -177,7 +177,7 @@ class View:
         self.kernel_ran = True
 
     def to_image(self, wrap: WrapPixels | None = None) -> Image.Image:
-        """The original object if nothing was done to it, as the library's steps would return it."""
+        """Return the result as an image: the original object if nothing was done, as the library would."""
         if not self._decoded:
             return self._image
         if self._pixels is None and not self._is_resized():
@@ -193,7 +193,7 @@ class View:
         return image
 
     def materialise(self) -> memoryview:
-        """Do what is pending, and go on from the result, which is this view's own."""
+        """Run the pending operations, and return packed pixels that this view owns and continues from."""
         if not isinstance(self._pixels, memoryview) or not self._owns_pixels or self._has_pending():
             out = np.empty(self.height * self.width * self.channels, np.uint8).data
             self.render(out, planar=False)
@@ -212,7 +212,7 @@ class View:
         return (self._top, self._left, self.height, self.width)
 
     def _needed(self) -> Box:
-        """The part of the image on which the result depends."""
+        """Return the part of the image on which the result depends."""
         top, height = _input_range(self._top, self.height, self._size[0], self._box[2])
         left, width = _input_range(self._left, self.width, self._size[1], self._box[3])
         return (self._box[0] + top, self._box[1] + left, height, width)
@@ -223,7 +223,7 @@ class View:
         return self._image if whole else self._image.crop((left, top, left + width, top + height))
 
     def _cut_and_flip(self) -> Image.Image:
-        """With no resize to speed up, Pillow's own copies cost less than packing and unpacking."""
+        """Crop and flip with Pillow, which without a resize costs less than packing and unpacking."""
         image = self._cut(self._window())
         if self._flip_x:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
@@ -233,7 +233,7 @@ class View:
 
 
 def _input_range(start: int, length: int, outputs: int, inputs: int) -> tuple[int, int]:
-    """Along one axis of a resize, the first input and the number of inputs that some outputs depend on."""
+    """Return the first input, and the number of inputs, that some outputs of a resize read on one axis."""
     if outputs == inputs:
         return start, length
     scale = inputs / outputs

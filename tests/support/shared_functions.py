@@ -1,4 +1,4 @@
-"""Marked functions for tests. Copied under any name and run, it is also a job that takes orders."""
+"""Shared functions for tests. Run as a script, under any name, it is a job that reads commands from stdin."""
 
 import argparse
 import collections
@@ -118,8 +118,8 @@ def serve():
 
     torch.set_num_threads(1)  # As in the tests, since it is part of a key.
     for line in sys.stdin:
-        order = json.loads(line)
-        print(json.dumps(run_job(**order, start=_meet) if order else several_keys()), flush=True)
+        command = json.loads(line)
+        print(json.dumps(run_job(**command, start=_meet) if command else several_keys()), flush=True)
 
 
 if __name__ == "__main__":
