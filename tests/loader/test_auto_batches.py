@@ -99,7 +99,7 @@ def test_batches_in_buffers_outlive_their_workers_and_a_server_changes_nothing(d
     assert plain(kept("exact", RESTLESS)) == plain(kept("none", [(1, 1)]))
 
 
-def test_tasks_larger_than_a_packet_and_more_than_the_board_holds(dial):
+def test_tasks_larger_than_a_packet_and_more_than_the_task_queue_holds(dial):
     dial.turn(2, 500)
     for size, count in [(9000, 3), (1500, 30)]:
         loader = tuned(range(size * count), size, collate_fn=sum)

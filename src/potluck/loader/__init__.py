@@ -1,4 +1,7 @@
-"""The `DataLoader`, its epochs, its workers and their batch buffers. Knows nothing of images."""
+"""The `DataLoader`, its iterators, its workers and their batch buffers. It knows nothing of images.
+
+Start with `dataloader.py`, then `iterator.py`. `runtime.py` owns what lasts from one epoch to the next.
+"""
 
 from potluck.loader.dataloader import DataLoader
 

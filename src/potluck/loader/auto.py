@@ -19,16 +19,8 @@ from potluck.loader.epoch.lookahead import Lookahead
 from potluck.loader.parallel import ParallelIterator
 from potluck.loader.remote import TaskSender
 from potluck.loader.runtime import LoaderRuntime
+from potluck.loader.workers import messages as m
 from potluck.loader.workers.auto_group import AutoWorkerGroup
-from potluck.loader.workers.messages import (
-    QueuedTask,
-    Ready,
-    Retired,
-    Task,
-    TaskResult,
-    WorkerConfig,
-    WorkerLoad,
-)
 from potluck.loader.workers.schedule import Schedule
 from potluck.loader.workers.status import StatusTable
 from potluck.machine.cpus import usable_cpus
@@ -65,7 +57,7 @@ class AutoIterator(ParallelIterator):
         # A worker that is slow to end keeps its number for a while.
         return AutoWorkerGroup(context, StatusTable.blank(4 * self._autoscaler.most_workers))
 
-    def _worker_config(self, config: LoaderConfig, ticket: Ticket | None) -> WorkerConfig:
+    def _worker_config(self, config: LoaderConfig, ticket: Ticket | None) -> m.WorkerConfig:
         return dataclasses.replace(
             super()._worker_config(config, ticket),
             worker_count=self._autoscaler.most_workers,
@@ -73,7 +65,7 @@ class AutoIterator(ParallelIterator):
             new_receiver=self._sender.new_receiver if self._sender else None,
         )
 
-    def _start_group(self, worker_config: WorkerConfig) -> None:
+    def _start_group(self, worker_config: m.WorkerConfig) -> None:
         autoscaler, controller, group = self._autoscaler, self._controller, self._group
         if self._sender:
             self._sender.load(worker_config)
@@ -155,19 +147,19 @@ class AutoIterator(ParallelIterator):
             began = time.monotonic()
         return False
 
-    def _receive(self, timeout_s: float | None) -> TaskResult | None:
+    def _receive(self, timeout_s: float | None) -> m.TaskResult | None:
         if (result := super()._receive(timeout_s)) is not None and result.report is not None:
             self._record(result.worker, result.report)
         return result
 
-    def _accept(self, result: TaskResult) -> None:
+    def _accept(self, result: m.TaskResult) -> None:
         self._schedule.complete(result.number, result)
         if self._pinners:
             self._controller.record_pinned(pinned_size_of(result.batch), self._schedule.waiting)
 
-    def _record(self, serial: int, report: WorkerLoad | Ready | Retired) -> None:
+    def _record(self, serial: int, report: m.WorkerLoad | m.Ready | m.Retired) -> None:
         controller = self._controller
-        if isinstance(report, WorkerLoad):
+        if isinstance(report, m.WorkerLoad):
             if self._sender:
                 self._sender.record_load(report)
             cost = report.cost
@@ -176,7 +168,7 @@ class AutoIterator(ParallelIterator):
             controller.footprints.record(serial, at, report.private, report.buffers, controller.start_s)
             if controller.footprints.held > self._memory_threshold:
                 self._tick_at = 0.0
-        elif isinstance(report, Ready):  # Launches follow one another; what comes after runs on every CPU.
+        elif isinstance(report, m.Ready):  # Launches follow one another; what comes after runs on every CPU.
             controller.start_s = self._launch_s + report.cpu_s / self._cpus
         else:
             self._group.remove(serial)
@@ -217,7 +209,7 @@ class AutoIterator(ParallelIterator):
         while self._sampler_end is None and self._schedule.in_flight < depth:
             try:
                 number, work = self._tasks.next()
-                task = Task(next(self._task_numbers), dumps(work))
+                task = m.Task(next(self._task_numbers), dumps(work))
             except StopIteration:
                 self._sampler_end, self._controller.epoch_batches = StopIteration(), max(1, self._enqueued)
             except Exception as error:
@@ -227,7 +219,7 @@ class AutoIterator(ParallelIterator):
                 self._epoch_numbers[task.number] = number
                 self._schedule.assign(task.number)
                 self._recovery.pending[task.number] = None, task
-                queued = QueuedTask(task, *self._group.epoch)
+                queued = m.QueuedTask(task, *self._group.epoch)
                 if not (sender and sender.send(queued, work[0], self._epoch.number)):
                     self._group.queue.enqueue(queued)
         if self._enqueued > (self._controller.epoch_batches or math.inf):

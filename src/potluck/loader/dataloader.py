@@ -32,7 +32,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         num_workers: With `"auto"`, the workers and the prefetch depth follow the load during training. Each
             sample is then seeded by itself, so the batches don't depend on them, but random augmentation is
             not torch's. An `IterableDataset` gets one worker.
-        share: What is shared with this account's other jobs on the machine. The default is `POTLUCK_SHARE`,
+        share: What is shared with this user's other jobs on the machine. The default is `POTLUCK_SHARE`,
             or else `"exact"`.
 
             - `"exact"`: every result that is equal anyway. The batches are torch's.
@@ -110,19 +110,19 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         super().__setattr__(name, value)
 
     def explain(self) -> Explanation:
-        """Each step that has run, with its cost, and whether it is shared, fused or left alone, and why."""
+        """List each step that has run, its cost, and whether it is shared, fused or left alone, and why."""
         return self._runtime.metrics.explain(self.share)
 
     def stats(self) -> Stats:
-        """Totals since the loader was made."""
-        return self._runtime.stats(int(self.num_workers), self.prefetch_factor, options.is_tuned(self))
+        """Return the totals since the loader was made."""
+        return self._runtime.metrics.stats(self, self._runtime.sender)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the running epoch stands, as of the last batch handed out. It changes nothing."""
+        """Return the running epoch's position, as of the last batch handed out. It changes nothing."""
         return {} if resume.is_withheld(self) or self._lacks("resuming") else resume.save(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Make the next iterator go on from there. It also sets the global generators of the CPU.
+        """Make the next iterator go on from a state. It also sets the global generators of the CPU.
 
         Raises:
             ValueError: The state is damaged, too new, or from a loader with other batches.
@@ -132,6 +132,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             resume.load(self, resume.fitted(self, from_dict(state_dict)))
 
     def _lacks(self, feature: str) -> bool:
+        """Return whether torch's iterators are in use, and if so log that the feature does nothing."""
         if reason := "POTLUCK_DISABLE is set" if self._disabled else self._unmet():
             say_once(feature, f"{feature} does nothing, because {reason}.")
         return bool(reason)

@@ -1,4 +1,4 @@
-"""Taking a loader's state, and deciding how much of a saved one applies to this loader."""
+"""Taking and loading a loader's state, and deciding how much of a saved one applies to this loader."""
 
 import contextlib
 import math
@@ -20,7 +20,7 @@ from potluck.loader.runtime import runtime_of
 from potluck.loader.state.checkpoints import WorkerCheckpoint
 from potluck.loader.state.generators import capture, restore
 from potluck.loader.state.own_states import SMALL, is_stateful, snapshot
-from potluck.loader.state.saved import LoaderState, Opening, Shape, to_dict
+from potluck.loader.state.saved import LoaderShape, LoaderState, SamplerStart, to_dict
 from potluck.machine.notices import say_once
 
 _ALWAYS = {"is_stream": "IterableDataset", "length": "dataset length", "batch_size": "batch size"}
@@ -30,7 +30,7 @@ _withholds: ContextVar[Callable[[Any], bool] | None] = ContextVar("withholds", d
 
 
 class MismatchError(ValueError):
-    """A state is from a loader with other batches."""
+    """The error for a state that is from a loader with other batches."""
 
     def __init__(self, difference: str) -> None:
         super().__init__(difference)
@@ -45,7 +45,7 @@ class MismatchError(ValueError):
 
 @contextlib.contextmanager
 def withheld(applies: Callable[[Any], bool]) -> Iterator[None]:
-    """While a framework's own code runs, have some loaders give an empty state and load none."""
+    """Have some loaders give an empty state and load none, while a framework's own code runs."""
     token = _withholds.set(applies)
     try:
         yield
@@ -60,7 +60,7 @@ def is_withheld(loader: DataLoader[Any]) -> bool:
 
 def save(loader: DataLoader[Any]) -> dict[str, Any]:
     state = take(loader, unfinished_epoch(loader))
-    if any(mark.is_too_large for mark in state.marks.values()) and not state.shape.is_stream:
+    if any(worker.is_too_large for worker in state.marks.values()) and not state.shape.is_stream:
         say_once(
             "resume-size",
             f"the dataset's state is over {SMALL >> 10} kB, so that of the training process is saved, and "
@@ -75,10 +75,10 @@ def take(
     is_routine: bool = False,
     most_dataset_bytes: float = math.inf,
 ) -> LoaderState:
-    """The state within this epoch, or between epochs for None.
+    """Return the state within the epoch of `progress`, or between epochs if that is None.
 
     Args:
-        is_routine: It is taken for every batch, so a stream's large state may be an older one.
+        is_routine: The state is taken for every batch, so a stream's large state may be an older one.
         most_dataset_bytes: A larger state of a map-style dataset is left out.
     """
     history, config = runtime_of(loader).history, LoaderConfig.of(loader)
@@ -95,8 +95,8 @@ def take(
     if settle := getattr(loader._iterator, "settle", None):
         settle()
     state = _within(state, progress, is_routine) if progress else _between_epochs(state, loader)
-    for mark in state.marks.values():
-        _checked(mark.own, mark.trouble)
+    for checkpoint in state.marks.values():
+        _checked(checkpoint.own, checkpoint.trouble)
     return state
 
 
@@ -106,7 +106,7 @@ def unfinished_epoch(loader: DataLoader[Any]) -> Progress | None:
 
 
 def load(loader: DataLoader[Any], state: LoaderState) -> None:
-    """Have the next iterator go on from a fitted state.
+    """Have the next iterator go on from a state that `fitted` has returned.
 
     Between epochs the generators are set at once, so that a script's seeding for the next one holds.
     """
@@ -123,9 +123,9 @@ def load(loader: DataLoader[Any], state: LoaderState) -> None:
 
 
 def _within(state: LoaderState, progress: Progress, is_routine: bool) -> LoaderState:
-    place, own = progress.position()
-    marks, sampler = progress.current_checkpoints(is_routine), _checked(own.content, own.trouble)
-    return replace(state, base_seed=progress.base_seed, place=place, marks=marks, sampler=sampler)
+    position, own = progress.position()
+    workers, sampler = progress.current_checkpoints(is_routine), _checked(own.content, own.trouble)
+    return replace(state, base_seed=progress.base_seed, place=position, marks=workers, sampler=sampler)
 
 
 def _between_epochs(state: LoaderState, loader: DataLoader[Any]) -> LoaderState:
@@ -146,9 +146,9 @@ def _checked(content: bytes | None, trouble: str | None) -> bytes | None:
     return content
 
 
-def _shape_of(config: LoaderConfig) -> Shape:
+def _shape_of(config: LoaderConfig) -> LoaderShape:
     ranks, rank = process_group() or (1, 0)
-    return Shape(
+    return LoaderShape(
         length=length_of(config.dataset),
         batch_size=config.samples_per_batch,
         drop_last=bool(getattr(config.batch_sampler, "drop_last", False)),
@@ -161,7 +161,7 @@ def _shape_of(config: LoaderConfig) -> Shape:
 
 
 def fitted(loader: DataLoader[Any], state: LoaderState) -> LoaderState:
-    """As much of a state as applies to this loader. Raises `MismatchError` if none does."""
+    """Return as much of a state as applies to this loader. Raise `MismatchError` if nothing does."""
     shape = _shape_of(LoaderConfig.of(loader))
     names = _ALWAYS | (_IN_AN_EPOCH if state.place else {})
     if state.place and shape.is_stream:
@@ -179,8 +179,9 @@ def fitted(loader: DataLoader[Any], state: LoaderState) -> LoaderState:
 
 
 def _for_other_workers(state: LoaderState) -> LoaderState:
+    """Drop the workers' checkpoints, which another number of workers can't use."""
     seeded = state.place is not None and state.place.seeded
-    if not seeded or any(mark.own for mark in state.marks.values()):
+    if not seeded or any(worker.own for worker in state.marks.values()):
         say_once(
             "resume-workers",
             "this state was saved with another num_workers. The loader goes on with the same samples, but "
@@ -192,7 +193,7 @@ def _for_other_workers(state: LoaderState) -> LoaderState:
 
 
 def _for_another_rank(state: LoaderState) -> LoaderState:
-    """A script may give rank 0's state to all. They keep its position, but must not all make its draws."""
+    """Keep a state's position and drop its draws, since a script may give rank 0's state to all ranks."""
     say_once(
         "resume-rank",
         f"this state is rank {state.shape.rank}'s. Other ranks skip as many batches, with draws of their "
@@ -200,7 +201,7 @@ def _for_another_rank(state: LoaderState) -> LoaderState:
     )
     place = state.place and replace(
         state.place,
-        opening=Opening(epoch=state.place.opening.epoch),
+        opening=SamplerStart(epoch=state.place.opening.epoch),
         prefix=state.place.delivered,
         done=[],
         issued=state.place.delivered,
@@ -210,8 +211,5 @@ def _for_another_rank(state: LoaderState) -> LoaderState:
         occurrences=None,
         first=None,
     )
-    marks = {
-        number: WorkerCheckpoint(fetches=mark.fetches, width=mark.width)
-        for number, mark in state.marks.items()
-    }
+    marks = {n: WorkerCheckpoint(fetches=old.fetches, width=old.width) for n, old in state.marks.items()}
     return replace(state, generators=None, base_seed=None, place=place, marks=marks, dataset=None)

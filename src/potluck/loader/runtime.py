@@ -16,7 +16,7 @@ from potluck.loader.epoch.numbering import SampleNumbering
 from potluck.loader.epoch.plan import Epoch
 from potluck.loader.remote import TaskSender
 from potluck.loader.session import ServerSession
-from potluck.loader.stats import LoaderMetrics, Stats
+from potluck.loader.stats import LoaderMetrics
 from potluck.machine.sizes import Size
 
 
@@ -74,12 +74,6 @@ class LoaderRuntime:
         # Only now, so that the start of a server does not count as the epoch's time.
         self.metrics.begin_epoch(config, epoch, ticket is not None, autoscaler)
         return epoch, ticket
-
-    def stats(self, workers: int, prefetch_factor: int | None, is_tuned: bool) -> Stats:
-        """Return the totals, with the loader's own setting unless the autoscaler has chosen one."""
-        if is_tuned and self._autoscaler:
-            workers, prefetch_factor = self._autoscaler.workers, self._autoscaler.controller.prefetch
-        return self.metrics.stats(workers, prefetch_factor, self.sender)
 
 
 def runtime_of(loader: DataLoader[Any]) -> LoaderRuntime:

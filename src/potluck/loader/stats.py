@@ -8,10 +8,14 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader
 
 from potluck.context.counters import Counters
 from potluck.loader.autoscale.autoscaler import Autoscaler
 from potluck.loader.config.loader_config import LoaderConfig
+from potluck.loader.config.options import is_tuned
 from potluck.loader.epoch.failures import SkippedSamples
 from potluck.loader.epoch.plan import Epoch
 from potluck.loader.epoch.progress import Progress
@@ -87,8 +91,10 @@ class LoaderMetrics:
         self._fixed_setting = 0, 0
         self._autoscaler: Autoscaler | None = None
 
-    def stats(self, workers: int, prefetch_factor: int | None, sender: TaskSender | None) -> Stats:
-        counters = self.counters
+    def stats(self, loader: DataLoader[Any], sender: TaskSender | None) -> Stats:
+        counters, workers, prefetch_factor = self.counters, int(loader.num_workers), loader.prefetch_factor
+        if self._autoscaler and is_tuned(loader):
+            workers, prefetch_factor = self._setting()
         return Stats(
             samples=self.samples,
             skipped=self.skipped.count,
@@ -129,7 +135,7 @@ class LoaderMetrics:
     ) -> None:
         self._advance_recorder()
         self._recorder.begin_epoch(config, epoch.length)
-        self._share, self._is_pooled, self._why_own_order = epoch.asked_share, is_pooled, epoch.keeps_order
+        self._share, self._is_pooled, self._why_own_order = epoch.asked_share, is_pooled, epoch.why_own_order
         self._fixed_setting, self._autoscaler = (config.num_workers, int(config.prefetch_factor)), autoscaler
         self._chains_are_old, self._update_at = True, 0.0
 

@@ -30,6 +30,7 @@ class Timeouts:
     autoscale_calm_s: float = 0.3  # The same, while the workers are those that it wants.
 
     # The loader.
+    large_state_s: float = 1.0  # At least, between two snapshots of a dataset's or a sampler's large state.
     metrics_update_s: float = 0.25  # Between two reports of its samples to the server.
 
     # Files and shared functions.

@@ -13,7 +13,7 @@ import torch
 from torch.utils import data
 
 import potluck
-from potluck.loader.state import own_states
+from potluck.machine.timeouts import timeouts
 from tests.support.files import write_image_folder
 from tests.support.loader_datasets import Made, Noisy, Stream, draws
 from tests.support.neighbours import loader_of, numbered_folder, small_server
@@ -366,7 +366,7 @@ def test_a_samplers_large_state_is_not_taken_for_every_batch(monkeypatch):
         def load_state_dict(self, state):
             vars(self).update(state)
 
-    monkeypatch.setattr(own_states, "_LEAST_PAUSE_S", 1e6)
+    monkeypatch.setattr(timeouts, "large_state_s", 1e6)
     loader, another = (potluck.DataLoader(range(50_000), 500, sampler=Shuffled()) for _ in "ab")
     first = list(itertools.islice(loader, 60))
     assert Shuffled.calls == 2

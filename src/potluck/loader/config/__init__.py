@@ -1,1 +1,4 @@
-"""A loader's options."""
+"""A loader's configuration: Potluck's own options, and whether Potluck can serve the loader at all.
+
+Start with `loader_config.py`.
+"""

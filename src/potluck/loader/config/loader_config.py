@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -43,31 +43,17 @@ class LoaderConfig:
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "LoaderConfig":
         """Copy the attributes of Potluck's loader or torch's, with no reference to the loader itself."""
-        return cls(
-            dataset=loader.dataset,
-            index_sampler=loader._index_sampler,
-            is_stream=isinstance(loader.dataset, IterableDataset),
-            batched=loader._auto_collation,
-            batch_size=loader.batch_size,
-            batch_sampler=loader.batch_sampler,
-            drop_last=loader.drop_last,
-            collate_fn=loader.collate_fn,
-            generator=loader.generator,
-            stated_length=loader._IterableDataset_len_called,
-            num_workers=operator.index(loader.num_workers or 0),  # A float gets torch's error.
-            is_tuned=is_tuned(loader),
-            prefetch_factor=loader.prefetch_factor or 0,
-            persistent_workers=loader.persistent_workers,
-            in_order=loader.in_order,
-            timeout=loader.timeout,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-            pin_memory=loader.pin_memory,
-            pin_memory_device=loader.pin_memory_device,
-            share=getattr(loader, "share", None),
-            on_error=getattr(loader, "on_error", None),
-            device=getattr(loader, "device", None),
-        )
+        values: dict[str, Any] = {
+            "index_sampler": loader._index_sampler,
+            "is_stream": isinstance(loader.dataset, IterableDataset),
+            "batched": loader._auto_collation,
+            "stated_length": loader._IterableDataset_len_called,
+            "num_workers": operator.index(loader.num_workers or 0),  # A float gets torch's error.
+            "is_tuned": is_tuned(loader),
+            "prefetch_factor": loader.prefetch_factor or 0,
+        }
+        values |= {f.name: getattr(loader, f.name, None) for f in fields(cls) if f.name not in values}
+        return cls(**values)
 
     @property
     def samples_per_batch(self) -> int | None:

@@ -21,7 +21,7 @@ _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 class Auto(int):
     """`num_workers="auto"`, as the `int` that frameworks expect to find there.
 
-    Potluck's loader knows it by its type. To any other it is a fair fixed number.
+    Potluck's loader recognises the type. Any other loader sees a reasonable fixed number.
     """
 
     __slots__ = ()
@@ -48,7 +48,7 @@ class Option:
 
 
 def checked_workers(workers: Any, dataset: object) -> Any:
-    """Anything but "auto" and other strings is left for torch to judge."""
+    """Return `num_workers` with "auto" turned into an `Auto`. All but strings are left for torch to check."""
     if isinstance(workers, str) and workers != "auto":
         raise ValueError(f'num_workers must be an int or "auto", but got {workers!r}.')
     if not isinstance(workers, str | Auto):
@@ -59,6 +59,7 @@ def checked_workers(workers: Any, dataset: object) -> Any:
 
 
 def is_tuned(loader: DataLoader[Any]) -> bool:
+    """Return whether the autoscaler chooses the loader's workers."""
     return isinstance(loader.num_workers, Auto) and not isinstance(loader.dataset, IterableDataset)
 
 
@@ -78,7 +79,7 @@ def checked_on_error(on_error: object) -> str:
 
 
 def checked_device(device: Any) -> torch.device | None:
-    """Only its form. Asking whether it is there would start the driver, perhaps before the script forks."""
+    """Check only a device's form. Looking for it would start the driver, perhaps before the script forks."""
     try:
         return None if device is None else torch.device(device)
     except (RuntimeError, TypeError) as error:

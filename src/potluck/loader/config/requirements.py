@@ -19,7 +19,9 @@ from potluck.machine.linux import unsupported
 
 def unmet(workers: int, context: Any) -> str | None:
     """Return why a loader with these workers and this `multiprocessing_context` needs torch's iterators."""
-    return unsupported() or _unknown_library() or (_foreign(context) if workers and context else None)
+    return (
+        unsupported() or _unknown_library() or (_unusable_context(context) if workers and context else None)
+    )
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
@@ -32,8 +34,8 @@ def process_group() -> tuple[int, int] | None:
     return (dist.get_world_size(), dist.get_rank()) if dist.is_available() and dist.is_initialized() else None
 
 
-def _foreign(context: Any) -> str | None:
-    """Workers must be real processes of `multiprocessing`, which alone can hand them a socket."""
+def _unusable_context(context: Any) -> str | None:
+    """Return why a context is unusable. Only `multiprocessing`'s own processes can be handed a socket."""
     process = getattr(context, "Process", None)
     is_process = isinstance(process, type) and issubclass(process, BaseProcess)
     if is_process and context.get_start_method() in multiprocessing.get_all_start_methods():

@@ -17,13 +17,13 @@ MOST_FAILURES, _MOST_SHARE = 100, 0.05
 _MOST_REMEMBERED = 100_000
 _LONGEST_CAUSE = 300
 
-_brief = reprlib.Repr()
-_brief.maxlist = _brief.maxtuple = 32
-_brief.maxstring = _brief.maxother = 200
+_short = reprlib.Repr()
+_short.maxlist = _short.maxtuple = 32
+_short.maxstring = _short.maxother = 200
 
 
 class NotedError(ExceptionWrapper):
-    """The exception being handled. The note is put on the one that is raised again, not into its text."""
+    """The exception being handled, with a note that is added to it when it is raised again."""
 
     def __init__(self, where: str, note: str | None = None) -> None:
         super().__init__(where=where)  # type: ignore[no-untyped-call]
@@ -47,7 +47,7 @@ class NotedError(ExceptionWrapper):
 
 
 def add_note(error: BaseException, note: str | None) -> None:
-    """Python 3.10 has no `add_note`. Some exceptions are frozen, and some are raised again and again."""
+    """Add a note to an exception once, unless it is frozen. Python 3.10 has no `add_note`."""
     with contextlib.suppress(AttributeError, TypeError):
         if note and note not in (notes := getattr(error, "__notes__", [])):
             error.__notes__ = [*notes, note]  # type: ignore[attr-defined,unused-ignore]
@@ -55,7 +55,7 @@ def add_note(error: BaseException, note: str | None) -> None:
 
 def shown(index: Any) -> str:
     simple = plain(index)
-    return _brief.repr(index if simple is None else simple)
+    return _short.repr(index if simple is None else simple)
 
 
 def with_file(sample: str, error: BaseException, last_file: str | None) -> str:
@@ -73,6 +73,8 @@ def summary(error: BaseException) -> str:
 
 
 class SampleFailure(NamedTuple):
+    """A sample that has raised, and why."""
+
     name: str  # Tells samples apart.
     sample: str  # With its file.
     cause: str
@@ -80,12 +82,12 @@ class SampleFailure(NamedTuple):
 
 @dataclass
 class Skips:
-    """Of one batch."""
+    """The samples that were skipped in one batch."""
 
     first: NotedError
     failures: list[SampleFailure] = field(default_factory=list)
     replaced: int = 0
-    hopeless: bool = False  # Nothing that could stand in for a sample would load.
+    hopeless: bool = False  # Whether none of a sample's replacements would load.
 
     def add(self, name: str, sample: str, error: Exception) -> None:
         self.failures.append(SampleFailure(name, sample, summary(error)))
@@ -113,7 +115,7 @@ class SkippedSamples:
             self._log(failure)
 
     def add(self, skips: Skips, samples: int) -> None:
-        """Raises the epoch's first cause if it is time to stop."""
+        """Record a batch's skips, and raise the epoch's first error if too many samples have failed."""
         self.note(skips)
         failed = len(self._failed)
         tried = failed + self.loaded + samples

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from potluck.loader.epoch.plan import Seed
+from potluck.loader.epoch.plan import JobSeed
 from potluck.loader.epoch.progress import Progress
 from potluck.loader.epoch.sampler_reader import SamplerRestorer
 from potluck.loader.state.loaded_states import LoadedState, is_hugging_face
@@ -18,16 +18,16 @@ class EpochHistory:
     """A loader's resume state: its epoch count, its current epoch, and a state that is yet to apply."""
 
     def __init__(self) -> None:
-        self.seed: Seed | None = None
+        self.seed: JobSeed | None = None
         self.progress: Progress | None = None  # Of the epoch that a state would describe.
         self._interrupted: Progress | None = None  # An epoch that was running when that one took over.
         self.pending: LoaderState | None = None  # Loaded, for the next iterator.
         self.samplers = SamplerRestorer()
         self.stream_state: LoadedState | None = None  # A resumed stream's, for the epochs without workers.
 
-    def next_seed(self, base_seed: int) -> Seed:
+    def next_seed(self, base_seed: int) -> JobSeed:
         """Count another epoch, and return the job's seed, which is the first epoch's base seed."""
-        self.seed = self.seed or Seed(base_seed)
+        self.seed = self.seed or JobSeed(base_seed)
         self.seed.epoch += 1
         return self.seed
 
@@ -36,7 +36,7 @@ class EpochHistory:
         self.seed, self.pending, self.progress = None, state, None
         if state.job_seed is not None:
             again, round_ = state.place is not None, Round(*state.round) if state.round else None
-            self.seed = Seed(state.job_seed, state.epoch - again, round_, again and round_ is not None)
+            self.seed = JobSeed(state.job_seed, state.epoch - again, round_, again and round_ is not None)
 
     def finish_resuming(self) -> None:
         """Forget the loaded state, since an iterator has caught up with it."""

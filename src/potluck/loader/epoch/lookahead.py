@@ -19,7 +19,6 @@ from potluck.loader.config.limits import MOST_DEPTH
 from potluck.loader.epoch.seeding import generators_restored, seed_torch
 from potluck.loader.epoch.shared_order import sampler_of
 
-# Whatever these draw from the global generators, they draw before their first index.
 _DRAW_AT_ONCE = (
     data.SequentialSampler,
     data.RandomSampler,
@@ -32,11 +31,12 @@ _DRAW_AT_ONCE = (
 
 
 def is_torchs(sampler: object) -> bool:
+    """Return whether the sampler is of a known class, which makes its global draws before its first index."""
     return type(sampler) in _DRAW_AT_ONCE
 
 
-class Lookahead:
-    """Yields what `indices` does, for one epoch."""
+class Lookahead(Iterator[Any]):
+    """An iterator over one epoch's `indices` whose random draws don't depend on when it is read."""
 
     def __init__(self, indices: Iterator[Any], index_sampler: Any, epoch: int) -> None:
         sampler = sampler_of(index_sampler)
@@ -44,9 +44,6 @@ class Lookahead:
         # With the script's generator it draws up to its very end, so it is read at a fixed distance ahead.
         self._fixed = type(sampler) is data.RandomSampler and sampler.generator is not None
         self._read = deque(itertools.islice(indices, MOST_DEPTH if self._fixed else 0))
-
-    def __iter__(self) -> "Lookahead":
-        return self
 
     def __next__(self) -> Any:
         return self._read.popleft() if self._read else next(self._indices)
@@ -56,16 +53,13 @@ class Lookahead:
             self._read.extend(itertools.islice(self._indices, 1))
 
 
-class _OwnDraws:
-    """The first read, where most samplers shuffle, draws from the script's generators as under torch."""
+class _OwnDraws(Iterator[Any]):
+    """Reads a sampler with private seeds. Only the first read, where most shuffle, uses the script's."""
 
     def __init__(self, indices: Iterator[Any], epoch: int) -> None:
         self._indices, self._epoch = indices, epoch
         self._salts: tuple[object, ...] = ()
         self._reads = 0
-
-    def __iter__(self) -> "_OwnDraws":
-        return self
 
     def __next__(self) -> Any:
         if not self._salts:

@@ -49,14 +49,16 @@ class _Base:
 
 
 class SampleNumbering:
+    """The map from a dataset's indices to sample numbers. `hint` names the dataset to the server."""
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         bases = [part for part in walk(dataset) if not (is_subset(part) or is_concatenation(part))]
         self._bases = {id(base): _Base(base) for base in reversed(bases)}
         # Two objects for the same files are one base. Without paths, there is no telling.
         names = {
-            n: (base.paths, base.size, 0 if base.paths else place)
-            for place, (n, base) in enumerate(self._bases.items())
+            n: (base.paths, base.size, 0 if base.paths else position)
+            for position, (n, base) in enumerate(self._bases.items())
         }
         starts, self.size = {}, 0
         for name in sorted(set(names.values())):
@@ -67,12 +69,12 @@ class SampleNumbering:
         self.hint = f"{self.size}:{known[0] if len(known) == 1 else _digest(known) if known else ''}"
 
     def some_files(self, most: int) -> list[str]:
-        """Spread over those that its bases list."""
+        """Return some paths, spread over the files that the dataset's bases list."""
         each = max(1, most // max(1, len(self._bases)))
         return [path for base in self._bases.values() for path in base.some_files(each)][:most]
 
     def numbers(self, indices: Numbers) -> Numbers | None:
-        """None if the indices, or the dataset's parts, are not what they seemed."""
+        """Return the samples' numbers, or None if the indices or the dataset's parts are not as expected."""
         try:
             numbers = self._unwrap(self._dataset, indices)
         except Exception:  # A subset's indices may be any object. The fetch meets the fault, and raises it.
@@ -97,8 +99,10 @@ class SampleNumbering:
         return numbers
 
 
-def _picked(items: Any, places: Numbers) -> Numbers:
-    picked = items[places] if isinstance(items, np.ndarray | Tensor) else [items[p] for p in places.tolist()]
+def _picked(items: Any, positions: Numbers) -> Numbers:
+    picked = (
+        items[positions] if isinstance(items, np.ndarray | Tensor) else [items[p] for p in positions.tolist()]
+    )
     return np.asarray(picked, np.int64)
 
 
@@ -125,7 +129,7 @@ def _real(path: str) -> str:
 
 
 def _path(item: Any) -> Any:
-    """Datasets list either paths or, like `ImageFolder`, pairs of a path and a label."""
+    """Return a list item's path. Datasets list paths or, like `ImageFolder`, pairs of a path and a label."""
     return item[0] if type(item) in (list, tuple) and item else item
 
 

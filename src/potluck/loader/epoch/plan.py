@@ -21,11 +21,11 @@ from potluck.loader.epoch.seeding import Seeder, Seeds, index_id
 from potluck.loader.state.saved import EpochPosition
 from potluck.protocol import messages as m
 
-_WITNESS_EVERY = 8  # Of the samples, those whose file the server compares between jobs.
+_DIGEST_EVERY = 8  # One in so many samples has its digest compared between jobs.
 
 
 @dataclass
-class Seed:
+class JobSeed:
     """What a job's per-sample seeds come from. It lasts as long as the loader."""
 
     job: int  # The base seed that torch's loader would draw for the first epoch.
@@ -35,12 +35,14 @@ class Seed:
 
 
 class Epoch:
+    """The source of one epoch's tasks: the sampler's or the shared order, with seeds and replacements."""
+
     def __init__(
         self,
         config: LoaderConfig,
         share: str,
         samples: SampleNumbering,
-        seed: Seed,
+        seed: JobSeed,
         base_seed: int,
         rank: int,
         tuned_depth: int | None = None,
@@ -51,70 +53,69 @@ class Epoch:
         self._batch_size: int | None = getattr(config.batch_sampler, "batch_size", None)
         self.length, self.asked_share, is_stream = samples.length, share, config.is_stream
         self.share = "exact" if is_stream and share != "none" else share
-        self.keeps_order = (
-            "it is a stream" if is_stream else shared_order.objection(config.index_sampler, self._batched)
-        )
+        why = shared_order.why_not_shareable(config.index_sampler, config.batched)
+        self.why_own_order = "it is a stream" if is_stream else why
         sampler = shared_order.sampler_of(config.index_sampler)
-        self._ranks, self._rank = (
-            (sampler.num_replicas, sampler.rank) if type(sampler) is DistributedSampler else (1, rank)
-        )
+        is_split = type(sampler) is DistributedSampler
+        self._rank: int = sampler.rank if is_split else rank
+        ranks = sampler.num_replicas if is_split else 1
         part = len(sampler) / max(samples.length, 1) if type(sampler) is SubsetRandomSampler else 1
-        self._weight = min(max(part / self._ranks, 1e-6), 1.0)
-        self._ahead = tuned_depth or max(1, config.num_workers * config.prefetch_factor)
+        self._weight = min(max(part / ranks, 1e-6), 1.0)
+        self._depth = tuned_depth or max(1, config.num_workers * config.prefetch_factor)
         self._shares_order = self.share in ("order", "all")
         self._seeds_samples = self._shares_order or tuned_depth is not None
         self._size = max(samples.size, samples.length)
         if self._seeds_samples and not self._size:
             self._size = length_of(config.dataset) or 0
-        self._torch_luck = (
-            base_seed,
-            config.num_workers,
-            self._batch_size,
-            seed.epoch * config.persistent_workers,
-        )
+        restarts = seed.epoch * config.persistent_workers
+        self._torch_seeding = base_seed, config.num_workers, self._batch_size, restarts
         self._index_sampler = config.index_sampler
         self._skips = checked_on_error(config.on_error) == "skip" and not is_stream
         self._shared: shared_order.SharedEpoch | None = None
-        self._reserve: ReplacementIndices | None = None
+        self._replacements: ReplacementIndices | None = None
         self._taken: NDArray[np.bool_] | None = None
         self.seeder: Seeder | None = None
-        self.names: list[int] = []  # What the last task's seeds were counted by.
+        self.ids: list[int] = []  # The ids by which the last task's samples were seeded.
 
     def announcement(self) -> m.EpochBegan:
         seed, last = self._seed, self._seed.round
-        luck = (seed.job, self._rank, seed.epoch) if self._seeds_samples else self._torch_luck
+        seeding = (seed.job, self._rank, seed.epoch) if self._seeds_samples else self._torch_seeding
         batch_size = self._batch_size if type(self._batch_size) is int else 1
         return m.EpochBegan(
             share=self.share,  # type: ignore[arg-type]
-            shuffles=self.keeps_order is None,
+            shuffles=self.why_own_order is None,
             length=self._samples.length,
             weight=self._weight,
-            in_flight=min(self._ahead * max(batch_size, 1), m.MOST_SAMPLES),
-            rng_id=xxhash.xxh3_64_hexdigest(repr(luck).encode()),
+            in_flight=min(self._depth * max(batch_size, 1), m.MOST_SAMPLES),
+            rng_id=xxhash.xxh3_64_hexdigest(repr(seeding).encode()),
             seed=last.seed if last else seed.job,
             round=last.number + (not seed.resumes_round) if last else 0,
         )
 
     def start(
-        self, indices: Iterator[Any], job: Job | None, counters: Counters, place: EpochPosition | None
+        self, indices: Iterator[Any], job: Job | None, counters: Counters, position: EpochPosition | None
     ) -> None:
-        """`job` has announced the epoch. With a `place`, it is resumed."""
+        """Start making tasks, once `job` has announced the epoch. With a `position`, the epoch is resumed."""
         salt: tuple[int, ...] = (self._seed.job, self._rank, self._seed.epoch)
         if self.share == "all":
             salt = self._join_round(job)
         self._seed.resumes_round = False
-        if place and place.taken is not None:
-            indices = self._without(place.taken, indices)
+        if position and position.taken is not None:
+            indices = self._without(position.taken, indices)
         if self._seeds_samples:
             self.seeder = Seeder(salt, self._size)
-        if self.seeder and place:
-            self.seeder.resume(place.anchor if place.taken is None else place.delivered, place.occurrences)
-        counted = place is not None and place.taken is None and place.delivered > 0
-        if self._shares_order and self.keeps_order is None and job is not None and not counted:
+        if self.seeder and position:
+            self.seeder.resume(
+                position.anchor if position.taken is None else position.delivered, position.occurrences
+            )
+        counted = position is not None and position.taken is None and position.delivered > 0
+        if self._shares_order and self.why_own_order is None and job is not None and not counted:
             self._shared = shared_order.SharedEpoch(indices, self._batch_size, self._samples, job, counters)
             indices = iter(self._shared)
         if self._skips:
-            indices = self._reserve = ReplacementIndices(indices, self._index_sampler, self._batched, salt)
+            indices = self._replacements = ReplacementIndices(
+                indices, self._index_sampler, self._batched, salt
+            )
         self._indices = indices
 
     @property
@@ -122,26 +123,26 @@ class Epoch:
         return self._shared is not None and self._shared.is_rearranging
 
     def taken(self) -> NDArray[np.bool_]:
-        """For each index, whether it was delivered before the epoch was resumed."""
+        """Return, for each index, whether it was delivered before the epoch was resumed."""
         return np.zeros(self._samples.length, np.bool_) if self._taken is None else self._taken
 
     def next_task(self, number: int, instead: Any = None) -> tuple[Any, Seeds | None, Replacements | None]:
-        """`instead` is what the sampler gave here before the epoch was resumed."""
+        """Return the next task's work. `instead` is what the sampler gave here before a resume."""
         indices = next(self._indices)
         if instead is not None:
             indices = instead
-        spares = self._reserve.spares(number) if self._reserve else None
+        replacements = self._replacements.for_task(number) if self._replacements else None
         if self.seeder is None:
-            return indices, None, spares
+            return indices, None, replacements
         if self._batched and not hasattr(indices, "__len__"):
             indices = list(indices)
-        names = [index_id(index) for index in indices] if self._batched else [index_id(indices)]
-        numbers = self._numbers(names) if self._shares_order else None
+        ids = [index_id(index) for index in indices] if self._batched else [index_id(indices)]
+        numbers = self._numbers(ids) if self._shares_order else None
         # The jobs of a group may reach one sample by different indices.
-        self.names = numbers if numbers and self.share == "all" else names
-        seeds = self.seeder.seeds(self.names)
-        digested = {place: n for place, n in enumerate(numbers or []) if not n % _WITNESS_EVERY}
-        return indices, seeds._replace(common=self.share == "all", digested=digested), spares
+        self.ids = numbers if numbers and self.share == "all" else ids
+        seeds = self.seeder.seeds(self.ids)
+        digested = {position: n for position, n in enumerate(numbers or []) if not n % _DIGEST_EVERY}
+        return indices, seeds._replace(common=self.share == "all", digested=digested), replacements
 
     def _join_round(self, job: Job | None) -> tuple[int, int]:
         own, groups = self.announcement(), job.round if job and not self._seed.resumes_round else None
@@ -155,8 +156,8 @@ class Epoch:
         left = [index for index in items if not taken[index]]
         return (left[start : start + size] for start in range(0, len(left), size)) if size else iter(left)
 
-    def _numbers(self, names: list[int]) -> list[int] | None:
-        if not names or max(names) >= self._samples.length:
+    def _numbers(self, ids: list[int]) -> list[int] | None:
+        if not ids or max(ids) >= self._samples.length:
             return None
-        numbers = self._samples.numbers(np.array(names, np.int64))
+        numbers = self._samples.numbers(np.array(ids, np.int64))
         return None if numbers is None else numbers.tolist()

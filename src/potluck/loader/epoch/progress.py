@@ -24,11 +24,14 @@ _COMPARED = 16  # Of the first task's indices.
 
 class _Issued(NamedTuple):
     indices: Any
-    names: list[int]  # As the seeder has counted them.
+    ids: list[int]  # As the seeder has counted them.
 
 
 class Progress:
-    """It outlives its iterator, so that a state can be taken after a loop. It holds no process or sampler."""
+    """Which of an epoch's tasks have been issued, and which delivered.
+
+    It outlives its iterator, so that a state can be taken after a loop, and holds no process or sampler.
+    """
 
     def __init__(
         self, epoch: Epoch, log: SamplerLog, base_seed: int, pipe_seed: int | None, saved: WorkerCheckpoints
@@ -56,15 +59,15 @@ class Progress:
         iterator = self.iterator() if self.iterator else None
         return not self.finished and iterator is not None and iterator._progress is self
 
-    def issue(self, indices: Any, names: list[int]) -> int:
+    def issue(self, indices: Any, ids: list[int]) -> int:
         if not self.issued:
             self.first = _some_of(indices)
-        self._window[self.issued] = _Issued(indices, names)
+        self._window[self.issued] = _Issued(indices, ids)
         self.issued += 1
         return self.issued - 1
 
     def deliver(self, number: int | None) -> None:
-        """A batch that raised counts as well. A stream's tasks have no numbers."""
+        """Count a task as handed out, even if it raised. A stream's tasks have no numbers."""
         self.delivered += 1
         if number is None:
             return
@@ -83,8 +86,8 @@ class Progress:
                     del states[count]
 
     def _occurrences(self) -> Occurrences | None:
-        """How often each sample has occurred before the prefix."""
-        later = [name for issued in self._window.values() for name in issued.names]
+        """Return how often each sample has occurred before the prefix."""
+        later = [sample for issued in self._window.values() for sample in issued.ids]
         return self.seeder.occurrences(without=later) if self.seeder else None
 
     def current_checkpoints(self, is_routine: bool = False) -> dict[int, WorkerCheckpoint]:
@@ -95,11 +98,11 @@ class Progress:
         )
 
     def position(self) -> tuple[EpochPosition, Snapshot]:
-        """Where the epoch stands, and the sampler's own state at the place's anchor."""
+        """Return the epoch's position, and the sampler's own state at that position's anchor."""
         anchor = max((count for count in self._log.states if count <= self.prefix), default=0)
         occurrences = None if not anchor else self._at_anchor if anchor < self.prefix else self._occurrences()
         waiting = {n: task.indices for n, task in self._window.items() if n not in self._done}
-        place = EpochPosition(
+        position = EpochPosition(
             opening=self._log.opening,
             pipe_seed=self._pipe_seed,
             seeded=self.seeder is not None,
@@ -115,7 +118,7 @@ class Progress:
             occurrences=occurrences,
             first=self.first if self.taken is None else None,
         )
-        return place, self._log.states.get(anchor, Snapshot())
+        return position, self._log.states.get(anchor, Snapshot())
 
 
 def _some_of(indices: Any) -> list[int] | None:
@@ -139,37 +142,37 @@ class Tasks:
     def next(self) -> tuple[int | None, Work]:
         return self._ahead.popleft() if self._ahead else self._read()
 
-    def catch_up(self, place: EpochPosition, on_skip: Callable[[], None]) -> None:
-        """Reads the sampler exactly as far as it had been read, so that it has made the same draws."""
+    def catch_up(self, position: EpochPosition, on_skip: Callable[[], None]) -> None:
+        """Read the sampler exactly as far as it had been read, so that it has made the same draws."""
         progress = self._progress
-        if place.taken is not None:  # The epoch has left out what was delivered.
-            progress.prefix = progress.issued = place.delivered
+        if position.taken is not None:  # The epoch has left out what was delivered.
+            progress.prefix = progress.issued = position.delivered
             progress.taken = self._epoch.taken()
         elif not self._is_stream:
-            progress.prefix = progress.issued = place.anchor
-            if not self._replay(place, on_skip):
+            progress.prefix = progress.issued = position.anchor
+            if not self._replay(position, on_skip):
                 return
-        progress.delivered, progress.turn = place.delivered, place.turn
+        progress.delivered, progress.turn = position.delivered, position.turn
 
-    def _replay(self, place: EpochPosition, on_skip: Callable[[], None]) -> bool:
-        """False if the epoch starts again instead."""
-        done = set(place.done)
-        for number in range(place.anchor, place.issued + place.exhausted):
+    def _replay(self, position: EpochPosition, on_skip: Callable[[], None]) -> bool:
+        """Read the tasks up to the position again. Return False if the epoch starts afresh instead."""
+        done = set(position.done)
+        for number in range(position.anchor, position.issued + position.exhausted):
             try:
-                task = self._read(place.waiting.get(number))
+                task = self._read(position.waiting.get(number))
             except StopIteration:
-                if number >= place.prefix or place.may_restart:
+                if number >= position.prefix or position.may_restart:
                     break
                 raise ValueError(
-                    f"Can't resume after {place.prefix:,} batches, since the sampler now ends after "
+                    f"Can't resume after {position.prefix:,} batches, since the sampler now ends after "
                     f"{number:,}. Build the loader as it was when the state was saved."
                 ) from None
-            if number == 0 and place.first not in (None, self._progress.first):
-                _say_order_differs(place.may_restart)
-                if place.may_restart:
+            if number == 0 and position.first not in (None, self._progress.first):
+                _say_order_differs(position.may_restart)
+                if position.may_restart:
                     self._ahead.append(task)
                     return False
-            if number < place.prefix or number in done:
+            if number < position.prefix or number in done:
                 self._progress.deliver(number)
                 on_skip()
             else:
@@ -187,13 +190,13 @@ class Tasks:
             return None, work
         if progress.taken is None and epoch.is_reordered:
             progress.taken = epoch.taken()
-        return progress.issue(work[0], epoch.names), work
+        return progress.issue(work[0], epoch.ids), work
 
 
 def _say_order_differs(restarts: bool) -> None:
-    outcome = "starts again, as with torch's loader" if restarts else "may repeat and miss samples"
+    effect = "starts again, as with torch's loader" if restarts else "may repeat and miss samples"
     say_once(
         "resume-order",
-        f"the resumed epoch {outcome}, because the sampler gives another order than before. Give it "
+        f"the resumed epoch {effect}, because the sampler gives another order than before. Give it "
         "state_dict() and load_state_dict(), or build it as it was.",
     )

@@ -1,4 +1,4 @@
-"""The indices that may stand in for a sample that fails. They are always the sampler's own.
+"""The indices that may replace a sample that fails. They are always the sampler's own.
 
 Any other index could belong to another rank, or to the validation split.
 """
@@ -20,6 +20,8 @@ _REMEMBERED = 4096
 
 
 class Replacements(NamedTuple):
+    """The indices that one task may use in place of samples that fail."""
+
     indices: Sequence[Any]
     seed: int
     batch_first: bool  # A batch sampler of the user's may group samples by size, so they'd not collate.
@@ -30,8 +32,8 @@ class Replacements(NamedTuple):
         return itertools.chain.from_iterable(_some(part, seed) for part in parts)
 
 
-class ReplacementIndices:
-    """For one epoch. Yields what `tasks` does."""
+class ReplacementIndices(Iterator[Any]):
+    """An iterator over one epoch's `tasks` that also collects indices for their `Replacements`."""
 
     def __init__(self, tasks: Iterator[Any], index_sampler: Any, batched: bool, salt: object) -> None:
         self._tasks, self._batched = tasks, batched
@@ -43,9 +45,6 @@ class ReplacementIndices:
         self._ahead: deque[Any] = deque()
         self._started = False
 
-    def __iter__(self) -> "ReplacementIndices":
-        return self
-
     def __next__(self) -> Any:
         if not self._started:
             self._started, self._all = True, _population(self._sampler)
@@ -54,7 +53,7 @@ class ReplacementIndices:
                     self._ahead.append(self._read())
         return self._ahead.popleft() if self._ahead else self._read()
 
-    def spares(self, number: int) -> Replacements:
+    def for_task(self, number: int) -> Replacements:
         seed = xxhash.xxh3_64_intdigest(b"%d" % number, self._salt)
         known = self._recent if self._all is None else self._all
         return Replacements(
@@ -72,7 +71,7 @@ class ReplacementIndices:
 
 
 def _population(sampler: Any) -> Sequence[Any] | None:
-    """All of the epoch's indices, where they can be had without a side effect."""
+    """Return all of the epoch's indices, if they can be had without a side effect."""
     kind = type(sampler)
     if kind is data.RandomSampler and (sampler.replacement or len(sampler) < len(sampler.data_source)):
         return None
@@ -86,7 +85,7 @@ def _population(sampler: Any) -> Sequence[Any] | None:
 
 
 def _some(items: Sequence[Any], seed: int) -> Iterator[Any]:
-    """Different ones, spread over all."""
+    """Yield different items, spread over the whole sequence."""
     count = len(items)
     stride = (seed >> 32) % max(count, 1) + 1
     while math.gcd(stride, count or 1) != 1:

@@ -1,4 +1,4 @@
-"""Reading a sampler just when torch would, while noting what it takes to read the same epoch again."""
+"""Reading a sampler just when torch would, while recording what it takes to read the same epoch again."""
 
 import copy
 import itertools
@@ -17,23 +17,23 @@ from potluck.loader.epoch.shared_order import sampler_of
 from potluck.loader.state.generators import capture, restore
 from potluck.loader.state.loaded_states import NOTHING, LoadedState
 from potluck.loader.state.own_states import Snapshot, Snapshots, is_stateful, snapshot
-from potluck.loader.state.saved import LoaderState, Opening
+from potluck.loader.state.saved import LoaderState, SamplerStart
 
 _WRAPPED = ("sampler", "batch_sampler", "_sampler")  # These need not be of the class `Sampler`.
 
 
 @dataclass
 class SamplerLog:
-    """These outlive the iterator, so they hold none of the user's objects."""
+    """What it takes to read an epoch again. It outlives the iterator, so it holds no object of the user's."""
 
-    opening: Opening
+    opening: SamplerStart
     is_users: bool  # Whether the sampler is not one of torch's, and so may not repeat its indices.
     # A sampler's own state, by the number of tasks that it had given.
     states: dict[int, Snapshot] = field(default_factory=dict)
 
 
 def samplers_in(index_sampler: Any) -> list[Any]:
-    """A sampler and all those that it wraps, outermost first."""
+    """Return a sampler and all the samplers that it wraps, outermost first."""
     found: dict[int, Any] = {}
     waiting = [index_sampler]
     while waiting:
@@ -55,7 +55,7 @@ def _wrapped_by(sampler: Any) -> list[Any]:
 
 
 def stateful_samplers(index_sampler: Any) -> dict[str, Any]:
-    """The samplers whose own states are saved, by name. One with a state answers for those inside it."""
+    """Return the samplers whose own states are saved, by name. A state covers the samplers inside it."""
     if is_stateful(outer := sampler_of(index_sampler)):
         return {"sampler": outer}
     owners, covered = {}, set[int]()
@@ -91,8 +91,8 @@ class SamplerRestorer:
         return states
 
 
-class _Tap:
-    """Stands for a sampler inside torch's `BatchSampler`, which would hide its iterator and its end."""
+class _SamplerProxy:
+    """Replaces a sampler inside torch's `BatchSampler`, which would hide its iterator and its end."""
 
     def __init__(
         self, sampler: Any, states: dict[str, Any], may_be_spent: bool, loaded: LoadedState | None
@@ -114,14 +114,14 @@ class _Tap:
         return is_stateful(self.sampler) or is_stateful(self.iterator)
 
     def _parts(self) -> Iterator[Iterable[Any]]:
-        """The first item, and then the rest, which so costs no Python call for each index."""
+        """Yield the first item, and then the iterator itself, so that later indices cost no Python call."""
         if (first := self._first_item()) is not NOTHING:
             yield [first]
             yield self.iterator
         self.ended = True
 
     def _first_item(self) -> Any:
-        """The pass begins again if a loaded state is in its way, as one that says "all done" of the last."""
+        """Return the first item, starting again if a loaded state left the sampler at its last pass's end."""
         may_be_spent, self._may_be_spent = self._may_be_spent, False
         try:
             item = next(self.iterator, NOTHING)
@@ -139,27 +139,27 @@ class _Tap:
         return item
 
 
-class SamplerReader:
-    """Stands for `iter(index_sampler)`. With a state, it disturbs the generators until it has caught up."""
+class SamplerReader(Iterator[Any]):
+    """`iter(index_sampler)`, with a log. With a state, it disturbs the generators until it has caught up."""
 
     def __init__(self, config: LoaderConfig, state: LoaderState | None, restorer: SamplerRestorer) -> None:
         source, place = config.index_sampler, state.place if state else None
         self._generators = generators_of(config)
         self._with_epochs = list(filter(_has_epoch, samplers_in(source)))
-        self._saved = place.opening if place else Opening()
+        self._saved = place.opening if place else SamplerStart()
         self._count, self._started = place.anchor if place else 0, False
         if self._saved.epoch is not None and self._epoch() not in (None, self._saved.epoch):
             self._with_epochs[0].set_epoch(self._saved.epoch)  # A framework may not have set it again.
         states = restorer.load(source, state) if state and place else {}
-        self._tap = None
+        self._proxy = None
         if not is_torchs(sampler := sampler_of(source)):
             may_be_spent = bool(state and state.sampler and not self._count)
-            self._tap = _Tap(sampler, states, may_be_spent, restorer.loaded)
-            source = _around(source, self._tap)
+            self._proxy = _SamplerProxy(sampler, states, may_be_spent, restorer.loaded)
+            source = _with_proxy(source, self._proxy)
         if self._saved.at_iter:
             restore(self._saved.at_iter, self._generators)
-        opening = Opening(capture(self._generators), self._saved.at_first, self._saved.epoch)
-        self.log = SamplerLog(opening, is_users=self._tap is not None)
+        opening = SamplerStart(capture(self._generators), self._saved.at_first, self._saved.epoch)
+        self.log = SamplerLog(opening, is_users=self._proxy is not None)
         self._snapshots, self._epoch_before = Snapshots(), self._epoch()
         if state and place and state.sampler:
             self.log.states[self._count] = Snapshot(state.sampler)
@@ -169,15 +169,12 @@ class SamplerReader:
         self._epoch_after = self._epoch()
         self._has_state = self.has_caught_up = False
 
-    def __iter__(self) -> "SamplerReader":
-        return self
-
     def __next__(self) -> Any:
         indices = next(self._indices) if self._started else self._first()
         self._count += 1
         # A wrapper may have read any number of indices, so a sampler inside it is saved only at the start.
-        if self._has_state and (tap := self._tap) and not tap.ended:
-            own = self._snapshots.take({"sampler": tap.sampler, "iterator": tap.iterator})
+        if self._has_state and (proxy := self._proxy) and not proxy.ended:
+            own = self._snapshots.take({"sampler": proxy.sampler, "iterator": proxy.iterator})
             self.log.states.update({self._count: own} if own else {})
         return indices
 
@@ -194,7 +191,7 @@ class SamplerReader:
         finally:
             if self._saved.at_first and self.has_caught_up:  # There was nothing to read again.
                 restore(now, self._generators)
-        self._has_state = self._tap is not None and self._tap.has_state
+        self._has_state = self._proxy is not None and self._proxy.has_state
         return indices
 
     def _epoch(self) -> int | None:
@@ -206,9 +203,9 @@ def _has_epoch(sampler: Any) -> bool:
     return isinstance(epoch, int | np.integer) and callable(getattr(sampler, "set_epoch", None))
 
 
-def _around(index_sampler: Any, tap: _Tap) -> Any:
+def _with_proxy(index_sampler: Any, proxy: _SamplerProxy) -> Any:
     if type(index_sampler) is not BatchSampler:
-        return tap
-    twin = copy.copy(index_sampler)
-    twin.sampler = tap
-    return twin
+        return proxy
+    duplicate = copy.copy(index_sampler)
+    duplicate.sampler = proxy
+    return duplicate

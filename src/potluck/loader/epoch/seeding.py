@@ -20,14 +20,16 @@ _LONGEST_TABLE = 1 << 27
 
 
 class Seeds(NamedTuple):
+    """The seeds of one task."""
+
     samples: list[int]
     batch: int  # For a batched `__getitems__`; and, with its last bit flipped, for `collate_fn`.
-    common: bool = False  # Whether they are a group's.
-    digested: Mapping[int, int] = {}  # By their place in the batch, samples whose file is to be reported.
+    common: bool = False  # Whether they are common to the jobs of a `share="all"` group.
+    digested: Mapping[int, int] = {}  # By position in the batch, samples whose digest goes to the server.
 
 
 class Seeder:
-    """For one epoch."""
+    """Makes one epoch's seeds, from each sample's id and how often that sample has occurred."""
 
     def __init__(self, salt: tuple[int, ...], size: int) -> None:
         self._salt = xxhash.xxh3_64_intdigest(repr(salt).encode())
@@ -36,36 +38,34 @@ class Seeder:
         self._table = np.zeros(size if size <= _LONGEST_TABLE else 0, np.uint32).data
         self._others: Counter[int] = Counter()
 
-    def seeds(self, names: list[int]) -> Seeds:
+    def seeds(self, ids: list[int]) -> Seeds:
         self._batches += 1
-        samples = [self._seed(name, self._occurrence(name)) for name in names]
+        samples = [self._seed(sample, self._occurrence(sample)) for sample in ids]
         return Seeds(samples, self._seed(self._batches, _BATCH))
 
     def occurrences(self, without: list[int]) -> Occurrences:
         table, others = np.array(self._table), self._others.copy()
-        for name in without:
-            (table if name < len(table) else others)[name] -= 1
+        for sample in without:
+            (table if sample < len(table) else others)[sample] -= 1
         return Occurrences(table.tobytes(), dict(others))
 
     def resume(self, batches: int, saved: Occurrences | None) -> None:
         self._batches = batches
         if saved and len(saved.table) == self._table.nbytes:
-            self._table, self._others = (
-                np.frombuffer(saved.table, np.uint32).copy().data,
-                Counter(saved.others),
-            )
+            self._table = np.frombuffer(saved.table, np.uint32).copy().data
+            self._others = Counter(saved.others)
 
-    def _occurrence(self, name: int) -> int:
-        counts = self._table if name < len(self._table) else self._others
-        counts[name] += 1
-        return counts[name] - 1
+    def _occurrence(self, sample: int) -> int:
+        counts = self._table if sample < len(self._table) else self._others
+        counts[sample] += 1
+        return counts[sample] - 1
 
-    def _seed(self, name: int, occurrence: int) -> int:
-        return xxhash.xxh3_64_intdigest(_PAIR.pack(name, occurrence), self._salt) >> 1
+    def _seed(self, sample: int, occurrence: int) -> int:
+        return xxhash.xxh3_64_intdigest(_PAIR.pack(sample, occurrence), self._salt) >> 1
 
 
 def index_id(index: Any) -> int:
-    """A number for an index of any kind, the same in every process."""
+    """Return a number for an index of any kind, the same in every process."""
     simple = index if type(index) is int else plain(index)
     if type(simple) is int and 0 <= simple < 1 << 63:
         return simple
@@ -73,7 +73,7 @@ def index_id(index: Any) -> int:
 
 
 def plain(index: Any) -> Any:
-    """Objects of other kinds all get one name, and are told apart by their occurrence."""
+    """Return an index as plain Python values. Other objects all give None, and so share one id."""
     if isinstance(index, torch.Tensor | np.ndarray | np.generic):
         return index.tolist()
     if isinstance(index, list | tuple):
@@ -95,7 +95,7 @@ def seed_all(seed: int) -> None:
 
 @contextlib.contextmanager
 def generators_restored() -> Iterator[None]:
-    """Without workers, the samples' seeds must not reach the training step."""
+    """Restore the global generators afterwards, so that the samples' seeds don't reach the training step."""
     states = torch.get_rng_state(), random.getstate(), np.random.get_state()
     try:
         yield

@@ -18,15 +18,15 @@ from potluck.server.order import is_dense_enough
 
 _FEWEST_A_REQUEST = 8
 _STRIDE = 2048  # Of the search for samples that are still to come.
-_MOST_SENDINGS = 8  # Of an epoch's order, which is sent again whenever the server has lost track.
+_MOST_SENDS = 8  # Of an epoch's order, which is sent again whenever the server has lost track.
 
 
 def sampler_of(index_sampler: Any) -> Any:
     return index_sampler.sampler if type(index_sampler) is BatchSampler else index_sampler
 
 
-def objection(index_sampler: Any, batched: bool) -> str | None:
-    """Why the epoch's order must stay as the sampler gives it."""
+def why_not_shareable(index_sampler: Any, batched: bool) -> str | None:
+    """Return why the epoch's order must stay as the sampler gives it, if it must."""
     sampler = sampler_of(index_sampler)
     if batched != (type(index_sampler) is BatchSampler):
         return "the batches are not made by torch's BatchSampler"
@@ -42,12 +42,12 @@ def objection(index_sampler: Any, batched: bool) -> str | None:
 def _world_size() -> int:
     if ranks := process_group():
         return ranks[0]
-    typed = os.environ.get("WORLD_SIZE", "")
-    return int(typed) if typed.isdecimal() else 1
+    size = os.environ.get("WORLD_SIZE", "")
+    return int(size) if size.isdecimal() else 1
 
 
 class SharedEpoch:
-    """Yields what the index sampler would, in an order agreed with the other jobs."""
+    """The index sampler's samples, in batches of the same sizes, in an order agreed with the other jobs."""
 
     def __init__(
         self,
@@ -57,13 +57,11 @@ class SharedEpoch:
         job: Job,
         counters: Counters,
     ) -> None:
-        self._source = indices
-        self._batch_size = batch_size
-        self._samples = samples
+        self._source, self._batch_size, self._samples = indices, batch_size, samples
         self._job, self._epoch = job, job.epochs
         self._counters = counters
-        self._sent = False  # Whether the server's picture of what is left is right.
-        self._sendings, self._joins = 0, job.joins
+        self._sent = False  # Whether the server's list of the remaining samples is right.
+        self._sends, self._joins = 0, job.joins
         self.is_rearranging = False  # Known from the first batch on.
 
     def __iter__(self) -> Iterator[Any]:
@@ -79,24 +77,24 @@ class SharedEpoch:
         )
         size = self._batch_size or 1
         size *= -(-_FEWEST_A_REQUEST // size)
-        ledger = self._ledger_of(items) if size <= m.MOST_PROPOSED else None
-        if ledger is None:
+        remaining = self._remaining_of(items) if size <= m.MOST_PROPOSED else None
+        if remaining is None:
             yield from (items[done : done + size] for done in range(0, len(items), size))
             return
         # The dataset gets the sampler's own objects, but a list of plain integers is ten times the size.
         plain = set(map(type, items)) == {int}
         indices = np.fromiter(items, np.int64 if plain else object, len(items))
         del items
-        self.is_rearranging = True
+        self.is_rearranging, shuffler = True, np.random.default_rng()
         for done in range(0, len(indices), size):
-            places = self._next_places(ledger, min(size, len(indices) - done))
-            moved = int(np.count_nonzero((places < done) | (places >= done + size)))
+            positions = self._next_positions(remaining, min(size, len(indices) - done))
+            moved = int(np.count_nonzero((positions < done) | (positions >= done + size)))
             self._counters.reordered += moved
             # Workers that go through the same samples in the same order would only wait for each other.
-            yield indices[ledger.shuffled(places) if moved else np.sort(places)].tolist()
+            yield indices[shuffler.permutation(positions) if moved else np.sort(positions)].tolist()
 
-    def _ledger_of(self, items: list[Any]) -> "_Ledger | None":
-        """None unless the indices are integers, and each stands for a different sample."""
+    def _remaining_of(self, items: list[Any]) -> "_Remaining | None":
+        """Number the epoch's samples. Return None unless the indices are integers, each of another sample."""
         if self._samples.size > m.MOST_SAMPLES or not is_dense_enough(len(items), self._samples.size):
             return None
         try:
@@ -107,66 +105,57 @@ class SharedEpoch:
             return None
         if (numbers := self._samples.numbers(indices.astype(np.int64, copy=False))) is None:
             return None
-        ledger = _Ledger(numbers, self._samples.size)
-        return ledger if ledger.is_distinct() else None
+        remaining = _Remaining(numbers, self._samples.size)
+        return remaining if remaining.is_distinct() else None
 
-    def _next_places(self, ledger: "_Ledger", count: int) -> Numbers:
+    def _next_positions(self, remaining: "_Remaining", count: int) -> Numbers:
         # The server knows one epoch for each job. An earlier iterator, if still in use, keeps its order.
         asking = self._job.epochs == self._epoch and self._job.is_responsive()
         if self._joins != self._job.joins:  # A new server knows nothing of it.
-            self._sent, self._sendings, self._joins = False, 0, self._job.joins
-        if asking and not self._sent and self._sendings < _MOST_SENDINGS:
-            self._job.send_order(ledger.remaining().data, self._samples.size)
-            self._sent, self._sendings = True, self._sendings + 1
+            self._sent, self._sends, self._joins = False, 0, self._job.joins
+        if asking and not self._sent and self._sends < _MOST_SENDS:
+            self._job.send_order(remaining.numbers().data, self._samples.size)
+            self._sent, self._sends = True, self._sends + 1
         proposal = self._job.next_samples(count) if asking and self._sent else b""
-        if (
-            len(proposal) == 4 * count
-            and (places := ledger.take(np.frombuffer(proposal, np.int32))) is not None
-        ):
-            return places
+        positions = remaining.take(np.frombuffer(proposal, np.int32)) if len(proposal) == 4 * count else None
+        if positions is not None:
+            return positions
         self._sent = False
-        return ledger.take_own(count)
+        return remaining.take_own(count)
 
 
-class _Ledger:
-    """Which of the epoch's samples are still to come."""
+class _Remaining:
+    """The epoch's samples that are still to come."""
 
     def __init__(self, numbers: Numbers, size: int) -> None:
         self._order = numbers.astype(np.int32)
-        self._place_of = np.full(size, -1, np.int32)  # -1 for samples that are done, or not in the epoch.
-        self._place_of[self._order] = np.arange(len(numbers), dtype=np.int32)
+        self._position_of = np.full(size, -1, np.int32)  # -1 for samples that are done, or not in the epoch.
+        self._position_of[self._order] = np.arange(len(numbers), dtype=np.int32)
         self._cursor = 0
-        self._shuffler = np.random.default_rng()
 
     def is_distinct(self) -> bool:
-        return int(np.count_nonzero(self._place_of >= 0)) == len(self._order)
+        return int(np.count_nonzero(self._position_of >= 0)) == len(self._order)
 
-    def remaining(self) -> NDArray[np.int32]:
-        return self._order[self._place_of[self._order] >= 0]
+    def numbers(self) -> NDArray[np.int32]:
+        return self._order[self._position_of[self._order] >= 0]
 
     def take(self, numbers: NDArray[np.int32]) -> Numbers | None:
-        """Their places in the sampler's order. None, with nothing taken, unless all are still to come."""
-        if len(set(numbers.tolist())) != len(numbers):
+        """Take these samples and return their positions in the sampler's order, if all are still to come."""
+        is_valid = numbers.min() >= 0 and numbers.max() < len(self._position_of)
+        if not is_valid or len(set(numbers.tolist())) != len(numbers):
             return None
-        if (
-            numbers.min() < 0
-            or numbers.max() >= len(self._place_of)
-            or (places := self._place_of[numbers]).min() < 0
-        ):
+        if (positions := self._position_of[numbers]).min() < 0:
             return None
-        self._place_of[numbers] = -1
-        return np.asarray(places, np.int64)
+        self._position_of[numbers] = -1
+        return np.asarray(positions, np.int64)
 
     def take_own(self, count: int) -> Numbers:
-        places: list[int] = []
-        while len(places) < count:
-            wanted = count - len(places)
-            found = self._place_of[self._order[self._cursor : self._cursor + wanted + _STRIDE]]
+        positions: list[int] = []
+        while len(positions) < count:
+            wanted = count - len(positions)
+            found = self._position_of[self._order[self._cursor : self._cursor + wanted + _STRIDE]]
             found = found[found >= 0][:wanted]
-            self._place_of[self._order[found]] = -1
+            self._position_of[self._order[found]] = -1
             self._cursor = int(found[-1]) + 1 if len(found) else self._cursor + wanted + _STRIDE
-            places += found.tolist()
-        return np.array(places)
-
-    def shuffled(self, places: Numbers) -> Numbers:
-        return self._shuffler.permutation(places)
+            positions += found.tolist()
+        return np.array(positions)

@@ -1,1 +1,4 @@
-"""What a loader measures of itself."""
+"""What a loader measures of itself, for `explain()` and `potluck report`.
+
+Start with `recorder.py`.
+"""

@@ -20,7 +20,7 @@ class Explanation(str):
 
 
 def merge(known: Chains, reported: list[tuple[Note, ...]], replacing: bool) -> Chains:
-    """Add a worker's report. One that took a node from the pool can't say what earlier steps cost."""
+    """Add a worker's chains, keeping known costs: one that took a node from the pool can't time it."""
     timed = {note.step.node: note for chain in known.values() for note in chain if note.step.cost_us}
     merged = {} if replacing else dict(known)
     for chain in reported:
@@ -43,7 +43,7 @@ def explain(heading: list[str], chains: Chains, counters: Counters, pooled: bool
     heading = heading + [f"Left alone {count:,} times: {why}." for why, count in others]
     rows, hits = [("step", "cost", "result", "")], counters.hits
     for chain in chains.values():
-        rows += [_row(chain, place, hits, pooled) for place in range(len(chain))] + [("", "", "", "")]
+        rows += [_row(chain, position, hits, pooled) for position in range(len(chain))] + [("", "", "", "")]
     if len(rows) == 1:
         return _text([*heading, "", "No step that Potluck can see has run yet."])
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
@@ -52,17 +52,17 @@ def explain(heading: list[str], chains: Chains, counters: Counters, pooled: bool
 
 
 def _text(lines: list[str]) -> Explanation:
-    """Names, and reasons that quote them, are the user's text, and must not steer the terminal."""
+    """Join the lines. Names and reasons are the user's text, so control characters are made harmless."""
     return Explanation("\n".join(map(printable, lines)))
 
 
 def _row(
-    chain: tuple[Note, ...], place: int, hits: Mapping[bytes, int], pooled: bool
+    chain: tuple[Note, ...], position: int, hits: Mapping[bytes, int], pooled: bool
 ) -> tuple[str, str, str, str]:
-    note = chain[place]
+    note = chain[position]
     step = note.step
     cost = "-" if step.cost_us is None else f"{step.cost_us:,.0f} µs"
-    parts = [_kernel(note), _sharing(chain, place, hits.get(step.node, 0)) if pooled else None]
+    parts = [_kernel(note), _sharing(chain, position, hits.get(step.node, 0)) if pooled else None]
     if note.blocked_us > (step.cost_us or 0) / 2:
         parts.append(f"also {note.blocked_us:,.0f} µs off the CPU")
     return step.name, cost, format_size(step.size) if step.size else "-", "; ".join(filter(None, parts))
@@ -74,14 +74,14 @@ def _kernel(note: Note) -> str | None:
     return None if note.step.node == DECODE or note.standalone else "fused"
 
 
-def _sharing(chain: tuple[Note, ...], place: int, hits: int) -> str:
-    note, reused = chain[place], f", reused {hits:,} times" if hits else ""
+def _sharing(chain: tuple[Note, ...], position: int, hits: int) -> str:
+    note, reused = chain[position], f", reused {hits:,} times" if hits else ""
     if note.published:
         return f"shared{reused}"
     if note.not_shared:
         return f"not shared ({note.not_shared})"
-    if later := next((other for other in chain[place + 1 :] if other.published), None):
+    if later := next((other for other in chain[position + 1 :] if other.published), None):
         return f"shared through {later.step.name}{reused}"
-    if note.step.kind != "cheap" and any(earlier.step.kind == "random" for earlier in chain[: place + 1]):
+    if note.step.kind != "cheap" and any(earlier.step.kind == "random" for earlier in chain[: position + 1]):
         return f"not shared (no other job makes the same draws, or copying costs more){reused}"
     return f"not shared (copying it costs more than it saves){reused}"

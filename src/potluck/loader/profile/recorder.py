@@ -24,23 +24,23 @@ from potluck.protocol.profile import MOST_LISTED, MOST_MOMENTS, Moment, Profile,
 _RECENT_S, _RECENT_MOMENTS = 5.0, 64
 _SPACING_S = 0.2
 # The kernel counts idle time in hundredths of a second, and is slow to list it for many CPUs.
-_READING_S = max(0.2, (os.cpu_count() or 1) / 100)
-_TELLING_S = 2.0  # Later epochs are judged by themselves once one is over, or they have lasted this long.
+_CPU_TIMES_S = max(0.2, (os.cpu_count() or 1) / 100)
+_ENOUGH_S = 2.0  # Later epochs are judged by themselves once one is over, or they have lasted this long.
 _LARGEST = 1 << 60
 
 Counts = defaultdict[str | bytes, float]
 
 
 class ProfileRecorder:
-    """An epoch's time runs from its start to its latest batch, so time between epochs does not count."""
+    """Records a loader's totals over time. An epoch's time runs from its start to its latest batch."""
 
-    def __init__(self, counters: Counters, losses: SkippedSamples) -> None:
-        self._counters, self._losses = counters, losses
+    def __init__(self, counters: Counters, skipped: SkippedSamples) -> None:
+        self._counters, self._skipped = counters, skipped
         self._pid = 0
         self._progress: Progress | None = None
         self._facts: dict[str, Any] = {}
         self._sums: Counts = defaultdict(float)
-        self._samples, self._waited_s = 0, 0.0  # The account's, as last seen.
+        self._samples, self._waited_s = 0, 0.0  # The loader's totals, as last seen.
         self._reset()
 
     def _reset(self) -> None:
@@ -51,12 +51,12 @@ class ProfileRecorder:
         self._recent: deque[Moment] = deque(maxlen=_RECENT_MOMENTS)
         self._spacing_s = _SPACING_S
         self._slowest: dict[tuple[str, str], float] = {}
-        self._reading: tuple[float, float, float, float] | None = None
+        self._cpu_times: tuple[float, float, float, float] | None = None
         self._counted_until: float | None = None  # None before an epoch's first batch.
         self._epoch_batches = self._workers = 0
 
     def begin_epoch(self, config: LoaderConfig, length: int) -> None:
-        """After `advance`, for the epoch before."""
+        """Start an epoch's clock. `advance` must have been called for the epoch before."""
         self._began = now = time.monotonic()
         if self._pid != os.getpid():  # A forked rank starts afresh.
             self._reset()
@@ -73,7 +73,7 @@ class ProfileRecorder:
         self._facts = _facts(config, length, self._epoch_batches)
 
     def start(self, progress: Progress) -> None:
-        """The epoch's workers have been started."""
+        """Record that the epoch's workers have been started."""
         self._progress, self._delivered = progress, progress.delivered
         self._add_start(launch_s := time.monotonic() - self._began)
         self._sums["waited_s"] += launch_s
@@ -90,7 +90,7 @@ class ProfileRecorder:
                 self._slowest = dict(self._ranked())
 
     def advance(self, at: float, samples: int, waited_s: float, workers: int) -> None:
-        """The account's totals as of its latest batch. It must be told of each epoch's first at once."""
+        """Record the loader's totals as of its latest batch. Call it at once for an epoch's first batch."""
         sums, waited = self._sums, waited_s - self._waited_s
         sums["samples"] += samples - self._samples
         self._samples, self._waited_s, self._workers = samples, waited_s, workers
@@ -114,7 +114,7 @@ class ProfileRecorder:
         first_epoch, base = 1, self._origin
         if (later := self._later) is not None and counts["timed"] > later["timed"]:
             over = counts["epochs"] > 2 or (progress is not None and progress.finished)
-            if over or counts["seconds"] - later["seconds"] >= _TELLING_S:
+            if over or counts["seconds"] - later["seconds"] >= _ENOUGH_S:
                 first_epoch, base = 2, later
         for name, count in base.items():
             counts[name] -= count
@@ -130,13 +130,13 @@ class ProfileRecorder:
             moments=self._moments + [last for last in recent[-1:] if last is not self._moments[-1]],
             recent=(recent[0], recent[-1]) if recent else None,
             slowest=[Slow(seconds, text(sample), text(file)) for (sample, file), seconds in self._ranked()],
-            skipped=self._losses.count,
-            skips=[Skipped(text(one.sample), text(one.cause)) for one in self._losses.listed],
+            skipped=self._skipped.count,
+            skips=[Skipped(text(one.sample), text(one.cause)) for one in self._skipped.listed],
             **self._machine | self._facts | facts,
         )
 
     def seconds(self, at: float) -> float:
-        """Within epochs, if the latest batch came `at` that time."""
+        """Return the time spent within epochs, if the latest batch came `at` that time."""
         return self._sums.get("seconds", 0.0) + max(at - (self._counted_until or at), 0.0)
 
     @property
@@ -184,16 +184,16 @@ class ProfileRecorder:
         return sorted(self._slowest.items(), key=lambda item: -item[1])[:MOST_LISTED]
 
     def _read_cpus(self, now: float) -> None:
-        """A reading that spans a pause between epochs counts only for the part that was within them."""
-        if (last := self._reading) and now - last[0] < _READING_S:
+        """Measure the CPUs' use. An interval that spans two epochs counts only for its part within them."""
+        if (last := self._cpu_times) and now - last[0] < _CPU_TIMES_S:
             return
         sums = self._sums
-        self._reading = reading = now, sums["seconds"], time.process_time(), idle_s()
-        if last and (within_s := min(reading[1] - last[1], now - last[0])) > 0:
+        self._cpu_times = times = now, sums["seconds"], time.process_time(), idle_s()
+        if last and (within_s := min(times[1] - last[1], now - last[0])) > 0:
             weight = (part := within_s / (now - last[0])) * part
             sums["read_s"] += weight * (now - last[0])
-            sums["trainer_s"] += weight * (reading[2] - last[2])
-            sums["idle_s"] += weight * max(reading[3] - last[3], 0.0) / _local_ranks()
+            sums["trainer_s"] += weight * (times[2] - last[2])
+            sums["idle_s"] += weight * max(times[3] - last[3], 0.0) / _local_ranks()
 
     def _note_moment(self, at: float) -> None:
         sums, moments, recent = self._sums, self._moments, self._recent
@@ -211,7 +211,7 @@ class ProfileRecorder:
 
 
 def identity_of(config: LoaderConfig, length: int = 0) -> tuple[str, int, int]:
-    """The dataset's class and length, and the batch size. By these a report finds a tuning's heat map."""
+    """Return the dataset's class and length and the batch size, by which a report finds a heat map."""
     if not (length or config.is_stream) and is_torchs(sampler_of(config.index_sampler)):
         with contextlib.suppress(Exception):
             length = len(config.dataset)
@@ -233,6 +233,6 @@ def _facts(config: LoaderConfig, length: int, last_epoch_batches: int) -> dict[s
 
 
 def _local_ranks() -> int:
-    """They all see the same idle CPUs, and would all follow the same advice."""
+    """Return the ranks on this machine, which all see the same idle CPUs and would follow the same advice."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(int(ranks), 1) if ranks.isdecimal() else 1

@@ -1,7 +1,7 @@
-"""Where a worker stood after a batch: its generators, its dataset's own state and its place in a stream.
+"""Workers' checkpoints, from which a resumed or a replaced worker goes on.
 
-Workers run ahead of the trainer, so each answer says what has changed, and the loader keeps the mark of the
-last batch that it has handed out.
+Workers run ahead of the trainer, so each reply says what has changed, and the loader keeps the checkpoint of
+the last batch that it has handed out.
 """
 
 from typing import Any
@@ -15,10 +15,12 @@ from potluck.loader.state.own_states import SMALL, Snapshot, Snapshots, is_state
 
 Changes = dict[str, Any]  # Fields of a `WorkerCheckpoint`.
 
-_MOST_STREAM_BYTES = 32 << 20  # A larger state is the data itself, not a place in it.
+_MOST_STREAM_BYTES = 32 << 20  # A larger state is the data itself, not a position in it.
 
 
 class WorkerCheckpoint(msgspec.Struct, frozen=True):
+    """A worker's state after a batch: its generators, its dataset's own state and its stream's position."""
+
     torch: bytes | None = None
     python: bytes | None = None
     numpy: bytes | None = None
@@ -42,12 +44,12 @@ class WorkerCheckpoint(msgspec.Struct, frozen=True):
 
 
 class CheckpointTracker:
-    """Kept by a fetcher. It holds a stream only if that has a state: an abandoned generator must close."""
+    """The fetcher's side of the checkpoints. It holds no stream without a state, so generators can close."""
 
     def __init__(self, dataset: Any, is_stream: bool) -> None:
         self.dataset = dataset if has_usable_state(dataset) else None
         self._watcher = GeneratorWatcher()
-        self._told: Changes = {}
+        self._sent: Changes = {}
         # Only a stream can be read on from an older state.
         self._snapshots = Snapshots(_MOST_STREAM_BYTES if is_stream else SMALL)
         self._own = Snapshot()
@@ -63,11 +65,11 @@ class CheckpointTracker:
     def follow(self, stream: object) -> None:
         self._stream = stream if is_stateful(stream) else None
 
-    def resume(self, mark: WorkerCheckpoint) -> None:
-        """Stand where the mark's own state was taken. A stream may not show that until it is read."""
-        self.fetches = self._own_at = mark.fetches - mark.behind
-        self.width, self.ended = mark.width, mark.ended and not mark.behind
-        self._own, self._at_own, self._is_resumed = Snapshot(mark.own), mark.at_own, True
+    def resume(self, checkpoint: WorkerCheckpoint) -> None:
+        """Go to where the checkpoint's own state was taken. A stream may not show that until it is read."""
+        self.fetches = self._own_at = checkpoint.fetches - checkpoint.behind
+        self.width, self.ended = checkpoint.width, checkpoint.ended and not checkpoint.behind
+        self._own, self._at_own, self._is_resumed = Snapshot(checkpoint.own), checkpoint.at_own, True
 
     @property
     def has_state(self) -> bool:
@@ -79,14 +81,19 @@ class CheckpointTracker:
         self.fetches, self.width = self.fetches + 1, width
 
     def position(self, is_routine: bool = False) -> Changes:
-        """Where the dataset stands. A routine call, as for every batch, may make do with an older state."""
-        place = {"opening": self.opening, "fetches": self.fetches, "width": self.width, "ended": self.ended}
+        """Return the dataset's position. A routine call, as for every batch, may give an older state."""
+        position = {
+            "opening": self.opening,
+            "fetches": self.fetches,
+            "width": self.width,
+            "ended": self.ended,
+        }
         if not self.has_state:
-            return place
+            return position
         if not (self._is_resumed and self.fetches == self._own_at):
             self._take_state(is_routine)
         own, behind = self._own, self.fetches - self._own_at
-        return place | {
+        return position | {
             "own": own.content,
             "trouble": own.trouble,
             "is_too_large": own.is_too_large,
@@ -104,22 +111,22 @@ class CheckpointTracker:
     def changes(self, draws_matter: bool) -> Changes:
         changes: Changes = self._watcher.changes() if draws_matter else {}
         if self.fetches or self.has_state:
-            told, self._told = self._told, self.position(is_routine=True)
-            changes.update(item for item in self._told.items() if told.get(item[0], told) != item[1])
+            sent, self._sent = self._sent, self.position(is_routine=True)
+            changes.update(item for item in self._sent.items() if sent.get(item[0], sent) != item[1])
         return changes
 
 
 class WorkerCheckpoints:
-    """The loader's side, for as long as its workers live."""
+    """The loader's side: each worker's checkpoint as of its `latest` reply and its last `consumed` batch."""
 
     def __init__(self, resumed: dict[int, WorkerCheckpoint]) -> None:
         self.latest = dict(resumed)
         self.consumed = dict(resumed)
 
     def receive(self, worker: int, changes: Changes) -> WorkerCheckpoint:
-        mark = self.latest.get(worker) or WorkerCheckpoint()
-        self.latest[worker] = mark = replace(mark, **changes) if changes else mark
-        return mark
+        checkpoint = self.latest.get(worker) or WorkerCheckpoint()
+        self.latest[worker] = checkpoint = replace(checkpoint, **changes) if changes else checkpoint
+        return checkpoint
 
     def between_epochs(self) -> dict[int, WorkerCheckpoint]:
-        return {worker: mark.between_epochs() for worker, mark in self.latest.items()}
+        return {worker: checkpoint.between_epochs() for worker, checkpoint in self.latest.items()}

@@ -15,6 +15,8 @@ _TWISTER_BYTES = 625 * 4  # NumPy's `mt19937_state`: the key, and the position i
 
 
 class Generators(msgspec.Struct, frozen=True):
+    """The states of the global generators of torch, `random` and NumPy."""
+
     torch: bytes
     python: bytes
     numpy: bytes
@@ -41,7 +43,7 @@ def restore(saved: Generators, others: list[torch.Generator] | None = None) -> N
 
 
 class GeneratorWatcher:
-    """Runs after each of a worker's batches, so it encodes only the global generators that have moved."""
+    """Finds which global generators have moved since a worker's last batch, and encodes only those."""
 
     def __init__(self) -> None:
         self._torch = b""
@@ -58,12 +60,12 @@ class GeneratorWatcher:
             changes["python"], self._python = _of_python(of_python), of_python
         if (seen := self._look_at_numpy()) is None or seen != self._seen:
             changes["numpy"] = _of_numpy()
-            # A normal deviate that is kept in reserve can be drawn without moving the twister.
+            # A normal deviate that is cached can be drawn without moving the twister.
             self._seen = seen if b'"has_gauss": 0' in changes["numpy"] else None
         return changes
 
     def _look_at_numpy(self) -> bytes | None:
-        """`np.random.get_state` costs as much as a cheap batch."""
+        """Return the raw state of NumPy's generator, since `get_state` costs as much as a cheap batch."""
         twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(twister) is not np.random.MT19937:
             return None

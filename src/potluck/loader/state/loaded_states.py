@@ -42,7 +42,7 @@ class LoadedState:
             stream.load_state_dict(None)
 
     def rewind_if_stuck(self, is_empty: bool) -> bool:
-        """Call after a pass's first item. True if the pass began at the loaded state and must begin again."""
+        """After a pass's first item, rewind if the pass began at the loaded state, and return whether so."""
         self.unload()
         if not self._fresh or (self.passes > 1 and self._first is None):
             return False
@@ -68,7 +68,7 @@ def has_usable_state(dataset: Any) -> bool:
 
 
 def has_shuffle_buffer(dataset: Any) -> bool:
-    """Whether it holds a Hugging Face shuffle buffer, whose samples the stream's state leaves out."""
+    """Whether a stream has a Hugging Face shuffle buffer, whose samples its state leaves out."""
     return any("BufferShuffled" in type(part).__name__ for part in _parts(dataset))
 
 
@@ -81,7 +81,7 @@ def _hugging_face_streams(dataset: Any) -> list[Any]:
 
 
 def _parts(dataset: Any) -> list[Any]:
-    """A stream, the streams that it wraps, and the stages of those that are Hugging Face's."""
+    """Return a stream, the streams that it wraps, and the stages of those that are Hugging Face's."""
     found = {id(dataset): dataset}
     waiting = [dataset]
     while waiting:

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from potluck.machine.timeouts import timeouts
+
 SMALL = 64 << 10  # A state of up to so many bytes is taken for every batch.
 _TIME_SHARE = 0.01  # What taking a larger one may use.
-_LEAST_PAUSE_S = 1.0
 
 _stateful: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
@@ -39,7 +40,7 @@ def is_stateful(thing: object) -> bool:
 
 
 def _accepts(thing: object, method: str, *arguments: object) -> bool:
-    if not callable(getattr(type(thing), method, None)):  # A `__getattr__` may answer to anything.
+    if not callable(getattr(type(thing), method, None)):  # A `__getattr__` may return something for any name.
         return False
     try:
         inspect.signature(getattr(thing, method)).bind(*arguments)
@@ -70,7 +71,7 @@ class Snapshots:
         self._due_at = 0.0
 
     def take(self, owners: dict[str, Any], is_needed: bool = False) -> Snapshot | None:
-        """None if it is not yet time for another."""
+        """Return a snapshot, or None if it is not yet time for another."""
         began = time.monotonic()
         if self._due_at == math.inf or (began < self._due_at and not is_needed):
             return None
@@ -78,7 +79,7 @@ class Snapshots:
         if taken.is_too_large:
             self._due_at = math.inf
         elif len(taken.content or b"") > SMALL:
-            self._due_at = began + max(_LEAST_PAUSE_S, (time.monotonic() - began) / _TIME_SHARE)
+            self._due_at = began + max(timeouts.large_state_s, (time.monotonic() - began) / _TIME_SHARE)
         return taken
 
 
@@ -101,7 +102,7 @@ class _BoundedFile(io.BytesIO):
 
 
 class _Pickler(pickle.Pickler):
-    """Gives up before it has copied an array that would not fit."""
+    """A pickler that gives up before it has copied an array that would not fit."""
 
     def __init__(self, file: _BoundedFile) -> None:
         super().__init__(file)

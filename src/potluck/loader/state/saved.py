@@ -20,12 +20,14 @@ _FORMAT = "potluck.DataLoader"
 
 
 class Occurrences(NamedTuple):
+    """How often each sample has occurred in an epoch: a table of counts by id, and those of larger ids."""
+
     table: bytes
     others: dict[int, int]
 
 
-class Shape(msgspec.Struct, frozen=True):
-    """The loader that a state is from."""
+class LoaderShape(msgspec.Struct, frozen=True):
+    """The properties of the loader that a state is from, which decide whether it fits another."""
 
     length: int | None
     batch_size: int | None
@@ -37,8 +39,8 @@ class Shape(msgspec.Struct, frozen=True):
     workers: int | None  # None for "auto".
 
 
-class Opening(msgspec.Struct):
-    """What makes a sampler give an epoch's order again."""
+class SamplerStart(msgspec.Struct):
+    """The generators and the epoch number with which a sampler gives an epoch's order again."""
 
     at_iter: Generators | None = None
     at_first: Generators | None = None
@@ -46,9 +48,9 @@ class Opening(msgspec.Struct):
 
 
 class EpochPosition(msgspec.Struct, frozen=True):
-    """Within an epoch. Its tasks are numbered from 0, in the order in which they were read."""
+    """A position within an epoch, whose tasks are numbered from 0 in the order in which they were read."""
 
-    opening: Opening
+    opening: SamplerStart
     pipe_seed: int | None
     seeded: bool  # Whether each sample has a seed of its own.
     delivered: int
@@ -66,14 +68,16 @@ class EpochPosition(msgspec.Struct, frozen=True):
 
 
 class LoaderState(msgspec.Struct, frozen=True):
-    shape: Shape
+    """A loader's saved state. The names of its fields, and of its parts' fields, are the stored format."""
+
+    shape: LoaderShape
     generators: Generators | None
     job_seed: int | None = None
     epoch: int = -1
     round: tuple[int, int] | None = None
     base_seed: int | None = None  # Of the workers, if they go on.
     place: EpochPosition | None = None  # None between epochs.
-    marks: dict[int, WorkerCheckpoint] = {}
+    marks: dict[int, WorkerCheckpoint] = {}  # The workers' checkpoints.
     sampler: bytes | None = None  # Own states, pickled in this process. They are saved outside the body.
     dataset: bytes | None = None
     peeks: int = 0  # The iterators that were made while this epoch ran. Each has used an epoch's number.
@@ -81,7 +85,7 @@ class LoaderState(msgspec.Struct, frozen=True):
 
 def to_dict(state: LoaderState) -> dict[str, Any]:
     parts = {"sampler": state.sampler, "dataset": state.dataset}
-    parts.update({f"worker {number}": mark.own for number, mark in state.marks.items()})
+    parts.update({f"worker {number}": worker.own for number, worker in state.marks.items()})
     own = {name: pickle.loads(content) for name, content in parts.items() if content}
     body = msgspec.msgpack.encode((sorted(own), _with_own(state, {})))
     return {"format": _FORMAT, "version": VERSION, "body": zlib.compress(body, 1), "own": own}
@@ -109,5 +113,5 @@ def from_dict(saved: object) -> LoaderState:
 
 
 def _with_own(state: LoaderState, own: dict[str, bytes]) -> LoaderState:
-    marks = {number: replace(mark, own=own.get(f"worker {number}")) for number, mark in state.marks.items()}
+    marks = {n: replace(worker, own=own.get(f"worker {n}")) for n, worker in state.marks.items()}
     return replace(state, marks=marks, sampler=own.get("sampler"), dataset=own.get("dataset"))
