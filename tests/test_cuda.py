@@ -203,6 +203,6 @@ def test_tune_waits_for_a_step_that_only_queues_its_work(device, in_background):
             torch.cuda._sleep(50 * MILLISECOND)
 
     stream, trainer = torch.cuda.Stream(), Trainer(step, device, pin_memory=True)
-    trainer.rehearse([wide(0), wide(1)])
+    trainer.warm_up([wide(0), wide(1)])
     trainer.consume(in_background)
     assert stream.query()

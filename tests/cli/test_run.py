@@ -109,7 +109,7 @@ def test_a_rank_that_outlives_the_program_prints_its_own_lines(write):
         import subprocess, sys
         from potluck.integrations import totals
         if sys.argv[1:]:
-            totals.note_outsider("Late")
+            totals.note_bypass("Late")
             print(flush=True)
             sys.stdin.read()
         else:

@@ -37,7 +37,7 @@ def test_ranks_are_added_up_and_the_starved_one_is_judged():
 
 
 def test_a_loader_that_ran_without_potluck_is_not_called_unseen():
-    assert closing_lines([{"outsider": "Stateful"}]) == ["Stateful ran without Potluck."]
+    assert closing_lines([{"bypass": "Stateful"}]) == ["Stateful ran without Potluck."]
 
 
 def test_a_report_whose_folder_has_gone_is_no_traceback(tmp_path):

@@ -53,27 +53,27 @@ def _iterate(self: Any, original: Callable[[Any], Iterator[Any]]) -> Iterator[An
     if (epoch := vars(self).pop("_potluck_spent", None)) is not None:
         self.iteration = epoch  # The script may have set that of the epoch which has just ended.
         return
-    vars(self)["_potluck_place"] = "within"
+    vars(self)["_potluck_position"] = "within"
     yield from original(self)
-    vars(self)["_potluck_place"] = "between"
+    vars(self)["_potluck_position"] = "between"
 
 
 def _note_batch(self: Any) -> None:
     if getattr(self, "end_of_dataloader", False):
-        vars(self)["_potluck_place"] = "last"
+        vars(self)["_potluck_position"] = "last"
 
 
 def _state_dict(self: Any) -> dict[str, Any]:
-    loader, place = self.base_dataloader, vars(self).get("_potluck_place")
+    loader, position = self.base_dataloader, vars(self).get("_potluck_position")
     if loader._lacks("resuming"):
         return {}
-    if place == "within":
+    if position == "within":
         raise RuntimeError(
             "accelerate reads a batch ahead, so a state from within an epoch would lose that batch. "
             "Take the state between epochs, or resume with accelerate.skip_first_batches()."
         )
-    epoch = vars(self).get("_potluck_spent") or getattr(self, "iteration", 0) + (place == "last")
-    is_spent = place == "last" or vars(self).get("_potluck_spent") is not None
+    epoch = vars(self).get("_potluck_spent") or getattr(self, "iteration", 0) + (position == "last")
+    is_spent = position == "last" or vars(self).get("_potluck_spent") is not None
     return to_dict(resume.take(loader, None)) | {_KEY: (epoch, is_spent)}
 
 
@@ -81,4 +81,4 @@ def _load_state_dict(self: Any, state_dict: dict[str, Any]) -> None:
     self.base_dataloader.load_state_dict(state_dict)
     if is_state(state_dict) and _KEY in state_dict:
         self.iteration, is_spent = state_dict[_KEY]
-        vars(self).update(_potluck_spent=self.iteration if is_spent else None, _potluck_place="between")
+        vars(self).update(_potluck_spent=self.iteration if is_spent else None, _potluck_position="between")

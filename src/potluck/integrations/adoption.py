@@ -2,7 +2,7 @@
 
 An instance of torch's own class changes its class. A subclass stays the class that it is, and changes its
 base. It may well have a `device` or an `on_error` that means something else, so Potluck's code works on a
-*view* of it: an object with the same `__dict__`, in which those names are Potluck's options.
+*proxy* of it: an object with the same `__dict__`, in which those names are Potluck's options.
 """
 
 import functools
@@ -25,14 +25,14 @@ OPTIONS = {
     for name, parameter in inspect.signature(DataLoader.__init__).parameters.items()
     if name not in inspect.signature(TorchLoader.__init__).parameters
 }
-_SHIELDED = OPTIONS.keys() - {"share"}
+_PROXIED = OPTIONS.keys() - {"share"}
 
 
-class _View:
-    _viewed: Any
+class _Proxy:
+    _proxied_loader: TorchLoader[Any]
 
     def __del__(self) -> None:
-        """A subclass's own would stop the loader's workers."""
+        """Do nothing: a subclass's own `__del__` would stop the loader's workers."""
 
 
 class Adopted(DataLoader[Any]):
@@ -40,14 +40,14 @@ class Adopted(DataLoader[Any]):
 
     @functools.wraps(DataLoader.__init__)  # type: ignore[misc]  # Lightning reads the signature.
     def __init__(self, *arguments: Any, **named: Any) -> None:
-        DataLoader.__init__(view_of(self), *arguments, **named)
+        DataLoader.__init__(proxy_of(self), *arguments, **named)
 
     def __iter__(self) -> Any:
         restarts = self.persistent_workers and self._iterator is not None
-        return DataLoader.__iter__(view_of(self) if restarts else self)
+        return DataLoader.__iter__(proxy_of(self) if restarts else self)
 
     def _get_iterator(self) -> Any:
-        return DataLoader._get_iterator(view_of(self))
+        return DataLoader._get_iterator(proxy_of(self))
 
     def state_dict(self, *arguments: Any, **named: Any) -> Any:
         return self._inherited("state_dict")(*arguments, **named)
@@ -56,20 +56,20 @@ class Adopted(DataLoader[Any]):
         return self._inherited("load_state_dict")(*arguments, **named)
 
     def _inherited(self, name: str) -> Any:
-        """The method of a base class that comes after torch's loader, or else Potluck's."""
+        """Return the method of a base class that comes after torch's loader, or else Potluck's."""
         return getattr(super(DataLoader, self), name, None) or getattr(super(), name)
 
 
-for _name in _SHIELDED:
+for _name in _PROXIED:
     setattr(Adopted, _name, OPTIONS[_name])
 
 
-def is_adopted(loader: Any) -> bool:
+def is_adopted(loader: TorchLoader[Any]) -> bool:
     """Whether the script built it as torch's loader, and so has asked for none of Potluck's additions."""
     return bool(vars(loader).get("_is_adopted"))
 
 
-def mark_adopted(loader: Any, is_so: bool = True) -> None:
+def mark_adopted(loader: TorchLoader[Any], is_so: bool = True) -> None:
     vars(loader)["_is_adopted"] = is_so
 
 
@@ -79,38 +79,39 @@ def has_potlucks_state(loader: object) -> bool:
     return owners - {Adopted} == {DataLoader}
 
 
-def view_of(loader: Any) -> Any:
-    """The loader, with each of Potluck's options under its own name."""
-    if not isinstance(loader, Adopted) or isinstance(loader, _View):
+def proxy_of(loader: TorchLoader[Any]) -> Any:
+    """Return the loader, or a proxy of it, with each of Potluck's options under its own name."""
+    if not isinstance(loader, Adopted) or isinstance(loader, _Proxy):
         return loader
-    view: Any = object.__new__(_view_class(type(loader)))  # type: ignore[arg-type]
-    object.__setattr__(view, "__dict__", vars(loader))
-    object.__setattr__(view, "_viewed", loader)
-    return view
+    proxy: Any = object.__new__(_proxy_class(type(loader)))  # type: ignore[arg-type]
+    object.__setattr__(proxy, "__dict__", vars(loader))
+    object.__setattr__(proxy, "_proxied_loader", loader)
+    return proxy
 
 
-def behind(loader: Any) -> Any:
-    """The loader itself, if this is a view."""
-    return loader._viewed if isinstance(loader, _View) else loader
+def unwrap(loader: object) -> Any:
+    """Return the loader that a proxy stands for. Anything else is returned as it is."""
+    return loader._proxied_loader if isinstance(loader, _Proxy) else loader
 
 
 @functools.cache
-def _view_class(cls: type) -> type:
-    names = {"__slots__": ("_viewed",), **{name: _option(name) for name in _SHIELDED}}
-    return types.new_class(cls.__name__, (_View, cls), exec_body=lambda body: body.update(names))
+def _proxy_class(cls: type) -> type:
+    names = {"__slots__": ("_proxied_loader",), **{name: _option(name) for name in _PROXIED}}
+    return types.new_class(cls.__name__, (_Proxy, cls), exec_body=lambda body: body.update(names))
 
 
 def _option(name: str) -> property:
     key = f"_potluck_{name}"
     return property(
-        lambda view: vars(view).get(key, OPTIONS[name]), lambda view, value: vars(view).update({key: value})
+        lambda proxy: vars(proxy).get(key, OPTIONS[name]),
+        lambda proxy, value: vars(proxy).update({key: value}),
     )
 
 
 def construct(loader: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> bool:
-    """In place of torch's constructor. False if that has to run, as when Potluck's own has called it."""
+    """Build the loader as Potluck's. False if torch's constructor has to run, as when Potluck's called it."""
     cls = type(loader)
-    if issubclass(cls, _View) or (issubclass(cls, DataLoader) and not issubclass(cls, Adopted)):
+    if issubclass(cls, _Proxy) or (issubclass(cls, DataLoader) and not issubclass(cls, Adopted)):
         return False
     if not _change_class(loader):
         return False
@@ -119,8 +120,8 @@ def construct(loader: Any, arguments: tuple[Any, ...], named: dict[str, Any]) ->
     return True
 
 
-def finish(loader: Any, tunes: bool) -> None:
-    """After torch's constructor."""
+def finish(loader: TorchLoader[Any], tunes: bool) -> None:
+    """Apply `potluck run`'s `--tune` to a loader that has just been built, and start counting totals."""
     if not isinstance(loader, DataLoader):
         return
     if tunes and loader.num_workers > 0 and not options.disabled():
@@ -134,16 +135,16 @@ def finish(loader: Any, tunes: bool) -> None:
         tracking.start()
 
 
-def adopt(loader: Any) -> bool:
+def adopt(loader: TorchLoader[Any]) -> bool:
     """Make a loader Potluck's that torch has already built. False if its class doesn't allow that."""
     if not isinstance(loader, DataLoader):
         if not _change_class(loader):
             return False
-        _furnish(loader)
+        _add_attributes(loader)
     return True
 
 
-def note_torch_iterator(loader: Any) -> None:
+def note_torch_iterator(loader: object) -> None:
     cls = type(loader)
     if issubclass(cls, TorchLoader) and cls._get_iterator not in _known_iterators():
         leave_alone(cls, "it has iterators of its own")
@@ -151,46 +152,46 @@ def note_torch_iterator(loader: Any) -> None:
 
 def leave_alone(cls: type, why: str) -> None:
     say_once(f"class {cls.__qualname__}", f"{cls.__name__} runs without Potluck, because {why}.")
-    totals.note_outsider(cls.__name__)
+    totals.note_bypass(cls.__name__)
 
 
 def _known_iterators() -> list[Any]:
     return [cls._get_iterator for cls in (TorchLoader, DataLoader, Adopted)]
 
 
-def _change_class(loader: Any) -> bool:
+def _change_class(loader: TorchLoader[Any]) -> bool:
     if type(loader) is TorchLoader:
         object.__setattr__(loader, "__class__", DataLoader)
         return True
     children = [c for c in type(loader).__mro__ if TorchLoader in c.__bases__ and c is not DataLoader]
-    elders = _instances(tuple(children)) if children else []
+    existing = _instances(tuple(children)) if children else []
     try:
         for child in children:
             child.__bases__ = tuple(Adopted if base is TorchLoader else base for base in child.__bases__)
     except TypeError as error:
         leave_alone(type(loader), f"its base class can't be replaced ({' '.join(str(error).split())})")
         return False
-    for elder in elders:
-        if elder is not loader and "_runtime" not in vars(elder):
-            _furnish(elder)
-            elder._disabled, elder.share = True, "none"
+    for other in existing:
+        if other is not loader and "_runtime" not in vars(other):
+            _add_attributes(other)
+            other._disabled, other.share = True, "none"  # It must go on as torch's.
     return True
 
 
 def _instances(classes: tuple[type, ...]) -> list[Any]:
-    """Those built before `install()` change their base too, and must go on as torch's."""
+    """Return the loaders of these classes built before `install()`. Their base changes too."""
     family = list(classes)
     for cls in family:
         family += type.__subclasses__(cls)
     return [thing for thing in gc.get_referrers(*family) if issubclass(type(thing), classes)]
 
 
-def _furnish(loader: Any) -> None:
-    """Gives it what Potluck's constructor adds to torch's."""
-    spare = DataLoader(range(1))  # type: ignore[arg-type, var-annotated]
-    for name, value in vars(spare).items():
+def _add_attributes(loader: TorchLoader[Any]) -> None:
+    """Give a loader that torch has built the attributes that Potluck's constructor adds."""
+    default = DataLoader(range(1))  # type: ignore[arg-type, var-annotated]
+    for name, value in vars(default).items():
         if name not in OPTIONS and not name.startswith("__"):
             vars(loader).setdefault(name, value)
     for name in OPTIONS:
-        setattr(view_of(loader), name, getattr(spare, name))
+        setattr(proxy_of(loader), name, getattr(default, name))
     mark_adopted(loader)

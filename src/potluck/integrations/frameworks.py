@@ -21,7 +21,7 @@ _REBUILDERS = {
     "lightning_fabric.utilities.data": ("_reinstantiate_wrapped_cls",),
     "ignite.engine.deterministic": ("update_dataloader",),
 }
-# By module, the one of Potluck's that patches how it saves and loads a loader's state.
+# By a framework's module, Potluck's module that patches how it saves and loads a loader's state.
 _STATES = {
     "accelerate.data_loader": "accelerate_states",
     "lightning.pytorch": "lightning_states",
@@ -32,12 +32,12 @@ _STATES = {
 @functools.cache
 def watch() -> None:
     for name in _REBUILDERS:
-        when_imported(name, _patch)
+        when_imported(name, patch_rebuilders)
     for name in _STATES:
-        when_imported(name, _patch_states)
+        when_imported(name, patch_states)
 
 
-def _patch(module: ModuleType) -> None:
+def patch_rebuilders(module: ModuleType) -> None:
     for name in _REBUILDERS[module.__name__]:
         if (original := vars(module).get(name)) is not None:
             _rebind(name, original, _keeping_potluck(original))
@@ -45,22 +45,22 @@ def _patch(module: ModuleType) -> None:
             _say_unknown(module.__name__, "may drop Potluck's options from a loader", f"it has no {name}")
 
 
-def _patch_states(module: ModuleType) -> None:
+def patch_states(module: ModuleType) -> None:
     try:
         importlib.import_module(f"potluck.integrations.{_STATES[module.__name__]}").patch(module)
     except Exception as error:
         _say_unknown(module.__name__, "saves and loads a loader's state by its own code", repr(error))
 
 
-def _say_unknown(module: str, outcome: str, why: str) -> None:
+def _say_unknown(module: str, consequence: str, why: str) -> None:
     say_once(
-        f"{module} {outcome}",
-        f"{module.partition('.')[0]} {outcome}, because Potluck doesn't know this version of it ({why}).",
+        f"{module} {consequence}",
+        f"{module.partition('.')[0]} {consequence}, because Potluck doesn't know this version of it ({why}).",
     )
 
 
 def _rebind(name: str, original: object, patched: object) -> None:
-    """Also where it has been imported by name. Lazy modules are not asked, since they would import."""
+    """Replace a function in every module that has it by name, without making lazy modules import."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")
@@ -83,6 +83,7 @@ def _keeping_potluck(rebuild: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _carry_over(original: Any, rebuilt: Any) -> None:
+    """Make a rebuilt loader Potluck's, with the original's options."""
     from torch.utils.data import DataLoader as TorchLoader
 
     from potluck.integrations import adoption
@@ -97,13 +98,13 @@ def _carry_over(original: Any, rebuilt: Any) -> None:
     adoption.adopt(new)
     adoption.mark_adopted(new, adoption.is_adopted(old))
     for name in adoption.OPTIONS:
-        setattr(adoption.view_of(new), name, getattr(adoption.view_of(old), name))
+        setattr(adoption.proxy_of(new), name, getattr(adoption.proxy_of(old), name))
     if new.dataset is old.dataset:
         vars(new)["_runtime"] = old._runtime  # One job, whose totals the user's own loader shows.
 
 
 def _innermost(loader: Any) -> Any:
-    """The loader that does the work, inside accelerate's wrappers if there are any."""
+    """Return the loader that does the work, inside accelerate's wrappers if there are any."""
     names = getattr(loader, "__dict__", {})
     is_wrapper = type(loader).__module__.startswith("accelerate.")
     inner = names.get("base_dataloader", names.get("_loader")) if is_wrapper else None

@@ -39,7 +39,7 @@ class _Finder:
 
 
 class _Loader:
-    """Stands in for the module's loader until the module runs, which then sees only its own."""
+    """A stand-in for a module's loader, which runs the actions after the module. The module never sees it."""
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec

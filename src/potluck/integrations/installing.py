@@ -25,7 +25,7 @@ def install() -> None:
 
 
 def passed_on(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables with which a new Python installs Potluck as it starts."""
+    """Return the environment variables with which a new Python installs Potluck as it starts."""
     paths = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
     return {"PYTHONPATH": os.pathsep.join([_STARTUP, *(path for path in paths if path != _STARTUP)])}
 
@@ -42,7 +42,7 @@ def _install_here() -> None:
 
 
 def _patch(torch: ModuleType) -> None:
-    """Imports nothing yet: the rest of Potluck may be what is importing torch."""
+    """Patch torch's constructor. It imports no more of Potluck, which may be what is importing torch."""
     from torch.utils.data import dataloader
 
     construct = dataloader.DataLoader.__init__
@@ -53,7 +53,7 @@ def _patch(torch: ModuleType) -> None:
         from potluck.integrations import adoption
 
         if not adoption.construct(self, arguments, options):
-            construct(adoption.behind(self), *arguments, **options)
+            construct(adoption.unwrap(self), *arguments, **options)
             adoption.finish(self, tunes)
 
     dataloader.DataLoader.__init__ = constructor  # type: ignore[method-assign]

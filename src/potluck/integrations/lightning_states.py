@@ -32,6 +32,7 @@ from potluck.machine.notices import say_once
 _KEY = "potluck"  # In the fit loop's part of a checkpoint: for each rank, its loaders' entries as bytes.
 _READS_AHEAD = "Lightning had read a batch ahead, which would be lost"
 _CUT_SHORT = "the epoch is over, but the sampler's or the stream's state is from within it"
+_COMBINED = "it is combined with a loader that has no state, in an epoch of unknown length"
 _MID_STEP = "the checkpoint was written during a step"
 
 
@@ -43,8 +44,8 @@ class _FirstPass(enum.Enum):
     NONE = "only ends the interrupted epoch, and then makes another iterator"
 
 
-class _Plan(NamedTuple):
-    """How one loader goes on."""
+class _Resumption(NamedTuple):
+    """How one loader is to resume."""
 
     number: int
     first: _FirstPass
@@ -53,7 +54,7 @@ class _Plan(NamedTuple):
 
 
 class _InexactError(Exception):
-    """Why a loader can't go on exactly."""
+    """Raised, with the reason, when a loader can't resume exactly."""
 
 
 def patch(package: ModuleType) -> None:
@@ -73,9 +74,11 @@ def patch(package: ModuleType) -> None:
     ]
     for cls, name, patched in patches:
         setattr(cls, name, patched)
-    combining._Stateful = _except(stateful, adoption.has_potlucks_state)
+    combining._Stateful = _protocol_without(stateful, adoption.has_potlucks_state)
     # This one decides whether Lightning warns that a loader can't be resumed.
-    epochs._Stateful = _except(stateful, lambda it: adoption.has_potlucks_state(it) and not _wants_state(it))
+    epochs._Stateful = _protocol_without(
+        stateful, lambda it: adoption.has_potlucks_state(it) and not _wants_state(it)
+    )
 
 
 def _calling(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,8 +87,8 @@ def _calling(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable
     )
 
 
-def _except(protocol: type, is_hidden: Callable[[Any], bool]) -> type:
-    """A stand-in for the protocol in `isinstance`, which leaves some objects out."""
+def _protocol_without(protocol: type, is_hidden: Callable[[Any], bool]) -> type:
+    """Return a stand-in for a protocol in `isinstance`, which leaves the hidden objects out."""
 
     class Check(type):
         def __instancecheck__(cls, thing: object) -> bool:
@@ -94,15 +97,15 @@ def _except(protocol: type, is_hidden: Callable[[Any], bool]) -> type:
     return Check(protocol.__name__, (), {})
 
 
-def _or_as_torch(hook: Callable[..., None]) -> Callable[..., None]:
-    """For code that reads Lightning's private names, which any release may change."""
+def _falls_back_to_torch(hook: Callable[..., None]) -> Callable[..., None]:
+    """Turn a hook's errors into a notice: it reads Lightning's private names, which may change."""
 
     @functools.wraps(hook)
     def guarded(*arguments: Any) -> None:
         try:
             hook(*arguments)
         except Exception as error:
-            _say_as_torch(_reason(error))
+            _say_fallback(_reason(error))
 
     return guarded
 
@@ -115,7 +118,7 @@ def _reason(error: Exception) -> str:
     return f"its state can't be used ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
 
 
-def _say_as_torch(why: str) -> None:
+def _say_fallback(why: str) -> None:
     say_once(
         f"lightning {why}",
         f"under Lightning a loader resumes as torch's does, from the start of an epoch, because {why}.",
@@ -152,7 +155,7 @@ def _next_batch(combined: Any, original: Callable[[], Any]) -> Any:
     return batch
 
 
-@_or_as_torch
+@_falls_back_to_torch
 def _note_streams(combined: Any, before: dict[int, LoaderState | str]) -> None:
     """Keep each stream's state from before this batch, or why it has none, if Lightning reads ahead."""
     if length_of(combined) is not None:
@@ -179,7 +182,7 @@ def _mid_epoch_state(combined: Any, number: int, is_routine: bool = False) -> Lo
     return state
 
 
-def _check_stream(loader: Any, state: LoaderState) -> None:
+def _check_stream(loader: DataLoader[Any], state: LoaderState) -> None:
     if not state.shape.is_stream:
         return
     if has_shuffle_buffer(loader.dataset):
@@ -198,15 +201,13 @@ def _on_save(loop: Any, original: Callable[[], dict[str, Any]]) -> dict[str, Any
 
     with resume.withheld(is_withheld):
         saved = original()
-    ours = [
-        it for it in loaders if _wants_state(it) and (adoption.has_potlucks_state(it) or _among(it, asking))
-    ]
-    if ours:
+    wanting = filter(_wants_state, loaders)
+    if ours := [it for it in wanting if adoption.has_potlucks_state(it) or _among(it, asking)]:
         _add_entries(loop, ours, saved)
     return saved
 
 
-@_or_as_torch
+@_falls_back_to_torch
 def _add_entries(loop: Any, ours: list[Any], saved: dict[str, Any]) -> None:
     entries: list[bytes | str | None] = []
     for number, loader in enumerate(_loaders(loop)):
@@ -220,7 +221,7 @@ def _add_entries(loop: Any, ours: list[Any], saved: dict[str, Any]) -> None:
 
 
 def _entry(loop: Any, number: int) -> bytes:
-    """A loader's state, as bytes so that no object in it can keep the checkpoint from loading."""
+    """Return a loader's state as bytes, so that no object in it can keep the checkpoint from loading."""
     combined, fetcher, batches = loop._combined_loader, loop._data_fetcher, loop.epoch_loop.batch_progress
     loader, generators = combined.flattened[number], None
     if sum(loader is other for other in combined.flattened) > 1:
@@ -228,11 +229,13 @@ def _entry(loop: Any, number: int) -> bytes:
     if "_potluck_is_loading" in vars(combined):
         raise _InexactError("the checkpoint was written while a batch was being loaded")
     # A stream that ends before its length or its limit has no batch that Lightning knew to be the last.
-    if batches.is_last_batch or (fetcher and fetcher.done and not _ahead(fetcher)):
+    if batches.is_last_batch or (fetcher and fetcher.done and not _read_ahead(fetcher)):
         state = _epoch_end_state(loader)
-    elif fetcher and batches.current.ready and fetcher.fetched - _ahead(fetcher) != batches.current.ready:
+    elif (
+        fetcher and batches.current.ready and fetcher.fetched - _read_ahead(fetcher) != batches.current.ready
+    ):
         raise _InexactError(_MID_STEP)
-    elif _ahead(fetcher) if fetcher else loop.max_batches == float("inf"):
+    elif _read_ahead(fetcher) if fetcher else loop.max_batches == float("inf"):
         state = (vars(combined).get("_potluck_before") or {}).get(number, _READS_AHEAD)
         if isinstance(state, str):
             raise _InexactError(state)
@@ -246,18 +249,18 @@ def _entry(loop: Any, number: int) -> bytes:
     return file.getvalue()
 
 
-def _ahead(fetcher: Any) -> int:
+def _read_ahead(fetcher: Any) -> int:
     return len(getattr(fetcher, "batches", ()))
 
 
-def _epoch_end_state(loader: Any) -> LoaderState:
+def _epoch_end_state(loader: DataLoader[Any]) -> LoaderState:
     state, progress = resume.take(loader, None, most_dataset_bytes=SMALL), resume.unfinished_epoch(loader)
     if progress and progress.delivered != length_of(loader):
-        _check_no_own_place(state)
+        _check_no_own_position(state)
     return state
 
 
-def _check_no_own_place(state: LoaderState, why: str = _CUT_SHORT) -> None:
+def _check_no_own_position(state: LoaderState, why: str = _CUT_SHORT) -> None:
     if state.sampler or (state.shape.is_stream and any(mark.own for mark in state.marks.values())):
         raise _InexactError(why)
 
@@ -282,7 +285,7 @@ def _after_first_iterator(loop: Any, original: Callable[[], None]) -> None:
         action()
 
 
-@_or_as_torch
+@_falls_back_to_torch
 def _prepare(loop: Any, has_iterator: bool = False) -> None:
     """Load the states that a checkpoint has for these loaders, or leave that until the iterator is made."""
     loaders = _loaders(loop)
@@ -290,39 +293,38 @@ def _prepare(loop: Any, has_iterator: bool = False) -> None:
         vars(loop._combined_loader).setdefault("_potluck_before", {})
     if (saved := vars(loop).pop("_potluck_saved", None)) is None:
         return
-    plans: list[_Plan] = []
+    resumptions: list[_Resumption] = []
     reason = None
     try:
-        plans = _plans(loop, loaders, saved)
+        resumptions = _resumptions(loop, loaders, saved)
     except Exception as error:
         reason = _reason(error)
-    # Ranks that went on from different places would have epochs of different lengths, and hang.
-    if _KEY in saved and any(
-        issubclass(type(it), DataLoader) and not adoption.is_adopted(it) for it in loaders
-    ):
+    # Ranks that went on from different positions would have epochs of different lengths, and hang.
+    is_explicit = any(issubclass(type(it), DataLoader) and not adoption.is_adopted(it) for it in loaders)
+    if _KEY in saved and is_explicit:
         is_agreed = loop.trainer.strategy.reduce_boolean_decision(reason is None, all=True)
         reason = reason or (None if is_agreed else "another rank can't go on exactly")
     if reason:
         raise _InexactError(reason)
-    for plan in plans:
-        _resume(loop, loaders[plan.number], plan)
+    for resumption in resumptions:
+        _resume(loop, loaders[resumption.number], resumption)
     if has_iterator and any(_is_active(it) and it._runtime.history.pending for it in loaders):
         iter(loop._data_fetcher)
 
 
-def _plans(loop: Any, loaders: list[Any], saved: dict[str, Any]) -> list[_Plan]:
-    """A plan for each loader that has a state. Raises if one of them can't go on exactly."""
-    entries = _released_entries(loop, loaders) | _saved_entries(loop, loaders, saved)
-    plans = [_plan(loop, loaders[number], number, entry) for number, entry in entries.items()]
+def _resumptions(loop: Any, loaders: list[Any], saved: dict[str, Any]) -> list[_Resumption]:
+    """Return a resumption for each loader that has a state. Raises if one can't resume exactly."""
+    entries = _entries_of_0_1(loop, loaders) | _saved_entries(loop, loaders, saved)
+    resumptions = [_resumption(loop, loaders[number], number, entry) for number, entry in entries.items()]
     if loop.restarting and not loop.epoch_loop.batch_progress.is_last_batch:
         others = [loader for number, loader in enumerate(loaders) if number not in entries]
         if any(map(_wants_state, others)):
             raise _InexactError("the checkpoint has no state for it")
-        if plans and others and None in map(length_of, loaders):  # Then the loaders' ends decide the epoch's.
-            raise _InexactError(
-                "it is combined with a loader that has no state, in an epoch of unknown length"
-            )
-    return plans
+        if (
+            resumptions and others and None in map(length_of, loaders)
+        ):  # Then the loaders' ends decide the epoch's.
+            raise _InexactError(_COMBINED)
+    return resumptions
 
 
 def _saved_entries(loop: Any, loaders: list[Any], saved: dict[str, Any]) -> dict[int, Any]:
@@ -339,7 +341,7 @@ def _saved_entries(loop: Any, loaders: list[Any], saved: dict[str, Any]) -> dict
     return {number: entries[number] for number in numbers if entries[number]}
 
 
-def _released_entries(loop: Any, loaders: list[Any]) -> dict[int, Any]:
+def _entries_of_0_1(loop: Any, loaders: list[Any]) -> dict[int, Any]:
     """Take Potluck's states out of Lightning's own list, where release 0.1.0 left them."""
     states = loop._combined_loader_states_to_load
     numbers = [number for number, loader in enumerate(loaders) if hasattr(loader, "load_state_dict")]
@@ -362,7 +364,7 @@ def _released_entries(loop: Any, loaders: list[Any]) -> dict[int, Any]:
     }
 
 
-def _plan(loop: Any, loader: Any, number: int, entry: Any) -> _Plan:
+def _resumption(loop: Any, loader: DataLoader[Any], number: int, entry: Any) -> _Resumption:
     if isinstance(entry, str):
         raise _InexactError(entry)
     if isinstance(entry, bytes):
@@ -372,13 +374,13 @@ def _plan(loop: Any, loader: Any, number: int, entry: Any) -> _Plan:
     first = _first_pass(loop, loader)
     state = _for_pass(resume.fitted(loader, from_dict(entry["state"])), first, loader)
     if first is not _FirstPass.REST and loop.trainer.reload_dataloaders_every_n_epochs:
-        _check_no_own_place(state, "Lightning reloads the loader, which would miss its own state")
-    return _Plan(number, first, state, entry)
+        _check_no_own_position(state, "Lightning reloads the loader, which would miss its own state")
+    return _Resumption(number, first, state, entry)
 
 
-@_or_as_torch
-def _resume(loop: Any, loader: Any, plan: _Plan) -> None:
-    number, first, state, entry = plan
+@_falls_back_to_torch
+def _resume(loop: Any, loader: DataLoader[Any], resumption: _Resumption) -> None:
+    number, first, state, entry = resumption
     later: list[Callable[[], None]] = vars(loop).setdefault("_potluck_later", [])
     if first is _FirstPass.NONE:
         later.append(functools.partial(_end_first_pass, loop, loader, state))
@@ -393,13 +395,13 @@ def _resume(loop: Any, loader: Any, plan: _Plan) -> None:
         later.append(functools.partial(_mark_cycled, loop._combined_loader, number))
 
 
-@_or_as_torch
+@_falls_back_to_torch
 def _mark_cycled(combined: Any, number: int) -> None:
-    """In Lightning's `max_size_cycle` mode, an epoch is over once each loader has reached its end."""
+    """Tell Lightning that a loader has reached its end once, which its `max_size_cycle` mode counts."""
     combined._iterator._consumed[number] = True
 
 
-def _first_pass(loop: Any, loader: Any) -> _FirstPass:
+def _first_pass(loop: Any, loader: DataLoader[Any]) -> _FirstPass:
     batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.total
     if not loop.restarting:
         return _FirstPass.NEXT
@@ -421,8 +423,8 @@ def _was_at_batch_end(loop: Any) -> bool:
     return bool(loop.restarting and batches.completed < batches.processed)
 
 
-def _for_pass(state: LoaderState, first: _FirstPass, loader: Any) -> LoaderState:
-    """The state as that pass needs it, and such that no sampler or dataset can make it raise."""
+def _for_pass(state: LoaderState, first: _FirstPass, loader: DataLoader[Any]) -> LoaderState:
+    """Return the state as the first pass needs it, and such that no sampler or dataset can make it raise."""
     marks = {number: replace(mark, is_optional=True) for number, mark in state.marks.items()}
     if first is _FirstPass.REST:
         if state.place is None:
@@ -431,20 +433,20 @@ def _for_pass(state: LoaderState, first: _FirstPass, loader: Any) -> LoaderState
         return replace(state, marks=marks, place=replace(state.place, may_restart=True))
     if state.place is None:
         return replace(state, marks=marks)
-    _check_no_own_place(state)
+    _check_no_own_position(state)
     marks = {number: mark.between_epochs() for number, mark in marks.items() if loader.persistent_workers}
     return replace(state, marks=marks, place=None, epoch=state.epoch + state.peeks, peeks=0)
 
 
-@_or_as_torch
-def _end_first_pass(loop: Any, loader: Any, state: LoaderState) -> None:
-    """Without a validation to finish, Lightning would train on one more batch in the epoch that is over."""
+@_falls_back_to_torch
+def _end_first_pass(loop: Any, loader: DataLoader[Any], state: LoaderState) -> None:
+    """Load the state and end the old epoch, in which Lightning would otherwise train on one more batch."""
     resume.load(loader, state)
     loop._data_fetcher.done, loop._data_fetcher.batches = True, []
 
 
 def _count_epoch_once(loop: Any) -> None:
-    """Under `max_steps` Lightning ends a checkpoint's epoch again, and would skip a sampler's epoch."""
+    """Undo Lightning's second count of a checkpoint's epoch under `max_steps`, which skips an order."""
     epochs = loop.epoch_progress
     is_over = 0 <= (loop.max_epochs or -1) <= epochs.current.processed
     if loop.restarting and epochs.total.completed < epochs.total.processed and not is_over:
@@ -452,8 +454,8 @@ def _count_epoch_once(loop: Any) -> None:
         epochs.current.processed -= 1
 
 
-def _set_epoch(loop: Any, loader: Any) -> None:
-    """Lightning calls `set_epoch` only after the first iterator is made, which may read the sampler."""
+def _set_epoch(loop: Any, loader: DataLoader[Any]) -> None:
+    """Call the samplers' `set_epoch`. Lightning does so only after the first iterator may have read them."""
     is_next = _was_at_batch_end(loop) and loop.epoch_loop.batch_progress.is_last_batch
     samplers = {id(it): it for it in (loader.sampler, getattr(loader.batch_sampler, "sampler", None))}
     for sampler in samplers.values():

@@ -12,8 +12,8 @@ from potluck.report.verdict import judge, most_relevant
 
 
 def closing_lines(entries: list[dict[str, Any]]) -> list[str]:
-    outsiders = sorted({entry["outsider"] for entry in entries if "outsider" in entry})
-    lines = [f"{printable(name)} ran without Potluck." for name in outsiders]
+    bypasses = sorted({entry["bypass"] for entry in entries if "bypass" in entry})
+    lines = [f"{printable(name)} ran without Potluck." for name in bypasses]
     if not (ranks := [entry for entry in entries if "pid" in entry]):
         return lines or ["no loader was seen: the program did not read from a torch DataLoader."]
     if all(rank["disabled"] for rank in ranks):
@@ -33,7 +33,7 @@ def closing_lines(entries: list[dict[str, Any]]) -> list[str]:
 
 
 def report(entries: list[dict[str, Any]], path: Path) -> str:
-    """Writes it, and returns the line that says so."""
+    """Write the report, and return the line that says so."""
     from potluck.report.page import write_report
 
     profiles = _profiles(entries)

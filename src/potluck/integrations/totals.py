@@ -17,60 +17,61 @@ from potluck.machine.forks import Descriptor
 LAUNCHED = "POTLUCK_RUN"  # The launcher's pid, which the program keeps.
 REPORT = "POTLUCK_RUN_REPORT"  # The file to write.
 
-_ADDRESS = "POTLUCK_RUN_LEDGER"  # The owner's pid, its descriptor and the file's name.
+_ADDRESS = "POTLUCK_RUN_TOTALS"  # The owner's pid, its descriptor and the file's name.
 
 Entry = dict[str, Any]
 
 
-class _Ledger:
-    def __init__(self) -> None:
-        self.is_open = False
-        self.file: Descriptor | None = None
-        self.owner = self.writer = 0  # The pids that will print, and that have something to add.
-        self.sources: list[Callable[[], list[Entry]]] = []
+class _State:
+    is_open = False
+    file: Descriptor | None = None
+    owner = writer = 0  # The pids that will print, and that have something to add.
+    sources: tuple[Callable[[], list[Entry]], ...] = ()
 
 
-_ledger = _Ledger()
+_state = _State()
 
 
 def is_open() -> bool:
-    return _ledger.is_open
+    return _state.is_open
 
 
 def open_if_launched() -> None:
     if LAUNCHED not in os.environ:
         return
-    _ledger.is_open = True
+    _state.is_open = True
     if _path() is not None:
         return
-    _ledger.owner = os.getpid()
+    _state.owner = os.getpid()
     atexit.register(_close)  # The first to be registered, and so the last to run.
     with contextlib.suppress(AttributeError, OSError):
         name = f"potluck-{os.urandom(8).hex()}"
-        _ledger.file = file = Descriptor(os.memfd_create(name))
+        _state.file = file = Descriptor(os.memfd_create(name))
         os.environ[_ADDRESS] = f"{os.getpid()} {file.fd} {name}"
 
 
 def add_source(source: Callable[[], list[Entry]]) -> None:
-    """It is asked when this process ends."""
-    if _ledger.writer != os.getpid():
+    """Register a function that returns entries of the totals. It is called when this process ends."""
+    if _state.writer != os.getpid():
         from multiprocessing import util
 
-        _ledger.writer, _ledger.sources = os.getpid(), []
-        if _ledger.owner != os.getpid():
-            util.Finalize(None, _hand_in, exitpriority=0)  # Unlike `atexit`, it runs in a forked rank too.
-    _ledger.sources.append(source)
+        _state.writer, _state.sources = os.getpid(), ()
+        if _state.owner != os.getpid():
+            util.Finalize(
+                None, _send_to_owner, exitpriority=0
+            )  # Unlike `atexit`, it runs in a forked rank too.
+    _state.sources += (source,)
 
 
-def note_outsider(name: str) -> None:
-    """A class of loader that ran without Potluck."""
+def note_bypass(name: str) -> None:
+    """Record, for the closing lines, a class of loader that ran without Potluck."""
     if is_open():
-        _note_outsider(name, os.getpid())
+        _note_bypass(name, os.getpid())
 
 
 @functools.cache
-def _note_outsider(name: str, pid: int) -> None:
-    add_source(lambda: [{"outsider": name}])
+def _note_bypass(name: str, pid: int) -> None:
+    add_source(lambda: [{"bypass": name}])
 
 
 def _path() -> str | None:
@@ -82,10 +83,10 @@ def _path() -> str | None:
 
 
 def _own_entries() -> list[Entry]:
-    return [entry for source in _ledger.sources for entry in source()]
+    return [entry for source in _state.sources for entry in source()]
 
 
-def _hand_in() -> None:
+def _send_to_owner() -> None:
     import json
 
     entries = _own_entries()
@@ -97,14 +98,14 @@ def _hand_in() -> None:
 
 
 def _close() -> None:
-    if _ledger.owner != os.getpid():
+    if _state.owner != os.getpid():
         return
     entries = _own_entries()
-    if (path := _path()) and _ledger.file:
+    if (path := _path()) and _state.file:
         import json
 
         with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
-            _ledger.file.close()  # So that a rank which ends later prints its own lines.
+            _state.file.close()  # So that a rank which ends later prints its own lines.
             for line in file:
                 entries += json.loads(line)
     if entries or os.environ.get(LAUNCHED) == str(os.getpid()):
@@ -113,9 +114,9 @@ def _close() -> None:
 
 
 def _keep_interrupt() -> None:
-    """After an unhandled Ctrl-C Python ends by SIGINT, but only if the last source that it ran ended so.
+    """Make Python still end by SIGINT after an unhandled Ctrl-C.
 
-    Importing a dataclass runs source too.
+    It does so only if the last source code that it ran ended that way, and importing a dataclass runs some.
     """
     if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
         with contextlib.suppress(KeyboardInterrupt):

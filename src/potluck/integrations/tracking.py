@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from potluck.integrations import totals
-from potluck.loader import DataLoader
+from potluck.loader import DataLoader, dataloader
 from potluck.loader.stats import LoaderMetrics
 from potluck.protocol.profile import Profile
 from potluck.tuning.trials import isolation
@@ -28,16 +28,14 @@ class _Totals:
         self._disabled = True
         totals.add_source(self._entries)
 
-    def follow(self, loader: Any) -> None:
+    def follow(self, loader: DataLoader[Any]) -> None:
         runtime = loader._runtime
         self._disabled &= loader._disabled
         if runtime not in self._open:
             self._count(runtime.metrics, -1)  # A forked rank inherits its parent's totals.
             self._followed += 1
-            self._open[runtime] = last = weakref.finalize(
-                runtime, self._close, runtime.metrics, self._followed
-            )
-            last.atexit = False
+            last = weakref.finalize(runtime, self._close, runtime.metrics, self._followed)
+            self._open[runtime], last.atexit = last, False
 
     def _count(self, metrics: LoaderMetrics, sign: int) -> None:
         for name in self._sums:
@@ -54,17 +52,10 @@ class _Totals:
         for last in list(self._open.values()):
             if call := last.detach():  # Calling it does nothing once the interpreter is exiting.
                 call[1](*call[2])
-        return [
-            {
-                **{name: total if name == "waited_s" else int(total) for name, total in self._sums.items()},
-                "pid": os.getpid(),
-                "seconds": time.monotonic() - self._began,
-                "profiles": [
-                    msgspec.to_builtins(self._profiles[number]) for number in sorted(self._profiles)
-                ],
-                "disabled": self._disabled,
-            }
-        ]
+        entry: totals.Entry = {name: n if name == "waited_s" else int(n) for name, n in self._sums.items()}
+        entry.update(pid=os.getpid(), seconds=time.monotonic() - self._began, disabled=self._disabled)
+        entry["profiles"] = [msgspec.to_builtins(self._profiles[number]) for number in sorted(self._profiles)]
+        return [entry]
 
 
 @functools.cache
@@ -72,14 +63,10 @@ def _totals(pid: int) -> _Totals:
     return _Totals()
 
 
-@functools.cache
+def _follow(loader: DataLoader[Any]) -> None:
+    if multiprocessing.current_process().name != isolation.PROCESS_NAME:  # A trial's process is no rank.
+        _totals(os.getpid()).follow(loader)
+
+
 def start() -> None:
-    get_iterator = DataLoader._get_iterator
-
-    @functools.wraps(get_iterator)
-    def followed(self: Any) -> Any:
-        if multiprocessing.current_process().name != isolation.PROCESS_NAME:  # The tuner's are no ranks.
-            _totals(os.getpid()).follow(self)
-        return get_iterator(self)
-
-    DataLoader._get_iterator = followed  # type: ignore[method-assign]
+    dataloader.iterator_hooks.add(_follow)

@@ -24,6 +24,9 @@ from potluck.machine.notices import say_once
 
 T_co = TypeVar("T_co", covariant=True)
 
+# Called with a loader before it makes an iterator. `potluck run` adds up its totals this way.
+iterator_hooks: set[Callable[["DataLoader[Any]"], None]] = set()
+
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
     """`torch.utils.data.DataLoader`, with the same arguments and the same batches, bit for bit.
@@ -149,6 +152,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     @untraced
     def _get_iterator(self) -> Any:
+        for hook in iterator_hooks:
+            hook(self)
         if self._disabled:
             return self._torchs_iterator()
         if reason := self._unmet():

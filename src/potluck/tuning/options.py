@@ -13,7 +13,9 @@ FAST_S = 25.0
 
 
 @dataclass(frozen=True)
-class Options:
+class TuneOptions:
+    """The limits and the kind of a search."""
+
     search: str
     memory: int | str | None
     seconds: float | None

@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch.utils.data import DataLoader as TorchLoader
+
 from potluck.machine.sizes import format_size
 from potluck.stored.tunings import Machine, Traits
 from potluck.tuning.search.history import Trial, TrialHistory
@@ -39,7 +41,7 @@ class Tuning:
     machine: Machine
     traits: Traits
     notes: tuple[str, ...]
-    _original: Any = field(compare=False)
+    _original: TorchLoader[Any] = field(compare=False)
 
     @property
     def num_workers(self) -> int:
@@ -61,7 +63,7 @@ class Tuning:
         return f"num_workers={self.num_workers}{prefetch}"
 
     def loader(self) -> Any:
-        """A new loader of the original's class, with its dataset, sampler and options, and this setting."""
+        """Return a new loader with the original's class, dataset, sampler and options, and this setting."""
         return copies.with_setting(self._original, self.best.setting)
 
     def to_json(self) -> str:
@@ -70,17 +72,19 @@ class Tuning:
         return json.dumps({"format": FORMAT} | head | rest, default=dataclasses.asdict)
 
     def __str__(self) -> str:
-        record = TrialHistory(self.trials)
-        rows = [row(trial, record.runs(trial.setting)) + self._marks(trial) for trial in record.summaries()]
+        history = TrialHistory(self.trials)
+        rows = [
+            row(trial, history.runs(trial.setting)) + self._labels(trial) for trial in history.summaries()
+        ]
         gain = f", {self.gain:.2f} times the baseline" if self.gain else ""
-        verdict = f"Best: {format_rate(self.best.rate)} samples/s{gain}, with"
-        return "\n".join([heading(), *rows, "", *self.notes, "", verdict, f"    {self.arguments}"])
+        best = f"Best: {format_rate(self.best.rate)} samples/s{gain}, with"
+        return "\n".join([heading(), *rows, "", *self.notes, "", best, f"    {self.arguments}"])
 
     __repr__ = __str__
 
-    def _marks(self, trial: Trial) -> str:
-        marks = [name for name, one in (("best", self.best), ("baseline", self.baseline)) if one == trial]
-        return f"  <- {', '.join(marks)}" if marks else ""
+    def _labels(self, trial: Trial) -> str:
+        labels = [name for name, one in (("best", self.best), ("baseline", self.baseline)) if one == trial]
+        return f"  <- {', '.join(labels)}" if labels else ""
 
 
 def format_rate(rate: float) -> str:

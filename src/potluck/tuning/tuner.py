@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader as TorchLoader
 
 from potluck.client.home import Home
 from potluck.loader import DataLoader
@@ -20,7 +21,7 @@ from potluck.loader.profile.recorder import identity_of
 from potluck.stored.heat_maps import HeatMap, HeatMapFile
 from potluck.stored.tunings import Setting, StoredResults
 from potluck.tuning import notes, result
-from potluck.tuning.options import Options
+from potluck.tuning.options import TuneOptions
 from potluck.tuning.result import Tuning
 from potluck.tuning.search import strategies
 from potluck.tuning.search.history import Trial, TrialHistory
@@ -37,7 +38,7 @@ _TRIAL_OVERHEAD = 1.5
 
 
 def tune(
-    loader: torch.utils.data.DataLoader[Any],
+    loader: TorchLoader[Any],
     search: str = "fast",
     *,
     step: Step = None,
@@ -73,31 +74,28 @@ def tune(
         RuntimeError: The dataset raised, or no setting fits in memory.
     """
     copies.check(loader)
-    options = Options(search, memory, seconds, trial_seconds, max_workers, max_prefetch)
+    options = TuneOptions(search, memory, seconds, trial_seconds, max_workers, max_prefetch)
     if reason := unmet(1, loader.multiprocessing_context):
         raise RuntimeError(f"tune() can't run here: {reason}.")
     own = loader.device if isinstance(loader, DataLoader) else None
     trainer = Trainer(step, own if device is None else device, loader.pin_memory)
-    bench = TrialConditions(loader, trainer, options.cap(), trial_seconds)
-    with contextlib.closing(bench), trainer.generators_kept():
-        return _Tuner(loader, options, trainer, bench, progress).run()
+    conditions = TrialConditions(loader, trainer, options.cap(), trial_seconds)
+    with contextlib.closing(conditions), trainer.generators_kept():
+        return _Tuner(conditions, options, progress).run()
 
 
 class _Tuner:
-    def __init__(
-        self, loader: Any, options: Options, trainer: Trainer, bench: TrialConditions, progress: bool
-    ) -> None:
+    def __init__(self, conditions: TrialConditions, options: TuneOptions, progress: bool) -> None:
         self._began = time.monotonic()
-        self._loader, self._options, self._trainer, self._bench = loader, options, trainer, bench
-        self._progress = progress
+        self._conditions, self._options, self._progress = conditions, options, progress
+        self._loader, self._trainer = conditions.loader, conditions.trainer
         self._machine = this_machine()
-        self._space = options.space(self._machine, bench.epoch_batches)
-        if copies.is_stream(loader):
-            workers = int(loader.num_workers)
+        self._space = options.space(self._machine, conditions.epoch_batches)
+        if copies.is_stream(self._loader):
+            workers = int(self._loader.num_workers)
             self._space = dataclasses.replace(self._space, fewest_workers=workers, most_workers=workers)
-        self._record = TrialHistory()
+        self._history = TrialHistory()
         self._store = StoredResults(Home.from_environment().folder)
-        self._stored: Setting | None = None
 
     def run(self) -> Tuning:
         self._prepare()
@@ -107,82 +105,81 @@ class _Tuner:
         except OutOfTimeError:
             pass
         except KeyboardInterrupt:
-            if self._record.best() is None:
+            if self._history.best() is None:
                 raise
             interrupted = True
-        if (best := self._record.best()) is None:
-            raise nothing_fits(self._record.summaries()[0])
-        if not interrupted and self._holds_in_general(best):
-            self._store.remember(self._machine, self._bench.traits, best.setting)
-        self._keep_rates(best)
+        if (best := self._history.best()) is None:
+            raise nothing_fits(self._history.summaries()[0])
+        if not interrupted and self._is_worth_storing(best):
+            self._store.remember(self._machine, self._conditions.traits, best.setting)
+        self._store_heat_map(best)
         return self._result(best, interrupted)
 
     def _prepare(self) -> None:
-        options, bench = self._options, self._bench
+        options, conditions = self._options, self._conditions
         trials = len(self._space.grid()) if options.search == "grid" else _MOST_FAST_TRIALS
         total_s = min(options.budget_s, trials * options.trial_seconds * _TRIAL_OVERHEAD)
         self._say(f"Tuning for up to about {total_s:,.0f} s. Ctrl-C stops with the best so far.")
-        bench.prepare(self._space, total_s, self._say)
-        if bench.needs_workers:
+        conditions.prepare(self._space, total_s, self._say)
+        if conditions.needs_workers:
             self._space = dataclasses.replace(self._space, fewest_workers=1)
         self._say(result.heading())
 
     def _search(self) -> None:
         for number, setting in enumerate(self._settings()):
-            may_stop = number >= _ALWAYS_FINISHED and self._record.best() is not None
+            may_stop = number >= _ALWAYS_FINISHED and self._history.best() is not None
             deadline = self._began + self._options.budget_s if may_stop else math.inf
             if time.monotonic() >= deadline:
                 return
-            self._record.add(trial := self._bench.run(setting, deadline))
-            self._say(result.row(trial, self._record.runs(setting)))
+            self._history.add(trial := self._conditions.run(setting, deadline))
+            self._say(result.row(trial, self._history.runs(setting)))
 
     def _settings(self) -> Iterator[Setting]:
         if self._options.search == "grid":
-            return strategies.grid(self._space, self._record)
-        traits = self._bench.traits
-        if self._is_for_full_speed():
-            self._stored = self._store.recall(self._machine, traits)
-        guess = self._space.guess(traits, self._bench.step_s)
-        return strategies.fast(self._space, self._record, guess, self._stored)
+            return strategies.grid(self._space, self._history)
+        traits = self._conditions.traits
+        stored = self._store.recall(self._machine, traits) if self._is_for_full_speed() else None
+        guess = self._space.guess(traits, self._conditions.step_s)
+        return strategies.fast(self._space, self._history, guess, stored)
 
     def _is_for_full_speed(self) -> bool:
         return not self._trainer.has_step and not copies.is_stream(self._loader)
 
-    def _holds_in_general(self, best: Trial) -> bool:
-        """Not if a limit of this call, or of this dataset, may have kept the search from a better setting."""
+    def _is_worth_storing(self, best: Trial) -> bool:
+        """Whether the search was for full speed, and no limit may have kept it from a better setting."""
         space, cpus = self._space, self._machine.cpus
-        wanted = min(most_useful_workers(cpus), round(workers_to_fill(cpus, self._bench.traits)))
+        wanted = min(most_useful_workers(cpus), round(workers_to_fill(cpus, self._conditions.traits)))
         return (
             self._is_for_full_speed()
-            and self._record.explored
-            and not any(trial.stopped for trial in self._record.trials)
+            and self._history.explored
+            and not any(trial.stopped for trial in self._history.trials)
             and space.most_workers >= wanted
             and not best.prefetch_factor == space.most_prefetch < MOST_PREFETCH
         )
 
-    def _keep_rates(self, best: Trial) -> None:
+    def _store_heat_map(self, best: Trial) -> None:
         key = identity_of(LoaderConfig.of(self._loader), SampleNumbering(self._loader.dataset).length)
-        heat_map = HeatMap(key, time.time(), self._record.cells(best.setting))
+        heat_map = HeatMap(key, time.time(), self._history.cells(best.setting))
         HeatMapFile(Home.from_environment().folder).add(heat_map)
 
     def _result(self, best: Trial, interrupted: bool) -> Tuning:
-        record = self._record
-        remarks = list(notes.about(best, self._loader, self._bench, self._trainer.has_step))
-        if record.confirmed:
+        history = self._history
+        remarks = list(notes.about(best, self._loader, self._conditions, self._trainer.has_step))
+        if history.confirmed:
             remarks.append("A stored answer for a similar dataset was confirmed.")
-        if interrupted or not record.explored:
+        if interrupted or not history.explored:
             remarks.append(f"{'Ctrl-C' if interrupted else 'The time budget'} ended the search early.")
         return Tuning(
             best=best,
-            baseline=record.summary(self._space.baseline),
-            trials=tuple(record.trials),
+            baseline=history.summary(self._space.baseline),
+            trials=tuple(history.trials),
             search=self._options.search,
             seconds=time.monotonic() - self._began,
-            complete=record.explored and not interrupted,
+            complete=history.explored and not interrupted,
             interrupted=interrupted,
-            confirmed=record.confirmed,
+            confirmed=history.confirmed,
             machine=self._machine,
-            traits=self._bench.traits,
+            traits=self._conditions.traits,
             notes=tuple(remarks),
             _original=self._loader,
         )

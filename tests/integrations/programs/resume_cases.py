@@ -411,7 +411,7 @@ def check_released_checkpoints():
 def check_a_lightning_with_other_private_names():
     loop = lightning.pytorch.loops.fit_loop
     with mock.patch.object(loop, "_FitLoop", type("Renamed", (), {})), notices() as said:
-        frameworks._patch_states(lightning.pytorch)
+        frameworks.patch_states(lightning.pytorch)
     assert "lightning saves and loads a loader's state by its own code" in said[0]
     with mock.patch.object(lightning.pytorch.loops.progress._ProcessedTracker, "__repr__", None):
         with_lightning(lambda: shuffled(DataLoader), folder := new_folder())
@@ -422,8 +422,8 @@ def check_an_accelerate_with_other_private_names():
     module = types.ModuleType("accelerate.data_loader")
     module.DataLoaderAdapter = type("DataLoaderAdapter", (), {})
     with notices() as said:
-        frameworks._patch(module)
-        frameworks._patch_states(module)
+        frameworks.patch_rebuilders(module)
+        frameworks.patch_states(module)
     assert len(said) == 2
     assert all("doesn't know this version" in line for line in said)
     assert "__init__" not in vars(module.DataLoaderAdapter)

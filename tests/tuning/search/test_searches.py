@@ -71,21 +71,21 @@ def space_of(cpus, gpus=0):
     return SearchSpace(cpus, most_useful_workers(cpus), gpus=gpus)
 
 
-def drive(model, search, record, noise=0.0, seed=0, most=math.inf):
+def drive(model, search, history, noise=0.0, seed=0, most=math.inf):
     generator = random.Random(seed)
     for setting in search:
-        assert not record.is_too_large(setting)
-        record.add(model.trial(setting, noise, generator))
-        if len(record.trials) >= most:
+        assert not history.is_too_large(setting)
+        history.add(model.trial(setting, noise, generator))
+        if len(history.trials) >= most:
             break
-    return record
+    return history
 
 
 def run_fast(model, space, noise=0.0, seed=0, stored=None, most=MOST_TRIALS):
     error = random.Random(-seed).lognormvariate(0, 10 * noise)  # The probe is far noisier than a trial.
-    traits, record = Traits(model.cpu_s * error, model.wait_s, 1 << 20), TrialHistory()
-    search = strategies.fast(space, record, space.guess(traits, 1 / model.step_rate), stored)
-    return drive(model, search, record, noise, seed, most)
+    traits, history = Traits(model.cpu_s * error, model.wait_s, 1 << 20), TrialHistory()
+    search = strategies.fast(space, history, space.guess(traits, 1 / model.step_rate), stored)
+    return drive(model, search, history, noise, seed, most)
 
 
 @functools.cache
@@ -117,36 +117,36 @@ def test_fast_bears_noise(workload, cpus, gpus):
 @pytest.mark.parametrize(("cpus", "gpus"), MACHINES)
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_the_grid_bears_noise(workload, cpus, gpus):
-    model, space, record = (
+    model, space, history = (
         Model(cpus, **WORKLOADS[workload]),
         SearchSpace(cpus, math.ceil(cpus), gpus=gpus),
         TrialHistory(),
     )
-    drive(model, strategies.grid(space, record), record, noise=0.02)
-    assert model.rate(record.best().setting) >= 0.95 * max(map(model.rate, space.grid()))
+    drive(model, strategies.grid(space, history), history, noise=0.02)
+    assert model.rate(history.best().setting) >= 0.95 * max(map(model.rate, space.grid()))
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_fast_ends_by_itself_however_wild_the_noise(seed):
     model = Model(128, **list(WORKLOADS.values())[seed % len(WORKLOADS)])
-    record = run_fast(model, space_of(128), 0.15, seed, most=200)
-    assert len(record.trials) < 100
-    assert record.explored
+    history = run_fast(model, space_of(128), 0.15, seed, most=200)
+    assert len(history.trials) < 100
+    assert history.explored
 
 
 def test_the_grid_goes_in_steps_of_the_number_of_gpus():
-    space, record = SearchSpace(128, 128, most_prefetch=3, gpus=8), TrialHistory()
-    drive(Model(128), strategies.grid(space, record), record)
+    space, history = SearchSpace(128, 128, most_prefetch=3, gpus=8), TrialHistory()
+    drive(Model(128), strategies.grid(space, history), history)
     cells = {Setting(workers, prefetch) for workers in range(8, 129, 8) for prefetch in (1, 2, 3)}
-    assert {trial.setting for trial in record.trials} == cells | {Setting(0, None)}
+    assert {trial.setting for trial in history.trials} == cells | {Setting(0, None)}
     assert space.baseline == Setting(64, 2)
 
 
 def test_the_grid_skips_what_is_larger_than_a_cell_that_ran_out_of_memory():
-    space, record = SearchSpace(8, 8), TrialHistory()
-    drive(Model(8, fits=0.55), strategies.grid(space, record), record)
-    assert [trial.setting for trial in record.trials if trial.stopped] == [Setting(4, 6), Setting(5, 1)]
-    assert record.best().setting == Setting(4, 1)
+    space, history = SearchSpace(8, 8), TrialHistory()
+    drive(Model(8, fits=0.55), strategies.grid(space, history), history)
+    assert [trial.setting for trial in history.trials if trial.stopped] == [Setting(4, 6), Setting(5, 1)]
+    assert history.best().setting == Setting(4, 1)
 
 
 def test_a_right_stored_answer_is_confirmed_by_a_short_probe():
@@ -162,15 +162,15 @@ def test_a_right_stored_answer_is_confirmed_by_a_short_probe():
 @pytest.mark.parametrize("workload", ["slow storage", "rare slow samples", "growing workers"])
 def test_a_wrong_stored_answer_is_overruled(workload, stored):
     model, space = Model(32, **WORKLOADS[workload]), space_of(32)
-    record = run_fast(model, space, stored=stored)
-    assert model.rate(record.best().setting) >= 0.95 * best_rate(model, space)
+    history = run_fast(model, space, stored=stored)
+    assert model.rate(history.best().setting) >= 0.95 * best_rate(model, space)
 
 
 @pytest.mark.parametrize("workers", [0, 3])
 def test_a_fixed_number_of_workers_is_never_left(workers):
-    record = run_fast(Model(8, unevenness=0.5), SearchSpace(8, workers, fewest_workers=workers))
-    assert {trial.num_workers for trial in record.trials} == {workers}
-    assert record.best().prefetch_factor == (8 if workers else None)
+    history = run_fast(Model(8, unevenness=0.5), SearchSpace(8, workers, fewest_workers=workers))
+    assert {trial.num_workers for trial in history.trials} == {workers}
+    assert history.best().prefetch_factor == (8 if workers else None)
 
 
 def test_nothing_is_best_when_nothing_fits():
@@ -178,12 +178,12 @@ def test_nothing_is_best_when_nothing_fits():
 
 
 def test_a_lucky_run_is_repeated_and_loses():
-    model, space, record = Model(4, unevenness=0.1), SearchSpace(4, 4, most_prefetch=2), TrialHistory()
+    model, space, history = Model(4, unevenness=0.1), SearchSpace(4, 4, most_prefetch=2), TrialHistory()
     lucky = model.rate(Setting(4, 2))
-    record.add(Trial(4, 1, lucky, spread=0.01 * lucky))
-    drive(model, strategies.grid(space, record), record)
-    assert record.runs(Setting(4, 1)) == 3
-    assert record.best().setting == Setting(4, 2)
+    history.add(Trial(4, 1, lucky, spread=0.01 * lucky))
+    drive(model, strategies.grid(space, history), history)
+    assert history.runs(Setting(4, 1)) == 3
+    assert history.best().setting == Setting(4, 2)
 
 
 @pytest.mark.parametrize("cpus", [2, 32])

@@ -1,6 +1,8 @@
 """Memory, the caches and stored answers: what surrounds a real trial."""
 
+import contextlib
 import itertools
+import math
 import os
 import shutil
 import time
@@ -27,7 +29,7 @@ from tests.support.tuning_datasets import Calling, Logged, Sleepy, Torch, tune
 MB = 10**6
 
 
-def outcomes(result):
+def endings(result):
     return {(trial.num_workers, trial.stopped) for trial in result.trials}
 
 
@@ -39,7 +41,7 @@ def test_pages_that_forked_workers_copy_count_against_the_cap():
             sum(map(len, strings))
 
     result = tune(Torch(Calling(read_all, 10**8)), max_workers=4, memory="200MB")
-    assert outcomes(result) == {(0, None), (1, None), (2, "memory")}
+    assert endings(result) == {(0, None), (1, None), (2, "memory")}
     assert "short of memory" in str(result)
 
 
@@ -58,26 +60,28 @@ def test_a_trial_is_stopped_while_the_machine_still_has_room(monkeypatch, home):
     monkeypatch.setattr(memory_guard, "memory_limit", lambda: 5 * limit)
     monkeypatch.setattr(memory_guard, "available_memory", available)
     result = tune(Torch(Calling(grow, 10**8)), max_workers=3)
-    assert outcomes(result) == {(0, None), (1, "memory")}
+    assert endings(result) == {(0, None), (1, "memory")}
     assert not StoredResults(home.folder).path.exists()
 
 
 def test_memory_that_is_still_growing_is_pointed_out():
     result = tune(Torch(Sleepy()), max_workers=0)
-    bench = SimpleNamespace(conditions=str, needs_workers=None, growth={result.best.setting: 90 * MB})
-    assert "growing by 90 MB a second" in " ".join(notes.about(result.best, result.loader(), bench, False))
+    conditions = SimpleNamespace(describe=str, needs_workers=None, growth={result.best.setting: 90 * MB})
+    assert "growing by 90 MB a second" in " ".join(
+        notes.about(result.best, result.loader(), conditions, False)
+    )
 
 
 def test_batches_that_would_not_fit_shared_memory_are_not_tried(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=MB))
     loader = Torch(Sleepy(10**8), collate_fn=lambda _: torch.empty(MB, dtype=torch.uint8))
-    assert outcomes(tune(loader, max_workers=2)) == {(0, None), (1, "shared memory")}
+    assert endings(tune(loader, max_workers=2)) == {(0, None), (1, "shared memory")}
 
 
 def test_a_setting_that_has_a_worker_killed_is_not_timed_with_its_replacement(tmp_path):
     fuse = Fuse(tmp_path, [True])
     loader = potluck.DataLoader(Calling(lambda _: fuse(bool(get_worker_info())), 10**8), share="none")
-    assert outcomes(tune(loader)) == {(0, None), (1, "memory")}
+    assert endings(tune(loader)) == {(0, None), (1, "memory")}
 
 
 def test_a_cap_that_nothing_fits_says_so():
@@ -92,10 +96,13 @@ def test_trials_of_a_large_dataset_read_different_samples(tmp_path):
     assert all(one.isdisjoint(other) for one, other in itertools.combinations(read, 2))
 
 
-def test_trials_of_a_small_dataset_read_only_what_was_read_before_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(tuner, "_TRIAL_OVERHEAD", 1e6)
+def test_trials_of_a_small_dataset_read_only_what_was_read_before_them(tmp_path):
     dataset = Logged(tmp_path / "log", 500)
-    tune(Torch(dataset, 2, shuffle=True), max_workers=2)
+    conditions = TrialConditions(Torch(dataset, 2, shuffle=True), Trainer(None, None, False), None, 0.01)
+    with contextlib.closing(conditions):
+        conditions.prepare(space := SearchSpace(2, 2, 1), 1e6, print)
+        for setting in space.grid():
+            conditions.run(setting, math.inf)
     _, warmed, *later = dataset.by_trial()
     assert len(later) >= 4
     assert all(read <= warmed for read in later)
@@ -106,13 +113,13 @@ def test_the_pool_is_the_tunings_own(image_folder, home, monkeypatch, pool, is_k
     monkeypatch.setenv("POTLUCK_MEMORY", pool)
     recipe = transforms.Compose([transforms.RandomResizedCrop(16), transforms.ToTensor()])
     loader = potluck.DataLoader(datasets.ImageFolder(image_folder, recipe), 24)
-    bench = TrialConditions(loader, Trainer(None, None, False), None, 0.01)
+    conditions = TrialConditions(loader, Trainer(None, None, False), None, 0.01)
     try:
-        bench.prepare(SearchSpace(2, 1), 1e6, print)
-        private = bench._pool
+        conditions.prepare(SearchSpace(2, 1), 1e6, print)
+        private = conditions.pool
         assert bool(private and control.status(private).reused) == is_kept
     finally:
-        bench.close()
+        conditions.close()
     assert control.status(home) is None
     assert not private or not private.folder.exists()
 

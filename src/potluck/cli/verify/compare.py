@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import DataLoader as TorchLoader
+
 from potluck.cli.scripts.capture import FoundLoader, with_loaders
 from potluck.cli.verify.passes import Pass, run_pass
 from potluck.cli.verify.steps import find_step
@@ -50,7 +52,7 @@ def _verify_all(batches: int, found: list[FoundLoader]) -> list[tuple[Comparison
     return results
 
 
-def _verify(loader: Any, home: Home, batches: int) -> tuple[Comparison, list[str]]:
+def _verify(loader: TorchLoader[Any], home: Home, batches: int) -> tuple[Comparison, list[str]]:
     try:
         copies.check(loader)
     except ValueError as error:
@@ -64,7 +66,7 @@ def _verify(loader: Any, home: Home, batches: int) -> tuple[Comparison, list[str
 
 
 def _explain_difference(
-    loader: Any, home: Home, batches: int, torchs: Pass, difference: tuple[int, str], pool: str
+    loader: TorchLoader[Any], home: Home, batches: int, torchs: Pass, difference: tuple[int, str], pool: str
 ) -> tuple[Comparison, list[str]]:
     for _ in range(_REPEATS):
         if own := torchs.first_difference(run_pass(loader, None, batches)):
@@ -99,18 +101,18 @@ def _explain_agreement(torchs: Pass, ours: list[Pass]) -> tuple[Comparison, list
     return Comparison.EQUAL, lines
 
 
-def _remarks(loader: Any) -> list[str]:
+def _remarks(loader: TorchLoader[Any]) -> list[str]:
     """Return a line for each option with which Potluck doesn't promise torch's batches."""
-    view, remarks = adoption.view_of(loader), []
+    proxy, remarks = adoption.proxy_of(loader), []
     if options.is_tuned(loader):
         workers = int(loader.num_workers)
         remarks.append(f'num_workers="auto" was checked as {workers}: in training it draws otherwise.')
-    share = view.share if isinstance(loader, DataLoader) else options.checked_share(None)
+    share = proxy.share if isinstance(loader, DataLoader) else options.checked_share(None)
     if share in ("order", "all"):
         remarks.append(
             f'share="{share}" was checked as "exact": in training, its order and draws are its own.'
         )
     if isinstance(loader, DataLoader):
-        chosen = [name for name, default in adoption.OPTIONS.items() if getattr(view, name) != default]
+        chosen = [name for name, default in adoption.OPTIONS.items() if getattr(proxy, name) != default]
         remarks += [f"{name} was left out of the check." for name in chosen if name != "share"]
     return remarks

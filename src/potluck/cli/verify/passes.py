@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader as TorchLoader
 
 from potluck.cli.verify.fields import Field, difference, fields_of
 from potluck.client.home import Home
@@ -24,6 +25,7 @@ from potluck.tuning.trials import copies
 from potluck.tuning.trials.isolation import IsolatedProcess
 
 _SEED = 0
+_Setup = Callable[[], None] | None
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Pass:
         return f"{self.error[0]} ({self.error[1]})" if self.error else "the end"
 
 
-def run_pass(loader: Any, home: Home | None, batches: int, prepare: Callable[[], None] | None = None) -> Pass:
+def run_pass(loader: TorchLoader[Any], home: Home | None, batches: int, prepare: _Setup = None) -> Pass:
     """Read the first batches through torch's iterators, or through Potluck's with the server of `home`."""
     body = functools.partial(_read, loader, home, batches, prepare)
     with contextlib.closing(IsolatedProcess(body)) as child:
@@ -69,7 +71,9 @@ def run_pass(loader: Any, home: Home | None, batches: int, prepare: Callable[[],
             return Pass(error=("a crash", f"exit code {child.exit_code()}"))
 
 
-def _read(loader: Any, home: Home | None, batches: int, prepare: Any, link: Connection) -> None:
+def _read(
+    loader: TorchLoader[Any], home: Home | None, batches: int, prepare: _Setup, link: Connection
+) -> None:
     if prepare:
         prepare()
     result = Pass()
@@ -91,14 +95,14 @@ def _read(loader: Any, home: Home | None, batches: int, prepare: Any, link: Conn
     link.send(result)
 
 
-def _configured(loader: Any, home: Home | None) -> Any:
+def _configured(loader: TorchLoader[Any], home: Home | None) -> Any:
     """Return a copy of the loader without the options that may change the batches or need a GPU."""
     if home is not None and not adoption.adopt(loader):
         raise TypeError(f"{type(loader).__name__} can't be run through Potluck")
     if isinstance(loader, DataLoader):
         share = "none" if loader.share == "none" and not loader._disabled else "exact"
         for name, value in {**adoption.OPTIONS, "share": share}.items():
-            setattr(adoption.view_of(loader), name, value)
+            setattr(adoption.proxy_of(loader), name, value)
         runtime = LoaderRuntime(home or Home.from_environment(), pool_memory())
         vars(loader).update(_disabled=home is None, _runtime=runtime)
     setting = Setting(int(loader.num_workers), loader.prefetch_factor)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import get_worker_info
 
 from potluck.cli.verify.fields import fields_of
@@ -37,7 +38,7 @@ class _Probe:
         return values if len(values) > 1 else values[0]
 
 
-def find_step(loader: Any, home: Home | None, batches: int, scratch: Path) -> str:
+def find_step(loader: TorchLoader[Any], home: Home | None, batches: int, scratch: Path) -> str:
     """Say where a pass through torch first differs from one through Potluck with `home`, or else torch."""
     chains = _chains()
     suspects, early = set(range(len(chains))), False
@@ -66,7 +67,12 @@ def _chains() -> list[Any]:
 
 
 def _probed_pass(
-    loader: Any, home: Home | None, batches: int, chains: dict[int, Any], position: int, file: Path
+    loader: TorchLoader[Any],
+    home: Home | None,
+    batches: int,
+    chains: dict[int, Any],
+    position: int,
+    file: Path,
 ) -> _Log:
     file.write_bytes(b"")
     run_pass(loader, home, batches, functools.partial(_insert, chains, position, file))

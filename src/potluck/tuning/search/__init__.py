@@ -1,1 +1,1 @@
-"""Choosing workers and prefetch depth: measurements in, the next setting out. Runs no loader itself."""
+"""Choosing the next setting from the trials so far. It runs no loader. Start with `strategies.py`."""

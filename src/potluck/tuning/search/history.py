@@ -42,11 +42,13 @@ def setting_of(workers: int, prefetch_factor: int | None) -> Setting:
 
 
 def cost(setting: Setting) -> tuple[int, int]:
-    """For sorting, the cheapest first."""
+    """Return the key that sorts settings with the cheapest first."""
     return setting.workers, setting.prefetch_factor or 0
 
 
 class TrialHistory:
+    """Every trial of a search, with a summary for each setting and their ranking."""
+
     def __init__(self, trials: Iterable[Trial] = ()) -> None:
         self.trials: list[Trial] = []
         self.explored = False  # Whether the search has nothing left to do but repeat close calls.
@@ -72,7 +74,7 @@ class TrialHistory:
         return len(self._runs.get(setting, ()))
 
     def summary(self, setting: Setting) -> Trial | None:
-        """All of a setting's runs, as one."""
+        """Return all of a setting's runs, averaged into one trial."""
         return self._summaries.get(setting)
 
     def summaries(self) -> list[Trial]:
@@ -86,21 +88,21 @@ class TrialHistory:
         ]
 
     def rate(self, setting: Setting) -> float:
-        """Zero for a setting that is too large or has not run."""
+        """Return a setting's rate, or zero if it is too large or has not run."""
         summary = self.summary(setting)
         return summary.rate if summary and not self.is_too_large(setting) else 0.0
 
     def is_too_large(self, setting: Setting) -> bool:
-        """Whether it, or a setting that is larger in neither respect, was stopped."""
+        """Whether this setting, or one that is larger in neither respect, was stopped."""
         workers, prefetch = cost(setting)
         return any(w <= workers and p <= prefetch for w, p in map(cost, self._stopped))
 
     def usable(self) -> list[Trial]:
-        """The cheapest first."""
+        """Return the summaries that have a rate, the cheapest first."""
         return [summary for summary in self.summaries() if self.rate(summary.setting)]
 
-    def merit(self, trial: Trial) -> float:
-        """The rate by which settings are ranked.
+    def score(self, trial: Trial) -> float:
+        """Return the rate by which settings are ranked.
 
         Batches held up behind a slow one make a short trial's rate unsteady, but not the work that was done.
         So such a rate is moved, within its error, to what its CPU use implies, and then counted a little low.
@@ -112,20 +114,20 @@ class TrialHistory:
         return max(low, min(high, implied)) - _CAUTION * trial.spread
 
     def fastest(self) -> Trial | None:
-        return max(self.usable(), key=self.merit, default=None)
+        return max(self.usable(), key=self.score, default=None)
 
-    def bar(self) -> float:
-        """The lowest merit that ties with the fastest."""
+    def tie_score(self) -> float:
+        """Return the lowest score that ties with the fastest setting's."""
         fastest = self.fastest()
-        return self.merit(fastest) - TIE * fastest.rate if fastest else math.inf
+        return self.score(fastest) - TIE * fastest.rate if fastest else math.inf
 
     def best(self) -> Trial | None:
-        """The cheapest of the settings that tie or, if that one stalls, the middle one.
+        """Return the cheapest of the settings that tie or, if its rate is unsteady, the middle one.
 
-        A short trial flatters a setting that only just copes with slow samples: its queue starts empty.
+        A short trial overrates a setting that only just copes with slow samples: its queue starts empty.
         """
-        bar = self.bar()
-        ties = [summary for summary in self.usable() if self.merit(summary) >= bar]
+        tie_score = self.tie_score()
+        ties = [summary for summary in self.usable() if self.score(summary) >= tie_score]
         return ties[len(ties) // 2 if ties[0].is_unsteady else 0] if ties else None
 
 

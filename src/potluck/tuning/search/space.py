@@ -14,17 +14,19 @@ _MOST_WORKERS = 512
 
 
 def most_useful_workers(cpus: float) -> int:
-    """How far above the core count a search goes, unless it is told otherwise."""
+    """Return the most workers that a search tries, unless it is told otherwise."""
     return max(math.ceil(cpus), min(_MOST_WORKERS, math.ceil(cpus) * _MOST_WORKERS_A_CPU))
 
 
 def workers_to_fill(cpus: float, traits: Traits) -> float:
-    """How many workers keep the CPUs busy, given that each spends part of its time waiting."""
+    """Return how many workers keep the CPUs busy, given that each spends part of its time waiting."""
     return cpus * (traits.cpu_s + traits.wait_s) / max(traits.cpu_s, 1e-9)
 
 
 @dataclass(frozen=True)
 class SearchSpace:
+    """The bounds of a search on one machine."""
+
     cpus: float
     most_workers: int
     most_prefetch: int = MOST_PREFETCH
@@ -37,11 +39,11 @@ class SearchSpace:
 
     @property
     def baseline(self) -> Setting:
-        """DPT's: half of the cores, and a prefetch factor of 2."""
+        """The setting to compare with, as in DPT: half of the cores, and a prefetch factor of 2."""
         return self.nearest(max(1, self.cpus // 2))
 
     def grid(self) -> list[Setting]:
-        """The cheapest first, so that running out of memory rules out what follows."""
+        """Return every setting, the cheapest first, so that running out of memory rules out what follows."""
         stride = max(1, self.gpus)
         counts = {*range(0, self.most_workers + 1, stride), self.fewest_workers, self.most_workers}
         return [
@@ -52,7 +54,7 @@ class SearchSpace:
         ]
 
     def guess(self, traits: Traits, step_s: float = 0.0) -> Setting:
-        """`step_s` is the training step's time for each sample."""
+        """Return the setting to start from. `step_s` is the training step's time for each sample."""
         workers = workers_to_fill(self.cpus, traits)
         if step_s:
             workers = min(workers, math.ceil((traits.cpu_s + traits.wait_s) / step_s))

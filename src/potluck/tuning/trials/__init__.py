@@ -1,1 +1,1 @@
-"""Running one trial of a loader."""
+"""Running and timing one trial of a loader, in a process of its own. Start with `runner.py`."""

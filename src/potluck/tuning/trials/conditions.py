@@ -14,6 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import DataLoader as TorchLoader
+
 from potluck.client import control
 from potluck.client.home import Home
 from potluck.loader import DataLoader
@@ -24,10 +26,10 @@ from potluck.tuning.search.history import Trial, setting_of
 from potluck.tuning.search.space import SearchSpace
 from potluck.tuning.trials import copies
 from potluck.tuning.trials.measure import TrialPlan
-from potluck.tuning.trials.runner import Run, Runner, TrialError
+from potluck.tuning.trials.runner import TrialError, TrialRun, TrialRunner
 from potluck.tuning.trials.trainer import Trainer
 
-_SPECIMENS = 2
+_EXAMPLES = 2
 # In trial lengths.
 _PROBE, _WARM_UP = 0.5, 3.0
 _POOL_FULL = 0.9
@@ -35,12 +37,14 @@ _FASTER_THAN_PROBED = 1.5
 
 
 class TrialConditions:
-    def __init__(self, loader: Any, trainer: Trainer, cap: int | None, seconds: float) -> None:
-        self._loader, self._trainer, self._seconds = loader, trainer, seconds
-        self._runner = Runner(loader, trainer, cap)
+    """Runs the trials of one search, and decides which samples and which pool each gets."""
+
+    def __init__(self, loader: TorchLoader[Any], trainer: Trainer, cap: int | None, seconds: float) -> None:
+        self.loader, self.trainer, self._seconds = loader, trainer, seconds
+        self._runner = TrialRunner(loader, trainer, cap)
         self._scratch = tempfile.TemporaryDirectory(prefix="potluck-tune-")
-        self._pool: Home | None = None
-        self._window: int | None = None
+        self.pool: Home | None = None
+        self._cycle: int | None = None
         self._cursor = 0
         self.epoch_batches = None if copies.is_stream(loader) else length_of(loader._index_sampler)
         self.growth: dict[Setting, float] = {}
@@ -53,110 +57,110 @@ class TrialConditions:
             self._scratch.cleanup()
 
     def prepare(self, space: SearchSpace, total_s: float, say: Callable[[str], None]) -> None:
-        """Finds the dataset's traits and the step's time, and warms what `total_s` of trials would reread."""
+        """Measure the dataset and the step, and warm the caches for what `total_s` of trials would reread."""
         self._probe_first(space)
         if not self._is_large(space, total_s):
             say("Reading ahead, so that no trial finds the caches warmer than another.")
             self._warm_up(space)
             self._probe(self.probe.trial.setting)
-        specimens = [pickle.loads(specimen) for specimen in self.probe.reading.specimens]
-        self.step_s = self._trainer.rehearse(specimens) / self.batch_samples
+        examples = [pickle.loads(example) for example in self.probe.measured.examples]
+        self.step_s = self.trainer.warm_up(examples) / self.batch_samples
 
     def run(self, setting: Setting, deadline: float) -> Trial:
-        trainer = self._trainer
-        plan = TrialPlan(setting, self._seconds, sleep_s=trainer.sleep_s, hands_over=trainer.takes_batches)
+        sleep_s, waits = self.trainer.sleep_s, self.trainer.takes_batches
+        plan = TrialPlan(setting, self._seconds, sleep_s=sleep_s, waits_for_trainer=waits)
         run = self._run(plan, deadline)
         self.growth[setting] = run.growth
         return run.trial
 
     @property
     def batch_samples(self) -> float:
-        return self.probe.reading.samples / self.probe.reading.batches
+        return self.probe.measured.samples / self.probe.measured.batches
 
     @property
     def traits(self) -> Traits:
-        reading, workers = self.probe.reading, self.probe.trial.num_workers
-        idle = max(1, workers) - reading.cpu - (0 if workers else reading.queued)
-        return Traits(reading.cpu / reading.rate, max(0.0, idle) / reading.rate, self._runner.batch_bytes)
+        measured, workers = self.probe.measured, self.probe.trial.num_workers
+        idle = max(1, workers) - measured.cpu - (0 if workers else measured.queued)
+        return Traits(measured.cpu / measured.rate, max(0.0, idle) / measured.rate, self._runner.batch_bytes)
 
-    def conditions(self) -> str:
-        if copies.is_stream(self._loader):
+    def describe(self) -> str:
+        if copies.is_stream(self.loader):
             return "Every trial read the start of the stream, which had been read before."
-        if self._window:
-            pool = ", with a pool of their own" if self._pool else ""
-            return f"Trials went round {self._window:,} batches that had been read before{pool}."
+        if self._cycle:
+            pool = ", with a pool of their own" if self.pool else ""
+            return f"Trials went round {self._cycle:,} batches that had been read before{pool}."
         if self._cursor > (self._distinct_batches() or math.inf):
             return "Trials read the dataset in turn, and went through it more than once."
         return "Each trial went on through the epoch from where the last had stopped."
 
-    def _run(self, plan: TrialPlan, deadline: float = math.inf) -> Run:
-        plan = dataclasses.replace(plan, skip=self._cursor, window=self._window, pool=self._pool)
+    def _run(self, plan: TrialPlan, deadline: float = math.inf) -> TrialRun:
+        plan = dataclasses.replace(plan, skip=self._cursor, cycle=self._cycle, pool=self.pool)
         run = self._runner.run(plan, deadline)
         self._cursor += run.issued
         return run
 
     def _probe_first(self, space: SearchSpace) -> None:
-        """Without workers, unless the dataset depends on them."""
+        """Make a first short run without workers, unless the dataset depends on them."""
         try:
             self._probe(setting_of(space.fewest_workers, 1))
         except TrialError as error:
-            if space.fewest_workers or not space.most_workers or not self._loader.num_workers:
+            if space.fewest_workers or not space.most_workers or not self.loader.num_workers:
                 raise
             self.needs_workers = str(error)
         if self.needs_workers:
             self._probe(Setting(1, 1))
 
     def _probe(self, setting: Setting) -> None:
-        specimens = _SPECIMENS if self._trainer.takes_batches else 0
-        self.probe = self._run(TrialPlan(setting, _PROBE * self._seconds, specimens=specimens))
+        examples = _EXAMPLES if self.trainer.takes_batches else 0
+        self.probe = self._run(TrialPlan(setting, _PROBE * self._seconds, examples=examples))
         if self.probe.trial.stopped:
             raise nothing_fits(self.probe.trial)
-        self._runner.batch_bytes = max(self._runner.batch_bytes, self.probe.reading.batch_bytes)
+        self._runner.batch_bytes = max(self._runner.batch_bytes, self.probe.measured.batch_bytes)
 
     def _distinct_batches(self) -> int | None:
-        """Fewer than an epoch's where the sampler repeats the dataset, or never ends."""
-        if copies.is_stream(self._loader) or not (samples := length_of(self._loader.dataset)):
+        """Return how many batches hold new samples: under an epoch's if the sampler repeats or never ends."""
+        if copies.is_stream(self.loader) or not (samples := length_of(self.loader.dataset)):
             return self.epoch_batches
         return min(math.ceil(samples / self.batch_samples), self.epoch_batches or samples)
 
     def _is_large(self, space: SearchSpace, total_s: float) -> bool:
-        if copies.is_stream(self._loader):
+        if copies.is_stream(self.loader):
             return False
         if (batches := self._distinct_batches()) is None:
             return True
-        reading, traits = self.probe.reading, self.traits
-        if reading.bytes_read / reading.batches * batches > memory_limit():
+        measured, traits = self.probe.measured, self.traits
+        if measured.bytes_read / measured.batches * batches > memory_limit():
             return True  # By the time that it comes round again, the page cache has lost it.
         busy = min(max(1, space.most_workers), space.cpus * (1 + traits.wait_s / max(traits.cpu_s, 1e-9)))
         rate = _FASTER_THAN_PROBED * busy / (traits.cpu_s + traits.wait_s)
-        batch_s = max(self.batch_samples / rate, self._trainer.sleep_s)
+        batch_s = max(self.batch_samples / rate, self.trainer.sleep_s)
         return batches * batch_s > total_s
 
     def _warm_up(self, space: SearchSpace) -> None:
-        is_stream = copies.is_stream(self._loader)
-        if isinstance(self._loader, DataLoader) and self._loader.share != "none" and not is_stream:
-            self._pool = Home(Path(self._scratch.name))
+        is_stream = copies.is_stream(self.loader)
+        if isinstance(self.loader, DataLoader) and self.loader.share != "none" and not is_stream:
+            self.pool = Home(Path(self._scratch.name))
         setting = space.guess(self.traits) if space.most_workers else self.probe.trial.setting
         batches, setting = self._read(self._distinct_batches() or sys.maxsize, setting, space)
-        self._window = None if is_stream else batches
-        if self._pool and self._pool_pays(batches):
+        self._cycle = None if is_stream else batches
+        if self.pool and self._pool_pays(batches):
             self._read(batches, setting, space)  # The first pass told the server which steps to keep.
 
     def _read(self, batches: int, setting: Setting, space: SearchSpace) -> tuple[int, Setting]:
-        """From the start, for a limited time. Returns how many batches it read, and with what setting."""
+        """Read from the start for a limited time. Return the count of batches, and the setting that fit."""
         while True:
             self._cursor = 0
             run = self._run(TrialPlan(setting, _WARM_UP * self._seconds, most_batches=batches))
             if not run.trial.stopped:
-                return run.reading.batches, setting
+                return run.measured.batches, setting
             fewer = space.nearest(max(self.probe.trial.num_workers, setting.workers // 4), 1)
             if fewer == setting:
                 raise nothing_fits(run.trial)
             setting = fewer
 
     def _pool_pays(self, batches: int) -> bool:
-        """Drops the pool if it would hold the window but not the dataset, which would flatter every trial."""
-        status = control.status(self._pool) if self._pool else None
+        """Whether to keep the pool. One that holds the cycle but not the dataset overrates each trial."""
+        status = control.status(self.pool) if self.pool else None
         share = batches / (self._distinct_batches() or batches)
         if status and status.pool_used_bytes < _POOL_FULL * share * status.pool_bytes:
             return status.pool_used_bytes > 0
@@ -164,7 +168,7 @@ class TrialConditions:
         return False
 
     def _drop_pool(self) -> None:
-        pool, self._pool = self._pool, None
+        pool, self.pool = self.pool, None
         if pool and pool.path("sock").exists():
             control.stop(pool)
 

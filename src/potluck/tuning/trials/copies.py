@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from potluck.loader import DataLoader
@@ -19,9 +20,9 @@ _NEEDS_WORKERS = {"persistent_workers": False, "timeout": 0, "multiprocessing_co
 
 
 def check(loader: object) -> None:
-    if not isinstance(loader, torch.utils.data.DataLoader):
+    if not isinstance(loader, TorchLoader):
         raise TypeError(f"tune() needs a DataLoader, torch's or Potluck's, but got {type(loader).__name__}.")
-    if inner := [n for n, value in vars(loader).items() if isinstance(value, torch.utils.data.DataLoader)]:
+    if inner := [n for n, value in vars(loader).items() if isinstance(value, TorchLoader)]:
         raise ValueError(f"This {type(loader).__name__} only wraps another loader. Tune its `{inner[0]}`.")
     if isinstance(loader.dataset, IterDataPipe) and dist.is_available() and dist.is_initialized():
         raise ValueError(
@@ -29,29 +30,29 @@ def check(loader: object) -> None:
         )
 
 
-def is_stream(loader: Any) -> bool:
+def is_stream(loader: TorchLoader[Any]) -> bool:
     return isinstance(loader.dataset, IterableDataset)
 
 
-def dropped_arguments(loader: Any, setting: Setting) -> list[str]:
+def dropped_arguments(loader: TorchLoader[Any], setting: Setting) -> list[str]:
     return [] if setting.workers else [name for name in _NEEDS_WORKERS if getattr(loader, name)]
 
 
-def with_setting(loader: Any, setting: Setting, **attributes: Any) -> Any:
-    """It has the original's dataset, sampler and generator, and none of its workers or totals."""
-    twin = object.__new__(type(loader))
-    vars(twin).update(vars(loader), _iterator=None)
+def with_setting(loader: TorchLoader[Any], setting: Setting, **attributes: Any) -> Any:
+    """Return a copy with the original's dataset, sampler and generator, but not its workers or totals."""
+    clone = object.__new__(type(loader))
+    vars(clone).update(vars(loader), _iterator=None)
     if isinstance(loader, DataLoader):
-        twin._runtime = copy.copy(loader._runtime)
+        clone._runtime = copy.copy(loader._runtime)
         if type(loader) is DataLoader:
-            twin.cluster = None  # A number of workers can't use it.
+            clone.cluster = None  # A number of workers can't use it.
     if not setting.workers:
-        twin.multiprocessing_context = None
-        vars(twin).update(persistent_workers=False, timeout=0)
-    twin.num_workers, twin.prefetch_factor = setting.workers, setting.prefetch_factor
-    vars(twin).update(attributes)
+        clone.multiprocessing_context = None
+        vars(clone).update(persistent_workers=False, timeout=0)
+    clone.num_workers, clone.prefetch_factor = setting.workers, setting.prefetch_factor
+    vars(clone).update(attributes)
     # Ultralytics' and timm's subclasses keep one iterator for all epochs, which must not be shared.
-    for name, value in list(vars(twin).items()):
+    for name, value in list(vars(clone).items()):
         if isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter | BaseIterator):
-            vars(twin)[name] = twin._get_iterator()
-    return twin
+            vars(clone)[name] = clone._get_iterator()
+    return clone

@@ -1,4 +1,4 @@
-"""A trial's indices: the loader's own, from a given place and without end."""
+"""A trial's indices: the loader's own, from a given position and without end."""
 
 import itertools
 from collections import deque
@@ -10,14 +10,14 @@ _MOST_REPLAYED = 10_000
 
 
 class TrialIndices:
-    """Stands in for the sampler or batch sampler. With a `window`, it goes round that many batches."""
+    """A stand-in for the sampler or batch sampler. With `cycle`, it repeats that many first batches."""
 
-    def __init__(self, sampler: Any, batched: bool, skip: int, window: int | None, issued: c_int64) -> None:
+    def __init__(self, sampler: Any, batched: bool, skip: int, cycle: int | None, issued: c_int64) -> None:
         self._sampler, self._batched, self._issued = sampler, batched, issued
         self._sizes: deque[int] = deque()
         tasks = _without_end(sampler)
-        if window:
-            tasks, skip = itertools.cycle(itertools.islice(tasks, window)), skip % window
+        if cycle:
+            tasks, skip = itertools.cycle(itertools.islice(tasks, cycle)), skip % cycle
         self._tasks = itertools.islice(tasks, skip, None)
         self._ahead = list(itertools.islice(self._tasks, 1))  # Skipping is no part of the start-up.
         self.is_empty = not self._ahead

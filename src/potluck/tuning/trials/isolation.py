@@ -35,7 +35,7 @@ _EXIT_S = 2.0
 
 
 class IsolatedProcess:
-    """Runs `body(link)` in a process group of its own, which Ctrl-C does not reach."""
+    """A fork that runs `body(link)` in a process group of its own, which Ctrl-C does not reach."""
 
     def __init__(self, body: Callable[[Connection], None]) -> None:
         if multiprocessing.current_process().daemon:
@@ -44,10 +44,10 @@ class IsolatedProcess:
         self._start_method = multiprocessing.get_start_method(allow_none=True)
         self._random_state = random.getstate()
         self.link, link = multiprocessing.Pipe()
-        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        stop_pipe, self._stop_pipe = multiprocessing.Pipe(duplex=False)
         context = multiprocessing.get_context("fork")
-        self._process = context.Process(target=self._main, args=(body, link, lifeline), name=PROCESS_NAME)
-        with link, lifeline, warnings.catch_warnings():
+        self._process = context.Process(target=self._main, args=(body, link, stop_pipe), name=PROCESS_NAME)
+        with link, stop_pipe, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
             self._process.start()
         self.pid: int = self._process.pid or 0
@@ -71,36 +71,36 @@ class IsolatedProcess:
         try:
             with contextlib.suppress(OSError):
                 os.kill(self.pid, signal.SIGCONT)
-                self._lifeline.send_bytes(b"end")
+                self._stop_pipe.send_bytes(b"end")
             self._process.join(_EXIT_S)
         finally:
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
-            self._lifeline.close()
+            self._stop_pipe.close()
             self.link.close()
             self._scratch.cleanup()
         self._process.join(_EXIT_S)
 
-    def _main(self, body: Callable[[Connection], None], link: Connection, lifeline: Connection) -> None:
+    def _main(self, body: Callable[[Connection], None], link: Connection, stop_pipe: Connection) -> None:
         os.setpgid(0, 0)
         gc.freeze()  # The caller's garbage is not ours to finalize: an old iterator would stop its workers.
         self.link.close()
-        self._lifeline.close()
-        ender = threading.Thread(target=_end_with, args=(lifeline,), name="potluck-ender", daemon=True)
-        ender.start()
+        self._stop_pipe.close()
+        stopper = threading.Thread(target=_exit_on, args=(stop_pipe,), name="potluck-stopper", daemon=True)
+        stopper.start()
         try:
-            self._settle_in()
+            self._set_up()
             body(link)
         except BaseException:
-            if not lifeline.poll():  # The caller would wait for ever for a message.
+            if not stop_pipe.poll():  # The caller would wait for ever for a message.
                 traceback.print_exc()
                 os._exit(1)
         finally:
             while True:
                 with contextlib.suppress(BaseException):  # torch raises here when its workers are killed.
-                    ender.join()
+                    stopper.join()
 
-    def _settle_in(self) -> None:
+    def _set_up(self) -> None:
         for number in signal.valid_signals():  # The caller's handlers might save a checkpoint.
             if callable(signal.getsignal(number)) and number != signal.SIGCHLD:
                 signal.signal(number, signal.SIG_DFL)
@@ -120,7 +120,7 @@ class IsolatedProcess:
 
 
 def _reopen_files() -> None:
-    """An inherited file shares its position with the caller's."""
+    """Reopen the files that are open for reading, since an inherited one shares the caller's position."""
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             flags = fcntl.fcntl(fd, fcntl.F_GETFL)
@@ -131,10 +131,10 @@ def _reopen_files() -> None:
                 os.close(own)
 
 
-def _end_with(lifeline: Connection) -> None:
-    """When told to, or when the caller dies. Workers are killed, since each could be seconds from done."""
+def _exit_on(stop_pipe: Connection) -> None:
+    """Kill the process group when told to, or when the caller dies. Workers could take seconds to stop."""
     try:
-        lifeline.poll(None)
+        stop_pipe.poll(None)
         with contextlib.suppress(Exception):
             sys.stdout.flush()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -147,7 +147,7 @@ def _end_with(lifeline: Connection) -> None:
 
 
 def _kill_workers() -> None:
-    """They are reaped here, because a container's first process may never do it."""
+    """Kill the workers, and reap them here, because a container's first process may never do it."""
     workers = []
     for pid in processes.all_descendants(os.getpid()):
         with contextlib.suppress(OSError):

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from torch.utils.data import DataLoader as TorchLoader
+
 from potluck.client.home import Home
 from potluck.loader import DataLoader
 from potluck.loader.batches.structure import size_of
@@ -27,26 +29,28 @@ _SIZED_BATCHES = 4
 
 @dataclass(frozen=True)
 class TrialPlan:
+    """What a trial's process is to read, and for how long."""
+
     setting: Setting
     seconds: float
     skip: int = 0  # Batches of the loader's order.
-    window: int | None = None  # How many of its first batches to go round and round.
+    cycle: int | None = None  # How many of its first batches to repeat.
     pool: Home | None = None  # Where a Potluck loader finds its server. Without it, it shares nothing.
-    most_batches: int | None = (
-        None  # Makes it a warm-up, which ends by this or by `seconds`, and is not timed.
-    )
-    specimens: int = 0  # Batches to send back.
+    most_batches: int | None = None  # For an untimed warm-up, which ends by this or by `seconds`.
+    examples: int = 0  # Batches to send back.
     sleep_s: float = 0.0  # After each batch.
-    hands_over: bool = False  # Whether to wait for the caller's trainer after each batch.
+    waits_for_trainer: bool = False  # Whether to wait for the caller's trainer after each batch.
 
 
 @dataclass
-class TrialReading:
+class TrialMeasurement:
+    """What a trial's process measured."""
+
     batches: int = 0
     samples: int = 0
     batch_bytes: int = 0
     bytes_read: int = 0
-    specimens: list[bytes] = field(default_factory=list)
+    examples: list[bytes] = field(default_factory=list)
     rate: float = 0.0
     spread: float = 0.0
     startup_s: float = 0.0
@@ -56,22 +60,22 @@ class TrialReading:
 
 
 class TrialFailure(NamedTuple):
-    """As text, since an exception need not pickle."""
+    """The exception that ended a trial, as text, since an exception need not pickle."""
 
     summary: str
     traceback: str
 
 
-class Empty:
-    """The loader gave no batch."""
+class NoBatches:
+    """The reply of a trial whose loader gave no batch."""
 
 
-def run(loader: Any, plan: TrialPlan, issued: c_int64, link: Connection) -> None:
-    """Sends None for each batch that it hands over, then a `TrialReading`, a `TrialFailure` or `Empty`."""
+def run(loader: TorchLoader[Any], plan: TrialPlan, issued: c_int64, link: Connection) -> None:
+    """Run a trial. Send None for each batch that the trainer is to consume, and then the result."""
     global _kept
     try:
-        _kept = measurement = _Measurement(loader, plan, issued, link)
-        link.send(measurement.take())
+        _kept = loop = _TrialLoop(loader, plan, issued, link)
+        link.send(loop.take())
     except (Exception, SystemExit) as error:
         # An error from a worker has the worker's traceback for its text, and the original on its last line.
         last_line = str(error).strip().rpartition("\n")[2]
@@ -93,88 +97,90 @@ class _Usage(NamedTuple):
         return _Usage(time.perf_counter(), processes.cpu_seconds(os.getpid()), queued_s() or 0.0)
 
 
-class _Measurement:
-    def __init__(self, loader: Any, plan: TrialPlan, issued: c_int64, link: Connection) -> None:
+class _TrialLoop:
+    def __init__(self, loader: TorchLoader[Any], plan: TrialPlan, issued: c_int64, link: Connection) -> None:
         self._loader, self._plan, self._link = loader, plan, link
-        self._reading = TrialReading()
-        self._feed: TrialIndices | None = None
-        self._twin: Any = None
+        self._measured = TrialMeasurement()
+        self._indices: TrialIndices | None = None
+        self._clone: Any = None
         if not copies.is_stream(loader):
-            self._feed = TrialIndices(
-                loader._index_sampler, loader._auto_collation, plan.skip, plan.window, issued
+            self._indices = TrialIndices(
+                loader._index_sampler, loader._auto_collation, plan.skip, plan.cycle, issued
             )
         self._batches = self._without_end()
 
-    def take(self) -> TrialReading | Empty:
-        if self._feed is not None and self._feed.is_empty:
-            return Empty()
+    def take(self) -> TrialMeasurement | NoBatches:
+        if self._indices is not None and self._indices.is_empty:
+            return NoBatches()
         if self._plan.most_batches is None:
             self._time()
         else:
             self._warm_up(self._plan.most_batches)
-        self._reading.bytes_read = processes.bytes_read(os.getpid())
-        return self._reading if self._reading.batches else Empty()
+        self._measured.bytes_read = processes.bytes_read(os.getpid())
+        return self._measured if self._measured.batches else NoBatches()
 
     def _warm_up(self, most_batches: int) -> None:
         deadline = time.perf_counter() + self._plan.seconds
         for batch in self._batches:
             self._count(batch)
-            if self._reading.batches >= most_batches or time.perf_counter() >= deadline:
+            if self._measured.batches >= most_batches or time.perf_counter() >= deadline:
                 return
 
     def _time(self) -> None:
         plan, first = self._plan, None
-        watch = RoundTimer(plan.setting.workers, plan.setting.prefetch_factor, plan.seconds)
+        timer = RoundTimer(plan.setting.workers, plan.setting.prefetch_factor, plan.seconds)
         began = asked = time.perf_counter()
         for batch in self._batches:
             now = time.perf_counter()
-            if watch.tick(now - began, self._count(batch), now - asked) and first:
-                self._conclude(watch, first, _Usage.now())
+            if timer.tick(now - began, self._count(batch), now - asked) and first:
+                self._record_rates(timer, first, _Usage.now())
                 return
-            if watch.started_at == now - began:
+            if timer.started_at == now - began:
                 first = _Usage.now()
             self._train()
             asked = time.perf_counter()
-        if self._reading.batches:
+        if self._measured.batches:
             raise RuntimeError("the stream ended before it could be timed, and gave nothing when read again")
 
     def _train(self) -> None:
-        if self._plan.hands_over:
+        if self._plan.waits_for_trainer:
             self._link.send(None)
             self._link.recv()
         if self._plan.sleep_s:
             time.sleep(self._plan.sleep_s)
 
     def _count(self, batch: Any) -> int:
-        if isinstance(self._twin, DataLoader) and (death := self._twin._runtime.metrics.last_death):
+        if isinstance(self._clone, DataLoader) and (death := self._clone._runtime.metrics.last_death):
             raise RuntimeError(death.report("A setting under which workers die is not timed."))
-        reading = self._reading
-        samples = self._loader.batch_size or 1 if self._feed is None else self._feed.samples_in_next_batch()
-        if reading.batches < _SIZED_BATCHES:
-            reading.batch_bytes = max(reading.batch_bytes, size_of(batch))
-        if reading.batches < self._plan.specimens:
-            reading.specimens.append(pickle.dumps(batch))
-        reading.batches += 1
-        reading.samples += samples
+        measured = self._measured
+        samples = (
+            self._loader.batch_size or 1 if self._indices is None else self._indices.samples_in_next_batch()
+        )
+        if measured.batches < _SIZED_BATCHES:
+            measured.batch_bytes = max(measured.batch_bytes, size_of(batch))
+        if measured.batches < self._plan.examples:
+            measured.examples.append(pickle.dumps(batch))
+        measured.batches += 1
+        measured.samples += samples
         return samples
 
-    def _conclude(self, watch: RoundTimer, first: _Usage, last: _Usage) -> None:
-        reading, seconds = self._reading, last.time - first.time
-        reading.rate, reading.spread = watch.rate()
-        reading.startup_s, reading.waited = watch.startup_s, watch.waited()
-        reading.cpu = sum(used - first.cpu_s.get(pid, 0) for pid, used in last.cpu_s.items()) / seconds
-        reading.queued = (last.queued_s - first.queued_s) / seconds
+    def _record_rates(self, timer: RoundTimer, first: _Usage, last: _Usage) -> None:
+        measured, seconds = self._measured, last.time - first.time
+        measured.rate, measured.spread = timer.rate()
+        measured.startup_s, measured.waited = timer.startup_s, timer.waited()
+        measured.cpu = sum(used - first.cpu_s.get(pid, 0) for pid, used in last.cpu_s.items()) / seconds
+        measured.queued = (last.queued_s - first.queued_s) / seconds
 
     def _without_end(self) -> Iterator[Any]:
-        """Only a stream, or a subclass that counts its batches, ever has to be started again."""
-        loader = self._twin = self._copy()
+        """Yield batches for ever. Only a stream, or a subclass that counts batches, has to start again."""
+        loader = self._clone = self._copy()
         before = -1
-        while before < self._reading.batches:
-            before = self._reading.batches
+        while before < self._measured.batches:
+            before = self._measured.batches
             yield from self._within_timeout(loader) if self._loader.timeout > loader.timeout else loader
 
-    def _within_timeout(self, loader: Any) -> Iterator[Any]:
-        """torch has no timeout without workers, but a user who set one expects not to wait for ever."""
+    def _within_timeout(self, loader: TorchLoader[Any]) -> Iterator[Any]:
+        """Yield batches under the user's `timeout`, which torch doesn't apply without workers."""
 
         def give_up(*_: object) -> None:
             raise RuntimeError(f"DataLoader timed out after {self._loader.timeout} seconds")
@@ -189,8 +195,8 @@ class _Measurement:
     def _copy(self) -> Any:
         loader, plan = self._loader, self._plan
         attributes: dict[str, Any] = {"pin_memory": False}  # The trainer pins, where the GPU can be used.
-        if self._feed is not None:
-            attributes["batch_sampler" if loader._auto_collation else "sampler"] = self._feed
+        if self._indices is not None:
+            attributes["batch_sampler" if loader._auto_collation else "sampler"] = self._indices
         elif plan.setting.workers:
             attributes["persistent_workers"] = True  # Or a short stream's rate would be that of starting up.
         if isinstance(loader, DataLoader):

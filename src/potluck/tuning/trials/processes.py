@@ -11,7 +11,7 @@ _CPU_CLOCK = 2  # With a process's number, makes the clock that `clock_getcpuclo
 
 
 def descendants(pid: int) -> list[int]:
-    """Those that its main thread started, as it starts a loader's workers, and theirs."""
+    """Return the processes that a process's main thread started, such as workers, and their descendants."""
     try:
         children = [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_bytes().split()]
     except OSError:  # It has gone, or this kernel doesn't keep the list. psutil reads all of /proc.
@@ -27,7 +27,7 @@ def all_descendants(pid: int) -> list[int]:
 
 
 def cpu_seconds(pid: int) -> dict[int, float]:
-    """For the process and each descendant. The times in /proc count in hundredths, which is too coarse."""
+    """Return the CPU time of the process and of each descendant. /proc's hundredths are too coarse."""
     times = {}
     for member in (pid, *descendants(pid)):
         with contextlib.suppress(OSError):
@@ -36,7 +36,7 @@ def cpu_seconds(pid: int) -> dict[int, float]:
 
 
 def resident_memory(pid: int) -> int:
-    """Without files and shared memory. Far cheaper to read than private memory, but blind to copied pages."""
+    """Return resident bytes without files and shared memory. It is cheap, but misses copied pages."""
     try:
         _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
     except (OSError, ValueError):
@@ -45,7 +45,7 @@ def resident_memory(pid: int) -> int:
 
 
 def bytes_read(pid: int) -> int:
-    """By the process and its descendants, through `read` or through a mapping."""
+    """Return the bytes that the process and its descendants have read, by `read` or through a mapping."""
     total = 0
     for member in (pid, *descendants(pid)):
         with contextlib.suppress(psutil.Error, AttributeError, OSError):

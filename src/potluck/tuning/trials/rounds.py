@@ -17,14 +17,16 @@ _STEADY = 0.02  # A relative error above which a trial goes on, up to twice its 
 _BURST, _STALL = 0.25, 2.0  # A round's time, relative to the mean.
 
 
-class Delivery(NamedTuple):
+class RoundEnd(NamedTuple):
+    """The totals at the end of a round."""
+
     time: float
     samples: int
     waited_s: float
 
 
 class RoundTimer:
-    """Times are counted from the moment that the loader was asked for an iterator."""
+    """Measures a trial's rate, and says when it has enough. Times count from the call of `iter`."""
 
     def __init__(self, workers: int, prefetch_factor: int | None, seconds: float) -> None:
         self._round = max(1, workers)
@@ -33,14 +35,14 @@ class RoundTimer:
         self._batches = self._samples = self._overtime = 0
         self._waited_s = 0.0
         self._warm_at = math.inf
-        self._marks: list[Delivery] = []
+        self._ends: list[RoundEnd] = []
         self._extended = False
         self.startup_s = 0.0
 
     @property
     def started_at(self) -> float | None:
         """When the timed part began. It begins once more if the loader turns out to have been warming up."""
-        return self._marks[0].time if self._marks else None
+        return self._ends[0].time if self._ends else None
 
     def tick(self, now: float, samples: int, waited_s: float) -> bool:
         """Note a batch. True once enough has been timed."""
@@ -54,11 +56,11 @@ class RoundTimer:
             # After a long first round, a second one would add nothing but its cost.
             self._warm_at = now if now > self._seconds else now + _WARM_UP * self._seconds
         if now >= self._warm_at:
-            self._marks.append(Delivery(now, self._samples, self._waited_s))
+            self._ends.append(RoundEnd(now, self._samples, self._waited_s))
         return self._has_enough()
 
     def rate(self) -> tuple[float, float]:
-        """Samples a second, and their standard error."""
+        """Return the samples a second, and their standard error."""
         return _rate(self._timed())
 
     def waited(self) -> float:
@@ -66,49 +68,47 @@ class RoundTimer:
         return (last.waited_s - first.waited_s) / (last.time - first.time)
 
     def _has_enough(self) -> bool:
-        marks = self._marks
+        ends = self._ends
         # One round is enough only if it is a long one.
-        if len(marks) < 2 or marks[-1].time - marks[0].time < (
-            self._goal_s if marks[2:] else 2 * self._seconds
-        ):
+        if len(ends) < 2 or ends[-1].time - ends[0].time < (self._goal_s if ends[2:] else 2 * self._seconds):
             return False
-        if self._overtime < self._backlog and not _BURST <= self._relative_time(len(marks) - 1) <= _STALL:
+        if self._overtime < self._backlog and not _BURST <= self._relative_time(len(ends) - 1) <= _STALL:
             self._overtime += 1
             return False
         rate, error = self.rate()
         if error <= _STEADY * rate or self._extended:
             return True
         self._extended, self._overtime = True, 0
-        if _was_warming_up(marks):
-            del marks[:-1]
+        if _was_warming_up(ends):
+            del ends[:-1]
             return False
         self._goal_s = 2 * self._seconds
-        return marks[-1].time - marks[0].time >= self._goal_s
+        return ends[-1].time - ends[0].time >= self._goal_s
 
-    def _timed(self) -> list[Delivery]:
-        """Without the rounds that were ready before the clock started."""
-        most = min(self._backlog, len(self._marks) - 2)
+    def _timed(self) -> list[RoundEnd]:
+        """Return the ends of the rounds, without those that were ready before the clock started."""
+        most = min(self._backlog, len(self._ends) - 2)
         first = next((n for n in range(most) if self._relative_time(n + 1) >= _BURST), most)
-        return self._marks[first:]
+        return self._ends[first:]
 
     def _relative_time(self, number: int) -> float:
-        marks = self._marks
-        mean = (marks[-1].time - marks[0].time) / (len(marks) - 1)
-        return (marks[number].time - marks[number - 1].time) / mean
+        ends = self._ends
+        mean = (ends[-1].time - ends[0].time) / (len(ends) - 1)
+        return (ends[number].time - ends[number - 1].time) / mean
 
 
-def _rate(marks: list[Delivery]) -> tuple[float, float]:
-    parts = min(_PARTS, len(marks) - 1)
-    edges = [marks[part * (len(marks) - 1) // parts] for part in range(parts + 1)]
+def _rate(ends: list[RoundEnd]) -> tuple[float, float]:
+    parts = min(_PARTS, len(ends) - 1)
+    edges = [ends[part * (len(ends) - 1) // parts] for part in range(parts + 1)]
     paces = [(b.time - a.time) / max(1, b.samples - a.samples) for a, b in itertools.pairwise(edges)]
     error = statistics.stdev(paces) / statistics.fmean(paces) / math.sqrt(parts) if parts > 1 else 0.0
-    rate = (marks[-1].samples - marks[0].samples) / (marks[-1].time - marks[0].time)
+    rate = (ends[-1].samples - ends[0].samples) / (ends[-1].time - ends[0].time)
     return rate, rate * error
 
 
-def _was_warming_up(marks: list[Delivery]) -> bool:
+def _was_warming_up(ends: list[RoundEnd]) -> bool:
     """Whether the rate was low at first, and has since been steady."""
-    if len(later := marks[len(marks) // 2 :]) < 3:
+    if len(later := ends[len(ends) // 2 :]) < 3:
         return False
     rate, error = _rate(later)
-    return error <= _STEADY * rate and rate > (1 + 2 * _STEADY) * _rate(marks)[0]
+    return error <= _STEADY * rate and rate > (1 + 2 * _STEADY) * _rate(ends)[0]

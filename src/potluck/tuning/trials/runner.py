@@ -8,8 +8,11 @@ import mmap
 import shutil
 import signal
 import time
+from collections.abc import Sized
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
+
+from torch.utils.data import DataLoader as TorchLoader
 
 from potluck.loader import DataLoader
 from potluck.machine.memory import available_memory
@@ -17,7 +20,7 @@ from potluck.stored.tunings import Setting
 from potluck.tuning.search.history import Trial
 from potluck.tuning.trials import copies, measure
 from potluck.tuning.trials.isolation import IsolatedProcess
-from potluck.tuning.trials.measure import Empty, TrialFailure, TrialPlan, TrialReading
+from potluck.tuning.trials.measure import NoBatches, TrialFailure, TrialMeasurement, TrialPlan
 from potluck.tuning.trials.memory_guard import NEAR, MemoryGuard
 from potluck.tuning.trials.trainer import Trainer
 
@@ -35,47 +38,53 @@ class TrialError(RuntimeError):
 
 
 class TrialTraceback(Exception):
-    pass
+    """The traceback from a trial's process, as the cause of a `TrialError`."""
 
 
 class OutOfTimeError(Exception):
-    pass
+    """The search's time budget ran out during a trial."""
 
 
 @dataclass
-class Run:
+class TrialRun:
+    """A trial, with the details that only its conditions need."""
+
     trial: Trial
-    reading: TrialReading = field(default_factory=TrialReading)
+    measured: TrialMeasurement = field(default_factory=TrialMeasurement)
     issued: int = 0  # Batches that it began to load.
     growth: float = 0.0  # Of its memory towards the end, in bytes a second.
 
 
-class Runner:
-    def __init__(self, loader: Any, trainer: Trainer, cap: int | None) -> None:
+class TrialRunner:
+    """Runs one trial at a time, each in a new process under a memory guard."""
+
+    def __init__(self, loader: TorchLoader[Any], trainer: Trainer, cap: int | None) -> None:
         self._loader, self._trainer, self._cap = loader, trainer, cap
         self.batch_bytes = 0
 
-    def run(self, plan: TrialPlan, deadline: float = math.inf) -> Run:
+    def run(self, plan: TrialPlan, deadline: float = math.inf) -> TrialRun:
         workers, prefetch = plan.setting.workers, plan.setting.prefetch_factor
         in_flight = workers * (prefetch or 0) * self.batch_bytes
         if shortage := self._foreseen_shortage(in_flight):
-            return Run(Trial(workers, prefetch, peak_memory=in_flight, stopped=shortage))
+            return TrialRun(Trial(workers, prefetch, peak_memory=in_flight, stopped=shortage))
         issued = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))  # Readable even after the trial is killed.
         body = functools.partial(measure.run, self._loader, plan, issued)
         with (
             contextlib.closing(IsolatedProcess(body)) as child,
             contextlib.closing(MemoryGuard(child.pid, self._cap, in_flight)) as guard,
         ):
-            answer = self._serve(child, guard, plan.setting, deadline)
+            reply = self._serve(child, guard, plan.setting, deadline)
             guard.check_finally()
-        if guard.tripped or not isinstance(answer, TrialReading):
-            stopped = "memory" if guard.tripped else self._shortage_behind(answer, plan.setting)
-            return Run(Trial(workers, prefetch, peak_memory=guard.peak, stopped=stopped), issued=issued.value)
-        figures = (answer.rate, answer.spread, answer.startup_s, guard.peak, answer.cpu, answer.waited)
-        return Run(Trial(workers, prefetch, *figures), answer, issued.value, guard.growth(plan.seconds))
+        if guard.tripped or not isinstance(reply, TrialMeasurement):
+            stopped = "memory" if guard.tripped else self._shortage_behind(reply, plan.setting)
+            return TrialRun(
+                Trial(workers, prefetch, peak_memory=guard.peak, stopped=stopped), issued=issued.value
+            )
+        figures = (reply.rate, reply.spread, reply.startup_s, guard.peak, reply.cpu, reply.waited)
+        return TrialRun(Trial(workers, prefetch, *figures), reply, issued.value, guard.growth(plan.seconds))
 
     def _foreseen_shortage(self, in_flight: int) -> str | None:
-        """A trial keeps its queue empty, but a trainer that pauses lets it fill."""
+        """Name what a full prefetch queue would exhaust. A trial's stays empty, but a trainer may pause."""
         if in_flight >= NEAR * min(self._cap or math.inf, available_memory()):
             return "memory"
         if not isinstance(self._loader, DataLoader):
@@ -91,8 +100,8 @@ class Runner:
             try:
                 if not child.has_message(_POLL_S):
                     continue
-                if (answer := child.link.recv()) is not None:
-                    return answer
+                if (reply := child.link.recv()) is not None:
+                    return reply
             except (EOFError, ConnectionError):
                 return _death_of(child)
             self._trainer.consume(in_background=setting.workers > 0)
@@ -100,18 +109,18 @@ class Runner:
                 child.link.send(None)
         return None
 
-    def _shortage_behind(self, answer: object, setting: Setting) -> str:
-        """Raises for any other failure."""
-        if isinstance(answer, Empty):
+    def _shortage_behind(self, reply: object, setting: Setting) -> str:
+        """Name the resource whose shortage ended the trial. Raises for any other failure."""
+        if isinstance(reply, NoBatches):
             raise ValueError(f"There is nothing to tune: {_why_empty(self._loader)}.")
-        assert isinstance(answer, TrialFailure)
+        assert isinstance(reply, TrialFailure)
         for shortage, signs in _SHORTAGES.items():
-            if setting.workers and any(sign in answer.summary for sign in signs):
+            if setting.workers and any(sign in reply.summary for sign in signs):
                 return shortage
-        message = f"With num_workers={setting.workers}, the loader failed: {answer.summary}"
-        if "re-initialize CUDA" in answer.summary:
+        message = f"With num_workers={setting.workers}, the loader failed: {reply.summary}"
+        if "re-initialize CUDA" in reply.summary:
             message += " Trials run in forked processes, so a dataset that uses the GPU can't be tuned."
-        raise TrialError(message) from TrialTraceback("\n" + answer.traceback)
+        raise TrialError(message) from TrialTraceback("\n" + reply.traceback)
 
 
 def _death_of(child: IsolatedProcess) -> TrialFailure:
@@ -120,12 +129,12 @@ def _death_of(child: IsolatedProcess) -> TrialFailure:
     return TrialFailure(f"the trial's process {how}", "")
 
 
-def _why_empty(loader: Any) -> str:
+def _why_empty(loader: TorchLoader[Any]) -> str:
     if copies.is_stream(loader):
         return f"the dataset is empty{', or drop_last discards all of it' if loader.drop_last else ''}"
     with contextlib.suppress(TypeError):
-        if not len(loader.dataset):
+        if not len(cast(Sized, loader.dataset)):
             return "the dataset is empty"
-        if loader.drop_last and (count := len(loader.sampler)):
+        if loader.drop_last and (count := len(cast(Sized, loader.sampler))):
             return f"drop_last discards all {count:,} samples, as batch_size is {loader.batch_size:,}"
     return "the sampler gives no indices"

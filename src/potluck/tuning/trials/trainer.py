@@ -1,8 +1,8 @@
 """What consumes a trial's batches: the transfer to the device, and the training step.
 
 Both run in the caller's process, once for each batch that the trial delivers, because a forked process can't
-use a GPU that its parent has used. They are given specimens, real batches fetched beforehand, so that no copy
-between the two processes is added to what is measured.
+use a GPU that its parent has used. They are given example batches that were fetched beforehand, so that no
+copy between the two processes is added to what is measured.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ class Trainer:
             self._stage = self._transfer.stage
         elif pin_memory and self.takes_batches and torch.accelerator.is_available():
             self._stage = pin
-        self._specimens: Iterator[tuple[Any, Any]] = iter(())
+        self._examples: Iterator[tuple[Any, Any]] = iter(())
         self._ahead: PendingBatch | None = None
 
     @property
@@ -46,20 +46,20 @@ class Trainer:
     def takes_batches(self) -> bool:
         return self._step is not None or self._transfer is not None
 
-    def rehearse(self, specimens: list[Any]) -> float:
-        """Returns the seconds for each batch, once the step has done what it does only the first time."""
+    def warm_up(self, examples: list[Any]) -> float:
+        """Run the step on the example batches, and return its seconds for a batch once it is warm."""
         if not self.takes_batches:
             return self.sleep_s
-        self._specimens = itertools.cycle([(one, self._staged(one)) for one in specimens])
-        for _ in specimens:
+        self._examples = itertools.cycle([(one, self._staged(one)) for one in examples])
+        for _ in examples:
             self.consume(in_background=True)
         began = time.perf_counter()
         self.consume(in_background=True)
         return time.perf_counter() - began + self.sleep_s
 
     def consume(self, in_background: bool) -> None:
-        """A loader with workers pins and sends a batch `in_background`, during the step on the last one."""
-        plain, staged = next(self._specimens)
+        """Take one batch. With workers, a loader pins and sends it `in_background`, during the last step."""
+        plain, staged = next(self._examples)
         if not (self._stage and in_background):
             self._train(self._delivered(self._staged(plain), ahead=False))
             return
@@ -77,7 +77,7 @@ class Trainer:
         return self._stage(batch) if self._stage else batch
 
     def _delivered(self, staged: Any, ahead: bool) -> Any:
-        """The batch as a loader hands it out. The step may take it apart."""
+        """Return the batch as a loader hands it out, in new containers, which the step may take apart."""
         batch = in_new_containers(staged)
         if (transfer := self._transfer) is None:
             return batch
@@ -99,7 +99,7 @@ class Trainer:
 
 
 def _gpus_in_use() -> list[int]:
-    """The GPUs on which this process has a context. Waiting for any other would make one there."""
+    """Return the GPUs on which this process has a context. Waiting for any other would make one there."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     return [gpu for gpu in range(count) if torch._C._cuda_hasPrimaryContext(gpu)]  # type: ignore[attr-defined]
 
