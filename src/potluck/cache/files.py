@@ -43,7 +43,7 @@ class File:
         self._fd, self._stamp, self.size = fd, stamp_of(status), status.st_size
         self._content: bytes | None = None
         self._digest: bytes | None = None
-        self.proof = _proof(fd, status)  # Its status as bytes, if that proves its content.
+        self.proof = _proof(fd, status)  # The status as bytes, if it proves the content.
 
     def identity(self) -> bytes:
         """Return bytes that no other content has. Reads the file unless its status proves the content."""

@@ -23,7 +23,6 @@ _LENGTH = struct.Struct("<I")
 _DEEPEST = 32
 # A strided view comes back with its gaps, so they are bounded.
 _GAP_FACTOR, _GAP_ALLOWANCE = 64, 1 << 20
-_TV_TENSORS = "torchvision.tv_tensors"
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict)}
 _PATHS = {kind.__name__: kind for kind in (type(pathlib.Path()), pathlib.PurePosixPath)}
@@ -107,11 +106,9 @@ def _named_dtype(name: str) -> "np.dtype[Any]":
     return dtype
 
 
-def _tv_image() -> Any:
-    return getattr(sys.modules.get(_TV_TENSORS), "Image", None)
-
-
 class _Writer:
+    """Builds the header of one value, and collects its bulk data."""
+
     def __init__(self) -> None:
         self.bulk: list[bytes | memoryview] = []
         self._extents: list[tuple[int, int]] = []
@@ -149,7 +146,7 @@ class _Writer:
             ]
         if kind is np.ndarray:
             return self._array(self._check_unseen(value))
-        if kind is torch.Tensor or kind is _tv_image():
+        if kind is torch.Tensor or kind is getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None):
             return self._tensor(self._check_unseen(value))
         if kind is Image.Image:
             return self._image(self._check_unseen(value))
@@ -309,10 +306,6 @@ def _new_tensor(shape: Shape, steps: Shape, dtype: torch.dtype, is_image: bool) 
     return tensor.as_subclass(tv_tensors.Image)
 
 
-def _scalar(name: str, data: bytes) -> Any:
-    return np.ndarray((), _named_dtype(name), bytearray(data))[()]
-
-
 _READERS: dict[str, Callable[..., Any]] = {
     "int": lambda reader, digits: int(digits, 16),
     "ints": lambda reader, items: list(items),
@@ -321,12 +314,10 @@ _READERS: dict[str, Callable[..., Any]] = {
     "str": lambda reader, data: str(data, errors="surrogatepass"),
     "bytes": lambda reader, size: bytes(reader.take(size)),
     "bytearray": lambda reader, size: bytearray(reader.take(size)),
-    "scalar": lambda reader, name, data: _scalar(name, data),
+    "scalar": lambda reader, name, data: np.ndarray((), _named_dtype(name), bytearray(data))[()],
     "path": lambda reader, kind, text: _PATHS[kind](reader.read(text)),
     "sequence": lambda reader, kind, items: _SEQUENCES[kind]([reader.read(item) for item in items]),
-    "mapping": lambda reader, kind, pairs: _MAPPINGS[kind](
-        (reader.read(k), reader.read(v)) for k, v in pairs
-    ),
+    "mapping": lambda reader, kind, pairs: _MAPPINGS[kind](map(reader.read, pair) for pair in pairs),
     "array": _Reader.array,
     "tensor": _Reader.tensor,
     "image": _Reader.image,

@@ -23,7 +23,7 @@ from potluck.memo.paths import KeyedFiles
 _NUMBERS = {type(None), bool, int, float, complex}
 _SCALARS = {*_NUMBERS, str, bytes}
 _MOST_TOKENS = 50_000
-_FEW = 64  # The keys of a larger dictionary are a vocabulary, and are not tried as paths.
+_MOST_PATH_KEYS = 64  # A larger dictionary is a vocabulary, whose keys are not tried as paths.
 _PIXEL_FIELDS = {"_im", "_mode", "_size", "palette", "readonly", "_readonly"}
 _FIELDS_OF_BUILTINS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -168,5 +168,5 @@ class ValueHasher:
         if not _SCALARS.issuperset(map(type, keys)):
             self._container(keys, list)
             return
-        texts = [key for key in keys if type(key) not in _NUMBERS] if len(keys) <= _FEW else []
+        texts = [key for key in keys if type(key) not in _NUMBERS] if len(keys) <= _MOST_PATH_KEYS else []
         self.tokens.append(("keys", keys, [self.files.key(text, literal=True) for text in texts]))

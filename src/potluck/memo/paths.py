@@ -18,7 +18,7 @@ class KeyedFiles:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.stamps: dict[str, tuple[int, ...]] = {}  # Their statuses, by absolute path.
-        self.hashed_once = False  # Whether one of them is slow to hash only the first time.
+        self.hashed_once = False  # Whether a file's hash is pooled, so that later keys will be quicker.
 
     def key(self, path: str | bytes, literal: bool = False) -> tuple[bytes, str] | None:
         """Return a file's identity, or None if the text is no path. In a `literal`, "." and "/" are none."""

@@ -65,6 +65,7 @@ class SideEffectWatch:
             self.side_effect = _EVENTS["open"]
 
     def on_event(self, event: str, details: tuple[Any, ...], frame: FrameType | None) -> None:
+        """Note an audit event as a side effect, unless the key covers it or an ignored module caused it."""
         reason = _EVENTS[event]
         if event == "open":
             path, _, flags = details

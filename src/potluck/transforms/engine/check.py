@@ -18,9 +18,7 @@ from potluck.context.counters import Counters
 from potluck.transforms.engine.pending import Pending, StepSpec, read
 from potluck.transforms.rules.augment_policies import OpCheck
 from potluck.transforms.rules.containers import Choice
-from potluck.transforms.rules.options import (
-    is_v2,
-)
+from potluck.transforms.rules.options import is_v2
 from potluck.transforms.rules.table import Arguments, StepRule
 from potluck.transforms.views import tensor_ops
 from potluck.transforms.views.view import View
@@ -99,6 +97,7 @@ def _start() -> tuple[Image.Image, Pending]:
 
 
 def _agree(step: Any, rule: StepRule, seed: int, on_bytes: bool = False) -> bool:
+    """Whether the step gives the same result, and makes the same draws, with and without its kernel."""
     start, pending = _start()
     if on_bytes or not (rule.op or rule.makes_tensor):
         maker = functional.pil_to_tensor if on_bytes else functional.to_tensor

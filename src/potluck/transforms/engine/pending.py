@@ -46,12 +46,9 @@ def read(step: Any, rule: StepRule, on_tensors: bool = False) -> StepSpec | str:
 
 
 class Pending:
-    """The steps that one kernel call will run, always in this order:
+    """The steps that one kernel call will run, in order: view operations, the tensor's steps, erasures."""
 
-    operations on the image; conversion to a tensor, pointwise steps and tensor operations; erasures.
-    """
-
-    _tensor_ops: TensorOps | None = None
+    _tensor_ops: TensorOps | None = None  # Operations on a uint8 tensor, among the pointwise steps.
     _tensor_ops_at = 0  # How many of the pointwise steps come before the tensor operations.
     _tensor: torch.Tensor | None = None  # The input, if it is one. The view shows its memory.
     _erasures: tuple[tuple[Any, Erasure], ...] = ()  # They draw when they are run.
@@ -59,16 +56,15 @@ class Pending:
     def __init__(self, view: View, counters: Counters, counted: bool = False) -> None:
         self._view, self._counted = view, counted  # `counted`: the view's owner counts the kernel's run.
         self._counters = counters
-        self._pointwise: list[Any] = []
+        self._pointwise: list[Any] = []  # The step that makes the tensor, and those that change each value.
         self._parameters: list[Hashable] = []
 
     @staticmethod
     def of_tensor(tensor: torch.Tensor, counters: Counters) -> "Pending":
         """Start from a tensor that passes `tensor_ops.is_packed_rgb`, as if it had been made of an image."""
         pixels, maker = bytes_at(tensor.data_ptr(), tensor.nbytes), tensor_ops.maker_of(tensor)
-        pending = Pending(
-            View.over("RGB", (tensor.shape[2], tensor.shape[1]), pixels, lambda _: None), counters
-        )
+        _, height, width = tensor.shape
+        pending = Pending(View.over("RGB", (width, height), pixels, lambda _: None), counters)
         pending.add(maker, StepSpec(None, maker.__name__, makes_tensor=True))
         pending._tensor, pending._tensor_ops_at = tensor, 1
         return pending
@@ -154,10 +150,8 @@ class Pending:
     def _run_library(self) -> Any:
         value = self._view.to_image() if self._tensor is None else self._tensor
         before = self._pointwise[self._tensor is not None : self._tensor_ops_at]
-        ops, after = (
-            self._tensor_ops.calls if self._tensor_ops else (),
-            self._pointwise[self._tensor_ops_at :],
-        )
+        ops = self._tensor_ops.calls if self._tensor_ops else ()
+        after = self._pointwise[self._tensor_ops_at :]
         for step in (*before, *ops, *after, *(step for step, _ in self._erasures)):
             name = "moving a tensor's pixels" if type(step) is FunctionType else type(step).__name__
             self._counters.leave(name, "no kernel gives this type or shape")

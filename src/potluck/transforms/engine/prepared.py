@@ -86,6 +86,6 @@ class Chains:
         if (tracked := self._tracked.get(id(listed))) is None:
             if len(self._tracked) >= self._room:
                 return None
-            # Any but the first may be one that the dataset makes for each sample, which runs only once.
+            # Wait for a later chain's second run: the dataset may be making a new one for each sample.
             tracked = self._tracked[id(listed)] = _TrackedChain(listed, 2 if self._tracked else 1)
         return tracked.prepared()

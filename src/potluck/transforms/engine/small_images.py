@@ -12,9 +12,7 @@ from PIL import Image
 
 from potluck.transforms.rules import draws, geometry
 from potluck.transforms.rules.known import identify
-from potluck.transforms.rules.options import (
-    is_v2,
-)
+from potluck.transforms.rules.options import is_v2
 from potluck.transforms.views.lookup_table import BatchSlot, LookupTable
 from potluck.transforms.views.padding import Border, Fill, padded, read_border, read_fill, read_padding
 from potluck.transforms.views.view import CHANNELS, View
@@ -32,7 +30,7 @@ class SmallImagePlan:
         self._height, self._width = size[1], size[0]  # Of the result.
         self._border: Border = _NO_BORDER
         self._fill: Fill = (0,)
-        self._slack = (0, 0)  # For the crop to move down and across.
+        self._slack = (0, 0)  # How far the crop can lie down and across.
         self._draws: list[tuple[float | None, bool]] = []  # A flip's chance and axis; or None for the crop.
 
     @staticmethod

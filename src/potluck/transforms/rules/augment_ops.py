@@ -11,9 +11,7 @@ from potluck.context.originals import Bypassed
 from potluck.transforms import kernels
 from potluck.transforms.kernels import edits
 from potluck.transforms.rules import colour
-from potluck.transforms.rules.options import (
-    is_v2,
-)
+from potluck.transforms.rules.options import is_v2
 from potluck.transforms.views.padding import read_colour
 from potluck.transforms.views.view import View
 

@@ -13,9 +13,7 @@ from potluck.context.originals import is_original
 from potluck.transforms.rules import augment_ops, colour, draws
 from potluck.transforms.rules.augment_ops import AugmentOps
 from potluck.transforms.rules.geometry import ViewOp
-from potluck.transforms.rules.options import (
-    is_v2,
-)
+from potluck.transforms.rules.options import is_v2
 from potluck.transforms.views.view import View
 
 OpCheck = tuple[ViewOp, Callable[[Image.Image], Any]]

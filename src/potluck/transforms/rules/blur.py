@@ -17,10 +17,7 @@ from potluck.context.originals import Bypassed
 from potluck.transforms.kernels import Shape, edits
 from potluck.transforms.rules import colour, draws
 from potluck.transforms.rules.geometry import ViewOp
-from potluck.transforms.rules.options import (
-    is_range,
-    is_v2,
-)
+from potluck.transforms.rules.options import is_range, is_v2
 from potluck.transforms.views.view import View
 
 _V1_MODULE = "torchvision.transforms._functional_tensor"

@@ -131,7 +131,7 @@ def color_jitter(step: Any) -> ViewOp | str:
     def op(view: View) -> str | None:
         if view.has_transparency:
             return TRANSPARENT
-        order = torch.randperm(len(towards) + 1).tolist()  # Each has its turn even when it is off.
+        order = torch.randperm(len(towards) + 1).tolist()  # Adjustments that are off are shuffled too.
         factors = {number: draws.between(*bounds) for number, bounds in ranges.items()}
         for number in filter(factors.__contains__, order):
             if number < len(towards):

@@ -10,12 +10,7 @@ import torch
 
 from potluck.transforms.rules import draws
 from potluck.transforms.rules.geometry import ViewOp
-from potluck.transforms.rules.options import (
-    OTHER_PROBABILITY,
-    are_numbers,
-    is_probability,
-    is_v2,
-)
+from potluck.transforms.rules.options import OTHER_PROBABILITY, are_numbers, is_probability, is_v2
 from potluck.transforms.views.view import View
 
 # Makes the container's draws, and gives the steps that are to run, in order.

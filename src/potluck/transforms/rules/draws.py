@@ -15,7 +15,7 @@ import torch
 from potluck.transforms.kernels import Box
 
 _ATTEMPTS = 10
-_EXP_ERROR = 2e-6  # Of torch's `exp`, with a wide margin. It is asked only where its last bits could matter.
+_EXP_ERROR = 2e-6  # A generous bound on the error of torch's `exp`, which runs only where that matters.
 _NARROW = 1 << 24  # For a range below this, torch takes the remainder of one 32-bit number.
 
 

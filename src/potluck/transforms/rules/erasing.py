@@ -10,10 +10,7 @@ from typing import Any
 import torch
 
 from potluck.context.originals import Bypassed
-from potluck.transforms.rules.options import (
-    are_numbers,
-    is_probability,
-)
+from potluck.transforms.rules.options import are_numbers, is_probability
 
 Erasure = Callable[[torch.Tensor], torch.Tensor]
 

@@ -47,6 +47,7 @@ _by_type: "weakref.WeakKeyDictionary[type, KnownClass | None]" = weakref.WeakKey
 
 
 def identify(step: object) -> KnownClass | None:
+    """Return the step's class as a known one, or None if it has no rule."""
     cls = type(step)
     try:
         return _by_type[cls]

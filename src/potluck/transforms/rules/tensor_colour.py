@@ -49,35 +49,37 @@ def _change_contrast(pixels: memoryview, shape: Shape, factor: float, layout: st
 def blend(ops: TensorOps, towards: int, factor: float) -> None:
     ops.fits &= torch_rounds_once()
     if towards == kernels.TOWARDS_BLACK:
-        ops.recolour(lambda px, shape: edits.tensor_fade(px, shape, factor, 0), "adjust_brightness", factor)
+        ops.recolour(lambda buf, shape: edits.tensor_fade(buf, shape, factor, 0), "adjust_brightness", factor)
     elif towards == kernels.TOWARDS_MEAN_GREY:
-        layout = ops.layout
-        ops.recolour(lambda px, shape: _change_contrast(px, shape, factor, layout), "adjust_contrast", factor)
+        kernel = functools.partial(_change_contrast, factor=factor, layout=ops.layout)
+        ops.recolour(kernel, "adjust_contrast", factor)
     else:
-        ops.recolour(lambda px, shape: edits.tensor_saturate(px, shape, factor), "adjust_saturation", factor)
+        ops.recolour(
+            lambda buf, shape: edits.tensor_saturate(buf, shape, factor), "adjust_saturation", factor
+        )
 
 
 def turn_hue(ops: TensorOps, factor: float) -> None:
-    ops.recolour(lambda px, shape: edits.tensor_turn_hue(px, shape, factor), "adjust_hue", factor)
+    ops.recolour(lambda buf, shape: edits.tensor_turn_hue(buf, shape, factor), "adjust_hue", factor)
     ops.layout = "planar"
 
 
 def make_grey(ops: TensorOps) -> None:
     ops.fits &= torch_rounds_once()
-    ops.recolour(lambda px, shape: edits.tensor_saturate(px, shape, 0), "rgb_to_grayscale", 3)
+    ops.recolour(lambda buf, shape: edits.tensor_saturate(buf, shape, 0), "rgb_to_grayscale", 3)
     ops.repeat_one_plane()
 
 
 def solarize(ops: TensorOps, threshold: float) -> None:
     ops.fits &= 0 <= threshold <= 255
     first = math.ceil(as_float32(threshold))
-    ops.recolour(lambda px, shape: edits.fold(px, shape, first, 255), "solarize", threshold)
+    ops.recolour(lambda buf, shape: edits.fold(buf, shape, first, 255), "solarize", threshold)
 
 
 def posterize(ops: TensorOps, bits: int) -> None:
     if bits < 8:
-        ops.recolour(lambda px, shape: edits.fold(px, shape, 256, 256 - (256 >> bits)), "posterize", bits)
+        ops.recolour(lambda buf, shape: edits.fold(buf, shape, 256, 256 - (256 >> bits)), "posterize", bits)
 
 
 def invert(ops: TensorOps) -> None:
-    ops.recolour(lambda px, shape: edits.fold(px, shape, 0, 255), "invert")
+    ops.recolour(lambda buf, shape: edits.fold(buf, shape, 0, 255), "invert")

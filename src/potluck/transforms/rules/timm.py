@@ -11,11 +11,7 @@ from PIL import Image
 from potluck.context.originals import LIBRARIES, Bypassed
 from potluck.transforms.rules import draws, geometry
 from potluck.transforms.rules.geometry import ViewOp
-from potluck.transforms.rules.options import (
-    is_probability,
-    is_range,
-    is_size,
-)
+from potluck.transforms.rules.options import is_probability, is_range, is_size
 from potluck.transforms.views.padding import Fill, read_fill
 from potluck.transforms.views.view import View
 

@@ -16,7 +16,7 @@ _MOST_AT_ONCE = 1 << 28  # Pixels. Pillow's encoder counts bytes in 32 bits.
 _new_encoder = vars(Image)["core"].raw_encoder
 _WIDEST_FILTER = 3  # In pixels to each side, where nothing shrinks. It is that of Lanczos.
 
-# Gives packed pixels, of which only those in the box need be right. They cost less for a small box.
+# Decodes on demand. Only the packed pixels inside the box need be right, so a small box costs less.
 LazyPixels = Callable[[Box], memoryview]
 Pixels = memoryview | LazyPixels
 
@@ -161,19 +161,8 @@ class View:
         else:
             pixels, shape = packed(self._cut(box)), box[2:]
             box = (0, 0, *shape)
-        flips = (self._flip_x, self._flip_y)
-        kernels.render(
-            pixels,
-            (*shape, self.channels),
-            box,
-            self._size,
-            self._resample,
-            window,
-            *flips,
-            out,
-            planar,
-            table,
-        )
+        source, flips = (*shape, self.channels), (self._flip_x, self._flip_y)
+        kernels.render(pixels, source, box, self._size, self._resample, window, *flips, out, planar, table)
         self.kernel_ran = True
 
     def to_image(self, wrap: WrapPixels | None = None) -> Image.Image:
