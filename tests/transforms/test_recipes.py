@@ -10,7 +10,6 @@ from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from potluck.client.store import PoolStore
 from potluck.transforms.rules import draws
 from tests.support.files import picture
 from tests.support.image_datasets import encode, left_alone
@@ -22,9 +21,7 @@ both_versions = pytest.mark.parametrize("t", [v1, v2], ids=["v1", "v2"])
 
 
 @pytest.fixture
-def same(image_folder, monkeypatch):
-    monkeypatch.setattr(PoolStore, "survey", lambda self, chains, wait: None)  # Or the counts would vary.
-
+def same(image_folder, only_decodes_pooled):
     def run(chain, workers=0):
         dataset = ImageFolder(image_folder, chain)
         return assert_same(lambda cls: cls(dataset, 5, shuffle=True, num_workers=workers)).stats()
