@@ -317,7 +317,9 @@ _READERS: dict[str, Callable[..., Any]] = {
     "scalar": lambda reader, name, data: np.ndarray((), _named_dtype(name), bytearray(data))[()],
     "path": lambda reader, kind, text: _PATHS[kind](reader.read(text)),
     "sequence": lambda reader, kind, items: _SEQUENCES[kind]([reader.read(item) for item in items]),
-    "mapping": lambda reader, kind, pairs: _MAPPINGS[kind](map(reader.read, pair) for pair in pairs),
+    "mapping": lambda reader, kind, pairs: _MAPPINGS[kind](
+        (reader.read(k), reader.read(v)) for k, v in pairs
+    ),
     "array": _Reader.array,
     "tensor": _Reader.tensor,
     "image": _Reader.image,
