@@ -84,17 +84,17 @@ class Simulation:
         name, hint, loader, worker = f"job {number}", f"{self._size}:", Peer(), Peer()
         self._send(loader, m.Join(name, hint, number, "train.py", self._memory, ""))
         self._send(worker, m.Attach(name, hint))
-        member = PoolClient(Descriptor(os.dup(self._state.allocator.pool.fd)))
-        self._stack.callback(member.leave)
+        client = PoolClient(Descriptor(os.dup(self._state.allocator.pool.fd)))
+        self._stack.callback(client.leave)
         survey_at = 0.0
         while True:
             self._begin_epoch(loader, name, chance)
             had = []
             for batch in self._batches(loader):
-                self._load(batch, worker, member)
+                self._load(batch, worker, client)
                 if self._now >= survey_at:
                     survey_at = self._now + _SURVEY_S
-                    self._send(worker, m.ChainProfiles([_CHAIN], wants_answer=False))
+                    self._send(worker, m.ChainProfiles([_CHAIN], wants_reply=False))
                     self._send(loader, m.Report(samples=len(batch)))
                 self._outcome.samples[number] += len(batch)
                 self._outcome.batch_s.append(self._take_time())
@@ -122,25 +122,25 @@ class Simulation:
                 yield queue.popleft()
         yield from queue
 
-    def _load(self, batch: NDArray[np.int32], worker: Peer, member: PoolClient) -> None:
+    def _load(self, batch: NDArray[np.int32], worker: Peer, client: PoolClient) -> None:
         values, places = np.unique(self._value_of[batch], return_inverse=True)
-        missing = batch[np.array([not _is_pooled(member, value) for value in values.tolist()])[places]]
+        missing = batch[np.array([not _is_pooled(client, value) for value in values.tolist()])[places]]
         reused = len(batch) - len(missing)
         self._outcome.decoded += len(missing)
         self._send(worker, m.Report(0, len(missing), reused, {DECODE: reused}))
         size = len(missing) * self._sample_bytes
-        if size and not member.has_room(size):
-            member.give_back()
+        if size and not client.has_room(size):
+            client.release_segment()
             if isinstance(reply := self._send(worker, m.AskSegment(segment_size(size))), m.SegmentLease):
-                member.accept(reply.start, reply.end, reply.generation)
-        if size and member.has_room(size):
+                client.accept(reply.start, reply.end, reply.generation)
+        if size and client.has_room(size):
             self._value_of[missing] = self._values = self._values + 1
-            member.publish(_key(self._values), bytes(size))
+            client.publish(_key(self._values), bytes(size))
 
     def _send(self, peer: Peer, request: m.Request) -> m.Reply | None:
         payload, began = m.encode(request), time.thread_time()
         reply = self._state.handle(peer, m.decode_request(payload), self._now)
-        for _, message in [*self._state.take_news(), (peer, reply)]:
+        for _, message in [*self._state.take_notifications(), (peer, reply)]:
             m.encode(message)
         self._server_s += time.thread_time() - began
         return reply
@@ -159,7 +159,7 @@ def _key(value: int) -> bytes:
     return value.to_bytes(16, "little")
 
 
-def _is_pooled(member: PoolClient, value: int) -> bool:
-    if found := member.find(_key(value)):
+def _is_pooled(client: PoolClient, value: int) -> bool:
+    if found := client.find(_key(value)):
         found.release()
     return found is not None

@@ -116,7 +116,7 @@ def test_the_old_pool_is_freed_but_for_pinned_values_though_others_still_map_it(
 
 def test_a_pool_is_not_freed_by_a_worker_that_has_only_lost_its_connection(home, server):
     _mine, pool, _ = filled(home)
-    pool._link._wire.hang_up()
+    pool._server._wire.hang_up()
     pool.refresh()
     assert all(fetch(pool, number) for number in range(100))
 
@@ -163,7 +163,7 @@ def test_nobody_waits_out_its_patience_for_a_paused_server(home, server, monkeyp
 def test_another_release_has_another_server(home, server, monkeypatch):
     assert re.search(rf"-v{m.VERSION}-{potluck.__version__}\.sock$", str(home.path("sock")))
     with monkeypatch.context() as patch:
-        patch.setattr("potluck.client.home.DIALECT", f"v{m.VERSION}-99.0")
+        patch.setattr("potluck.client.home.RELEASE_ID", f"v{m.VERSION}-99.0")
         assert control.status(home) is None
 
 
@@ -171,7 +171,7 @@ def test_a_job_does_not_start_the_server_of_a_release_that_was_installed_after_i
     home, monkeypatch, caplog
 ):
     monkeypatch.setattr(timeouts, "job_reply_s", 30)
-    monkeypatch.setattr(launch, "DIALECT", "v1-0.0.1")
+    monkeypatch.setattr(launch, "RELEASE_ID", "v1-0.0.1")
     assert Job(home, "data", None).begin_epoch() is None
     assert str(home.path("log")) in caplog.text
     assert "changed on disk" in home.path("log").read_text()

@@ -19,7 +19,7 @@ from torchvision import datasets, transforms
 import potluck
 from potluck.client import control
 from potluck.cluster import bundle, serialise
-from potluck.cluster import messages as e
+from potluck.cluster import messages as m
 from potluck.cluster.sample_maker import SampleMaker
 from potluck.context.counters import Counters
 from potluck.loader.autoscale import autoscaler
@@ -31,64 +31,64 @@ from tests.support.parity import describe
 pytest.importorskip("cloudpickle")
 
 
-class StandIn:
-    """Its node makes every other sample, from the kit alone."""
+class FakeRelay:
+    """Its node makes every other sample, from the bundle alone."""
 
-    errands_before_death = None
+    tasks_before_death = None
 
     def __init__(self, address):
         self.lost, self.is_connected = None, True
-        self._replies = deque([e.ClusterStatus(actors=1, available=1)])
-        self._errands = itertools.count()
+        self._replies = deque([m.ClusterStatus(actors=1, available=1)])
+        self._deliveries = itertools.count()
 
-    def send(self, order, files=()):
-        if isinstance(order, e.Assignment):
+    def send(self, request, files=()):
+        if isinstance(request, m.SetDataset):
             given = pickle.loads(os.pread(files[0], 1 << 24, 0))
-            self._maker, self._board = SampleMaker(pickle.loads(given.code)[0], given.batched), files[1]
-        elif isinstance(order, e.Want):
-            self._replies.append(e.ClusterStatus(actors=1, available=1))
-        elif isinstance(order, e.RemoteTask):
-            if next(self._errands) == self.errands_before_death:
+            self._maker, self._queue = SampleMaker(pickle.loads(given.code)[0], given.batched), files[1]
+        elif isinstance(request, m.AskActors):
+            self._replies.append(m.ClusterStatus(actors=1, available=1))
+        elif isinstance(request, m.RemoteTask):
+            if next(self._deliveries) == self.tasks_before_death:
                 self.give_up("it has died")
             if not self.lost:
-                self._put_up([order.post, *e.pack_attachment(self._parts(order))])
+                self._enqueue([request.queued, *m.pack_attachment(self._parts(request))])
 
-    def _parts(self, errand):
-        places = [WHOLE] if errand.is_whole else range(0, len(errand.names), 2)
+    def _parts(self, task):
+        positions = [WHOLE] if task.is_whole else range(0, len(task.names), 2)
         try:
             with generators_restored():
-                samples = self._maker.make(errand.task, places, Counters())
+                samples = self._maker.make(task.task, positions, Counters())
         except KeyError:
             return []
         return [
-            e.RemoteSamples(
+            m.RemoteSamples(
                 "n", "n", serialise.packed((samples, len(samples), Counters(decoded=len(samples))))
             )
         ]
 
-    def _put_up(self, pieces):
+    def _enqueue(self, pieces):
         with (
             open(anonymous_file("test", 0), "wb") as file,
-            socket.socket(fileno=os.dup(self._board)) as board,
+            socket.socket(fileno=os.dup(self._queue)) as queue,
         ):
             file.writelines(pieces)
             file.flush()
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [file.fileno()]))
-            board.sendmsg([b"\0"], [rights])
+            queue.sendmsg([b"\0"], [rights])
 
     def receive(self):
         return self._replies.popleft() if self._replies and not self.lost else None
 
     def await_checks(self):
-        return e.Checked(1, [])
+        return m.Checked(1, [])
 
     def give_up(self, reason):
         self.lost = reason
 
 
 @pytest.fixture(autouse=True)
-def stand_in(monkeypatch):
-    monkeypatch.setattr("potluck.cluster.connection.RelayHandle", StandIn)
+def fake_relay(monkeypatch):
+    monkeypatch.setattr("potluck.cluster.connection.RelayHandle", FakeRelay)
     monkeypatch.setattr(autoscaler, "_most_workers", lambda _: 1)
 
 
@@ -153,7 +153,7 @@ def test_decodes_on_a_node_count_for_the_job_and_not_for_this_machine(home, imag
 
 
 def test_the_errands_of_a_relay_that_dies_are_made_here(monkeypatch, caplog):
-    monkeypatch.setattr(StandIn, "errands_before_death", 12)
+    monkeypatch.setattr(FakeRelay, "tasks_before_death", 12)
 
     def story(make):
         return (loader := make(Rows(), prefetch_factor=1)), list(loader)
@@ -246,8 +246,8 @@ def test_a_loaded_state_outlasts_a_cluster_that_fails_its_checks(monkeypatch):
     next(batches)
     state = first.state_dict()
     (second := loader_of(Rows(), "auto", shuffle=True)).load_state_dict(state)
-    answers = iter([e.Checked(0, ["It lacks a file."]), e.Checked(1, [])])
-    monkeypatch.setattr(StandIn, "await_checks", lambda _: next(answers))
+    replies = iter([m.Checked(0, ["It lacks a file."]), m.Checked(1, [])])
+    monkeypatch.setattr(FakeRelay, "await_checks", lambda _: next(replies))
     with pytest.raises(RuntimeError, match="no node that can help"):
         iter(second)
     assert describe(list(second)) == describe(list(batches))

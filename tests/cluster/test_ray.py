@@ -95,13 +95,13 @@ def test_files_that_a_node_lacks_are_named_before_training(story, image_folder, 
 
 @pytest.mark.slow
 def test_ranks_on_two_machines_each_use_their_own_server(story, image_folder):
-    places = [(story.head, 0, "hub"), (story.node, 1, "eth0")]
+    hosts = [(story.head, 0, "hub"), (story.node, 1, "eth0")]
     script, store = Path(__file__).with_name("rank.py"), f"tcp://{story.head.ip}:29500"
     ranks = [
         machine.start(sys.executable, script, image_folder, rank, interface, store, stdout=subprocess.PIPE)
-        for machine, rank, interface in places
+        for machine, rank, interface in hosts
     ]
-    for rank, (machine, _, _) in zip(ranks, places, strict=True):
+    for rank, (machine, _, _) in zip(ranks, hosts, strict=True):
         stats = json.loads(rank.communicate()[0])
         assert (stats["total"], stats["samples"], stats["remote_samples"]) == (48, 24, 0)
         assert stats["reused"] > 0

@@ -1,11 +1,11 @@
-"""The loader's handle on its relay, with a mute process in the relay's place."""
+"""The loader's handle on its relay, with a mute process in the relay's position."""
 
 import math
 import subprocess
 
 import pytest
 
-from potluck.cluster import messages as e
+from potluck.cluster import messages as m
 from potluck.cluster import relay_handle
 from potluck.cluster.connection import ClusterConnection
 from potluck.machine.forks import Descriptor
@@ -41,7 +41,7 @@ def test_a_later_relay_that_never_connects_is_ended(started, monkeypatch, caplog
 def test_a_long_errand_does_not_wait_for_the_training_step(started, monkeypatch):
     monkeypatch.setattr(timeouts, "relay_send_s", 30)
     (handle := relay_handle.RelayHandle("auto")).is_connected = True
-    handle.send(e.RemoteTask(bytes(4 << 20), b"", 0, [], False))
+    handle.send(m.RemoteTask(bytes(4 << 20), b"", 0, [], False))
     assert not handle._wire.unsent
 
 

@@ -53,11 +53,11 @@ def delivered(indices, packed, label="n"):
 
 def bundle_of(dataset, **changes):
     recipe = FetchOptions(False, True, None, False, (1, 0))
-    brief = SimpleNamespace(
+    config = SimpleNamespace(
         dataset=dataset, init_fn=None, fetch_options=recipe, base_seed=0, worker_count=2, ticket=None
     )
     return pickle.dumps(
-        pickle.loads(bundle.packed(brief, SampleNumbering(dataset), None))._replace(**changes)
+        pickle.loads(bundle.packed(config, SampleNumbering(dataset), None))._replace(**changes)
     )
 
 
@@ -73,7 +73,9 @@ def test_images_cross_as_bytes_and_arrive_as_the_same_floats(image_folder, monke
     assert describe(pickle.loads(packed)) == describe(samples)
     for value in (0.123, float("nan")):
         samples[0][0][0, 5, 5] = value
-        assert serialise.likeness(pickle.loads(serialise.packed(samples))) == serialise.likeness(samples)
+        assert serialise.comparable_bytes(
+            pickle.loads(serialise.packed(samples))
+        ) == serialise.comparable_bytes(samples)
 
 
 def test_other_values_cross_whole_and_a_view_leaves_its_storage_behind():
@@ -86,7 +88,7 @@ def test_other_values_cross_whole_and_a_view_leaves_its_storage_behind():
     packed = serialise.packed(sample)
     assert packed.nbytes < 2000
     arrived = pickle.loads(packed)
-    assert serialise.likeness(arrived) == serialise.likeness(sample)
+    assert serialise.comparable_bytes(arrived) == serialise.comparable_bytes(sample)
     assert (type(arrived["boxes"]), vars(arrived["boxes"])) == (type(boxes), vars(boxes))
     assert torch.equal(arrived["row"], sample["row"])
     assert arrived["row"].stride() == (2,)
@@ -100,7 +102,7 @@ def test_an_array_keeps_its_strides(view):
     array = view(np.arange(60.0).reshape(4, 5, 3))
     arrived = pickle.loads(serialise.packed(array))
     assert describe(arrived) == describe(array)
-    assert serialise.likeness(arrived) == serialise.likeness(array)
+    assert serialise.comparable_bytes(arrived) == serialise.comparable_bytes(array)
 
 
 def test_a_marker_that_collate_fn_knows_by_identity_does_not_cross():
@@ -125,20 +127,20 @@ class Together(Drawing):
         return [self[index] for index in indices]
 
 
-def made_remotely(dataset, indices, places):
+def made_remotely(dataset, indices, positions):
     def work():
         worker = RemoteWorker()
         assert worker.load(bundle_of(dataset), 0) is None
-        packed, count, _, trouble = worker.make(task_of(indices), places, len(indices), 0, 0)
-        return bytes(packed), count, trouble
+        packed, count, _, problem = worker.make(task_of(indices), positions, len(indices), 0, 0)
+        return bytes(packed), count, problem
 
     return in_a_fork(work)
 
 
 def test_any_part_of_a_batch_equals_that_part_of_the_whole_and_a_bad_sample_is_left_out():
     indices = [5, 13, 5, 9]
-    packed, count, trouble = made_remotely(Drawing(), indices, [1, 2, 3])
-    assert (count, trouble) == (2, "a sample raised there (KeyError: 'unlucky')")
+    packed, count, problem = made_remotely(Drawing(), indices, [1, 2, 3])
+    assert (count, problem) == (2, "a sample raised there (KeyError: 'unlucky')")
     admitted, receipt = CheckingReceiver(Drawing(), True).receive(delivered(indices, packed), Counters())
     whole = SampleMaker(Drawing(), True).make(task_of([5, 0, 5, 9]), [WHOLE], Counters())[WHOLE]
     assert describe(sorted(admitted.items())) == describe([(2, whole[2]), (3, whole[3])])

@@ -12,7 +12,11 @@ NAMES = list(range(20_000))
 
 
 def owners(weights, names=NAMES):
-    return {names[place]: node for node, places in routing.route(names, weights).items() for place in places}
+    return {
+        names[position]: node
+        for node, positions in routing.route(names, weights).items()
+        for position in positions
+    }
 
 
 def test_samples_go_to_nodes_by_weight_whatever_their_batch():
@@ -58,7 +62,7 @@ def test_jobs_divide_a_node_equally_except_for_what_one_does_not_want():
 class Plant:
     """Local workers, actors that take three seconds to start, and a trainer."""
 
-    def __init__(self, workers=4, available=64, cost_s=0.01, appetite=1000, handling_s=0.0002):
+    def __init__(self, workers=4, available=64, cost_s=0.01, demand=1000, handling_s=0.0002):
         vars(self).update(locals())
         self.borrowing, self.noise, self.asked = Borrowing(), random.Random(0), [0, 0, 0]
 
@@ -69,10 +73,10 @@ class Plant:
             away = ready / (ready + self.borrowing.own_weight)
             cost_s = self.cost_s * self.noise.uniform(0.93, 1.07)
             local_s = (1 - away) * cost_s + away * self.handling_s
-            rate = min(self.appetite, self.workers / local_s, ready / (away * cost_s) if ready else math.inf)
+            rate = min(self.demand, self.workers / local_s, ready / (away * cost_s) if ready else math.inf)
             vars(self.borrowing.window).update(
                 elapsed_s=1,
-                waited_s=1 - rate / self.appetite,
+                waited_s=1 - rate / self.demand,
                 batches=10,
                 delivered=rate,
                 local_samples=rate * (1 - away),
@@ -85,36 +89,36 @@ class Plant:
 
 
 def test_nothing_is_borrowed_while_the_local_workers_keep_up():
-    plant = Plant(appetite=350)
+    plant = Plant(demand=350)
     assert plant.run(60) == 350
     assert plant.borrowing.actors == 0
 
 
-@pytest.mark.parametrize("appetite", [500, 1000, 4000])
-def test_it_borrows_about_what_feeds_the_trainer_and_gives_it_back(appetite):
-    plant = Plant(appetite=appetite)
-    assert plant.run(60) >= 0.95 * appetite
-    assert plant.borrowing.actors <= 1.4 * appetite * plant.cost_s - plant.workers + 1
-    plant.appetite = 200
+@pytest.mark.parametrize("demand", [500, 1000, 4000])
+def test_it_borrows_about_what_feeds_the_trainer_and_gives_it_back(demand):
+    plant = Plant(demand=demand)
+    assert plant.run(60) >= 0.95 * demand
+    assert plant.borrowing.actors <= 1.4 * demand * plant.cost_s - plant.workers + 1
+    plant.demand = 200
     assert plant.run(40) == 200
     assert plant.borrowing.actors == 0
 
 
 def test_a_trainer_that_is_never_fed_gets_all_and_both_sides_stay_busy():
-    plant = Plant(appetite=10**6, available=12)
+    plant = Plant(demand=10**6, available=12)
     assert plant.run(40) > 0.85 * 16 / plant.cost_s
     assert plant.borrowing.actors == 12
 
 
 @pytest.mark.parametrize("handling_s", [0.00005, 0.00015, 0.0004])
 def test_a_lone_local_worker_does_not_hold_up_many_actors(handling_s):
-    plant = Plant(workers=1, appetite=10**6, available=8, handling_s=handling_s)
+    plant = Plant(workers=1, demand=10**6, available=8, handling_s=handling_s)
     plant.run(40)
     best = (9 - 8 * handling_s / plant.cost_s) / plant.cost_s
     assert sum(plant.run(1) for _ in range(50)) / 50 > 0.96 * best
 
 
 def test_samples_that_cost_more_to_take_in_than_to_make_stay_at_home():
-    plant = Plant(appetite=10**6, cost_s=0.0001, handling_s=0.0003)
+    plant = Plant(demand=10**6, cost_s=0.0001, handling_s=0.0003)
     assert plant.run(40) > 0.9 * plant.workers / plant.cost_s
     assert plant.borrowing.actors == 0

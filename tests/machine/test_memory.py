@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from potluck.machine.memory import available_memory, cgroup_headrooms
+from potluck.machine.memory import available_memory, cgroup_rooms
 
 
 def v2(limit, used, statistics=None):
@@ -39,7 +39,7 @@ def test_room_under_each_cgroup_limit(tmp_path, membership, groups, expected):
         (tmp_path / group).mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             (tmp_path / group / name).write_text(f"{content}\n")
-    assert list(cgroup_headrooms(tmp_path / "cgroup", tmp_path)) == expected
+    assert [room.free for room in cgroup_rooms(tmp_path / "cgroup", tmp_path)] == expected
 
 
 def test_available_memory_is_within_the_machines():

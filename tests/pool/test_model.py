@@ -21,7 +21,7 @@ class History:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.allocator = SegmentAllocator(2 << 20)
-        self.members = [client_of(self.allocator.pool) for _ in range(4)]
+        self.clients = [client_of(self.allocator.pool) for _ in range(4)]
         self.segments = [None] * 4
         self.pinned = []
         self.seen = Counter()
@@ -33,24 +33,24 @@ class History:
         return DATASETS[worker % 2], self.random.randrange(150)
 
     def publish(self, worker):
-        member, name = self.members[worker], self.pick_name(worker)
+        client, name = self.clients[worker], self.pick_name(worker)
         value = value_named(name)
-        if not member.has_room(value.nbytes):
-            member.give_back()
+        if not client.has_room(value.nbytes):
+            client.release_segment()
             self.lose_connection(worker)
-            segment = self.allocator.lend(name[0], segment_size(value.nbytes), 4, self.now)
+            segment = self.allocator.allocate(name[0], segment_size(value.nbytes), 4, self.now)
             if segment is None:
                 return
             self.segments[worker] = segment
-            member.accept(segment.start, segment.end, segment.generation)
+            client.accept(segment.start, segment.end, segment.generation)
             self.seen["lent"] += segment.size
-        had_slot = member.has_slot(key_of(name))
-        member.publish(key_of(name), value)
+        had_slot = client.has_slot(key_of(name))
+        client.publish(key_of(name), value)
         assert self.find(self.random.randrange(4), name) or not had_slot
 
     def find(self, worker, name=None):
         name = name or self.pick_name(worker)
-        if found := self.members[worker].find(key_of(name)):
+        if found := self.clients[worker].find(key_of(name)):
             self.pinned.append((found, bytes(value_named(name))))
             self.seen["found"] += 1
         return found
@@ -58,16 +58,16 @@ class History:
     def lose_connection(self, worker):
         """The server takes the segment back, though the worker may go on writing to it."""
         if segment := self.segments[worker]:
-            self.allocator.take_back(segment)
+            self.allocator.release(segment)
         self.segments[worker] = None
 
     def replace(self, worker):
-        self.members[worker].leave()
-        self.members[worker] = client_of(self.allocator.pool)
+        self.clients[worker].leave()
+        self.clients[worker] = client_of(self.allocator.pool)
         self.lose_connection(worker)
 
     def turn_epoch(self, job):
-        self.allocator.note_reads(DATASETS[job % 2], self.now)
+        self.allocator.record_reads(DATASETS[job % 2], self.now)
         self.allocator.budget.finish_epoch(job, self.now)
         self.allocator.budget.begin_epoch(job, self.now)
 
@@ -111,7 +111,7 @@ def test_values_stay_right_and_no_block_is_lost(seed):
         history.replace(worker)
         allocator.budget.leave(worker)
     taken = 0
-    while segment := allocator.lend("another", BLOCK, 1, history.now):
+    while segment := allocator.allocate("another", BLOCK, 1, history.now):
         taken += segment.size
     assert taken == allocator.capacity
 
@@ -119,8 +119,8 @@ def test_values_stay_right_and_no_block_is_lost(seed):
 @pytest.mark.parametrize("memory", [0, 1, BLOCK, 3 * BLOCK + 1, 10**6, 10**9, 10**12])
 def test_the_parts_of_a_pool_do_not_overlap(memory):
     layout = Layout(memory)
-    assert layout.generation_at(layout.size) <= layout.marks
-    assert layout.marks_of(0, layout.size).stop <= layout.index
+    assert layout.generation_at(layout.size) <= layout.read_flags
+    assert layout.read_flags_of(0, layout.size).stop <= layout.index
     assert (
         layout.index <= layout.bucket_of(b"\xff" * 16) < layout.segments <= layout.size <= max(memory, BLOCK)
     )

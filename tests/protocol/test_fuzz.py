@@ -125,15 +125,15 @@ def test_well_formed_nonsense_is_answered_or_refused_and_spares_an_honest_job(se
             reply = state.handle(peers[number], m.decode_request(m.encode(request)), step)
         except ProtocolError:
             if chance.random() < 0.1:
-                state.part(peers[number])
+                state.disconnect(peers[number])
                 peers[number] = Peer()
             continue
         answered[type(request)] += 1
-        for message in filter(None, [reply, *(news for _, news in state.take_news())]):
+        for message in filter(None, [reply, *(news for _, news in state.take_notifications())]):
             assert type(m.decode_reply(m.encode(message))) is type(message)
     assert answered.keys() == {kind.cls for kind in REQUESTS}
     assert state.handle(honest, m.EpochBegan(), step) == m.Ack()
     for peer in peers:
-        state.part(peer)
+        state.disconnect(peer)
     assert [entry.command for entry in state.handle(Peer(), m.AskStatus(), step).jobs] == ["train.py"]
     check_blocks(state.allocator, list(state.allocator.budget._datasets))

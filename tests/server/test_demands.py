@@ -4,7 +4,7 @@ import signal
 from potluck.client import control
 from potluck.client.job import Job
 from potluck.protocol import messages as m
-from potluck.server.demands import LAPSE_S
+from potluck.server.shares import LAPSE_S
 from potluck.server.state import Peer, ServerState
 from tests.support.processes import wait_until
 
@@ -20,13 +20,13 @@ def test_a_job_that_falls_silent_or_leaves_gives_up_its_share():
 
     def granted(job, cpus, now):
         assert state.handle(peers[job], m.decode_request(m.encode(demand(cpus))), now) is None
-        [(peer, grant)] = state.take_news()
+        [(peer, grant)] = state.take_notifications()
         assert peer is peers[job]
         return m.decode_reply(m.encode(grant)).cpus
 
     assert [granted(0, 8, 0), granted(1, 2, 0), granted(0, 8, 1)] == [8, 4, 6]
     assert [granted(0, 8, LAPSE_S), granted(1, 8, LAPSE_S)] == [8, 4]
-    state.part(peers[1])
+    state.disconnect(peers[1])
     assert granted(0, 8, LAPSE_S) == 8
 
 

@@ -39,7 +39,7 @@ def chosen(registry, name, count):
     return array.array("i", registry.choose(name, count).samples).tolist()
 
 
-def sightings(files):
+def digests(files):
     return m.Report(digests=[(sample, f"{files}{sample}".encode()) for sample in range(5)])
 
 
@@ -49,13 +49,13 @@ def check(registry):
     assert len(homes) == sum(len(dataset.jobs) for dataset in datasets.values())
     assert homes == {name: registry.dataset_name(name, "") for name in registry.jobs}
     assert homes == {name: job.dataset for name, job in budget._jobs.items()}
-    assert budget._paces.keys() <= set(homes.values())
+    assert budget._turnovers.keys() <= set(homes.values())
     assert sum(not dataset.jobs for dataset in datasets.values()) <= 32
     for dataset in datasets.values():
         assert dataset.tree._jobs.keys() <= dataset.jobs.keys()
         assert dataset.order is None or set() < dataset.order._jobs.keys() <= dataset.jobs.keys()
         assert len({job.hint for job in dataset.jobs.values() if not job.hint.endswith(":")}) <= 1
-        assert not any(dataset.name in job.refuted for job in dataset.jobs.values())
+        assert not any(dataset.name in job.ruled_out for job in dataset.jobs.values())
     for name, job in registry.jobs.items():
         known = registry._dataset_of[name].tree._jobs.get(name)
         nodes = {step.node for chain in known.chains.values() for step in chain} if known else set()
@@ -75,7 +75,7 @@ def test_any_history_keeps_jobs_orders_and_plans_consistent(seed):
                 registry, name, chance.choice(["40:", "40:", "40:x", "40:y", f"{chance.randrange(41, 99)}:"])
             )
         elif event < 0.08:
-            expelled += bool(registry.jobs[name].refuted)
+            expelled += bool(registry.jobs[name].ruled_out)
             registry.leave(name)
             left.pop(name, None)
         elif event < 0.25:
@@ -87,7 +87,7 @@ def test_any_history_keeps_jobs_orders_and_plans_consistent(seed):
         elif event < 0.4:
             registry.observe(name, [any_chain(chance)])
         elif event < 0.5:
-            registry.count(name, sightings("other" if name in "ef" else "usual"), now)
+            registry.count(name, digests("other" if name in "ef" else "usual"), now)
         elif batch := chosen(registry, name, 16):
             assert len(set(batch) & set(left[name])) == len(batch) == min(16, len(left[name]))
             left[name] = [sample for sample in left[name] if sample not in batch]
@@ -95,7 +95,7 @@ def test_any_history_keeps_jobs_orders_and_plans_consistent(seed):
                 finished += 1
                 registry.finish_epoch(name, now)
         elif left.get(name):
-            assert registry.jobs[name].refuted
+            assert registry.jobs[name].ruled_out
             send_order(registry, name, left[name])
         check(registry)
     assert finished > 20
@@ -115,7 +115,7 @@ def test_the_later_of_two_jobs_that_find_different_files_moves_out_and_loses_its
         registry.begin_epoch(name, m.EpochBegan(length=SIZE), 0)
         registry.observe(name, [chain_of(VALIDATION)])
     for name, files in zip("cab", ["other", "usual", "usual"], strict=True):
-        registry.count(name, sightings(files), 0)
+        registry.count(name, digests(files), 0)
     assert [registry.dataset_name(name, "") for name in "abc"] == ["40:", "40:", "40:+"]
     assert registry.jobs["c"].plan == Plan() != registry.jobs["a"].plan
 
@@ -131,19 +131,19 @@ def test_a_job_takes_its_groups_round_or_the_next_if_it_has_had_that_one():
 
 
 @pytest.mark.parametrize(
-    ("share", "found", "refuted"), [("exact", 0, True), ("exact", 9, False), ("order", 0, False)]
+    ("share", "found", "ruled_out"), [("exact", 0, True), ("exact", 9, False), ("order", 0, False)]
 )
-def test_jobs_with_one_seed_go_back_to_the_decode_if_their_draws_turn_out_to_differ(share, found, refuted):
+def test_jobs_with_one_seed_go_back_to_the_decode_if_their_draws_turn_out_to_differ(share, found, ruled_out):
     registry, jitter = registry_of("ab"), node_of("RandomResizedCrop ColorJitter")
     for epoch in range(2):
         for name in "ab":
             registry.begin_epoch(name, m.EpochBegan(share, length=100_000, rng_id=f"epoch {epoch}"), 0)
             registry.observe(name, [chain_of("RandomResizedCrop ColorJitter")])
-        assert registry.jobs["a"].plan.withhold_decodes == (not (epoch and refuted))
+        assert registry.jobs["a"].plan.withhold_decodes == (not (epoch and ruled_out))
         for _ in range(600):
             registry.count("a", m.Report(decoded=10), 0)
             registry.count("b", m.Report(0, 10 - found, found, {jitter: found}), 0)
-        assert [job.plan == Plan() for job in registry.jobs.values()] == [refuted] * 2
+        assert [job.plan == Plan() for job in registry.jobs.values()] == [ruled_out] * 2
 
 
 def test_surveys_with_nothing_new_are_not_planned_for():
@@ -211,7 +211,7 @@ def test_advice_comes_once_and_only_where_the_same_files_are_decoded_again(lengt
         loaded = int(length * epoch.weight)
         registry.count(name, m.Report(0, loaded * 9 // 10, loaded // 10, {DECODE: loaded // 10}), 0)
     assert registry.advice_for("a") is None
-    registry._budget.note_refusal("1000:", 1)
+    registry._budget.record_refusal("1000:", 1)
     advice = registry.advice_for("a")
     assert (advice and advice.decodes_per_file) == (figure and pytest.approx(figure))
     assert registry.advice_for("a") is None

@@ -68,7 +68,7 @@ def test_any_sequence_of_requests_is_answered_or_refused(seed):
             reply = state.handle(peers[number], m.decode_request(m.encode(any_request(chance))), now)
         except ProtocolError:
             if chance.random() < 0.2:
-                state.part(peers[number])
+                state.disconnect(peers[number])
                 peers[number] = Peer()
             continue
         if isinstance(reply, m.SegmentLease):
@@ -76,11 +76,11 @@ def test_any_sequence_of_requests_is_answered_or_refused(seed):
             member.accept(reply.start, reply.end, reply.generation)
             member.publish(key_of(now), value_of(now, (reply.end - reply.start) // 2))
             member.leave()
-        for _, message in [*state.take_news(), (None, reply)]:
+        for _, message in [*state.take_notifications(), (None, reply)]:
             replies.add(message and type(m.decode_reply(m.encode(message))))
         check_blocks(state.allocator, list(state.allocator.budget._datasets))
     for peer in peers:
-        state.part(peer)
+        state.disconnect(peer)
     assert not state.in_use
     answers = {None, m.Welcome, m.Ack, m.Round, m.ProposedSamples, m.SegmentLease, m.PoolFull, m.Status}
     assert replies - {m.Advice} == answers | {Plan, m.PoolFailure, m.Stopping}
@@ -92,11 +92,11 @@ def test_a_plan_reaches_the_workers_that_are_there_and_those_that_come_later():
     state.handle(loader, m.EpochBegan(length=9), 0)
     state.handle(early, m.Attach("job", "9:"), 0)
     state.handle(early, m.ChainProfiles([chain_of(VALIDATION)], True), 0)
-    [(told, plan)] = state.take_news()
+    [(told, plan)] = state.take_notifications()
     state.handle(late, m.Attach("job", "9:"), 0)
     assert told is early
     assert plan.publish
-    assert state.take_news() == [(late, plan)]
+    assert state.take_notifications() == [(late, plan)]
 
 
 def test_a_value_of_more_than_a_quarter_of_the_pool_is_refused():
@@ -116,7 +116,7 @@ def test_writers_that_take_turns_fill_most_of_a_pool(memory, typical):
     for number in range(2 * memory // typical):
         (peer, member), size = workers[number % 2], int(typical * chance.uniform(0.7, 1.3))
         if not member.has_room(size):
-            member.give_back()
+            member.release_segment()
             if isinstance(reply := state.handle(peer, m.AskSegment(segment_size(size)), 0), m.SegmentLease):
                 member.accept(reply.start, reply.end, reply.generation)
         stored += size * member.has_room(size)

@@ -108,7 +108,7 @@ def test_a_parameter_that_changes_for_every_sample_does_not_fill_it():
         tree.observe("a", [(*chain_of(""), Step(node_of(str(number)), "Resize", "fixed", 1, 1))])
     tree.rebuild(AMPLE)
     assert len(nodes_of(tree)) == 1 + MOST_CHAINS
-    assert len(tree._facts) <= 4096
+    assert len(tree._stats) <= 4096
 
 
 def paths_of(node, name, above=()):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from potluck.loader.autoscale.controller import Controller, Limits
 from potluck.loader.autoscale.load import BatchCost
 from potluck.protocol import messages as m
-from potluck.server.demands import Demands
+from potluck.server.shares import Demands
 
 MB = 1 << 20
 GB = 1 << 30

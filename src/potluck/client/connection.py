@@ -1,4 +1,4 @@
-"""One connection to the server. Every failure is an OSError, and no wait is unbounded."""
+"""A connection to the server."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from potluck.protocol.wire import Wire, peer_of, wait
 NO_SERVER = (FileNotFoundError, ConnectionRefusedError)
 
 _MOST_UNSENT = 1 << 16
-_GLANCE_S = 0.1  # So often, a wait looks whether the server is paused, and if so ends early.
+_PAUSE_CHECK_S = 0.1  # So often, a wait looks whether the server is paused, and if so ends early.
 
 
 class DeniedError(OSError):
@@ -26,6 +26,8 @@ class DeniedError(OSError):
 
 
 class ServerConnection:
+    """A socket to the server of one home. Every failure is an OSError, and no wait is unbounded."""
+
     def __init__(self, home: Home) -> None:
         self._wire = Wire(socket.socket(socket.AF_UNIX), m.MAX_FRAME).closed_in_children()
         self.close = weakref.finalize(self, self._wire.close)
@@ -41,29 +43,29 @@ class ServerConnection:
             raise
 
     def send(self, request: m.Request, files: Sequence[Descriptor] = ()) -> None:
-        """The caller keeps the files open until it has the answer."""
+        """Queue a request. The caller keeps the files open until it has the reply."""
         self._wire.send(m.encode(request), [file.fd for file in files])
 
-    def drain(self, patience_s: float) -> None:
+    def drain(self, timeout_s: float) -> None:
         """Wait for the server to take what is queued. The rest goes out with later calls."""
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         while self._wire.unsent and time.monotonic() < deadline and not is_paused(self._server_pid):
-            self._wire.drain(_GLANCE_S)
+            self._wire.drain(_PAUSE_CHECK_S)
 
     def report(self, report: m.Report | m.ChainProfiles | m.Demand | Profile) -> None:
-        """Reports that a stopped server would leave piling up are dropped."""
+        """Send a message that needs no reply, or drop it if a paused server has left many unread."""
         if self._wire.unsent < _MOST_UNSENT:
             self.send(report)
         else:
             self._wire.flush()
 
-    def receive(self, patience_s: float) -> tuple[m.Reply, list[Descriptor]] | None:
-        """The next reply with its descriptors, or None if it has not come in time."""
+    def receive(self, timeout_s: float) -> tuple[m.Reply, list[Descriptor]] | None:
+        """Return the next reply with its descriptors, or None if it has not come in time."""
         if self._wire.socket.fileno() < 0:
             raise ConnectionResetError("the connection is closed")
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         while not self._replies:
-            if wait([self._wire], min(deadline - time.monotonic(), _GLANCE_S)):
+            if wait([self._wire], min(deadline - time.monotonic(), _PAUSE_CHECK_S)):
                 self._read()
             elif time.monotonic() >= deadline or is_paused(self._server_pid):
                 return None

@@ -14,18 +14,18 @@ _GONE = (*NO_SERVER, ConnectionResetError, BrokenPipeError)
 
 
 def status(home: Home) -> m.Status | None:
-    """None if no server is running."""
+    """Return the server's status, or None if no server is running."""
     return _ask(home, m.AskStatus())
 
 
 def profiles(home: Home) -> list[m.Profiled]:
-    """Of the jobs that are running or have lately ended, by number."""
+    """Return the profiles of the jobs that are running or have lately ended, ordered by job number."""
     found: list[m.Profiled] = []
-    with contextlib.suppress(*_GONE), contextlib.closing(ServerConnection(home)) as link:
-        while isinstance(
-            one := _answer(home, link, m.AskProfile(found[-1].number if found else 0)), m.Profiled
-        ):
-            found.append(one)
+    with contextlib.suppress(*_GONE), contextlib.closing(ServerConnection(home)) as connection:
+        after = 0
+        while isinstance(reply := _request(home, connection, m.AskProfile(after)), m.Profiled):
+            found.append(reply)
+            after = reply.number
     return found
 
 
@@ -42,16 +42,14 @@ def stop(home: Home) -> m.Status | None:
 
 
 def _ask(home: Home, request: m.AskStatus | m.Stop) -> m.Status | None:
-    try:
-        with contextlib.closing(ServerConnection(home)) as link:
-            answer = _answer(home, link, request)
-    except _GONE:
-        return None
-    return answer if isinstance(answer, m.Status) else None
+    with contextlib.suppress(*_GONE), contextlib.closing(ServerConnection(home)) as connection:
+        if isinstance(reply := _request(home, connection, request), m.Status):
+            return reply
+    return None
 
 
-def _answer(home: Home, link: ServerConnection, request: m.Request) -> m.Reply:
-    link.send(request)
-    if (answer := link.receive(timeouts.command_reply_s)) is None:
+def _request(home: Home, connection: ServerConnection, request: m.Request) -> m.Reply:
+    connection.send(request)
+    if (reply := connection.receive(timeouts.command_reply_s)) is None:
         raise TimeoutError(f"the server at {home.path('sock')} is not answering; it may be paused")
-    return answer[0]
+    return reply[0]

@@ -1,4 +1,4 @@
-"""The private folder through which one account's jobs find their server."""
+"""The private folder through which one user's jobs find their server."""
 
 import contextlib
 import os
@@ -11,13 +11,15 @@ from pathlib import Path
 import platformdirs
 
 from potluck.machine.environment import getenv
-from potluck.protocol.messages import DIALECT
+from potluck.protocol.messages import RELEASE_ID
 
 _NOWHERE = Path("/proc/no-home-folder")  # It doesn't exist, and not even root can make it.
 
 
 @dataclass(frozen=True)
 class Home:
+    """The folder that `POTLUCK_HOME` names."""
+
     folder: Path
 
     @staticmethod
@@ -29,9 +31,9 @@ class Home:
         return Home(Path(os.path.abspath(folder)))
 
     def path(self, kind: str) -> Path:
-        """The server's `sock`, `lock` or `log`. The name has the host in it, as homes are often on NFS."""
+        """Return the server's `sock`, `lock` or `log`. It is named for the host: homes are often on NFS."""
         host = re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
-        return self.folder / f"{host}-{DIALECT}.{kind}"
+        return self.folder / f"{host}-{RELEASE_ID}.{kind}"
 
     def create(self) -> None:
         if self.folder == _NOWHERE:
@@ -40,7 +42,7 @@ class Home:
 
     @contextlib.contextmanager
     def socket_address(self) -> Iterator[str]:
-        """The socket's path, checked to be private, in a form that fits the 107 bytes of an address."""
+        """Check that the folder is private, and yield a socket path that fits an address's 107 bytes."""
         fd = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
         try:
             status = os.fstat(fd)

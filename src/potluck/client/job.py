@@ -1,4 +1,4 @@
-"""A loader's membership of the server. Whatever goes wrong, the job carries on alone and says so once."""
+"""A loader's connection to the server. Whatever goes wrong, the job carries on alone and warns once."""
 
 import contextlib
 import os
@@ -9,14 +9,14 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from potluck.client import notices
 from potluck.client.connection import NO_SERVER, DeniedError, ServerConnection
 from potluck.client.home import Home
 from potluck.client.launch import launch
-from potluck.client.store import Ticket
+from potluck.client.store import Ticket, warn_of_pool_failure
 from potluck.machine.linux import largest_file
 from potluck.machine.memory import available_memory, rooms
-from potluck.machine.sizes import Size
+from potluck.machine.notices import say_once
+from potluck.machine.sizes import Size, format_size
 from potluck.machine.timeouts import timeouts
 from potluck.protocol import messages as m
 from potluck.protocol.profile import Profile
@@ -31,17 +31,39 @@ _PLAIN_EPOCH = m.EpochBegan()
 _ORDER_PART = m.MAX_FRAME // 2
 _MOST_OF_AVAILABLE = 0.9  # The pool can't be swapped out or reclaimed, so it must leave the jobs something.
 
+_PAUSED = (
+    "the server is not answering; it may be paused. This job runs alone until it does, with the same batches."
+)
+_STOPPED = "the server was stopped. This job starts another at its next epoch."
+_LOST = "the server has gone, and its pool. Another is starting; the batches are the same."
+_POOL_IS_CUT = "POTLUCK_MEMORY asks for {}, but {} is available. A new pool gets {}."
+_POOL_DIFFERS = (
+    "other jobs are using a pool of {}, which this job shares. "
+    "POTLUCK_MEMORY takes effect when a job starts with no other running."
+)
+_ORDER_TOO_LARGE = (
+    "this job keeps its own order, because the server has too little memory to share it. The server runs "
+    "under the limit of the job that started it: run `potluck stop`, and start the largest job first."
+)
+_ORDER_WOULD_PAY = (
+    "{} jobs read this dataset in their own orders, and have decoded each file {:.1f} times between them. "
+    'With share="order" (or POTLUCK_SHARE=order) in each, that would be about once; the order of the samples '
+    "would then differ from torch's."
+)
+
 
 class Job:
+    """One loader as the server knows it. It joins, or starts, a server at its first epoch."""
+
     def __init__(self, home: Home, dataset: str, memory: Size | None) -> None:
         self._home = home
         self._dataset = dataset
         self._memory = memory
         self._name = os.urandom(8).hex()  # Also on later servers, which its workers find by themselves.
-        self._link: ServerConnection | None = None
+        self._server: ServerConnection | None = None
         self._welcome: m.Welcome | None = None
-        self._owed = 0  # Answers that the server has yet to give.
-        self._overdue = False  # Whether it has been waited for in vain since it last owed none.
+        self._pending = 0  # Replies that the server has yet to send.
+        self._overdue = False  # Whether it has been waited for in vain since it last caught up.
         self._retry_at = 0.0
         self._rejoin_at, self._rejoin_s = 0.0, timeouts.job_rejoin_s
         self._may_launch = True
@@ -52,143 +74,139 @@ class Job:
         self._report_at = 0.0
         self._grant: m.Grant | None = None
         self._ungranted = 0
-        self._unused: dict[int, int] = {}  # For each seed that it has had, the first round that it hasn't.
+        self._next_round: dict[int, int] = {}  # For each seed that it has had, the first unused round.
         self.epochs = 0
         self.joins = 0
         self.round: m.Round | None = None  # The group's for this epoch, under `share="all"`.
 
     def begin_epoch(self, epoch: m.EpochBegan = _PLAIN_EPOCH, was_idle: bool = False) -> Ticket | None:
-        """What this epoch's workers need to reach the pool, or None if there is no server.
+        """Announce an epoch, and return its workers' ticket to the pool, or None if there is no server.
 
         `was_idle`: the last epoch had no use for the pool. Waking the server would slow a short one.
         """
         self.epochs += 1
         self._idle_epochs = self._idle_epochs + 1 if was_idle and epoch.share == "exact" else 0
-        if self._link and self._idle_epochs > _MOST_IDLE_EPOCHS and time.monotonic() < self._announce_at:
+        if self._server and self._idle_epochs > _MOST_IDLE_EPOCHS and time.monotonic() < self._announce_at:
             self._unannounced += 1
             return self._ticket()
         epoch, self._unannounced = replace(epoch, unannounced=self._unannounced), 0
         self._announce_at = time.monotonic() + timeouts.job_report_s
         self.round = self._epoch = None
         if epoch.share == "all":
-            self._unused[epoch.seed] = epoch.round
+            self._next_round[epoch.seed] = epoch.round
         try:
-            self._listen(0)
+            self._receive(0)
         except OSError:
-            self._link = None
+            self._server = None
         self._may_launch = True
-        if self._link is None and time.monotonic() >= self._retry_at:
+        if self._server is None and time.monotonic() >= self._retry_at:
             try:
                 self._join()
             except OSError as error:
-                self._go_alone(error)
-        if self._link is None:
+                self._run_alone(error)
+        if self._server is None:
             return None
-        with self._minding_loss():
+        with self._handling_loss():
             if isinstance(reply := self._announce(epoch), m.Round):
                 self.round, epoch = reply, replace(epoch, seed=reply.seed, round=reply.number)
         self._epoch = epoch
         return self._ticket()
 
     def is_responsive(self) -> bool:
-        """Whether there is a server, and it has answered everything."""
-        if self._owed:
-            with self._minding_loss():
-                self._listen(0)
-        return self._link is not None and not self._owed
+        """Return whether there is a server, and it has replied to every request."""
+        if self._pending:
+            with self._handling_loss():
+                self._receive(0)
+        return self._server is not None and not self._pending
 
     def send_order(self, samples: memoryview, size: int) -> None:
-        """The 32-bit numbers of the samples that are left of this epoch."""
-        with self._minding_loss():
-            if link := self._link:
+        """Send the 32-bit numbers of the samples that are left of this epoch."""
+        with self._handling_loss():
+            if server := self._server:
                 for start in range(0, samples.nbytes, _ORDER_PART):
                     end = start + _ORDER_PART
-                    link.send(m.OrderPart(size, bytes(samples.cast("B")[start:end]), end >= samples.nbytes))
-                link.drain(timeouts.job_reply_s)
+                    server.send(m.OrderPart(size, bytes(samples.cast("B")[start:end]), end >= samples.nbytes))
+                server.drain(timeouts.job_reply_s)
 
     def next_samples(self, count: int) -> bytes:
-        """The server's proposal. Empty if it has none, or gives none in time."""
-        with self._minding_loss():
+        """Return the samples that the server proposes next. Empty if it has none, or replies too late."""
+        with self._handling_loss():
             if isinstance(reply := self._ask(m.AskSamples(count)), m.ProposedSamples):
                 if reply.lacks_memory:
-                    notices.say_order_is_too_large()
+                    say_once("large order", _ORDER_TOO_LARGE)
                 return reply.samples
         return b""
 
     def demand(self, demand: m.Demand) -> m.Grant | None:
-        """The job's share as the server last gave it, or None if the job is on its own. Never waits."""
-        with self._minding_loss():
-            if link := self._link:
-                link.report(demand)
+        """Send a demand, and return the latest grant without waiting. None if the job is on its own."""
+        with self._handling_loss():
+            if server := self._server:
+                server.report(demand)
                 self._ungranted += 1
-                self._listen(0)
-        if self._link is None or self._ungranted > _MOST_UNGRANTED:
+                self._receive(0)
+        if self._server is None or self._ungranted > _MOST_UNGRANTED:
             self._grant = None
         return self._grant
 
     def count(self, samples: int) -> None:
         self._unreported += samples
-        if time.monotonic() >= self._report_at:
+        if (now := time.monotonic()) >= self._report_at:
             self._report()
-            if (
-                self._link is None
-                and self._epoch
-                and time.monotonic() >= max(self._rejoin_at, self._retry_at)
-            ):
+            if self._server is None and self._epoch and now >= max(self._rejoin_at, self._retry_at):
                 self._rejoin(self._epoch)
 
     def send_profile(self, profile: Profile) -> None:
-        with self._minding_loss():
-            if link := self._link:
-                link.report(profile)
+        with self._handling_loss():
+            if server := self._server:
+                server.report(profile)
 
     def finish_epoch(self) -> None:
         if self._unannounced:
             return
         self._report()
-        with self._minding_loss():
-            if link := self._link:
-                link.send(m.EpochFinished())
+        with self._handling_loss():
+            if server := self._server:
+                server.send(m.EpochFinished())
 
     def _announce(self, epoch: m.EpochBegan) -> m.Reply | None:
-        """On a new server, a slower job may have brought back a group that this one had left."""
+        """Send `EpochBegan`, and again if a slower job has taken a new server back to a used round."""
         reply = self._ask(epoch)
-        if isinstance(reply, m.Round) and reply.number < (unused := self._unused.get(reply.seed, 0)):
-            return self._ask(replace(epoch, seed=reply.seed, round=unused))
+        if isinstance(reply, m.Round) and reply.number < (next_round := self._next_round.get(reply.seed, 0)):
+            return self._ask(replace(epoch, seed=reply.seed, round=next_round))
         return reply
 
     def _ticket(self) -> Ticket:
-        return Ticket(self._home, self._name, self._dataset, not self._owed)
+        return Ticket(self._home, self._name, self._dataset, not self._pending)
 
     def _report(self) -> None:
         samples, self._unreported = self._unreported, 0
         self._report_at = time.monotonic() + timeouts.job_report_s
-        with self._minding_loss():
-            if link := self._link:
-                link.report(m.Report(samples=samples))
-                self._listen(0)
+        with self._handling_loss():
+            if server := self._server:
+                server.report(m.Report(samples=samples))
+                self._receive(0)
 
     @contextlib.contextmanager
-    def _minding_loss(self) -> Iterator[None]:
+    def _handling_loss(self) -> Iterator[None]:
         try:
             yield
         except OSError:
             try:
-                self._listen(0)  # It may have said why.
+                self._receive(0)  # It may have said why.
             except DeniedError as error:
-                self._go_alone(error)
+                self._run_alone(error)
                 return
             except OSError:
                 pass
-            self._link = None
-            notices.say_lost(stopped=not self._may_launch)
+            self._server = None
+            say_once(*(("lost", _LOST) if self._may_launch else ("stopped", _STOPPED)))
 
-    def _go_alone(self, error: OSError) -> None:
-        self._link, self._retry_at = None, time.monotonic() + _RETRY_S
-        notices.say_alone(str(error))
+    def _run_alone(self, error: OSError) -> None:
+        self._server, self._retry_at = None, time.monotonic() + _RETRY_S
+        say_once("alone", f"can't use a server ({error}). This job runs alone, with the same batches.")
 
     def _join(self) -> None:
-        deadline, request = time.monotonic() + timeouts.job_reply_s, self._introduction()
+        deadline, request = time.monotonic() + timeouts.job_reply_s, self._join_request()
         launches = 0
         while not self._try_to_join(request):
             if launches < _MOST_LAUNCHES and launch(self._home, request.memory, request.memory_setting):
@@ -203,32 +221,32 @@ class Job:
             self._connect()
             self._ask(request)
         except (*NO_SERVER, ConnectionError):
-            self._link = None
-        return self._link is not None
+            self._server = None
+        return self._server is not None
 
     def _rejoin(self, epoch: m.EpochBegan) -> None:
-        """In mid-epoch, so it waits for no answer. Another job may be the one to start the server."""
+        """Join a new server in mid-epoch, without waiting for replies. Any job may be the one to start it."""
         try:
-            request = self._introduction()
+            request = self._join_request()
             if self._may_launch and launch(self._home, request.memory, request.memory_setting):
                 self._rejoin_s = min(2 * self._rejoin_s, _RETRY_S)
-            link = self._connect()
-            link.send(request)
-            link.send(epoch)
-            self._owed = 2
+            server = self._connect()
+            server.send(request)
+            server.send(epoch)
+            self._pending = 2
         except (*NO_SERVER, ConnectionError):
-            self._link = None
+            self._server = None
         except OSError as error:
-            self._go_alone(error)
+            self._run_alone(error)
         self._rejoin_at = time.monotonic() + self._rejoin_s
 
     def _connect(self) -> ServerConnection:
-        self._link, self._owed, self._may_launch = ServerConnection(self._home), 0, True
+        self._server, self._pending, self._may_launch = ServerConnection(self._home), 0, True
         self._overdue = False
         self.joins += 1
-        return self._link
+        return self._server
 
-    def _introduction(self) -> m.Join:
+    def _join_request(self) -> m.Join:
         command = m.text(shlex.join(map(str, getattr(sys, "argv", []))))
         setting = str(self._memory or m.DEFAULT_SETTING)
         # What is available now may still lack the pool that is being replaced.
@@ -238,45 +256,42 @@ class Job:
         return m.Join(self._name, self._dataset, os.getpid(), command, memory, setting, limits)
 
     def _ask(self, request: m.Join | m.EpochBegan | m.AskSamples) -> m.Reply | None:
-        """A server that has been waited for in vain is not waited for again until it has caught up."""
-        if (link := self._link) is None:
+        """Send a request and return its reply. A server that was late is not awaited until it catches up."""
+        if (server := self._server) is None:
             return None
-        patience_s = 0 if self._owed and self._overdue else timeouts.job_reply_s
-        self._owed += 1
-        link.send(request)
-        reply = self._listen(patience_s)
-        self._overdue = self._owed > 0
+        timeout_s = 0 if self._pending and self._overdue else timeouts.job_reply_s
+        self._pending += 1
+        server.send(request)
+        reply = self._receive(timeout_s)
+        self._overdue = self._pending > 0
         if self._overdue:
-            notices.say_unanswered()
-        return None if self._owed else reply
+            say_once("alone", _PAUSED)
+        return None if self._pending else reply
 
-    def _listen(self, patience_s: float) -> m.Reply | None:
-        """Take all that the server has sent, waiting only for answers that it owes. Returns the last."""
-        deadline, link, reply = time.monotonic() + patience_s, self._link, None
-        while link and (heard := link.receive(deadline - time.monotonic() if self._owed else 0)):
-            match heard[0]:
+    def _receive(self, timeout_s: float) -> m.Reply | None:
+        """Handle all that the server has sent, waiting only for pending replies. Return the last reply."""
+        deadline, server, reply = time.monotonic() + timeout_s, self._server, None
+        while server and (received := server.receive(deadline - time.monotonic() if self._pending else 0)):
+            match received[0]:
                 case m.PoolFailure(reason):
-                    notices.say_trouble(reason)
-                    continue
+                    warn_of_pool_failure(reason)
                 case m.Advice(jobs, decodes_per_file):
-                    notices.say_order_would_pay(jobs, decodes_per_file)
-                    continue
+                    say_once("order", _ORDER_WOULD_PAY.format(jobs, decodes_per_file))
                 case m.Grant() as grant:
                     self._grant, self._ungranted = grant, 0
-                    continue
                 case m.Stopping():
                     self._may_launch = False
-                    continue
-                case m.Welcome(memory, setting) as welcome:
-                    self._welcome, self._rejoin_s = welcome, timeouts.job_rejoin_s
-                    if self._memory and str(self._memory) != setting:
-                        notices.say_pool_differs(memory)
-            self._owed, reply = max(0, self._owed - 1), heard[0]
+                case reply:
+                    self._pending = max(0, self._pending - 1)
+                    if isinstance(reply, m.Welcome):
+                        self._welcome, self._rejoin_s = reply, timeouts.job_rejoin_s
+                        if self._memory and str(self._memory) != reply.memory_setting:
+                            say_once("memory", _POOL_DIFFERS.format(format_size(reply.memory)))
         return reply
 
     def _pool_size(self) -> int:
         available = available_memory()
         wanted, most = (self._memory or DEFAULT_MEMORY).of(available), int(available * _MOST_OF_AVAILABLE)
         if wanted > most:
-            notices.say_pool_is_cut(wanted, available, most)
+            say_once("too much", _POOL_IS_CUT.format(*map(format_size, (wanted, available, most))))
         return min(wanted, most, largest_file())

@@ -16,7 +16,7 @@ from potluck.client.home import Home
 from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor, deferred
 from potluck.machine.timeouts import timeouts
-from potluck.protocol.messages import DIALECT
+from potluck.protocol.messages import RELEASE_ID
 
 if sys.platform != "win32":
     import fcntl
@@ -33,7 +33,7 @@ main(*sys.argv[1:7])"""
 
 
 def launch(home: Home, memory: int, memory_setting: str, idle_s: float = IDLE_S) -> bool:
-    """Start a server. False if the lock is taken: one is running, starting or leaving."""
+    """Start a server. Return False if the lock is taken: another is running, starting or exiting."""
     home.create()
     # A child with a copy of the lock would bar later servers, and `subprocess` would wait for its end.
     with deferred(), contextlib.ExitStack() as stack:
@@ -51,7 +51,7 @@ def launch(home: Home, memory: int, memory_setting: str, idle_s: float = IDLE_S)
         stack.callback(listener.close)
         log = _open_beside(address, home.path("log"), os.O_WRONLY | os.O_APPEND)
         stack.callback(os.close, log)
-        arguments = [listener.fd, home.path("sock"), memory, memory_setting, idle_s, DIALECT]
+        arguments = [listener.fd, home.path("sock"), memory, memory_setting, idle_s, RELEASE_ID]
         _spawn([*map(str, [*arguments, *_import_paths()])], [lock.fd, listener.fd], log)
     return True
 
@@ -90,7 +90,7 @@ def _listen(address: str) -> Descriptor:
 
 
 def _open_beside(address: str, path: Path, flags: int) -> int:
-    """In the very folder that was found private, whatever its path has come to name since."""
+    """Open a file in the very folder that was found private, whatever its path names by now."""
     try:
         return os.open(Path(address).with_name(path.name), flags | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     except OSError as error:
@@ -98,6 +98,6 @@ def _open_beside(address: str, path: Path, flags: int) -> int:
 
 
 def _import_paths() -> list[Path]:
-    """Where this process finds the packages that the server needs."""
+    """Return the folders in which this process finds the packages that the server needs."""
     specs = [importlib.util.find_spec(name) for name in ("msgspec", "numpy", "potluck")]
     return [Path(spec.origin).absolute().parents[1] for spec in specs if spec and spec.origin]

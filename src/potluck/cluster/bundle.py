@@ -1,6 +1,5 @@
-"""The kit: all that a node needs to make a loader's samples, and what it must have in common with us."""
+"""Packing a dataset for other nodes, and checking there that they would make the same samples."""
 
-import importlib
 import io
 import os
 import pickle
@@ -27,6 +26,8 @@ _FILES_LISTED = 256
 
 
 class DatasetBundle(NamedTuple):
+    """All that a node needs to make a loader's samples, and what it must have in common with the trainer."""
+
     code: bytes  # The dataset and `worker_init_fn`.
     batched: bool
     base_seed: int
@@ -42,12 +43,9 @@ class DatasetBundle(NamedTuple):
 
 
 def packed(
-    brief: WorkerConfig, samples: SampleNumbering, memory: Size | None, arrays: list[Any] | None = None
+    config: WorkerConfig, samples: SampleNumbering, memory: Size | None, arrays: list[Any] | None = None
 ) -> bytes:
-    """The dataset as it is now, which is how workers that start now would see it.
-
-    Its tensors and arrays are added to `arrays`.
-    """
+    """Return the pickled bundle of the dataset as it is now. Its tensors and arrays are added to `arrays`."""
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -58,19 +56,19 @@ def packed(
             return super().reducer_override(obj)
 
     try:
-        Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((brief.dataset, brief.init_fn))
+        Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((config.dataset, config.init_fn))
     except Exception as error:
         raise RuntimeError(
             "cluster= sends the dataset and worker_init_fn to every other node, but they can't be pickled "
             f"on {os.uname().nodename}: {summary(error)}. Open files and connections in __getitem__, not in "
             "__init__."
         ) from error
-    kit = DatasetBundle(
+    bundle = DatasetBundle(
         file.getvalue(),
-        brief.fetch_options.batched,
-        brief.base_seed,
-        brief.worker_count,
-        brief.ticket is not None,
+        config.fetch_options.batched,
+        config.base_seed,
+        config.worker_count,
+        config.ticket is not None,
         memory,
         samples.hint,
         samples.length,
@@ -79,20 +77,17 @@ def packed(
         versions(LIBRARIES),
         {path: size for path in samples.some_files(_FILES_LISTED) if (size := size_of(path)) is not None},
     )
-    return pickle.dumps(kit)
+    return pickle.dumps(bundle)
 
 
 def _is_installation(folder: str) -> bool:
-    """A node uses its own, even if it can see ours."""
+    """Return whether the folder holds installed packages. A node uses its own, even if it can see these."""
     prefixes = (os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
-    return folder.startswith(tuple(prefixes)) or os.path.basename(folder) in (
-        "site-packages",
-        "dist-packages",
-    )
+    return folder.startswith(tuple(prefixes)) or folder.endswith(("/site-packages", "/dist-packages"))
 
 
 def versions(names: Iterable[str]) -> dict[str, str]:
-    """Of those that are imported, without the build: a node need not have CUDA."""
+    """Return the versions of the modules that are imported, without the build: a node need not have CUDA."""
     found = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
     return {name: str(version).partition("+")[0] for name, version in found.items() if version}
 
@@ -104,23 +99,20 @@ def size_of(path: str) -> int | None:
         return None
 
 
-def other_version(kit: DatasetBundle, names: Iterable[str]) -> str | None:
-    """On a node. Like the next, a clause that can follow "because"."""
+def other_version(bundle: DatasetBundle, names: Iterable[str]) -> str | None:
+    """Return which library differs on this node, as a clause that can follow "because"."""
     for name, version in versions(names).items():
-        if version != kit.versions.get(name, version):
-            return f"it has {name} {version} and the trainer {kit.versions[name]}, which may change samples"
+        if version != bundle.versions.get(name, version):
+            return (
+                f"it has {name} {version} and the trainer {bundle.versions[name]}, which may change samples"
+            )
     return None
 
 
-def other_files(kit: DatasetBundle) -> str | None:
-    for path, size in kit.files.items():
+def other_files(bundle: DatasetBundle) -> str | None:
+    for path, size in bundle.files.items():
         if (here := size_of(path)) is None:
             return f"it lacks the dataset's file {path!r}"
         if here != size:
             return f"its copy of {path!r} has {here:,} bytes and the trainer's {size:,}"
     return None
-
-
-def import_foundations(kit: DatasetBundle) -> None:
-    for name in kit.versions.keys() & FOUNDATIONS:
-        importlib.import_module(name)

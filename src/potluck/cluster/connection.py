@@ -1,8 +1,8 @@
-"""A loader's dealings with its cluster, which outlast its epochs."""
+"""A loader's connection to its cluster, which outlasts its epochs."""
 
 import time
 
-from potluck.cluster import messages as e
+from potluck.cluster import messages as m
 from potluck.cluster.borrowing import Borrowing
 from potluck.cluster.relay_handle import RelayHandle
 from potluck.machine import forks
@@ -16,12 +16,14 @@ _LEAST_PATIENCE_S, _PATIENCE_BATCHES = 3.0, 4
 
 
 class ClusterConnection:
+    """The relay, what it last reported, and the controller. A lost relay is replaced at a later epoch."""
+
     def __init__(self, address: str, samples: int = 0) -> None:
         self.address = address
         self.samples = samples  # The remote samples that the loader has used.
         self.rejected: set[str] = set()  # The nodes whose samples can't be trusted.
         self.borrowing = Borrowing()
-        self.status = e.ClusterStatus()
+        self.status = m.ClusterStatus()
         self.bundle: Descriptor | None = None  # The one that the relay has.
         self.relays_lost = 0
         self._relay: RelayHandle | None = None
@@ -35,46 +37,46 @@ class ClusterConnection:
         ClusterConnection.__init__(self, self.address, self.samples)
 
     def check(self, bundle: Descriptor, queue: int, task: bytes) -> None:
-        """The first assignment, which waits until every node has tried the task."""
+        """Start the first relay, and wait until every node has tried the task."""
         relay = RelayHandle(self.address)
         try:
-            relay.send(e.Assignment(task), [bundle.fd, queue])
-            _judge(relay.await_checks(), self.address)
+            relay.send(m.SetDataset(task), [bundle.fd, queue])
+            _report_checks(relay.await_checks(), self.address)
         except BaseException:
             relay.give_up("it failed its checks")
             raise
         self._relay, self.bundle, self.is_checked = relay, bundle, True
 
     def assign(self, bundle: Descriptor, queue: int) -> None:
-        """At a later epoch's start."""
+        """Give the relay a later epoch's dataset and queue, starting a new relay if that is due."""
         if self._relay is None and time.monotonic() >= self._retry_at:
             self._relay = RelayHandle(self.address)
         if self._relay and self.bundle is not bundle:
-            self._relay.send(e.Assignment(None), [bundle.fd, queue])
+            self._relay.send(m.SetDataset(None), [bundle.fd, queue])
             self.bundle = bundle
 
-    def send(self, order: e.RemoteTask | e.CancelTasks) -> None:
+    def send(self, request: m.RemoteTask | m.CancelTasks) -> None:
         if self._relay:
-            self._relay.send(order)
+            self._relay.send(request)
 
     def poll(self, batch_s: float, timeout_s: float) -> None:
-        """`batch_s` is a local worker's time for a batch, and `timeout_s` the loader's, or infinite."""
+        """Exchange messages. `batch_s` is a local worker's time for a batch, and `timeout_s` the loader's."""
         if (relay := self._relay) is None:
             return
         now, window = time.monotonic(), self.borrowing.window
         while reply := relay.receive():
-            if isinstance(reply, e.ClusterStatus):
+            if isinstance(reply, m.ClusterStatus):
                 self.status, self._asked_at = reply, None
                 window.remote_samples += reply.samples
                 window.remote_busy_s += reply.busy_s
         if self._asked_at is None and now >= self._ask_at and relay.is_connected:
             patience_s = min(max(_LEAST_PATIENCE_S, _PATIENCE_BATCHES * batch_s), timeout_s / 4)
             relay.send(
-                e.Want(self.borrowing.actors, self.borrowing.own_weight, patience_s, list(self.rejected))
+                m.AskActors(self.borrowing.actors, self.borrowing.own_weight, patience_s, list(self.rejected))
             )
             self._asked_at, self._ask_at = now, now + _ASK_S
         elif self._asked_at is not None and now > self._asked_at + min(_SILENCE_S, timeout_s / 3):
-            relay.give_up("it does not answer")
+            relay.give_up("it does not reply")
         if relay.lost:
             self._lose(relay.lost, now)
 
@@ -85,11 +87,11 @@ class ClusterConnection:
             "a later epoch tries to connect again.",
         )
         self._relay = self.bundle = self._asked_at = None
-        self.status, self._retry_at = e.ClusterStatus(), now + _RETRY_S
+        self.status, self._retry_at = m.ClusterStatus(), now + _RETRY_S
         self.relays_lost += 1
 
 
-def _judge(checked: e.Checked, address: str) -> None:
+def _report_checks(checked: m.Checked, address: str) -> None:
     if checked.refusals and not checked.usable:
         raise RuntimeError(f"cluster={address!r} has no node that can help: " + " ".join(checked.refusals))
     for refusal in checked.refusals:

@@ -1,4 +1,4 @@
-"""What a loader and its relay to a cluster say to each other, and what the relay leaves for a worker.
+"""The messages between a loader and its relay, and the attachment that the relay gives a task.
 
 Tasks and samples pass through as bytes, which the relay never opens.
 """
@@ -13,48 +13,52 @@ _LENGTH = struct.Struct("<Q")
 
 
 class RelayMessage(msgspec.Struct, tag=True, frozen=True):
-    pass
+    """The base of the messages. Each is tagged with its class's name."""
 
 
-class Assignment(RelayMessage, frozen=True):
-    """Later errands are for this dataset. It comes with two files: the dataset's kit, and the board."""
+class SetDataset(RelayMessage, frozen=True):
+    """Later tasks are for this dataset. It comes with two descriptors: the bundle and the task queue."""
 
     probe: bytes | None  # A task to try on every node first. Then it is answered with `Checked`.
 
 
 class RemoteTask(RelayMessage, frozen=True):
-    """Have the nodes make their samples of a task, and put it on the board with those that came."""
+    """Have the nodes make their samples of a task, and enqueue it with those that came."""
 
-    post: bytes
-    task: bytes
+    queued: bytes  # The pickled `QueuedTask`.
+    task: bytes  # Its indices and seeds.
     epoch: int
     names: list[int]  # Of its samples, for routing.
     is_whole: bool  # Whether they can only be made together.
 
 
 class CancelTasks(RelayMessage, frozen=True):
-    """The errands under way are not wanted any more."""
+    """The tasks under way are not wanted any more."""
 
 
-class Want(RelayMessage, frozen=True):
-    """Answered with `ClusterStatus`."""
+class AskActors(RelayMessage, frozen=True):
+    """The loader says how many actors it wants. Answered with `ClusterStatus`."""
 
     actors: int
     own_weight: float  # How many actors the local workers are worth.
-    patience_s: float  # For an actor's next answer.
-    shunned: list[str]  # Nodes that are not to be used again.
+    patience_s: float  # For an actor's next reply.
+    rejected: list[str]  # Nodes that are not to be used again.
 
 
 class Connected(RelayMessage, frozen=True):
-    pass
+    """The relay has reached the cluster."""
 
 
 class Checked(RelayMessage, frozen=True):
+    """How many nodes have passed their checks, and why the others have not."""
+
     usable: int
     refusals: list[str]
 
 
 class ClusterStatus(RelayMessage, frozen=True):
+    """The job's actors and their work."""
+
     actors: int = 0  # That are ready.
     available: int = 0  # The most that this job may have.
     samples: int = 0  # Made since the last status,
@@ -63,23 +67,29 @@ class ClusterStatus(RelayMessage, frozen=True):
 
 
 class Notice(RelayMessage, frozen=True):
+    """A warning for the user."""
+
     topic: str
     text: str
 
 
 class Failed(RelayMessage, frozen=True):
+    """The relay's last message."""
+
     reason: str
 
 
-Order = Assignment | RemoteTask | CancelTasks | Want
+Request = SetDataset | RemoteTask | CancelTasks | AskActors
 Reply = Connected | Checked | ClusterStatus | Notice | Failed
 
 encode = msgspec.msgpack.encode
-orders: "msgspec.msgpack.Decoder[Order]" = msgspec.msgpack.Decoder(Order)
+requests: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)
 replies: "msgspec.msgpack.Decoder[Reply]" = msgspec.msgpack.Decoder(Reply)
 
 
 class RemoteSamples(NamedTuple):
+    """The serialised samples that one actor has made for a task."""
+
     node: str
     label: str  # The node's, for messages.
     data: memoryview

@@ -1,6 +1,6 @@
 """Taking a float tensor that came from a table of levels back to its 8-bit pixels, and forward again."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,20 +13,10 @@ from potluck.transforms.views import lookup_table
 _MOST_TRIED = 4  # Of the latest tables.
 
 
-class Narrow(NamedTuple):
-    pixels: NDArray[np.uint8]  # In the order of the tensor's memory: CHW if `is_planar`, and otherwise HWC.
-    table: memoryview | bytes  # 256 float32 for each channel.
-    is_planar: bool
-
-
-def narrowed(tensor: torch.Tensor) -> Narrow | None:
-    """None unless `widened` gives back every bit and stride. For a plain, dense tensor on the CPU."""
-    if (
-        tensor.dtype != torch.float32
-        or tensor.ndim != 3
-        or not tensor.numel()
-        or tensor.shape[0] not in (1, 3)
-    ):
+def narrowed(tensor: torch.Tensor) -> tuple[NDArray[np.uint8], memoryview, bool] | None:
+    """Return arguments from which `widened` restores a dense CPU tensor's every bit and stride, or None."""
+    is_image = tensor.ndim == 3 and tensor.shape[0] in (1, 3) and tensor.numel() > 0
+    if not is_image or tensor.dtype != torch.float32:
         return None
     channels, height, width = tensor.shape
     is_planar = tensor.stride() == (height * width, width, 1)
@@ -41,18 +31,15 @@ def narrowed(tensor: torch.Tensor) -> Narrow | None:
         scale = 255 / (high - low)
         guess = tensor * scale[:, None, None]
         pixels = guess.add_((0.5 - low * scale)[:, None, None]).to(torch.uint8)
-        narrow = Narrow(
-            (pixels if is_planar else pixels.permute(1, 2, 0)).contiguous().numpy(), table, is_planar
-        )
-        if (
-            np.array_equal(_bits(again := widened(*narrow)), _bits(tensor))
-            and again.stride() == tensor.stride()
-        ):
-            return narrow
+        array = (pixels if is_planar else pixels.permute(1, 2, 0)).contiguous().numpy()
+        again = widened(array, table, is_planar)
+        if np.array_equal(_bits(again), _bits(tensor)) and again.stride() == tensor.stride():
+            return array, table, is_planar
     return None
 
 
 def widened(pixels: NDArray[np.uint8], table: memoryview | bytes, is_planar: bool) -> torch.Tensor:
+    """Return the tensor for CHW (`is_planar`) or HWC pixels, and a table of 256 floats for each channel."""
     results = np.frombuffer(table, np.float32).reshape(-1, 256)
     tensor = torch.empty(pixels.shape, dtype=torch.float32, device="cpu")
     out = _bits(tensor).view(np.float32).reshape(pixels.shape)
@@ -78,5 +65,5 @@ def _look_up(pixels: Any, results: Any, out: Any) -> None:
 
 
 def _bits(tensor: torch.Tensor) -> NDArray[np.uint32]:
-    """Not through `numpy()`, after which the tensor could no longer be resized."""
+    """Return a view of the tensor's memory. After `numpy()` the tensor could no longer be resized."""
     return np.frombuffer(bytes_at(tensor.data_ptr(), tensor.nbytes), np.uint32)

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from potluck.cluster import messages as e
+from potluck.cluster import messages as m
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import anonymous_file
 from potluck.machine.notices import say_once
@@ -22,7 +22,7 @@ _CHECK_S = 180.0
 
 
 class RelayHandle:
-    """Once `lost` says why, it does nothing."""
+    """The relay's process and the socket to it. Once `lost` has a reason, every call does nothing."""
 
     def __init__(self, address: str) -> None:
         if missing := [name for name in ("ray", "cloudpickle") if find_spec(name) is None]:
@@ -35,7 +35,7 @@ class RelayHandle:
         self._began = time.monotonic()
         self._log = Descriptor(anonymous_file("potluck-relay", 0))
         self._unsent: list[Descriptor] = []
-        self._replies: deque[e.Reply] = deque()
+        self._replies: deque[m.Reply] = deque()
         ours, theirs = socket.socketpair()
         self._wire = Wire(ours).closed_in_children()
         environment = os.environ | {
@@ -54,24 +54,24 @@ class RelayHandle:
             )
         self._end = weakref.finalize(self, _end, os.getpid(), process, self._wire)
 
-    def send(self, order: e.Order, files: Sequence[int] = ()) -> None:
+    def send(self, request: m.Request, files: Sequence[int] = ()) -> None:
         if not self.lost:
             self._unsent += (copies := [Descriptor(os.dup(fd)) for fd in files])
             is_reading = self.is_connected and not self._wire.unsent
             with contextlib.suppress(OSError):  # `receive` finds out why.
-                self._wire.send(e.encode(order), [copy.fd for copy in copies])
+                self._wire.send(m.encode(request), [copy.fd for copy in copies])
                 if is_reading:  # Or the rest would wait for the training step, and count as its silence.
                     self._wire.drain(timeouts.relay_send_s)
 
-    def receive(self) -> e.ClusterStatus | e.Checked | None:
-        """Never waits."""
+    def receive(self) -> m.ClusterStatus | m.Checked | None:
+        """Return the next status or result of the checks, if one has come. Never waits."""
         while not self.lost and (self._replies or self._read()):
             match reply := self._replies.popleft():
-                case e.Connected():
+                case m.Connected():
                     self.is_connected = True
-                case e.Notice(topic, text):
+                case m.Notice(topic, text):
                     say_once(topic, text)
-                case e.Failed(reason):
+                case m.Failed(reason):
                     self.give_up(reason)
                 case _:
                     return reply
@@ -79,9 +79,9 @@ class RelayHandle:
             self.give_up(f"it has not answered in {timeouts.relay_connect_s:.0f} seconds")
         return None
 
-    def await_checks(self) -> e.Checked:
-        """Raises RuntimeError if the cluster can't be reached."""
-        while not isinstance(reply := self.receive(), e.Checked):
+    def await_checks(self) -> m.Checked:
+        """Wait until every node has been checked. Raises RuntimeError if the cluster can't be reached."""
+        while not isinstance(reply := self.receive(), m.Checked):
             if time.monotonic() > self._began + _CHECK_S:
                 self.give_up(f"it has not answered in {_CHECK_S:.0f} seconds")
             if self.lost:
@@ -96,23 +96,25 @@ class RelayHandle:
 
     def _read(self) -> bool:
         try:
-            with contextlib.suppress(OSError):  # Its last words may still be there to read.
+            with contextlib.suppress(OSError):  # Its last messages may still be there to read.
                 self._wire.flush()
             if not self._wire.unsent:
                 self._unsent.clear()
-            self._replies.extend(e.replies.decode(frame.payload) for frame in self._wire.receive())
+            self._replies.extend(m.replies.decode(frame.payload) for frame in self._wire.receive())
         except OSError:
-            self.give_up("the connection to it has ended" + ("" if self.is_connected else self._last_words()))
+            self.give_up(
+                "the connection to it has ended" + ("" if self.is_connected else self._last_log_line())
+            )
         return bool(self._replies)
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         size = os.fstat(self._log.fd).st_size
         lines = os.pread(self._log.fd, 300, max(0, size - 300)).decode(errors="replace").strip().splitlines()
         return f" ({lines[-1]})" if lines else ""
 
 
 def _end(owner_pid: int, process: "subprocess.Popen[bytes]", wire: Wire) -> None:
-    """Ray ends the actors of a client that has gone."""
+    """Kill the relay. Ray ends the actors of a client that has gone."""
     if os.getpid() == owner_pid:
         wire.close()
         process.kill()

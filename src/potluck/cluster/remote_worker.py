@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import pickle
 import sys
@@ -22,7 +23,7 @@ _FIRST_SEED_OFFSET = 1 << 24  # Beyond those of local workers.
 
 
 class RemoteWorker:
-    """Its methods return why they failed, as a clause that can follow "because"."""
+    """The body of an actor. Its methods return why they failed, as a clause that can follow "because"."""
 
     def __init__(self) -> None:
         self._maker: SampleMaker | None = None
@@ -35,14 +36,15 @@ class RemoteWorker:
         self.unload()
         self._serial = serial
         given: bundle.DatasetBundle = pickle.loads(packed)
-        bundle.import_foundations(given)
+        for name in given.versions.keys() & bundle.FOUNDATIONS:
+            importlib.import_module(name)
         if not gc.get_freeze_count():  # Or each collection in `unload` would take half a second.
             gc.freeze()
         sys.path[:0] = [folder for folder in given.module_path if folder not in sys.path]
         with contextlib.suppress(OSError):  # It matters only if the dataset's paths are relative.
             os.chdir(given.folder)
-        if objection := bundle.other_version(given, bundle.FOUNDATIONS) or bundle.other_files(given):
-            return objection
+        if reason := bundle.other_version(given, bundle.FOUNDATIONS) or bundle.other_files(given):
+            return reason
         try:
             dataset, init_fn = pickle.loads(given.code)
             number = serial % given.worker_count
@@ -51,8 +53,8 @@ class RemoteWorker:
                 init_fn(number)
         except Exception as error:
             return f"the dataset can't be set up there ({summary(error)})"
-        if objection := bundle.other_version(given, bundle.LIBRARIES):
-            return objection
+        if reason := bundle.other_version(given, bundle.LIBRARIES):
+            return reason
         if not given.is_pooled or given.hint != self._job_is_for:
             self._job = Job(Home.from_environment(), given.hint, given.memory) if given.is_pooled else None
         self._job_is_for = given.hint if given.is_pooled else ""
@@ -60,7 +62,7 @@ class RemoteWorker:
         return None
 
     def unload(self) -> None:
-        """Some libraries, such as LMDB, refuse to open a file that the process still has open."""
+        """Drop the dataset. Some libraries, such as LMDB, refuse to open a file that is still open."""
         if self._maker:
             self._maker.use_pool(None)
             self._maker = None
@@ -68,10 +70,10 @@ class RemoteWorker:
             gc.collect()
 
     def probe(self, packed: bytes, task: bytes) -> tuple[str | None, str | None]:
-        """Also returns a file that was not found, if that is the reason. It may be missing everywhere."""
+        """Try a task. Return why it failed, and any file not found, which may be missing everywhere."""
         try:
-            if objection := self.load(packed, 0):
-                return objection, None
+            if reason := self.load(packed, 0):
+                return reason, None
             assert self._maker is not None
             try:
                 serialise.packed(self._maker.make(task, [WHOLE], Counters()))
@@ -86,27 +88,27 @@ class RemoteWorker:
             self.unload()
 
     def make(
-        self, task: bytes, places: Sequence[int], size: int, epoch: int, serial: int
+        self, task: bytes, positions: Sequence[int], size: int, epoch: int, serial: int
     ) -> tuple[memoryview | None, int, float, str | None]:
-        """Those of the samples that it could make, how many they are, its time, and why it lacks others."""
+        """Return the serialised samples, their count, the time taken, and why any others are missing."""
         if self._maker is None or serial != self._serial:  # Ray may drop one call and deliver the next.
             raise RuntimeError("it has not loaded the dataset that the task is for")
         if self._job and epoch != self._epoch:
             self._maker.use_pool(self._job.begin_epoch(m.EpochBegan(length=self._length)))
         self._epoch, began, counters = epoch, time.monotonic(), Counters()
-        samples, trouble, some = {}, None, [places]
+        samples, problem, some = {}, None, [positions]
         while some:
             try:
                 samples.update(self._maker.make(task, tried := some.pop(), counters))
             except Exception as error:
-                trouble = f"a sample raised there ({summary(error)})"
-                some += [[place] for place in tried] if len(tried) > 1 else []
+                problem = f"a sample raised there ({summary(error)})"
+                some += [[position] for position in tried] if len(tried) > 1 else []
         count = size if WHOLE in samples else len(samples)
         counters.chains, counters.sample_digests = [], []
         try:
             packed = serialise.packed((samples, count, counters)) if samples else None
         except Exception as error:
-            packed, count, trouble = None, 0, f"a sample can't be sent from there ({summary(error)})"
+            packed, count, problem = None, 0, f"a sample can't be sent from there ({summary(error)})"
         if self._job:
             self._job.count(count)
-        return packed, count, time.monotonic() - began, trouble
+        return packed, count, time.monotonic() - began, problem

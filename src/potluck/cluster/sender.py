@@ -38,16 +38,13 @@ class ClusterSender:
 
     def __init__(self, config: LoaderConfig, runtime: LoaderRuntime, address: str) -> None:
         last = runtime.sender._connection if isinstance(runtime.sender, ClusterSender) else None
-        self._connection: ClusterConnection = (
-            last
-            if last and last.address == address
-            else ClusterConnection(address, last.samples if last else 0)
-        )
+        if last is None or last.address != address:
+            last = ClusterConnection(address, last.samples if last else 0)
+        self._connection: ClusterConnection = last
         self._numbering, self._memory = runtime.numbering(config.dataset), runtime.session.memory
         self._batched, self._timeout_s = config.batched, config.timeout or math.inf
-        self._is_whole = not self._batched or bool(
-            getattr(unwrapped(config.dataset)[1], "__getitems__", None)
-        )
+        loads_batches = getattr(unwrapped(config.dataset)[1], "__getitems__", None)
+        self._is_whole = not self._batched or bool(loads_batches)
         self._relays_lost = self._connection.relays_lost
         self._batch_s = 0.0  # A local worker's longest recent time for a batch.
         self._bundle: Descriptor | None = None
@@ -73,7 +70,7 @@ class ClusterSender:
         except RuntimeError as error:
             if not self._connection.is_checked:
                 raise
-            self._go_alone(str(error))  # Training is under way, and needs no cluster.
+            self._run_alone(str(error))  # Training is under way, and needs no cluster.
             return
         self._bundle = Descriptor(anonymous_file("potluck-bundle", 0))
         with open(self._bundle.fd, "wb", closefd=False) as file:
@@ -85,7 +82,7 @@ class ClusterSender:
         elif self._has_cluster():
             self._connection.send(m.CancelTasks())
         if resuming and self._bundle and self._shared and self._shared.has_changed():
-            self._go_alone(
+            self._run_alone(
                 "Its dataset has a tensor or an array in shared memory that has changed, which other nodes "
                 "can't see. Without persistent_workers, they get the dataset afresh for each epoch."
             )
@@ -128,7 +125,7 @@ class ClusterSender:
             window.delivered += samples
             borrowing.decide(local_workers, status.actors, status.available)
 
-    def _go_alone(self, reason: str) -> None:
+    def _run_alone(self, reason: str) -> None:
         say_once(reason, f"a loader goes on without its cluster, with the same batches. {reason}")
         self._bundle, self._connection.borrowing.actors = None, 0
 

@@ -18,7 +18,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, value: object, is_for_comparing: bool) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=5)
-        self.fast = self._is_for_comparing = is_for_comparing  # It then doesn't tell equal from identical.
+        self.fast = self._is_for_comparing = is_for_comparing  # `fast` ignores which objects are identical.
         self._tables: dict[int, bytes] = {}
         self.dump(value)
 
@@ -32,11 +32,11 @@ class _Pickler(pickle.Pickler):
         if not isinstance(obj, torch.Tensor):
             return NotImplemented
         if type(obj) is not torch.Tensor or vars(obj):
-            return _dressed, (obj.as_subclass(torch.Tensor), type(obj), vars(obj))
+            return _as_subclass, (obj.as_subclass(torch.Tensor), type(obj), vars(obj))
         is_plain = obj.is_cpu and obj.layout == torch.strided and not (obj.requires_grad or obj.is_nested)
         if is_plain and not self._is_for_comparing and (narrow := narrowing.narrowed(obj)):
-            table = self._tables.setdefault(id(narrow.table), bytes(narrow.table))  # Pickled only once.
-            return narrowing.widened, tuple(narrow._replace(table=table))
+            pixels, table, is_planar = narrow  # One object for each table, so that it is pickled only once.
+            return narrowing.widened, (pixels, self._tables.setdefault(id(table), bytes(table)), is_planar)
         return _decoded, (b"".join(values.encode(obj)),)  # torch would send all that it is a view of.
 
 
@@ -48,7 +48,7 @@ def _from_script(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
 
 
-def _dressed(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
+def _as_subclass(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
     vars(tensor := tensor.as_subclass(kind)).update(attributes)
     return tensor
 
@@ -58,10 +58,10 @@ def _decoded(data: bytes) -> Any:
 
 
 def packed(value: object) -> memoryview:
-    """`pickle.loads` opens it."""
+    """Serialise a value for the network. `pickle.loads` reads it."""
     return _Pickler(value, is_for_comparing=False).file.getbuffer()
 
 
-def likeness(value: object) -> bytes:
-    """Equal for values that are equal in every bit, type and stride."""
+def comparable_bytes(value: object) -> bytes:
+    """Return bytes that are equal for values that are equal in every bit, type and stride."""
     return _Pickler(value, is_for_comparing=True).file.getvalue()

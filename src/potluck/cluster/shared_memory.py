@@ -1,4 +1,4 @@
-"""A dataset's tensors and arrays in shared memory. Persistent workers see them change, and a node doesn't."""
+"""Noticing changes to a dataset's shared memory, which persistent workers see and a node doesn't."""
 
 import bisect
 import contextlib
@@ -12,8 +12,9 @@ from potluck.machine.linux import bytes_at
 
 
 class SharedMemory:
+    """A digest of the arrays in shared memory. Make it after the workers: spawning moves tensors there."""
+
     def __init__(self, arrays: Iterable[Any]) -> None:
-        """Once the workers have started, because spawning them moves tensors there."""
         edges, self._arrays = _edges(), []
         for array in arrays:
             with contextlib.suppress(RuntimeError):  # A sparse tensor, say, has no address.
@@ -32,7 +33,7 @@ class SharedMemory:
 
 
 def _edges() -> list[int]:
-    """Where each mapping that is shared and writable starts and ends, in order."""
+    """Return where each mapping that is shared and writable starts and ends, in order."""
     with open("/proc/self/maps", "rb") as file:
         rows = [line.split(maxsplit=2) for line in file]
     return [int(edge, 16) for span, mode, _ in rows if mode == b"rw-s" for edge in span.split(b"-")]

@@ -18,18 +18,22 @@ _NO_LIMIT = 1 << 60  # Version 1 says so with a huge number.
 
 
 class Room(NamedTuple):
+    """One limit on memory, and the bytes that are free under it."""
+
     name: str  # `MACHINE`, or a cgroup's.
     limit: int
     free: int
 
 
 class Cgroup(NamedTuple):
+    """A cgroup's folder, under version 1 or 2 of the interface."""
+
     folder: Path
     version: int
 
     @property
     def name(self) -> str:
-        """The same in every process of the machine, whatever part of the hierarchy its container sees."""
+        """An identifier that is the same in every process, whatever part of the hierarchy it sees."""
         try:
             status = self.folder.stat()
         except OSError:
@@ -37,7 +41,7 @@ class Cgroup(NamedTuple):
         return f"{status.st_dev}:{status.st_ino}"
 
     def number(self, file: str, column: int = 0) -> int | None:
-        """None if this container has no such level, or if the file says "max"."""
+        """Read a number from one of its files. None if the file is missing or says "max"."""
         try:
             return int((self.folder / file).read_text().split()[column])
         except (OSError, ValueError, IndexError):
@@ -45,7 +49,7 @@ class Cgroup(NamedTuple):
 
 
 def cgroups(controller: str, membership: Path = MEMBERSHIP, root: Path = ROOT) -> Iterator[Cgroup]:
-    """This process's own, and then each one above it."""
+    """Yield this process's own cgroup, and then each cgroup above it."""
     try:
         lines = os.fsdecode(membership.read_bytes()).splitlines()
     except OSError:
@@ -62,7 +66,7 @@ def cgroups(controller: str, membership: Path = MEMBERSHIP, root: Path = ROOT) -
 
 
 def memory_room(group: Cgroup, below: int = _NO_LIMIT) -> Room | None:
-    """The cgroup's limit and the free memory under it. None unless it has a limit below `below`."""
+    """Return the cgroup's limit and the free memory under it. None unless it has a limit below `below`."""
     use_file, cache_names = _MEMORY_FILES[group.version]
     limit = _memory_limit(group)
     if limit >= min(below, _NO_LIMIT) or (used := group.number(use_file)) is None:
@@ -72,7 +76,7 @@ def memory_room(group: Cgroup, below: int = _NO_LIMIT) -> Room | None:
 
 
 def memory_limiters() -> list[Path]:
-    """The folders of the cgroups that limit this process's memory."""
+    """Return the folders of the cgroups that limit this process's memory."""
     return [group.folder for group in cgroups("memory") if _memory_limit(group) < _NO_LIMIT]
 
 

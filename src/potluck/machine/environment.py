@@ -11,7 +11,7 @@ _ADDRESS = re.compile(r"auto|(ray://)?([\w.-]+|\[[\w:.%]+\]):\d+")
 
 
 def getenv(name: str) -> str:
-    """A variable without the spaces and quotes that `.env` files and Docker's `--env-file` leave in."""
+    """Return a variable without the spaces and quotes that `.env` files and `docker --env-file` leave."""
     return os.environ.get(name, "").strip().strip("\"'").strip()
 
 
@@ -25,7 +25,7 @@ def is_address(text: str) -> bool:
 
 
 def checked_address(name: str, address: object) -> str:
-    """Of a running Ray cluster. Ray would take some other words as an order to start one."""
+    """Return the address of a running Ray cluster, or raise. Some other words would make Ray start one."""
     if not isinstance(address, str) or not is_address(address):
         raise ValueError(f'{name} must be "auto" or a Ray cluster\'s HOST:PORT, but got {address!r}.')
     return address.strip()

@@ -32,7 +32,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def local_mount_id(fd: int) -> int | None:
-    """A number that no other mount has until the next boot, for a file on a local disk file system.
+    """Return a number that no other mount has until the next boot, for a file on a local disk.
 
     None for any other file, for one that is mapped without the page cache (DAX), and on older systems.
     """
@@ -48,7 +48,7 @@ def local_mount_id(fd: int) -> int | None:
 
 
 def has_dirty_pages(fd: int) -> bool:
-    """Whether the page cache may hold changes to the file that have not been written back.
+    """Return whether the page cache may hold changes to the file that have not been written back.
 
     Only those who could write to a file may count its pages. For others, the pages are written back now.
     """

@@ -16,6 +16,8 @@ _HELD_OFF_S = 10.0  # At most, since a thread that is about to fork holds other 
 
 
 class Inheritable(Protocol):
+    """An object that a forked child must not go on using."""
+
     def reset_after_fork(self) -> None:
         """Close this process's copies, with no effect on the parent's."""
 
@@ -30,13 +32,13 @@ def reset_in_children(thing: Inheritable) -> None:
 
 
 def count() -> int:
-    """A number that changes whenever this process forks."""
+    """Return a number that changes whenever this process forks."""
     return _count
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Other threads wait with their forks, while this one has descriptors that a child would not disown."""
+    """Make other threads wait with their forks, while this one has descriptors that a child would keep."""
     try:
         _gate.acquire(timeout=_HELD_OFF_S)
         yield
@@ -71,7 +73,7 @@ def _after_fork_in_child() -> None:
 
 
 def _moved_up(fd: int) -> int:
-    """In a job with a standard stream closed, whatever a library prints would go into this file."""
+    """Move a descriptor above the standard streams, or whatever a library prints would go into its file."""
     try:
         return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _STANDARD_ERROR + 1)
     finally:
@@ -79,7 +81,7 @@ def _moved_up(fd: int) -> int:
 
 
 class Descriptor:
-    """Owns one descriptor, which forked children don't keep. `fd` is -1 once closed."""
+    """The owner of one file descriptor, which forked children don't keep. `fd` is -1 once closed."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd if fd > _STANDARD_ERROR else _moved_up(fd)

@@ -52,7 +52,7 @@ def _last_error(call: str) -> OSError:
 
 @functools.cache
 def unsupported() -> str | None:
-    """Why this system can't run Potluck's workers, or None if it can."""
+    """Return why this system can't run Potluck's workers, or None if it can."""
     if sys.platform != "linux":
         return f"it needs Linux, and this is {sys.platform}"
     if not hasattr(_libc(), "memfd_create"):
@@ -66,7 +66,7 @@ def unsupported() -> str | None:
 
 
 def anonymous_file(name: str, size: int) -> int:
-    """A sparse file in memory that goes with its last descriptor and mapping. Not limited by /dev/shm."""
+    """Create a sparse file in memory, which goes with its last descriptor and mapping. Not in /dev/shm."""
     fd: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
     if fd < 0:
         raise _last_error("memfd_create")
@@ -79,13 +79,13 @@ def anonymous_file(name: str, size: int) -> int:
 
 
 def largest_file() -> int:
-    """The size that `ulimit -f` allows a file, anonymous ones included."""
+    """Return the size that `ulimit -f` allows a file, anonymous ones included."""
     limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
 def has_address_limit() -> bool:
-    """Whether `ulimit -v` is set. Under it even untouched mappings take room from the user's code."""
+    """Return whether `ulimit -v` is set. Under it even untouched mappings take room from the user's code."""
     return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
@@ -105,7 +105,7 @@ def is_paused(pid: int) -> bool:
 
 
 def process_descriptor(pid: int) -> int | None:
-    """A descriptor that turns readable when the process ends, or None where the kernel gives none."""
+    """Return a descriptor that turns readable when the process ends, or None if the kernel gives none."""
     fd: int = _libc().syscall(_SYS_PIDFD_OPEN, pid, 0)
     return fd if fd >= 0 else None
 
@@ -129,13 +129,13 @@ def return_freed_memory() -> None:
 
 
 def bytes_at(address: int, size: int) -> memoryview:
-    """A writable view of memory that the caller keeps alive."""
+    """Return a writable view of memory that the caller keeps alive."""
     return memoryview(_array_type(size.bit_length()).from_address(address)).cast("B")[:size]
 
 
 @functools.cache
 def _array_type(bits: int) -> Any:
-    """A class for each size would cost as much as copying a photo."""
+    """Return a ctypes array of 2**bits bytes. A class for each size would cost as much as copying a photo."""
     return ctypes.c_ubyte * (1 << bits)
 
 

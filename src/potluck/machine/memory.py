@@ -14,19 +14,14 @@ def available_memory() -> int:
 
 
 def memory_limit() -> int:
-    """All the memory, used or not: the machine's, or the least that a cgroup allows."""
+    """Return all the memory, used or not: the machine's, or the least that a cgroup allows."""
     return min(room.limit for room in rooms())
 
 
 def rooms() -> list[Room]:
-    """The machine's memory, and every smaller limit that applies to this process."""
+    """Return the machine's memory, and every smaller limit that applies to this process."""
     machine = psutil.virtual_memory()
     return [Room(MACHINE, machine.total, machine.available), *cgroup_rooms(below=machine.total)]
-
-
-def cgroup_headrooms(membership: Path = MEMBERSHIP, root: Path = ROOT) -> Iterator[int]:
-    """The bytes left under each memory limit that applies to this process."""
-    return (room.free for room in cgroup_rooms(membership, root))
 
 
 def cgroup_rooms(membership: Path = MEMBERSHIP, root: Path = ROOT, below: int = 1 << 64) -> Iterator[Room]:
@@ -34,7 +29,7 @@ def cgroup_rooms(membership: Path = MEMBERSHIP, root: Path = ROOT, below: int = 
 
 
 def private_memory(pid: int) -> int:
-    """What the process's end would free, apart from shared memory. 0 if it has gone.
+    """Return the bytes that the process's exit would free, apart from shared memory. 0 if it has gone.
 
     This counts the pages that a forked process has copied, which its resident size doesn't show. The kernel
     walks the page tables for it, which takes some milliseconds for each gigabyte mapped.
@@ -52,7 +47,7 @@ def private_memory(pid: int) -> int:
 
 
 def anonymous_memory() -> int:
-    """This process's resident memory that no file backs, inherited or not. Quick. 0 if unknown."""
+    """Return this process's resident memory that no file backs, inherited or not. Quick. 0 if unknown."""
     try:
         with open("/proc/self/statm", "rb", buffering=0) as file:
             _, resident, shared = map(int, file.read(256).split()[:3])

@@ -24,7 +24,7 @@ class Size(NamedTuple):
 
 
 def parse_size(text: str, name: str) -> Size:
-    """`GB` counts in thousands. `GiB` counts in 1,024s, and so does `G`, as in Docker and Slurm."""
+    """Parse a size. `GB` counts in thousands; `GiB` and `G` count in 1,024s, as in Docker and Slurm."""
     typed = text.strip().lower().replace("\N{NO-BREAK SPACE}", " ")
     # "1,500GB" is 1.5 in some countries and 1,500 in others.
     if not re.match(r"\d+,\d{3}\s*[gt]", typed):

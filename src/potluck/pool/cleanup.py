@@ -12,10 +12,10 @@ _RETRY_S = 0.002
 _PIECE = 32 << 20  # Whoever still writes to the pool waits while one is freed.
 
 
-def is_orphaned(pool_fd: int, patience_s: float = 0) -> bool:
-    """Once it is, it stays so."""
+def is_orphaned(pool_fd: int, timeout_s: float = 0) -> bool:
+    """Return whether the pool's server has gone, waiting this long for that. No server ever takes it over."""
     with contextlib.suppress(OSError), contextlib.closing(Locks(pool_fd)) as locks:
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         while not locks.share(OWNER):
             if time.monotonic() >= deadline:
                 return False

@@ -29,19 +29,19 @@ _LAST_SLOT = BUCKET - SLOT.size
 
 
 class Pinned:
-    """A value in the pool. `data` is read-only, and right until `release`."""
+    """A value in the pool. `data` is read-only, and valid until `release`."""
 
-    __slots__ = ("_member", "_offset", "data")
+    __slots__ = ("_client", "_offset", "data")
 
-    def __init__(self, member: "PoolClient", offset: int, data: memoryview) -> None:
-        self._member: PoolClient | None = member
+    def __init__(self, client: "PoolClient", offset: int, data: memoryview) -> None:
+        self._client: PoolClient | None = client
         self._offset = offset
         self.data = data
 
     def release(self) -> None:
-        member, self._member = self._member, None
-        if member is not None:
-            member.unpin(self._offset)
+        client, self._client = self._client, None
+        if client is not None:
+            client.unpin(self._offset)
 
 
 def size_of(parts: Iterable[bytes | memoryview]) -> int:
@@ -65,7 +65,7 @@ class _Lease:
 
 
 class PoolClient:
-    """For one thread at a time. Its descriptors and mappings go when it and its last `Pinned` have gone."""
+    """One thread's access to the pool. Its descriptors and mappings go with it and its last `Pinned`."""
 
     def __init__(self, pool: Descriptor) -> None:
         self._pool = pool
@@ -73,7 +73,7 @@ class PoolClient:
         if self._layout.size != size:
             raise OSError(errno.EINVAL, f"a file of {size:,} bytes is not a pool")
         self._tables = Mapping(pool.fd, self._layout.index, writable=True).view
-        self._generations = self._tables[: self._layout.marks].cast("Q")  # By block.
+        self._generations = self._tables[: self._layout.read_flags].cast("Q")  # By block.
         # Under `ulimit -v` the mapping would take the room of the user's code, so values are copied out.
         self._values = None if has_address_limit() else Mapping(pool.fd, size, writable=False)
         # Each stretch of the mapping that has been read takes a page table.
@@ -100,7 +100,7 @@ class PoolClient:
             self._locks.unlock(PINS + offset)
 
     def claim(self, key: bytes) -> bool:
-        """Tell others that this worker is computing the value. False if another one is."""
+        """Tell others that this worker is computing the value. Return False if another worker is."""
         if claimed := self._locks.exclude(claim_position(key)):
             self._claims.add(key)
         return claimed
@@ -112,28 +112,28 @@ class PoolClient:
 
     def accept(self, start: int, end: int, generation: int) -> None:
         """Start filling a segment, unless the server has taken it back already."""
-        self.give_back()
+        self.release_segment()
         if not self._layout.segments <= start < end <= self._layout.size:
             return
         if self._locks.share(LEASES + start, end - start):
             self._lease = _Lease(start, end, generation, start + SEGMENT_HEAD.size)
             if not self._is_current(end - 1, generation):
-                self.give_back()
+                self.release_segment()
 
-    def give_back(self) -> None:
+    def release_segment(self) -> None:
         lease, self._lease = self._lease, None
         if lease is not None:
             self._locks.unlock(LEASES + lease.start, lease.end - lease.start)
 
     def leave(self) -> None:
         """Give up the segment and every claim. Pins last until they are released."""
-        self.give_back()
+        self.release_segment()
         for key in list(self._claims):
             self.unclaim(key)
 
-    def clear_if_orphaned(self, patience_s: float = 0) -> None:
-        """Any thread may call this."""
-        if not is_orphaned(self._pool.fd, patience_s):
+    def clear_if_orphaned(self, timeout_s: float = 0) -> None:
+        """Free the pool's memory if its server has gone. That can take seconds, so a thread finishes it."""
+        if not is_orphaned(self._pool.fd, timeout_s):
             return
         self.is_orphan = True
         thread = threading.Thread(target=self._clear, name="potluck-clear", daemon=True)
@@ -199,8 +199,8 @@ class PoolClient:
             found_key, found_generation, size = RECORD_HEAD.unpack(self._read(offset, start))
             end = start + size
             if (found_key, found_generation) == (key, generation) and self._is_current(end - 1, generation):
-                marks = self._tables[self._layout.marks_of(offset, end)]
-                marks[:] = b"\1" * len(marks)
+                flags = self._tables[self._layout.read_flags_of(offset, end)]
+                flags[:] = b"\1" * len(flags)
                 if self._touched is not None:
                     self._touch(self._touched, range(offset // HUGE_PAGE, (end - 1) // HUGE_PAGE + 1))
                 if len(data := self._read(start, end)) == size:
@@ -209,13 +209,13 @@ class PoolClient:
         return None
 
     def _read(self, start: int, end: int) -> memoryview:
-        """A range of the pool. A copy falls short if it is over 2 GB."""
+        """Return a range of the pool. Without a mapping it is a copy, which falls short if over 2 GB."""
         if self._values:
             return self._values.view[start:end]
         return memoryview(os.pread(self._pool.fd, end - start, start))
 
     def _touch(self, touched: set[int], stretches: range) -> None:
-        """Only unmapping frees page tables. The old mapping goes with the last value that is read from it."""
+        """Record what was read, and map the pool afresh past `MOST_MAPPED`: only that frees page tables."""
         touched.update(stretches)
         if len(touched) * HUGE_PAGE > MOST_MAPPED:
             touched.intersection_update(stretches)

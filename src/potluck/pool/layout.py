@@ -1,9 +1,9 @@
 """Where things lie in the pool, and who writes them.
 
     generations   8 bytes a block   server    the lease that the block belongs to; 0 while it has none
-    marks         1 byte a block    readers   set when a value there is read; the server clears them
+    read flags    1 byte a block    readers   set when a value there is read; the server clears them
     index         32 bytes a slot   writers   key, offset, generation; 16 slots a bucket
-    segments      whole blocks      the one worker that has borrowed each
+    segments      whole blocks      the one worker that holds its lease
         head      64 bytes                    generation, the offset up to which it is filled, its huge pages
         records   64 bytes and the value      key, generation, length
 
@@ -16,7 +16,6 @@ import struct
 
 BLOCK = 1 << 14
 ALIGNMENT = 64
-KEY_SIZE = 16
 
 GENERATION = struct.Struct("=Q")
 SLOT = struct.Struct("=16sQQ")
@@ -42,7 +41,7 @@ def record_size(value_size: int) -> int:
 
 
 def segment_size(value_size: int) -> int:
-    """The smallest segment that holds the value."""
+    """Return the size of the smallest segment that holds the value."""
     return round_up(SEGMENT_HEAD.size + record_size(value_size), BLOCK)
 
 
@@ -52,21 +51,21 @@ class Layout:
     def __init__(self, memory: int) -> None:
         blocks = max(1, memory // BLOCK)
         self.size = blocks * BLOCK
-        self.marks = blocks * GENERATION.size
-        self.index = round_up(self.marks + blocks, BUCKET)
+        self.read_flags = blocks * GENERATION.size
+        self.index = round_up(self.read_flags + blocks, BUCKET)
         self.buckets = max(_FEWEST_BUCKETS, self.size // _POOL_BYTES_PER_BUCKET)
         self.segments = round_up(self.index + self.buckets * BUCKET, BLOCK)
 
     @property
     def page_tables(self) -> int:
-        """The most that one member's take."""
+        """The most memory that one process's page tables for the pool take."""
         return (self.segments + min(self.size - self.segments, MOST_MAPPED)) // _MAPPED_PER_TABLE_BYTE
 
     def generation_at(self, offset: int) -> int:
         return offset // BLOCK * GENERATION.size
 
-    def marks_of(self, start: int, end: int) -> slice:
-        return slice(self.marks + start // BLOCK, self.marks + (end - 1) // BLOCK + 1)
+    def read_flags_of(self, start: int, end: int) -> slice:
+        return slice(self.read_flags + start // BLOCK, self.read_flags + (end - 1) // BLOCK + 1)
 
     def bucket_of(self, key: bytes) -> int:
         return self.index + int.from_bytes(key[:8], "little") % self.buckets * BUCKET

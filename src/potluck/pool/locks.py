@@ -26,6 +26,8 @@ def claim_position(key: bytes) -> int:
 
 
 class Locks:
+    """One process's locks on the pool's file."""
+
     def __init__(self, pool_fd: int) -> None:
         # Such locks belong to an open file, and a passed descriptor is the sender's open file. Opening it
         # again gives this process its own. It is never mapped, since a mapping would keep its locks alive.
@@ -43,7 +45,7 @@ class Locks:
         self._set(fcntl.F_UNLCK, start, length)
 
     def held(self, start: int, end: int) -> list[int]:
-        """Where others' locks begin within a range, in no order."""
+        """Return where other processes' locks begin within a range, in no order."""
         found, spans = [], [(start, end)]
         while spans:
             low, high = spans.pop()

@@ -10,6 +10,8 @@ from potluck.pool.locks import LEASES, OWNER, PINS, Locks
 
 
 class PoolOwner:
+    """The pool as the server holds it. It creates the file, and alone writes the generations."""
+
     def __init__(self, memory: int) -> None:
         self.layout = Layout(memory)
         self._file = Descriptor(anonymous_file("potluck-pool", self.layout.size))
@@ -30,7 +32,7 @@ class PoolOwner:
         """Make a segment of free blocks, and return its generation."""
         generation = int.from_bytes(os.urandom(7), "little") + 1
         self._set_generation(start, end, generation)
-        self.take_marks(start, end)
+        self.take_read_share(start, end)
         return generation
 
     def seal(self, start: int, end: int, generation: int) -> tuple[int, int] | None:
@@ -43,7 +45,7 @@ class PoolOwner:
         return filled, huge
 
     def progress(self, start: int, end: int, generation: int) -> tuple[int, int]:
-        """How far a segment's writer has come, in whole blocks, and how many bytes are in huge pages."""
+        """Return how far a segment is filled, in whole blocks, and how many bytes are in huge pages."""
         written_in, filled, huge_pages = SEGMENT_HEAD.unpack(os.pread(self.fd, SEGMENT_HEAD.size, start))
         if written_in != generation:
             return start, 0
@@ -55,7 +57,7 @@ class PoolOwner:
         self._set_generation(start, end, 0)
 
     def is_unpinned(self, start: int, end: int) -> bool:
-        """Once this is true of an invalidated range, nobody reads it any more and it may be reused."""
+        """Return whether no value in the range is pinned. An invalidated range may then be reused."""
         free = self._locks.exclude(PINS + start, end - start)
         if free:
             self._locks.unlock(PINS + start, end - start)
@@ -68,11 +70,11 @@ class PoolOwner:
         except OSError:
             self.can_free = False
 
-    def take_marks(self, start: int, end: int) -> float:
-        """The share of the range that has been read since the last call."""
-        marks = self._tables[self.layout.marks_of(start, end)]
-        share = 1 - marks.tobytes().count(0) / len(marks)
-        marks[:] = bytes(len(marks))
+    def take_read_share(self, start: int, end: int) -> float:
+        """Return the share of the range that has been read since the last call."""
+        flags = self._tables[self.layout.read_flags_of(start, end)]
+        share = 1 - flags.tobytes().count(0) / len(flags)
+        flags[:] = bytes(len(flags))
         return share
 
     def close(self) -> None:

@@ -1,1 +1,4 @@
-"""Frames on a socket, and the messages between clients and the server. Knows nothing of what they cause."""
+"""The messages between clients and the server, and their framing on a socket.
+
+Start with `messages.py`. A message's class name is its tag on the wire.
+"""

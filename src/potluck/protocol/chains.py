@@ -17,6 +17,8 @@ Kind = Literal["fixed", "cheap", "random", "private", "marked"]
 
 
 class Step(msgspec.Struct, frozen=True):
+    """One step of a chain, with its measured cost and the size of its result."""
+
     node: NodeId  # Stands for the step, its parameters and all the steps before it.
     name: Annotated[str, msgspec.Meta(max_length=100)]
     kind: Kind
@@ -28,7 +30,7 @@ Chain = Annotated[tuple[Step, ...], msgspec.Meta(min_length=1, max_length=LONGES
 
 
 class Plan(msgspec.Struct, tag=True, frozen=True):
-    """For one job. Decodes are published unless it says otherwise."""
+    """Which nodes one job's workers publish and look up. Decodes are published unless it says otherwise."""
 
     publish: frozenset[NodeId] = frozenset()
     look_up: frozenset[NodeId] = frozenset()  # Those, and the nodes that were published earlier.

@@ -10,7 +10,7 @@ from potluck.protocol.profile import Profile
 from potluck.protocol.wire import ProtocolError
 
 VERSION = 5  # Raise it when a message, the pool's layout or the form of a value changes between two releases.
-DIALECT = f"v{VERSION}-{sys.modules['potluck'].__version__}"  # In the socket's name, so that no two meet.
+RELEASE_ID = f"v{VERSION}-{sys.modules['potluck'].__version__}"  # In the socket's name, so that no two meet.
 
 MAX_FRAME = 1 << 20
 MOST_JOBS, MOST_WORKERS = 256, 4096
@@ -28,7 +28,7 @@ Share = Literal["exact", "order", "all"]
 
 
 class Message(msgspec.Struct, tag=True, frozen=True):
-    pass
+    """The base of the messages. Each is tagged with its class's name."""
 
 
 class Join(Message, frozen=True):
@@ -51,7 +51,7 @@ class Attach(Message, frozen=True):
 
 
 class EpochBegan(Message, frozen=True):
-    """Answered with `Round` under `share="all"`, and otherwise with `Ack`."""
+    """A job starts an epoch. Answered with `Round` under `share="all"`, and otherwise with `Ack`."""
 
     share: Share = "exact"
     shuffles: bool = False  # Whether the epoch's order could be shared.
@@ -73,7 +73,7 @@ class OrderPart(Message, frozen=True):
 
 
 class AskSamples(Message, frozen=True):
-    """Answered with `ProposedSamples`."""
+    """A job under shared order asks which samples to read next. Answered with `ProposedSamples`."""
 
     count: Annotated[int, msgspec.Meta(ge=1, le=MOST_PROPOSED)]
 
@@ -96,7 +96,7 @@ class ChainProfiles(Message, frozen=True):
     """The chains that a worker has run. Any `Plan` that changes is sent to all the workers it concerns."""
 
     chains: Annotated[list[Chain], msgspec.Meta(max_length=MOST_CHAINS)]
-    wants_answer: bool  # `Ack`, after those plans.
+    wants_reply: bool  # `Ack`, after those plans.
 
 
 class Demand(Message, frozen=True):
@@ -111,9 +111,9 @@ class Demand(Message, frozen=True):
 
 
 class AskSegment(Message, frozen=True):
-    """A worker has given up its segment and asks for another. Answered with `SegmentLease` or `PoolFull`.
+    """A worker has released its segment and asks for another. Answered with `SegmentLease` or `PoolFull`.
 
-    Its first brings the folders of the cgroups that limit its memory, as descriptors.
+    A worker's first brings the folders of the cgroups that limit its memory, as descriptors.
     """
 
     size: Count
@@ -126,74 +126,86 @@ class PoolFailure(Message, frozen=True):
 
 
 class AskStatus(Message, frozen=True):
-    pass
+    """A command asks for `Status`."""
 
 
 class AskProfile(Message, frozen=True):
-    """Answered with the next job's `Profiled`, or with `Ack` after the last."""
+    """A command asks for the next job's profile. Answered with `Profiled`, or with `Ack` after the last."""
 
     after: Count  # A job's number.
 
 
 class Stop(Message, frozen=True):
-    """Answered with a last `Status`."""
+    """A command stops the server. Answered with a last `Status`."""
 
 
 class Welcome(Message, frozen=True):
+    """The server accepts a job or a worker, and describes its pool."""
+
     memory: Count
     memory_setting: Name
     pid: Count = 0
 
 
 class Stopping(Message, frozen=True):
-    """Sent to every job when the user stops the server, so that none starts another at once."""
+    """The user has stopped the server. Sent to every job, so that none starts another at once."""
 
 
 class Denied(Message, frozen=True):
-    """The server's last word to a client that has passed a limit, or made no sense."""
+    """The server's last message to a client that has passed a limit, or sent a bad request."""
 
     reason: str
 
 
 class Ack(Message, frozen=True):
-    pass
+    """The reply to a request that has no result."""
 
 
 class Round(Message, frozen=True):
+    """The seed and the count of epochs that jobs under `share="all"` have in common."""
+
     seed: Seed
     number: Increment
 
 
 class ProposedSamples(Message, frozen=True):
+    """The samples that a job should read next, as 32-bit numbers."""
+
     samples: bytes  # Empty if the server has no order for the job.
     lacks_memory: bool = False  # Whether that is because the order would not fit under the server's limit.
 
 
 class Advice(Message, frozen=True):
-    """Sent unasked, to a job that would gain much from shared order."""
+    """The server tells a job, unasked, that it would gain much from shared order."""
 
     jobs: Count
     decodes_per_file: float
 
 
 class Grant(Message, frozen=True):
-    """The most that the job's workers may use. It is not owed, so no job waits for it."""
+    """The most that a job's workers may use. No job waits for this reply to its `Demand`."""
 
     cpus: float
     memory: int
 
 
 class SegmentLease(Message, frozen=True):
+    """A range of the pool that one worker may fill."""
+
     start: Count
     end: Count
     generation: Count
 
 
 class PoolFull(Message, frozen=True):
+    """The server has no segment for the worker."""
+
     room: Count  # The largest request that could be met just now.
 
 
 class Profiled(Message, frozen=True):
+    """One job's latest profile."""
+
     number: int  # The job's.
     profile: Profile
     age_s: float
@@ -201,6 +213,8 @@ class Profiled(Message, frozen=True):
 
 
 class JobStatus(msgspec.Struct):
+    """One job's line in `Status`."""
+
     number: int
     pid: int
     command: str
@@ -224,6 +238,8 @@ class Branch(msgspec.Struct):
 
 
 class Status(Message, frozen=True):
+    """What `potluck status` shows."""
+
     server_pid: int
     jobs: list[JobStatus]
     decoded: int
@@ -234,39 +250,12 @@ class Status(Message, frozen=True):
     tree: list[Branch] = []
 
 
-Request = (
-    Join
-    | Attach
-    | EpochBegan
-    | EpochFinished
-    | OrderPart
-    | AskSamples
-    | Report
-    | ChainProfiles
-    | Demand
-    | AskSegment
-    | PoolFailure
-    | Profile
-    | AskProfile
-    | AskStatus
-    | Stop
-)
-Reply = (
-    Welcome
-    | Stopping
-    | Denied
-    | Ack
-    | Round
-    | ProposedSamples
-    | Advice
-    | Grant
-    | Plan
-    | SegmentLease
-    | PoolFull
-    | PoolFailure
-    | Profiled
-    | Status
-)
+_FromJob = Join | EpochBegan | EpochFinished | OrderPart | AskSamples | Report | Demand | Profile
+_FromWorker = Attach | AskSegment | Report | ChainProfiles | PoolFailure
+_ToJob = Round | ProposedSamples | Advice | Grant | PoolFailure | Stopping
+_ToWorker = Plan | SegmentLease | PoolFull
+Request = _FromJob | _FromWorker | AskStatus | AskProfile | Stop
+Reply = Welcome | Ack | Denied | _ToJob | _ToWorker | Status | Profiled
 
 encode = msgspec.msgpack.encode
 _requests: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)
@@ -275,7 +264,7 @@ _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def text(anything: str) -> str:
-    """Fit for a message: short, and without the surrogates that stand for undecodable bytes in paths."""
+    """Return a string that fits a message: short, and without the surrogates of undecodable paths."""
     return anything[:1000].encode(errors="replace").decode()
 
 

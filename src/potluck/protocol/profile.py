@@ -13,7 +13,7 @@ Number = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 
 
 class Moment(msgspec.Struct, frozen=True, array_like=True):
-    """Totals so far, with the epoch and the workers of that moment."""
+    """A loader's totals at one moment, with its epoch and its number of workers."""
 
     at: Amount  # Seconds since the first epoch began.
     seconds: Amount  # Those of them that were within epochs.
@@ -46,7 +46,7 @@ class Stretch(msgspec.Struct, frozen=True):
 
 
 class Cost(msgspec.Struct, frozen=True):
-    """One step, over the stretch."""
+    """The cost of one step, over the profile's stretch."""
 
     node: str  # Equal in loaders that have the same steps up to here.
     parent: str
@@ -62,18 +62,22 @@ class Cost(msgspec.Struct, frozen=True):
 
 
 class Slow(msgspec.Struct, frozen=True):
+    """One of the slowest samples."""
+
     seconds: Amount
     sample: str
     file: str
 
 
 class Skipped(msgspec.Struct, frozen=True):
+    """A sample that raised and was skipped."""
+
     sample: str  # With its file.
     cause: str
 
 
 class Profile(msgspec.Struct, tag=True, frozen=True):
-    """A job sends its own about once a second."""
+    """One loader's settings and measurements. A job sends it to the server about once a second."""
 
     pid: Number = 0
     command: str = ""

@@ -25,12 +25,14 @@ class ProtocolError(ConnectionError):
 
 
 class Frame(NamedTuple):
+    """One received message, with the descriptors that came with it."""
+
     payload: bytes
     fds: list[int]  # The receiver owns them.
 
 
 class Wire:
-    """One thread may receive while others send."""
+    """A socket that carries frames. One thread may receive while others send."""
 
     def __init__(self, sock: socket.socket, max_frame: int | None = None) -> None:
         sock.setblocking(False)
@@ -66,17 +68,17 @@ class Wire:
                 else:
                     self._outbox[0] = (data[sent:], ())
 
-    def drain(self, patience_s: float | None) -> None:
-        """Send everything queued, unless the peer takes nothing for `patience_s`."""
+    def drain(self, timeout_s: float | None) -> None:
+        """Send everything queued, unless the peer takes nothing for `timeout_s`."""
         while self.unsent:
             poller = select.poll()
             poller.register(self.socket, select.POLLOUT)
-            if not poller.poll(_milliseconds(patience_s)):
+            if not poller.poll(_milliseconds(timeout_s)):
                 return
             self.flush()
 
     def receive(self) -> list[Frame]:
-        """The frames that one read completes. Raises ConnectionError at the end of the stream."""
+        """Read once, and return the completed frames. Raises ConnectionError at the end of the stream."""
         try:
             data, rights, flags, _ = self.socket.recvmsg(
                 _READ_SIZE, socket.CMSG_SPACE(4 * MAX_DESCRIPTORS), socket.MSG_CMSG_CLOEXEC
@@ -124,7 +126,7 @@ class Wire:
 
 
 def wait(wires: Iterable[Wire], timeout_s: float | None, also: Iterable[int] = ()) -> set[int]:
-    """The descriptors that can be read, have ended, or can take queued frames."""
+    """Wait for, and return, the descriptors that can be read, have ended, or can take queued frames."""
     poller = select.poll()
     for wire in wires:
         poller.register(wire.socket, select.POLLIN | (select.POLLOUT if wire.unsent else 0))
@@ -133,14 +135,10 @@ def wait(wires: Iterable[Wire], timeout_s: float | None, also: Iterable[int] = (
     return {fd for fd, _ in poller.poll(_milliseconds(timeout_s))}
 
 
-class Credentials(NamedTuple):
-    pid: int  # 0 if the process can't be seen from here.
-    uid: int
-
-
-def peer_of(sock: socket.socket) -> Credentials:
-    """As the kernel vouches: who connected, or who last called `listen`."""
-    return Credentials(*struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[:2])
+def peer_of(sock: socket.socket) -> tuple[int, int]:
+    """Return the pid and uid of whoever connected or last called `listen`. A hidden process has pid 0."""
+    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
 
 
 def _milliseconds(seconds: float | None) -> float | None:

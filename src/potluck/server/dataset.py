@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from potluck.protocol import messages as m
 from potluck.protocol.chains import Plan
-from potluck.server.matching import Witnesses, size_of
+from potluck.server.matching import SampleDigests, size_of
 from potluck.server.tree import Tree
 
 if TYPE_CHECKING:
@@ -13,19 +13,21 @@ if TYPE_CHECKING:
 
 _FEWEST_FILES = 100  # For each job, before their decodes say anything.
 _WASTEFUL = 1.5  # Decodes of each file, at which shared order is worth suggesting.
-_LONGEST_TRIAL = 5000  # Files. Jobs that make the same draws have met by then, unless they are too far apart.
+_MOST_TRIED = 5000  # Files. Jobs that make the same draws have met by then, unless they are too far apart.
 _FEWEST_MATCHES = 0.01
 
 
 @dataclass(eq=False)
 class DatasetJob:
+    """What the server knows of one job."""
+
     name: str
     hint: str
     status: m.JobStatus
     epoch: m.EpochBegan = field(default_factory=m.EpochBegan)
     began_at: float = 0.0
     fitted: bool = False  # The pool had room for all that its last epoch published.
-    refuted: set[str] = field(default_factory=set)  # Datasets that turned out not to be its own.
+    ruled_out: set[str] = field(default_factory=set)  # Datasets that turned out not to be its own.
     order_parts: bytearray = field(default_factory=bytearray)
     order_length: int = 0  # Of the last order that it has sent, as far as that has been kept.
     order_size: int = 0  # Of the dataset, by that order.
@@ -36,15 +38,17 @@ class DatasetJob:
     counted_from: tuple[int, int] = (0, 0)  # Its decodes and reuses when the jobs last changed.
     tried: int = 0  # Files that it has loaded this epoch while it published random results.
     matched: int = 0  # And the random results that it found.
-    unlucky: bool = False  # It seemed to make the same draws as others, and didn't.
+    draws_differ: bool = False  # It seemed to make the same draws as others, and didn't.
 
 
 class Dataset:
+    """The jobs of one dataset, with their tree, their shared order and their round."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.jobs: dict[str, DatasetJob] = {}
         self.tree = Tree()
-        self.witnesses = Witnesses()
+        self.digests = SampleDigests()
         self.order: SharedOrder | None = None
         self._round: m.Round | None = None
 
@@ -55,18 +59,20 @@ class Dataset:
     def remove(self, job: DatasetJob) -> None:
         del self.jobs[job.name]
         self.tree.leave(job.name)
-        self.witnesses.forget(job.name)
+        self.digests.forget(job.name)
         self.leave_order(job)
-        if not any(member.epoch.share == "all" for member in self.jobs.values()):
+        if not any(other.epoch.share == "all" for other in self.jobs.values()):
             self._round = None
 
     def begin_epoch(self, job: DatasetJob) -> m.Round | None:
-        """A job under `share="all"` takes the group's round, or starts the next if it has had that one."""
+        """Start a job's epoch. Under "all", return the group's round, or the next if the job has had that."""
         if job.epoch.share == "exact" or not job.epoch.shuffles:
             self.leave_order(job)
         job.tried = job.matched = 0
         if job.epoch.share != "all":
-            self.tree.begin_epoch(job.name, job.name if job.unlucky else job.epoch.rng_id, job.epoch.weight)
+            self.tree.begin_epoch(
+                job.name, job.name if job.draws_differ else job.epoch.rng_id, job.epoch.weight
+            )
             return None
         seed, unused = job.epoch.seed, job.epoch.round
         if self._round is None or (self._round.seed == seed and self._round.number < unused):
@@ -74,8 +80,8 @@ class Dataset:
         self.tree.begin_epoch(job.name, f"{self._round.seed} {self._round.number}", job.epoch.weight)
         return self._round
 
-    def refutes_luck(self, job: DatasetJob, report: m.Report) -> bool:
-        """Whether the report shows that jobs with one seed draw differently, and must share earlier nodes.
+    def finds_draws_differ(self, job: DatasetJob, report: m.Report) -> bool:
+        """Return whether jobs with one seed turn out to draw differently, and must share earlier nodes.
 
         Without a seed for each sample, one more random step or another subset puts them out of step for good.
         """
@@ -84,19 +90,19 @@ class Dataset:
             return False
         job.tried += report.decoded + report.reused
         job.matched += sum(report.hits.get(node, 0) for node in shared_draws[job.name])
-        if job.tried <= min(job.epoch.length * job.epoch.weight / 4, _LONGEST_TRIAL):
+        if job.tried <= min(job.epoch.length * job.epoch.weight / 4, _MOST_TRIED):
             return False
-        group = [member for member in self.jobs.values() if member.epoch.rng_id == job.epoch.rng_id]
-        if sum(member.matched for member in group) >= _FEWEST_MATCHES * job.tried:
+        group = [other for other in self.jobs.values() if other.epoch.rng_id == job.epoch.rng_id]
+        if sum(other.matched for other in group) >= _FEWEST_MATCHES * job.tried:
             return False
-        for member in group:
-            member.unlucky = True
-            self.tree.stop_sharing_draws(member.name)
+        for other in group:
+            other.draws_differ = True
+            self.tree.stop_sharing_draws(other.name)
         self._count_afresh()
         return True
 
     def begin_order(self, job: DatasetJob, size: int, samples: bytearray) -> None:
-        """An order that can't be used is dropped, and the job then keeps its own."""
+        """Add a job's epoch to the shared order. If it can't be used, the job keeps its own order."""
         try:
             import numpy as np  # Slow to import, and only shared order needs it.
 
@@ -117,7 +123,7 @@ class Dataset:
             self.order = self.order if len(self.order) else None
 
     def order_memory(self) -> int:
-        """The most that shared order takes for this dataset, with the orders that are still arriving."""
+        """Return the most bytes that shared order takes, with the orders that are still arriving."""
         jobs = [job for job in self.jobs.values() if job.is_sending or job.name in (self.order or ())]
         width = 1 << max(0, (len(jobs) - 1).bit_length() - 3)  # Bytes that have a bit for each job.
         # Two tables, and two more and two of flags while an epoch begins.
@@ -131,17 +137,17 @@ class Dataset:
         return max((job.epoch.length for job in self.jobs.values()), default=0)
 
     def advice_for(self, job: DatasetJob) -> m.Advice | None:
-        """Once, if the shuffling jobs that keep their own order decode the same files again and again."""
+        """Return advice, once, if shuffling jobs in their own orders decode the same files repeatedly."""
         if job.advised or job.epoch.share != "exact" or not job.epoch.shuffles:
             return None
         decodes, epochs, lengths = 0, [], []
-        for member in self.jobs.values():
-            decoded = member.status.decoded - member.counted_from[0]
-            loaded = decoded + member.status.reused - member.counted_from[1]
-            if member.epoch.share == "exact" and member.epoch.shuffles and loaded >= _FEWEST_FILES:
+        for other in self.jobs.values():
+            decoded = other.status.decoded - other.counted_from[0]
+            loaded = decoded + other.status.reused - other.counted_from[1]
+            if other.epoch.share == "exact" and other.epoch.shuffles and loaded >= _FEWEST_FILES:
                 decodes += decoded
-                lengths.append(max(1, member.epoch.length))
-                epochs.append(loaded / member.epoch.weight / lengths[-1])  # A rank reads only its share.
+                lengths.append(max(1, other.epoch.length))
+                epochs.append(loaded / other.epoch.weight / lengths[-1])  # A rank reads only its share.
         if not epochs or job.name in self.tree.shared_draws:  # It may have the others' order already.
             return None
         repeats = decodes / max(epochs) / _distinct_samples(lengths, size_of(job.hint))
@@ -149,11 +155,11 @@ class Dataset:
         return m.Advice(len(epochs), repeats) if job.advised else None
 
     def _count_afresh(self) -> None:
-        for member in self.jobs.values():
-            member.counted_from = (member.status.decoded, member.status.reused)
+        for other in self.jobs.values():
+            other.counted_from = (other.status.decoded, other.status.reused)
 
 
 def _distinct_samples(lengths: list[int], size: int) -> int:
-    """A guess, for jobs on parts of a dataset. Parts of one length are the same, unless they divide it up."""
+    """Guess how many samples the jobs read. Subsets of one length are equal, unless they add up to all."""
     divided = abs(sum(lengths) - size) <= len(lengths)
     return max(*lengths, size if divided else min(size, sum(set(lengths))))

@@ -33,7 +33,7 @@ _SAMPLE_BITS = 32
 
 
 def is_dense_enough(count: int, size: int) -> bool:
-    """The tables cover the whole dataset, which is too much for a short epoch from an enormous one."""
+    """Return whether an epoch is long enough to pay for tables that cover the whole dataset."""
     return size <= max(1 << 24, 64 * count)
 
 
@@ -54,14 +54,14 @@ class _Job:
         return len(self.order) - self.place
 
     def offers_of(self, class_: int) -> deque[int] | None:
-        """None if the class is not shared."""
+        """Return the window's samples of this class that the job needs. None if the class is not shared."""
         if (offers := self.offers.get(class_)) is None and len(self.offers) < _MOST_CLASSES:
             offers = self.offers[class_] = deque()
         return offers
 
 
 class SharedOrder:
-    """For the jobs of one dataset, whose samples are numbered from 0 to `size`."""
+    """The orders of one dataset's jobs. Its samples are numbered from 0 to `size`."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -110,7 +110,7 @@ class SharedOrder:
             self._assign(job.bit, chosen)
 
     def take(self, name: str, count: int, window: int | None) -> list[int]:
-        """The job's next samples. `window` is how many the pool holds on to; None, that it holds them all."""
+        """Return the job's next samples. `window` is how many the pool holds on to, or None for all."""
         job = self._jobs[name]
         job.batch_size = max(job.batch_size, count)
         self._chunks_left, self._own_chunks_left = _CHUNKS_A_BATCH, _CHUNKS_A_BATCH + count
@@ -127,9 +127,8 @@ class SharedOrder:
                 chosen = offer if needs[offer] & job.bit else _NOTHING_YET
             if chosen < 0:
                 if class_ not in partners:
-                    partners[class_] = (
-                        _hungry(others, class_, oldest) if window and offers is not None else []
-                    )
+                    is_shared = window and offers is not None
+                    partners[class_] = _short_of_offers(others, class_, oldest) if is_shared else []
                 chosen = self._fresh(job, sample, class_, partners[class_])
                 self._enter_window(chosen, others)
             needs[chosen] ^= job.bit
@@ -153,11 +152,8 @@ class SharedOrder:
         return sample if sample >= 0 else next(self._scan(job, job, _ANY_CLASS))
 
     def _enter_window(self, sample: int, others: list[_Job]) -> None:
-        entry, needs, class_ = (
-            self.clock << _SAMPLE_BITS | sample,
-            self._needs.data[sample],
-            self._members.data[sample],
-        )
+        entry = self.clock << _SAMPLE_BITS | sample
+        needs, class_ = self._needs.data[sample], self._members.data[sample]
         self.clock += 1
         self._window.append(entry)
         expired = self._window[0]
@@ -181,7 +177,7 @@ class SharedOrder:
         return scan
 
     def _search(self, job: _Job, partner: _Job, class_: int) -> Iterator[int]:
-        """The samples of a class that both jobs need, in the partner's order. Needs only ever shrink."""
+        """Yield the samples of a class that both jobs need, in the partner's order. Needs only shrink."""
         both, needs = job.bit | partner.bit, self._needs.data
         start = 0
         while (start := max(start, partner.floor)) < len(partner.order):
@@ -210,7 +206,7 @@ class SharedOrder:
         return found
 
     def _drop_window_if_biased(self, job: _Job, chosen: NDArray[np.bool_]) -> None:
-        """A job's labels fill the window. Once they are no class of their own, they'd come all in a row."""
+        """Empty the window if a job's samples stop being a class, or its labels would come all in a row."""
         if np.count_nonzero(self._members) == len(job.order):
             return
         stay = np.count_nonzero(chosen[job.order])
@@ -247,13 +243,13 @@ class SharedOrder:
                 self._offer_again(job, sorted(entries))
 
 
-def _hungry(jobs: list[_Job], class_: int, oldest: int) -> list[_Job]:
-    """Those with less than a batch of this class in the window. The nearest to its epoch's end is first."""
-    hungry = []
+def _short_of_offers(jobs: list[_Job], class_: int, oldest: int) -> list[_Job]:
+    """Return the jobs with less than a batch of this class in the window, the nearest to its end first."""
+    short = []
     for job in jobs:
         # Following one that has stalled would give every epoch the same order.
         moving = job.seen_until + _STALLED_BATCHES * job.batch_size >= oldest >> _SAMPLE_BITS
         offers = job.offers_of(class_) if job.bit & class_ and job.left and moving else None
         if offers is not None and (len(offers) < job.batch_size or offers[-job.batch_size] < oldest):
-            hungry.append(job)
-    return sorted(hungry, key=lambda job: job.left / len(job.order))
+            short.append(job)
+    return sorted(short, key=lambda job: job.left / len(job.order))

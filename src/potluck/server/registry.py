@@ -16,6 +16,8 @@ _WINDOW_IN_FLIGHTS = 2  # A value must outlast the queue of the job that made it
 
 
 class Registry:
+    """The jobs, grouped by the dataset that they seem to read."""
+
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self.jobs: dict[str, DatasetJob] = {}
@@ -24,12 +26,12 @@ class Registry:
         self.replanned: set[str] = set()  # Jobs whose workers have yet to be sent their new plan.
 
     def dataset_name(self, job: str, hint: str) -> str:
-        """A worker may outlive its job, or its job's server."""
+        """Return the name of a job's dataset, or the hint if the job or its server has gone."""
         return self._dataset_of[job].name if job in self._dataset_of else hint
 
     def join(self, job: DatasetJob, now: float) -> None:
         hints = {name: [j.hint for j in dataset.jobs.values()] for name, dataset in self._datasets.items()}
-        name = choose_dataset(job.hint, hints, job.refuted)
+        name = choose_dataset(job.hint, hints, job.ruled_out)
         dataset = self._datasets[name] = self._datasets.pop(name, Dataset(name))
         self.jobs[job.name], self._dataset_of[job.name] = job, dataset
         dataset.add(job)
@@ -54,7 +56,7 @@ class Registry:
 
     def finish_epoch(self, name: str, now: float) -> None:
         job, dataset = self.jobs[name], self._dataset_of[name]
-        job.fitted = self._budget.pace(dataset.name).short_at < job.began_at
+        job.fitted = self._budget.turnover(dataset.name).short_at < job.began_at
         self._budget.finish_epoch(name, now)
         dataset.tree.stop_sharing_draws(name)
         self._replan(dataset)
@@ -64,29 +66,29 @@ class Registry:
             self._replan(dataset)
 
     def count(self, name: str, report: m.Report, now: float) -> float:
-        """Returns the CPU seconds that the reported reuse has saved."""
-        self._budget.note_activity(name, now)
+        """Add a report to its job's totals, and return the CPU seconds that the reuse has saved."""
+        self._budget.record_activity(name, now)
         if name not in self.jobs:
             return 0.0
         status, dataset = self.jobs[name].status, self._dataset_of[name]
         status.samples += report.samples
         status.decoded += report.decoded
         status.reused += report.reused
-        if dataset.refutes_luck(self.jobs[name], report):
+        if dataset.finds_draws_differ(self.jobs[name], report):
             self._replan(dataset)
-        if witness := dataset.witnesses.contradicted(name, report.digests):
-            self._expel(dataset, max(name, witness, key=list(dataset.jobs).index), now)
+        if other := dataset.digests.contradicted(name, report.digests):
+            self._reassign(dataset, max(name, other, key=list(dataset.jobs).index), now)
         return sum(dataset.tree.count_reuse(node, count) for node, count in report.hits.items())
 
     def advice_for(self, name: str) -> m.Advice | None:
         job, dataset = self.jobs[name], self._dataset_of[name]
-        return dataset.advice_for(job) if self._budget.pace(dataset.name).short_at > -math.inf else None
+        return dataset.advice_for(job) if self._budget.turnover(dataset.name).short_at > -math.inf else None
 
     def order_memory(self) -> int:
         return sum(dataset.order_memory() for dataset in self._datasets.values())
 
     def add_to_order(self, name: str, part: m.OrderPart, most_memory: float = math.inf) -> None:
-        """An order that takes all the orders past `most_memory` is dropped, and its job keeps its own."""
+        """Store a part of a job's order. Past `most_memory` for all orders, the job keeps its own order."""
         job, dataset = self.jobs[name], self._dataset_of[name]
         if len(job.order_parts) + len(part.samples) > 4 * part.size:
             raise ProtocolError("an epoch's order is longer than its dataset")
@@ -107,13 +109,13 @@ class Registry:
         job, dataset = self.jobs[name], self._dataset_of[name]
         if dataset.order is None or name not in dataset.order:
             return m.ProposedSamples(b"", job.lacks_memory)
-        pace = self._budget.pace(dataset.name)
+        turnover = self._budget.turnover(dataset.name)
         # Where the pool holds everything, jobs share it all in any order, and keep their own.
-        fits = job.fitted and pace.short_at < job.began_at
+        fits = job.fitted and turnover.short_at < job.began_at
         clock = dataset.order.clock
-        samples = dataset.order.take(name, count, None if fits else pace.clock - pace.gone_until)
-        pace.clock += dataset.order.clock - clock
-        pace.lifetime = _WINDOW_IN_FLIGHTS * dataset.samples_in_flight() if len(dataset.order) > 1 else 0
+        samples = dataset.order.take(name, count, None if fits else turnover.clock - turnover.gone_until)
+        turnover.clock += dataset.order.clock - clock
+        turnover.lifetime = _WINDOW_IN_FLIGHTS * dataset.samples_in_flight() if len(dataset.order) > 1 else 0
         return m.ProposedSamples(array.array("i", samples).tobytes())
 
     def branches(self) -> list[m.Branch]:
@@ -123,17 +125,17 @@ class Registry:
                 depth=depth,
                 name=node.step.name,
                 jobs=[self.jobs[name].status.number for name in node.jobs],
-                cost_us=node.facts.cost_us,
-                size=node.facts.size,
+                cost_us=node.stats.cost_us,
+                size=node.stats.size,
                 published=node.published,
-                reused=node.facts.reused,
+                reused=node.stats.reused,
             )
             for depth, node in nodes[:_MOST_BRANCHES]
         ]
 
-    def _expel(self, dataset: Dataset, name: str, now: float) -> None:
+    def _reassign(self, dataset: Dataset, name: str, now: float) -> None:
         job = self.jobs[name]
-        job.refuted.add(dataset.name)
+        job.ruled_out.add(dataset.name)
         self.leave(name)
         self.join(job, now)
         self._budget.begin_epoch(name, now)

@@ -1,4 +1,4 @@
-"""Dividing a machine's CPUs and memory among the jobs that tune themselves. Pure.
+"""Dividing a machine's CPUs and memory among the jobs with `num_workers="auto"`. Pure.
 
 Shares are max-min fair: they rise together, and a job drops out when it has what it wants or when a limit
 that it is under is used up. So a starved job gets whatever a fed one doesn't need.
@@ -6,64 +6,67 @@ that it is under is used up. So a starved job gets whatever a fed one doesn't ne
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from potluck.protocol.messages import Demand, Grant
+
+LAPSE_S = 3.0  # A job that is paused, validating or between epochs falls silent, and others get its CPUs.
 
 # The rest is for growth between two looks, for the trainer and for the page cache.
 _USABLE_MEMORY = 0.92
 _LEAST_RESERVE = 32 << 20
 
 
-@dataclass(frozen=True)
-class JobDemand:
-    cpus: float  # Wanted.
-    memory: int  # Wanted.
-    held: int
-    mask: frozenset[int]
-    quotas: Mapping[str, float]  # CPUs, by cgroup.
-    free: Mapping[str, int]  # Bytes, by cgroup, and for the machine.
-
-
-class Allowance(NamedTuple):
-    cpus: float
-    memory: int
-
-
 class _Limit(NamedTuple):
     amount: float
-    members: frozenset[int]  # Places among the claims.
+    members: frozenset[int]  # Places among the demands.
 
 
-def share_of(claim: JobDemand, others: Iterable[JobDemand] = ()) -> Allowance:
-    """The most that the job may take: its share if it wanted everything, and the others what they want."""
-    claims = [claim, *others]
-    cpus = _divide([math.inf, *(other.cpus for other in claims[1:])], _cpu_limits(claims))[0]
-    memory = _divide([math.inf, *(other.memory for other in claims[1:])], _memory_limits(claims))[0]
-    return Allowance(cpus, int(memory) if claim.free else 0)
+class Demands:
+    """The latest demand of each job."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, tuple[float, Demand]] = {}
+
+    def grant(self, job: str, demand: Demand, now: float) -> Grant:
+        self.drop(job)
+        # The newest first, since what they saw free is the nearest to the truth.
+        others = [other for at, other in reversed(self._latest.values()) if now - at < LAPSE_S]
+        self._latest[job] = now, demand
+        return share_of(demand, others)
+
+    def drop(self, job: str) -> None:
+        self._latest.pop(job, None)
 
 
-def _cpu_limits(claims: Sequence[JobDemand]) -> list[_Limit]:
-    masks = {claim.mask for claim in claims}
+def share_of(demand: Demand, others: Iterable[Demand] = ()) -> Grant:
+    """Return the most that a job may take: its share if it wanted all, and the others their demands."""
+    demands = [demand, *others]
+    cpus = _divide([math.inf, *(other.cpus for other in demands[1:])], _cpu_limits(demands))[0]
+    memory = _divide([math.inf, *(other.memory for other in demands[1:])], _memory_limits(demands))[0]
+    return Grant(cpus, int(memory) if demand.free else 0)
+
+
+def _cpu_limits(demands: Sequence[Demand]) -> list[_Limit]:
+    masks = {frozenset(demand.mask) for demand in demands}
     # Jobs whose masks overlap can't use more than their union between them.
     unions = {mask.union(*(other for other in masks if other & mask)) for mask in masks}
     limits = [
-        _Limit(len(cpus), frozenset(n for n, claim in enumerate(claims) if claim.mask <= cpus))
+        _Limit(len(cpus), frozenset(n for n, demand in enumerate(demands) if cpus.issuperset(demand.mask)))
         for cpus in masks | unions | {frozenset().union(*masks)}
     ]
-    return limits + [_Limit(*group) for group in _groups([claim.quotas for claim in claims])]
+    return limits + [_Limit(*group) for group in _groups([demand.quotas for demand in demands])]
 
 
-def _memory_limits(claims: Sequence[JobDemand]) -> list[_Limit]:
+def _memory_limits(demands: Sequence[Demand]) -> list[_Limit]:
     return [
-        _Limit(
-            max(0, _USABLE_MEMORY * (free + sum(claims[n].held for n in members)) - _LEAST_RESERVE), members
-        )
-        for free, members in _groups([claim.free for claim in claims])
+        _Limit(max(0, _USABLE_MEMORY * (free + sum(demands[n].held for n in jobs)) - _LEAST_RESERVE), jobs)
+        for free, jobs in _groups([demand.free for demand in demands])
     ]
 
 
 def _groups(reports: Sequence[Mapping[str, float]]) -> list[tuple[float, frozenset[int]]]:
-    """For each name, its amount in the first report that has it, and which reports have it."""
+    """Return, for each limit, its amount in the first report that has it, and which reports have it."""
     amounts = {name: amount for report in reversed(reports) for name, amount in report.items()}
     return [
         (amount, frozenset(n for n, report in enumerate(reports) if name in report))

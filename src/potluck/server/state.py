@@ -1,4 +1,4 @@
-"""The server's answer to each request. Knows nothing of sockets."""
+"""The server's reply to each request. Knows nothing of sockets."""
 
 import itertools
 import math
@@ -13,12 +13,12 @@ from potluck.protocol.chains import Plan
 from potluck.protocol.profile import Profile
 from potluck.protocol.wire import ProtocolError
 from potluck.server.dataset import DatasetJob
-from potluck.server.demands import Demands
 from potluck.server.memory.allocator import SegmentAllocator
 from potluck.server.memory.budget import Segment
 from potluck.server.memory.pressure import Payers
 from potluck.server.profiles import Profiles
 from potluck.server.registry import Registry
+from potluck.server.shares import Demands
 
 _LONGEST_COMMAND = 200
 _NEIGHBOURS_SHARE = 0.02  # Of a limit on the server, for the orders of jobs that are not under that limit.
@@ -34,19 +34,20 @@ class Peer:
 
 
 class ServerState:
+    """All that the server knows. `own_rooms` reads the limits on the server's own memory."""
+
     def __init__(self, memory: int, memory_setting: str, own_rooms: Callable[[], list[Room]] = list) -> None:
-        """`own_rooms` reads the limits on the server's own memory."""
-        self._open_pool(memory, memory_setting)
+        self._create_pool(memory, memory_setting)
         self._own_rooms = own_rooms
         self._loaders: dict[str, Peer] = {}
         self._workers: defaultdict[str, list[Peer]] = defaultdict(list)
-        self._claims = Demands()
+        self._demands = Demands()
         self._profiles = Profiles()
         self._writers = 0
         self._job_numbers = itertools.count(1)
         self._decoded = self._reused = 0
         self._saved_s = 0.0
-        self._news: list[tuple[Peer, m.Reply]] = []
+        self._notifications: list[tuple[Peer, m.Reply]] = []
 
     @property
     def in_use(self) -> bool:
@@ -57,7 +58,7 @@ class ServerState:
             case m.AskStatus(), _:
                 return self._status(now)
             case m.Stop(), _:
-                self._news += [(loader, m.Stopping()) for loader in self._loaders.values()]
+                self._notifications += [(loader, m.Stopping()) for loader in self._loaders.values()]
                 return self._status(now)
             case m.AskProfile(number), _:
                 return self._profiles.after(number, now)
@@ -71,27 +72,26 @@ class ServerState:
                 return self._handle_worker(peer, worker, request, now)
         raise ProtocolError(f"unexpected {type(request).__name__}")
 
-    def take_news(self) -> list[tuple[Peer, m.Reply]]:
-        """What peers are to be told without having asked. It goes out before the reply that caused it."""
-        news, self._news = self._news, []
+    def take_notifications(self) -> list[tuple[Peer, m.Reply]]:
+        """Return the messages that peers did not ask for. They go out before the reply that caused them."""
+        notifications, self._notifications = self._notifications, []
         while self._registry.replanned:
             if job := self._registry.jobs.get(self._registry.replanned.pop()):
-                news += [(worker, job.plan) for worker in self._workers.get(job.name, [])]
-        return news
+                notifications += [(worker, job.plan) for worker in self._workers.get(job.name, [])]
+        return notifications
 
     def payers(self) -> set[str]:
-        """Those whose free memory `watch` needs to know."""
-        return self.allocator.payers().union(
-            *(peer.payers for peers in self._workers.values() for peer in peers)
-        )
+        """Return the names of the limits whose free memory `watch` needs to know."""
+        workers = itertools.chain.from_iterable(self._workers.values())
+        return self.allocator.payers().union(*(worker.payers for worker in workers))
 
     def watch(self, rooms: Sequence[Room], now: float) -> int:
-        """Keep the pool within the memory that there is. Returns how much it has given back."""
+        """Keep the pool within the memory that there is. Return how many bytes it has given back."""
         self.allocator.allow_for_page_tables(self._writers, now)
         return self.allocator.watch(rooms, now)
 
-    def part(self, peer: Peer) -> None:
-        self._take_back(peer)
+    def disconnect(self, peer: Peer) -> None:
+        self._release_segment(peer)
         if isinstance(peer.role, m.Attach):
             self._writers -= 1
             self._workers[peer.role.job].remove(peer)
@@ -101,7 +101,7 @@ class ServerState:
             del self._loaders[peer.role.job]
             self._profiles.end(self._registry.jobs[peer.role.job].status.number)
             self._registry.leave(peer.role.job)
-            self._claims.drop(peer.role.job)
+            self._demands.drop(peer.role.job)
         if not self.in_use:
             self.allocator.space.release_aside()
 
@@ -113,18 +113,18 @@ class ServerState:
             case m.Report():
                 self._count(job, request, now)
                 if advice := registry.advice_for(job):
-                    self._news.append((peer, advice))
+                    self._notifications.append((peer, advice))
             case Profile():
-                self._profiles.note(registry.jobs[job].status.number, request, now)
+                self._profiles.record(registry.jobs[job].status.number, request, now)
             case m.Demand():
-                self._news.append((peer, self._claims.grant(job, request, now)))
+                self._notifications.append((peer, self._demands.grant(job, request, now)))
             case m.OrderPart():
                 registry.add_to_order(job, request, self._most_for_orders(role))
             case m.EpochBegan():
-                self.allocator.note_reads(registry.dataset_name(job, role.dataset), now)
+                self.allocator.record_reads(registry.dataset_name(job, role.dataset), now)
                 return registry.begin_epoch(job, request, now) or m.Ack()
             case m.EpochFinished():
-                self.allocator.note_reads(registry.dataset_name(job, role.dataset), now)
+                self.allocator.record_reads(registry.dataset_name(job, role.dataset), now)
                 registry.finish_epoch(job, now)
             case _:
                 raise ProtocolError(f"unexpected {type(request).__name__} from a loader")
@@ -134,22 +134,22 @@ class ServerState:
         match request:
             case m.AskSegment(size):
                 self.allocator.pressure.cautious |= self._cautious_payers(peer, role)
-                return self._lend(peer, self._registry.dataset_name(role.job, role.dataset), size, now)
+                return self._allocate(peer, self._registry.dataset_name(role.job, role.dataset), size, now)
             case m.Report():
                 self._count(role.job, request, now)
-            case m.ChainProfiles(chains, wants_answer):
+            case m.ChainProfiles(chains, wants_reply):
                 self._registry.observe(role.job, chains)
-                return m.Ack() if wants_answer else None
+                return m.Ack() if wants_reply else None
             case m.PoolFailure():
                 if loader := self._loaders.get(role.job):
-                    self._news.append((loader, m.PoolFailure(m.text(request.reason))))
+                    self._notifications.append((loader, m.PoolFailure(m.text(request.reason))))
                 return m.Ack()
             case _:
                 raise ProtocolError(f"unexpected {type(request).__name__} from a worker")
         return None
 
     def _most_for_orders(self, job: m.Join) -> float:
-        """The server is charged to the job that started it, which must not be killed for a neighbour."""
+        """Return the bytes that orders may take. The job that pays for the server must not be killed."""
         held, most = self._registry.order_memory(), math.inf
         for room in self._own_rooms():
             most = min(most, (held + room.free) / 2)
@@ -158,26 +158,25 @@ class ServerState:
         return most
 
     def _cautious_payers(self, peer: Peer, worker: m.Attach) -> Payers:
-        """A size that the user has chosen holds for the machine, but not for the cgroups of other jobs."""
+        """Return the limits that get an allowance. A user's pool size lifts it only for the machine."""
         job = self._loaders[worker.job].role if worker.job in self._loaders else None
         if not isinstance(job, m.Join) or job.memory_setting != m.DEFAULT_SETTING:
             return frozenset()
         return peer.payers if self._welcome.memory_setting == m.DEFAULT_SETTING else peer.payers - {MACHINE}
 
-    def _open_pool(self, memory: int, memory_setting: str) -> None:
+    def _create_pool(self, memory: int, memory_setting: str) -> None:
         self.allocator = SegmentAllocator(memory)
         self._registry = Registry(self.allocator.budget)
         self._welcome = m.Welcome(memory, memory_setting, os.getpid())
 
     def _join(self, peer: Peer, join: m.Join, now: float) -> m.Welcome:
         if len(self._loaders) >= m.MOST_JOBS:
-            raise ProtocolError(
-                f"it has {m.MOST_JOBS} jobs, which is its limit; another POTLUCK_HOME has another"
-            )
+            limit = f"it has {m.MOST_JOBS} jobs, which is its limit"
+            raise ProtocolError(f"{limit}; another POTLUCK_HOME has another")
         # A server that lingers after its last job must not make the next one's POTLUCK_MEMORY void.
         if not self.in_use and join.memory_setting != self._welcome.memory_setting:
             old = self.allocator
-            self._open_pool(join.memory, join.memory_setting)
+            self._create_pool(join.memory, join.memory_setting)
             old.pool.close()
         peer.role, self._loaders[join.job] = join, peer
         status = m.JobStatus(next(self._job_numbers), join.pid, join.command[:_LONGEST_COMMAND])
@@ -192,20 +191,20 @@ class ServerState:
         self._workers[attach.job].append(peer)
         self.allocator.allow_for_page_tables(self._writers, now)
         if (job := self._registry.jobs.get(attach.job)) and job.plan != Plan():
-            self._news.append((peer, job.plan))
+            self._notifications.append((peer, job.plan))
         return self._welcome
 
-    def _lend(self, peer: Peer, dataset: str, size: int, now: float) -> m.SegmentLease | m.PoolFull:
-        self._take_back(peer)
-        peer.segment = segment = self.allocator.lend(dataset, size, self._writers, now, peer.payers)
+    def _allocate(self, peer: Peer, dataset: str, size: int, now: float) -> m.SegmentLease | m.PoolFull:
+        self._release_segment(peer)
+        peer.segment = segment = self.allocator.allocate(dataset, size, self._writers, now, peer.payers)
         if segment is None:
-            self.allocator.budget.note_refusal(dataset, now)
+            self.allocator.budget.record_refusal(dataset, now)
             return m.PoolFull(self.allocator.room(peer.payers))
         return m.SegmentLease(segment.start, segment.end, segment.generation)
 
-    def _take_back(self, peer: Peer) -> None:
+    def _release_segment(self, peer: Peer) -> None:
         if peer.segment is not None:
-            self.allocator.take_back(peer.segment)
+            self.allocator.release(peer.segment)
             peer.segment = None
 
     def _count(self, job: str, report: m.Report, now: float) -> None:
@@ -220,7 +219,7 @@ class ServerState:
             jobs=[job.status for job in self._registry.jobs.values()],
             decoded=self._decoded,
             reused=self._reused,
-            pool_bytes=min(self._welcome.memory, self.allocator.most()),
+            pool_bytes=min(self._welcome.memory, self.allocator.max_size()),
             pool_used_bytes=self.allocator.used,
             saved_s=self._saved_s,
             tree=self._registry.branches(),

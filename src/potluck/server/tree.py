@@ -21,8 +21,8 @@ _DRIFT, _DRIFT_US = 0.2, 20.0  # A cost or size that has moved by less is no rea
 
 
 @dataclass
-class Facts:
-    """What is known of a node. It outlasts the jobs, as the node's values do."""
+class NodeStats:
+    """A node's measurements. They outlast the jobs, as the node's values do."""
 
     cost_us: float | None = None
     size: int = 0
@@ -32,17 +32,19 @@ class Facts:
 
     def has_drifted(self) -> bool:
         cost_us, size = self.planned_with
-        if self.cost_us is not None and (
-            cost_us is None or abs(self.cost_us - cost_us) > _DRIFT * cost_us + _DRIFT_US
-        ):
+        if abs(self.size - size) > _DRIFT * size:
             return True
-        return abs(self.size - size) > _DRIFT * size
+        if self.cost_us is None or cost_us is None:
+            return self.cost_us is not None
+        return abs(self.cost_us - cost_us) > _DRIFT * cost_us + _DRIFT_US
 
 
 @dataclass(eq=False)
 class Node:
+    """A step, with the jobs whose chains pass through it."""
+
     step: Step
-    facts: Facts
+    stats: NodeStats
     cost_us: float
     children: dict[tuple[bytes, str], "Node"] = field(default_factory=dict)
     jobs: dict[str, float] = field(default_factory=dict)  # With their weights.
@@ -69,9 +71,11 @@ class _Job:
 
 
 class Tree:
+    """The merged chains of one dataset's jobs, from which their plans are made."""
+
     def __init__(self) -> None:
         self._jobs: dict[str, _Job] = {}
-        self._facts: dict[bytes, Facts] = {}
+        self._stats: dict[bytes, NodeStats] = {}
         self._published: set[bytes] = set()
         self.roots: list[Node] = []
         self.shared_draws: dict[str, set[bytes]] = {}  # The random nodes that each job publishes, if any.
@@ -88,7 +92,7 @@ class Tree:
         self._jobs.pop(name, None)
 
     def observe(self, name: str, chains: list[Chain]) -> bool:
-        """Returns whether to rebuild. Every worker reports twice a second, and mostly nothing new."""
+        """Record a job's chains, and return whether to rebuild. Most reports have nothing new."""
         if (job := self._jobs.get(name)) is None:
             return False
         shape = job.shape()
@@ -103,10 +107,10 @@ class Tree:
         return job.shape() != shape or any(self._known(step.node).has_drifted() for step in steps)
 
     def count_reuse(self, node: bytes, count: int) -> float:
-        """Returns the CPU seconds saved. A decode that a later node spared is counted under the decode."""
-        if node not in self._facts:
+        """Count hits, and return the CPU seconds saved. A spared decode is counted under the decode."""
+        if node not in self._stats:
             return 0.0
-        self._facts[node].reused += count
+        self._stats[node].reused += count
         for job in self._jobs.values():
             for chain in job.chains.values():
                 nodes = [step.node for step in chain]
@@ -116,7 +120,7 @@ class Tree:
         return 0.0
 
     def rebuild(self, bytes_per_sample: float) -> dict[str, Plan]:
-        """Each job's plan, when the pool has this much room for each sample of the dataset."""
+        """Return each job's plan, when the pool has this much room for each sample of the dataset."""
         self.roots = self._merge()
         for root in self.roots:
             choice = _Choice(bytes_per_sample, self._published, windowed=len(self._jobs) > 1)
@@ -127,27 +131,27 @@ class Tree:
         self._published = {node.step.node for node in nodes if node.published}
         self.shared_draws = {}
         for node in nodes:
-            node.facts.planned_with = (node.facts.cost_us, node.facts.size)
+            node.stats.planned_with = (node.stats.cost_us, node.stats.size)
             for name in node.jobs if node.published and node.kind == "random" else ():
                 self.shared_draws.setdefault(name, set()).add(node.step.node)
-            if node.published and node.rng_id not in node.facts.published_for:
-                node.facts.published_for.append(node.rng_id)
+            if node.published and node.rng_id not in node.stats.published_for:
+                node.stats.published_for.append(node.rng_id)
         return {name: _plan([node for node in nodes if name in node.jobs]) for name in self._jobs}
 
-    def _known(self, node: bytes) -> Facts:
-        return self._facts.get(node) or Facts()
+    def _known(self, node: bytes) -> NodeStats:
+        return self._stats.get(node) or NodeStats()
 
     def _learn(self, step: Step) -> None:
-        facts = self._facts[step.node] = self._facts.pop(step.node, Facts())  # The newest last.
+        stats = self._stats[step.node] = self._stats.pop(step.node, NodeStats())  # The newest last.
         if step.cost_us is not None:
-            facts.cost_us = _blend(facts.cost_us, step.cost_us)
+            stats.cost_us = _blend(stats.cost_us, step.cost_us)
         if step.size is not None:
-            facts.size = round(_blend(facts.size or None, step.size))
-        if len(self._facts) > _MOST_REMEMBERED:
-            del self._facts[next(iter(self._facts))]
+            stats.size = round(_blend(stats.size or None, step.size))
+        if len(self._stats) > _MOST_REMEMBERED:
+            del self._stats[next(iter(self._stats))]
 
     def _merge(self) -> list[Node]:
-        top = Node(Step(b"", "", "fixed", None, None), Facts(), 0)
+        top = Node(Step(b"", "", "fixed", None, None), NodeStats(), 0)
         for name, job in self._jobs.items():
             for chain in job.chains.values():
                 node = top
@@ -160,12 +164,12 @@ class Tree:
     def _child(self, parent: Node, step: Step, name: str, job: _Job) -> Node:
         owner = {"random": job.rng_id, "private": name}.get(step.kind, "")
         if (step.node, owner) not in parent.children:
-            facts = self._known(step.node)
+            stats = self._known(step.node)
             inherited = parent.kind in ("random", "private") and step.kind != "private"
-            cost = _guess_cost(step, facts, parent) if facts.cost_us is None else facts.cost_us
+            cost = _guess_cost(step, stats, parent) if stats.cost_us is None else stats.cost_us
             kind = parent.kind if inherited else "fixed" if step.kind == "cheap" else step.kind
             rng_id = job.rng_id if kind == "random" else ""
-            parent.children[step.node, owner] = Node(step, facts, cost, kind=kind, rng_id=rng_id)
+            parent.children[step.node, owner] = Node(step, stats, cost, kind=kind, rng_id=rng_id)
         return parent.children[step.node, owner]
 
 
@@ -173,11 +177,11 @@ def _blend(old: float | None, new: float) -> float:
     return new if old is None else old + (new - old) / 4
 
 
-def _guess_cost(step: Step, facts: Facts, parent: Node) -> float:
-    """A first run is too slow to go by, and the first plan can't wait for more."""
+def _guess_cost(step: Step, stats: NodeStats, parent: Node) -> float:
+    """Guess an untimed step's cost. A first run is too slow to go by, and the first plan can't wait."""
     if step.node == DECODE:
-        return 100 + 0.002 * facts.size
-    return 30 + 0.0004 * parent.facts.size if "Resize" in step.name else 0
+        return 100 + 0.002 * stats.size
+    return 30 + 0.0004 * parent.stats.size if "Resize" in step.name else 0
 
 
 class _Choice:
@@ -185,23 +189,27 @@ class _Choice:
         self._windowed = windowed
         self._room = bytes_per_sample
         self._incumbents = incumbents
-        self._answers: dict[tuple[Node, float], tuple[float, list[Node]]] = {}
+        self._results: dict[tuple[Node, float], tuple[float, list[Node]]] = {}
 
     def best(self, node: Node, input_us: float) -> tuple[float, list[Node]]:
-        """The least time for this subtree, and the nodes that give it, if each input costs `input_us`."""
-        if (node, input_us) not in self._answers:
+        """Return this subtree's least time, and the nodes to publish, if each input costs `input_us`."""
+        if (node, input_us) not in self._results:
             options = [self._below(node, input_us + node.cost_us)]
             if node.kind != "private" and node.step.kind != "cheap":
                 options.append(self._publishing(node, input_us + node.cost_us))
-            self._answers[node, input_us] = min(options, key=lambda option: option[0])
-        return self._answers[node, input_us]
+            self._results[node, input_us] = min(options, key=lambda option: option[0])
+        return self._results[node, input_us]
 
     def prune(self, node: Node) -> bool:
-        """Returns whether every chain through the node meets a published one, there or later."""
+        """Correct the choice for redundant and required nodes. Return whether every chain meets one."""
         covered = all([self.prune(child) for child in node.children.values()]) and not node.ending  # noqa: C419
-        heirs = list(_nearest_published(node))
+        successors = list(_nearest_published(node))
         # With one heir the two would only compete for space, unless this one saves work in later epochs.
-        if covered and len(heirs) == 1 and (heirs[0].kind == node.kind or self._kept_share(node) < 1):
+        if (
+            covered
+            and len(successors) == 1
+            and (successors[0].kind == node.kind or self._kept_share(node) < 1)
+        ):
             node.published = False
         elif node.kind == "marked" or (node.step.node == DECODE and not covered):
             node.published = True
@@ -213,19 +221,18 @@ class _Choice:
         return time, [chosen for _, nodes in children for chosen in nodes]
 
     def _publishing(self, node: Node, value_us: float) -> tuple[float, list[Node]]:
-        size, readers, kept = node.facts.size, sum(node.jobs.values()), self._kept_share(node)
+        size, readers, kept = node.stats.size, sum(node.jobs.values()), self._kept_share(node)
         computed = min(readers, 1) * (1 + (_EPOCHS - 1) * (1 - kept))
         # A job on its own has no window: it writes what the pool keeps, and no more.
         written = computed if self._windowed or not kept else min(readers, 1) * kept
-        write_us = (_WRITE_US + _WRITE_US_PER_BYTE * size) * (
-            _INCUMBENT if node.step.node in self._incumbents else 1
-        )
+        discount = _INCUMBENT if node.step.node in self._incumbents else 1
+        write_us = (_WRITE_US + _WRITE_US_PER_BYTE * size) * discount
         read_us = (_READ_US + _READ_US_PER_BYTE * size) * (1 - computed / (_EPOCHS * readers))
         time, nodes = self._below(node, read_us)
         return time + computed * value_us + written * write_us, [node, *nodes]
 
     def _kept_share(self, node: Node) -> float:
-        return 0.0 if node.kind == "random" else min(1.0, self._room / max(node.facts.size, 1))
+        return 0.0 if node.kind == "random" else min(1.0, self._room / max(node.stats.size, 1))
 
 
 def _nearest_published(node: Node) -> Iterator[Node]:
@@ -235,7 +242,7 @@ def _nearest_published(node: Node) -> Iterator[Node]:
 
 def _plan(nodes: list[Node]) -> Plan:
     later = [node for node in nodes if node.step.node != DECODE and node.kind not in ("marked", "private")]
-    earlier = (node for node in later if node.rng_id in node.facts.published_for)
+    earlier = (node for node in later if node.rng_id in node.stats.published_for)
     publish = frozenset(node.step.node for node in later if node.published)
     withhold = any(node.step.node == DECODE and not node.published for node in nodes)
     return Plan(publish, publish | {node.step.node for node in earlier}, withhold)

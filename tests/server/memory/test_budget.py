@@ -41,7 +41,7 @@ def test_a_dataset_that_no_job_reads_yields_everything():
 def test_a_quiet_job_loses_its_share(active, left):
     budget = full_budget("ab", a=64)
     for job in [0, 1] if active else [1]:
-        budget.note_activity(job, QUIET_S)
+        budget.record_activity(job, QUIET_S)
     while ask(budget, "b", QUIET_S + 1):
         pass
     assert len(budget.segments("a")) == left
@@ -87,7 +87,7 @@ def test_what_a_whole_epoch_did_not_read_gives_way():
     unread, *read = budget.segments("a")
     budget.begin_epoch(0, 10)
     for segment in read:
-        budget.note_reads(segment, 0.1, 11)
+        budget.record_reads(segment, 0.1, 11)
     assert ask(budget, "a", 11) is None
     budget.finish_epoch(0, 12)
     assert [ask(budget, "a", 13), ask(budget, "a", 13)] == [unread, None]
@@ -105,34 +105,35 @@ def test_nothing_is_stale_until_every_job_has_been_through_an_epoch():
 @pytest.mark.parametrize(("ticks", "kept"), [(1, 0), (0, 32)], ids=["shared order", "which has stopped"])
 def test_the_kept_set_yields_to_the_window_only_while_shared_order_needs_it(ticks, kept):
     budget = full_budget("aa", a=64)
-    first, pace = list(budget.segments("a")), budget.pace("a")
-    pace.lifetime = 100
+    first, turnover = list(budget.segments("a")), budget.turnover("a")
+    turnover.lifetime = 100
     for _ in range(200):
-        pace.clock += ticks
+        turnover.clock += ticks
         ask(budget, "a", read_share=1)
     assert sum(segment in first for segment in budget.segments("a")) == kept
 
 
 def test_new_jobs_get_a_window_in_a_pool_that_earlier_ones_filled():
     budget = full_budget("a")
-    budget.pace("a").clock = 10_000
+    budget.turnover("a").clock = 10_000
     for _ in range(64):
         budget.add(Segment(0, 1, 1, "a", sealed=True))
     budget.leave(0)
     for job in (1, 2):
         budget.join(job, "a", 1)
-    pace = budget.pace("a")
-    pace.clock += 10
+    turnover = budget.turnover("a")
+    turnover.clock += 10
     assert ask(budget, "a")
-    assert pace.clock - pace.gone_until == 10
+    assert turnover.clock - turnover.gone_until == 10
 
 
 def check(budget):
     assert sum(dataset.held for dataset in budget._datasets.values()) <= budget.capacity
     assert all(d.segments and NARROWEST_WINDOW <= d.window <= 1 for d in budget._datasets.values())
-    for name, pace in budget._paces.items():
+    for name, turnover in budget._turnovers.items():
         assert all(
-            clock <= pace.clock for clock in (pace.gone_until, *(s.clock for s in budget.segments(name)))
+            clock <= turnover.clock
+            for clock in (turnover.gone_until, *(s.clock for s in budget.segments(name)))
         )
 
 
@@ -151,7 +152,7 @@ def test_in_any_history_only_what_should_yield_does(seed):
         job, event = chance.randrange(5), chance.random()
         now += QUIET_S if chance.random() < 0.02 else 1
         active_at[job] = now
-        budget.note_activity(job, now)
+        budget.record_activity(job, now)
         if job not in jobs:
             jobs[job] = chance.choice("aabc")
             budget.join(job, jobs[job], now)
@@ -163,13 +164,13 @@ def test_in_any_history_only_what_should_yield_does(seed):
         elif event < 0.3:
             for segment in budget.segments(jobs[job]):
                 segment.sealed = True
-                budget.note_reads(segment, chance.choice([0, 0.2, 1]), now)
+                budget.record_reads(segment, chance.choice([0, 0.2, 1]), now)
         else:
-            dataset, pace = jobs[job], budget.pace(jobs[job])
-            pace.clock, pace.lifetime = pace.clock + chance.randrange(3), chance.choice([0, 20])
+            dataset, turnover = jobs[job], budget.turnover(jobs[job])
+            turnover.clock, turnover.lifetime = turnover.clock + chance.randrange(3), chance.choice([0, 20])
             if sum(len(budget.segments(name)) for name in "abc") == 64:
                 if (victim := next(budget.victims(dataset, 1, now), None)) is None:
-                    budget.note_refusal(dataset, now)
+                    budget.record_refusal(dataset, now)
                     continue
                 check_victim(budget, victim, dataset, [jobs[j] for j in jobs if now - active_at[j] < QUIET_S])
                 budget.recycle(victim, dataset, now)

@@ -67,19 +67,19 @@ class Machine:
         self.account()
 
     def borrow(self, worker, size):
-        peer, member = self.workers[worker]
-        member.give_back()
+        peer, client = self.workers[worker]
+        client.release_segment()
         reply = self.state.handle(peer, m.AskSegment(size), 0)
         self.account()
         if isinstance(reply, m.SegmentLease):
-            member.accept(reply.start, reply.end, reply.generation)
+            client.accept(reply.start, reply.end, reply.generation)
         return reply
 
     def publish(self, worker, name, size=30_000):
-        peer, member = self.workers[worker]
-        if not member.has_room(size):
+        peer, client = self.workers[worker]
+        if not client.has_room(size):
             self.borrow(worker, segment_size(size))
-        member.publish(key_of(name), value_of(name, size))
+        client.publish(key_of(name), value_of(name, size))
         self.account(peer.payers)
 
     def rest(self):
@@ -150,7 +150,7 @@ def test_a_default_pool_under_a_small_limit_fits_beside_the_job_without_giving_w
 def test_the_allowance_is_freed_before_the_fastest_allocation_needs_it(limit, huge, fill_rate, monkeypatch):
     def read():
         holding = pressure.Holding(held, int(huge * held))
-        model.note([Room("a", limit, int(limit - own - held))], {"a": holding}, can_free=True)
+        model.record([Room("a", limit, int(limit - own - held))], {"a": holding}, can_free=True)
         model.cautious.add("a")
         return holding
 
@@ -187,8 +187,8 @@ def test_memory_that_cannot_be_freed_is_not_counted_as_freed(monkeypatch, fails_
 
 def test_looking_for_values_takes_no_memory():
     pool = ServerState(2000 * MB, "").allocator.pool
-    member = client_of(pool)
-    assert not any(member.find(key_of(number)) for number in range(2000))
+    client = client_of(pool)
+    assert not any(client.find(key_of(number)) for number in range(2000))
     assert allocated(pool) < MB
 
 
@@ -229,14 +229,14 @@ def test_a_workers_page_tables_stay_within_their_bound(monkeypatch):
 
     monkeypatch.setattr(client_module, "MOST_MAPPED", 64 * MB)
     pool = ServerState(2000 * MB, "").allocator.pool
-    member = client_of(pool)
+    client = client_of(pool)
     for number in range(400):
         start = pool.layout.segments + number * (4 << 20)
-        member.accept(start, start + BLOCK, pool.open(start, start + BLOCK))
-        member.publish(key_of(number), value_of(number, 100))
-    before, first = page_tables(), member.find(key_of(0))
+        client.accept(start, start + BLOCK, pool.open(start, start + BLOCK))
+        client.publish(key_of(number), value_of(number, 100))
+    before, first = page_tables(), client.find(key_of(0))
     for number in range(400):
-        found = member.find(key_of(number))
+        found = client.find(key_of(number))
         assert found.data == value_of(number, 100)
         found.release()
     assert page_tables() - before < 400 * PAGE / 3

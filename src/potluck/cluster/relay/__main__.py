@@ -1,4 +1,4 @@
-"""Started by a loader, with its end of a socket and the cluster's address."""
+"""The relay's entry point. A loader starts it with one end of a socket and the cluster's address."""
 
 import asyncio
 import contextlib
@@ -8,40 +8,40 @@ import socket
 import sys
 import threading
 
-from potluck.cluster import messages as e
+from potluck.cluster import messages as m
 from potluck.machine.forks import Descriptor
 from potluck.protocol.wire import Wire, wait
 
 
-def _listen(wire: Wire, inbox: "queue.SimpleQueue[tuple[e.Order, list[Descriptor]]]") -> None:
-    """The process ends with its loader, whatever call to Ray it is in."""
+def _listen(wire: Wire, inbox: "queue.SimpleQueue[tuple[m.Request, list[Descriptor]]]") -> None:
+    """Read the loader's requests, and end the process with the loader, whatever call to Ray it is in."""
     with contextlib.suppress(OSError):
         while True:
             wait([], None, [wire.socket.fileno()])
             for payload, fds in wire.receive():
-                inbox.put((e.orders.decode(payload), [Descriptor(fd) for fd in fds]))
+                inbox.put((m.requests.decode(payload), [Descriptor(fd) for fd in fds]))
     os._exit(0)
 
 
 def main(fd: int, address: str) -> None:
     os.set_inheritable(fd, False)
     wire = Wire(socket.socket(fileno=fd))
-    inbox: queue.SimpleQueue[tuple[e.Order, list[Descriptor]]] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[tuple[m.Request, list[Descriptor]]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(wire, inbox), daemon=True).start()
 
-    def tell(reply: e.Reply) -> None:
-        wire.send(e.encode(reply))
+    def send(reply: m.Reply) -> None:
+        wire.send(m.encode(reply))
         wire.drain(None)
 
     try:
         from potluck.cluster.relay import dispatcher, nodes
 
         own_node = nodes.connect(address)
-        tell(e.Connected())
+        send(m.Connected())
         # Not `asyncio.run`, which would wait for threads that hang in Ray.
-        asyncio.new_event_loop().run_until_complete(dispatcher.Dispatcher(own_node, tell).run(inbox.get))
+        asyncio.new_event_loop().run_until_complete(dispatcher.Dispatcher(own_node, send).run(inbox.get))
     except Exception as error:
-        tell(e.Failed(" ".join(str(error).split()).rstrip(".")[:500] or type(error).__name__))
+        send(m.Failed(" ".join(str(error).split()).rstrip(".")[:500] or type(error).__name__))
     os._exit(1)
 
 

@@ -12,31 +12,35 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from potluck.machine.timeouts import timeouts
 
 
-class Made(NamedTuple):
-    freight: Any  # An array, which Ray hands over without a copy; or None.
+class RemoteResult(NamedTuple):
+    """What an actor returns for a task."""
+
+    data: Any  # An array, which Ray hands over without a copy; or None.
     samples: int
     busy_s: float
-    trouble: str | None
+    problem: str | None
 
 
 class RayWorker:
+    """The class that Ray runs. It imports `RemoteWorker`, and so torch, only on the node."""
+
     def __init__(self) -> None:
         from potluck.cluster.remote_worker import RemoteWorker
 
         self._worker = RemoteWorker()
 
-    def load(self, kit: bytes, serial: int) -> str | None:
-        return self._worker.load(kit, serial)
+    def load(self, bundle: bytes, serial: int) -> str | None:
+        return self._worker.load(bundle, serial)
 
-    def make(self, task: bytes, places: Sequence[int], size: int, epoch: int, serial: int) -> Made:
-        packed, *rest = self._worker.make(task, places, size, epoch, serial)
-        return Made(packed and np.frombuffer(packed, np.uint8), *rest)  # type: ignore[arg-type]
+    def make(self, task: bytes, positions: Sequence[int], size: int, epoch: int, serial: int) -> RemoteResult:
+        packed, *rest = self._worker.make(task, positions, size, epoch, serial)
+        return RemoteResult(packed and np.frombuffer(packed, np.uint8), *rest)  # type: ignore[arg-type]
 
 
-def _probe(kit: bytes, task: bytes) -> tuple[str | None, str | None]:
+def _probe(bundle: bytes, task: bytes) -> tuple[str | None, str | None]:
     from potluck.cluster.remote_worker import RemoteWorker
 
-    return RemoteWorker().probe(kit, task)
+    return RemoteWorker().probe(bundle, task)
 
 
 _worker: Any = ray.remote(RayWorker)
@@ -47,33 +51,35 @@ def _on(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
-async def probe(node: str, kit: Any, task: bytes) -> tuple[str | None, str | None]:
-    """It asks for no CPU, so a node that is full answers too. Ray may make an actor of its process."""
+async def probe(node: str, bundle: Any, task: bytes) -> tuple[str | None, str | None]:
+    """Try a task on a node. The call asks for no CPU, so a node that is full replies too."""
     try:
-        call = _prober.options(num_cpus=0, max_retries=0, scheduling_strategy=_on(node)).remote(kit, task)
-        objection, file = await asyncio.wait_for(call, timeouts.node_probe_s)
+        call = _prober.options(num_cpus=0, max_retries=0, scheduling_strategy=_on(node)).remote(bundle, task)
+        reason, file = await asyncio.wait_for(call, timeouts.node_probe_s)
     except ray.exceptions.RayError as error:
         return failure(error), None
     except asyncio.TimeoutError:
         return f"it has not made the first batch in {timeouts.node_probe_s:.0f} seconds", None
-    return objection, file
+    return reason, file
 
 
 def failure(error: BaseException) -> str:
-    """Ray's messages end with the remote traceback's last line."""
+    """Return why a call failed, from the last line of the remote traceback in Ray's message."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     causes = [line for line in lines if line.partition(":")[0].endswith("Error")]
     return f"Potluck can't run there ({(causes or lines or [type(error).__name__])[-1][:300]})"
 
 
 class Actor:
+    """The relay's handle on one remote worker."""
+
     def __init__(self, node: str, name: str) -> None:
         self.node = node
         self._handle = _worker.options(name=name, num_cpus=1, scheduling_strategy=_on(node)).remote()
-        self._awaited: set[asyncio.Future[Made | None]] = set()
-        self._heard_at = 0.0
+        self._awaited: set[asyncio.Future[RemoteResult | None]] = set()
+        self._last_message_at = 0.0
         self._has_started = False
-        self._serial = 0  # Of its latest kit.
+        self._serial = 0  # Of its latest bundle.
         self.load = 0  # Samples that it has been asked for, and has not made.
         self.is_dead = self.is_late = False
 
@@ -83,45 +89,47 @@ class Actor:
 
     @property
     def silent_s(self) -> float:
-        return time.monotonic() - self._heard_at if self.load else 0.0
+        return time.monotonic() - self._last_message_at if self.load else 0.0
 
-    def open(self, kit: Any, serial: int) -> Awaitable[str | None]:
-        """The result is why it can't work, if that is its node's fault. Later calls queue behind this."""
+    def open(self, bundle: Any, serial: int) -> Awaitable[str | None]:
+        """Send a bundle; later calls queue behind it. The result is why the node can't be used, if so."""
         self._serial = serial
-        return self._opened(self._handle.load.remote(kit, serial))
+        return self._opened(self._handle.load.remote(bundle, serial))
 
-    async def _opened(self, answer: Awaitable[str | None]) -> str | None:
+    async def _opened(self, reply: Awaitable[str | None]) -> str | None:
         try:
-            objection = await answer
+            reason = await reply
         except ray.exceptions.RayTaskError as error:
-            objection = failure(error)
+            reason = failure(error)
         except ray.exceptions.RayError:
-            objection, self.is_dead = None, True
-        self._has_started = not objection
-        return objection
+            reason, self.is_dead = None, True
+        self._has_started = not reason
+        return reason
 
-    def ask(self, task: bytes, places: Sequence[int], size: int, epoch: int) -> "asyncio.Future[Made | None]":
-        """The result is None if it dies or is given up."""
-        awaited: asyncio.Future[Made | None] = asyncio.get_running_loop().create_future()
+    def ask(
+        self, task: bytes, positions: Sequence[int], size: int, epoch: int
+    ) -> "asyncio.Future[RemoteResult | None]":
+        """Ask for samples. The result is None if the actor dies or is given up."""
+        awaited: asyncio.Future[RemoteResult | None] = asyncio.get_running_loop().create_future()
         self._awaited.add(awaited)
         if not self.load:
-            self._heard_at = time.monotonic()
+            self._last_message_at = time.monotonic()
         self.load += size
 
-        def hear(answer: "asyncio.Future[Made]") -> None:
-            self.load, self._heard_at = self.load - size, time.monotonic()
+        def on_reply(reply: "asyncio.Future[RemoteResult]") -> None:
+            self.load, self._last_message_at = self.load - size, time.monotonic()
             self.is_late &= self.load > 0
-            self.is_dead |= (has_failed := answer.cancelled() or answer.exception() is not None)
+            self.is_dead |= (has_failed := reply.cancelled() or reply.exception() is not None)
             self._awaited.discard(awaited)
             if not awaited.done():
-                awaited.set_result(None if has_failed else answer.result())
+                awaited.set_result(None if has_failed else reply.result())
 
-        call = self._handle.make.remote(task, places, size, epoch, self._serial)
-        asyncio.wrap_future(call.future()).add_done_callback(hear)
+        call = self._handle.make.remote(task, positions, size, epoch, self._serial)
+        asyncio.wrap_future(call.future()).add_done_callback(on_reply)
         return awaited
 
     def give_up(self) -> None:
-        """It gets no more work until it has answered for all that it has."""
+        """Stop waiting for its calls. It gets no more work until it has replied to all of them."""
         self.is_late = True
         while self._awaited:
             if not (awaited := self._awaited.pop()).done():

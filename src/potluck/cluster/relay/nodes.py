@@ -11,13 +11,15 @@ _NAMESPACE = "potluck"
 
 
 class ClusterNode(NamedTuple):
+    """A live node of the cluster."""
+
     label: str
     cpus: int
     jobs: Counter[str]  # With the actors that each has there, or is waiting for.
 
 
 def connect(address: str) -> str:
-    """Returns the id of this machine's node."""
+    """Connect to a running cluster, and return the id of this machine's node."""
     if address == "auto" and os.environ.get("RAY_ADDRESS") == "local":
         raise ValueError("RAY_ADDRESS=local would start a cluster, and Potluck only connects to one")
     try:
@@ -33,8 +35,8 @@ def actor_name(node: str, job: str, serial: int) -> str:
     return f"{node}/{job}/{serial}"
 
 
-def survey() -> dict[str, ClusterNode]:
-    """The living nodes, by their ids."""
+def list_nodes() -> dict[str, ClusterNode]:
+    """Return the live nodes, by their ids."""
     jobs: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for name in ray.util.list_named_actors():
         node, _, rest = str(name).partition("/")

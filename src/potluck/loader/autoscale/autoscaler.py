@@ -12,7 +12,7 @@ from potluck.loader.autoscale.host import this_machine
 from potluck.machine.cpus import allowed_cpus, cpu_quotas, usable_cpus
 from potluck.machine.memory import rooms
 from potluck.protocol import messages as m
-from potluck.server.shares import JobDemand, share_of
+from potluck.server.shares import share_of
 from potluck.stored.tunings import Setting, StoredResults, Traits
 
 _FIRST_WORKERS = 2  # Until something is known of their size, and of the other ranks.
@@ -61,11 +61,11 @@ class Autoscaler:
         """Lets the controller decide. Returns the limits that it was under."""
         while self.exited:
             self.controller.footprints.forget(self.exited.popleft(), now)
-        claim = self._claim(now, most_workers)
+        demand = self._demand(now, most_workers)
         if now >= self._demand_at:
             self._demand_at = now + _DEMAND_S
-            self._grant = job.demand(_demand(claim)) if job else None
-        own = share_of(claim)  # Fresher than a grant, which matters when memory is running out.
+            self._grant = job.demand(demand) if job else None
+        own = share_of(demand)  # Fresher than a grant, which matters when memory is running out.
         grant = self._grant or own
         limits = Limits(min(own.cpus, grant.cpus), min(own.memory, grant.memory), most_workers)
         self.controller.decide(now, limits, staffed)
@@ -77,7 +77,7 @@ class Autoscaler:
             self._tunings.offer(*found)
         return limits
 
-    def _claim(self, now: float, most_workers: int) -> JobDemand:
+    def _demand(self, now: float, most_workers: int) -> m.Demand:
         if now >= self._cpu_limits_at:
             self._cpu_limits_at = now + _CPU_LIMITS_S
             self._mask, self._quotas = allowed_cpus(), cpu_quotas()
@@ -85,15 +85,8 @@ class Autoscaler:
         cpus, memory = self.controller.wants(now, most_workers) or (self.controller.workers, held)
         if now >= self._free_at or min(self._free.values()) < _AMPLE * max(held, memory):
             self._free_at, self._free = now + _AMPLE_S, {room.name: room.free for room in rooms()}
-        return JobDemand(cpus, memory, held, self._mask, self._quotas, self._free)
-
-
-def _demand(claim: JobDemand) -> m.Demand:
-    cpus = len(claim.mask)
-    quotas = {name: min(quota, m.MOST_CPUS) for name, quota in claim.quotas.items()}
-    return m.Demand(
-        min(claim.cpus, cpus), claim.memory, claim.held, sorted(claim.mask), quotas, dict(claim.free)
-    )
+        quotas = {name: min(quota, m.MOST_CPUS) for name, quota in self._quotas.items()}
+        return m.Demand(min(cpus, len(self._mask)), memory, held, sorted(self._mask), quotas, self._free)
 
 
 def _most_workers(cpus: float) -> int:

@@ -1,1 +1,1 @@
-"""Which values stay in the pool, and how much memory it may take."""
+"""Which values stay in the pool, and how much memory it may take. Start with `allocator.py`."""

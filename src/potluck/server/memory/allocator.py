@@ -22,6 +22,8 @@ _NOBODY: Payers = frozenset()
 
 
 class SegmentAllocator:
+    """The owner of the pool's space. It cuts segments for workers, and evicts segments to make room."""
+
     def __init__(self, memory: int) -> None:
         self.pool = PoolOwner(memory)
         layout = self.pool.layout
@@ -31,31 +33,31 @@ class SegmentAllocator:
         self.holes = self.space.holes
         self.pressure = Pressure()
         self._open: set[Segment] = set()
-        self._returned: list[Segment] = []  # Their writers may still be writing.
+        self._released: list[Segment] = []  # Their writers may still be writing.
 
     @property
     def used(self) -> int:
         return self.capacity - self.holes.total - self.space.aside_size
 
-    def most(self) -> int:
-        """How much the pool may hold for now: what it holds, and what its payers' limits can spare."""
+    def max_size(self) -> int:
+        """Return how much the pool may hold for now: what it holds, and what its payers can spare."""
         groups = {segment.payers for segment in self.budget.all_segments()} or {self.pressure.payers}
         return self.used + max(map(self.pressure.spare, groups))
 
     def room(self, payers: Payers) -> int:
         return min(self.holes.largest()[1], int(self.capacity * _LARGEST_VALUE), self.pressure.spare(payers))
 
-    def lend(
+    def allocate(
         self, dataset: str, size: int, writers: int, now: float, payers: Payers = _NOBODY
     ) -> Segment | None:
-        """A new segment of at least `size` bytes, or None if nothing in the pool should give way."""
+        """Return a new segment of at least `size` bytes, or None if nothing in the pool should give way."""
         size = round_up(max(size, 1), BLOCK)
         if size > self.capacity * _LARGEST_VALUE:
             return None
         self.settle(now)
         usual = min(self._usual_size(size, writers), self.pressure.most_open(payers) // writers)
         if (short := self.pressure.short_of(size, payers)) and self.pool.can_free:
-            self._trade(dataset, max(size, usual // 2), short, now)
+            self._evict_for(dataset, max(size, usual // 2), short, now)
         if (spare := self.pressure.spare(payers)) < size:
             return None
         usual = min(usual, spare)
@@ -64,8 +66,8 @@ class SegmentAllocator:
             usual = min(usual, max(self.holes.total // (2 * writers), usual // 4))
         elif not self._make_room(dataset, size, usual, now):
             return None
-        if self.space.warm_for != payers:
-            self.space.cool()
+        if self.space.hole_payers != payers:
+            self.space.discard_holes()
         start, end = self._cut(size, usual)
         segment = Segment(start, end, self.pool.open(start, end), dataset, payers=payers)
         self.budget.add(segment)
@@ -73,54 +75,54 @@ class SegmentAllocator:
         self.pressure.charge(payers, segment.size)
         return segment
 
-    def take_back(self, segment: Segment) -> None:
-        self._returned.append(segment)
+    def release(self, segment: Segment) -> None:
+        self._released.append(segment)
 
     def settle(self, now: float) -> None:
         """Seal the segments whose writers have let go, and free the ranges whose readers have."""
-        self._returned = [segment for segment in self._returned if not self._seal(segment, now)]
+        self._released = [segment for segment in self._released if not self._seal(segment, now)]
         self.space.settle()
 
     def payers(self) -> set[str]:
-        return set(self.space.warm_for or _NOBODY).union(*{s.payers for s in self.budget.all_segments()})
+        return set(self.space.hole_payers or _NOBODY).union(*{s.payers for s in self.budget.all_segments()})
 
     def watch(self, rooms: Sequence[Room], now: float) -> int:
-        """Shrink for each that is short of memory. Returns the size of the values given up."""
+        """Shrink the pool under each limit that is short of memory. Return the bytes evicted."""
         self.settle(now)
-        promised: Counter[str] = Counter()  # Lent, and not yet written.
+        promised: Counter[str] = Counter()  # Allocated, and not yet written.
         unwritten = 0
         for segment in self._open:
             filled, segment.huge = self.pool.progress(segment.start, segment.end, segment.generation)
             promised.update(dict.fromkeys(segment.payers, segment.end - filled))
             unwritten += segment.end - filled
         rooms = [room._replace(free=room.free - promised[room.name]) for room in rooms]
-        self.pressure.note(rooms, self._holdings(unwritten), self.pool.can_free)
+        self.pressure.record(rooms, self._holdings(unwritten), self.pool.can_free)
         shortfalls = self.pressure.shortfalls()
         return self._shrink(shortfalls, now) if shortfalls and self.pool.can_free else 0
 
-    def allow_for_page_tables(self, members: int, now: float) -> None:
-        """They count towards the pool's size. The allowance only grows, as workers come and go each epoch."""
-        size = round_up(min(members * self.pool.layout.page_tables, int(self.capacity * _MOST_ASIDE)), BLOCK)
+    def allow_for_page_tables(self, workers: int, now: float) -> None:
+        """Set space aside for the workers' page tables. It only grows, as workers come and go each epoch."""
+        size = round_up(min(workers * self.pool.layout.page_tables, int(self.capacity * _MOST_ASIDE)), BLOCK)
         if not self.space.set_aside(size):
             for victim in self.budget.expendable(now):
                 self._evict(victim)
                 if self.space.set_aside(size):
                     return
 
-    def note_reads(self, dataset: str, now: float) -> None:
+    def record_reads(self, dataset: str, now: float) -> None:
         self.settle(now)
         for segment in self.budget.segments(dataset):
-            self._note_reads(segment, now)
+            self._record_reads(segment, now)
 
     def _holdings(self, unwritten: int) -> dict[str, Holding]:
-        """What each payer pays for: its segments, and the pages that the holes have kept."""
+        """Return what each payer pays for: its segments, and the pages that the holes have kept."""
         groups: defaultdict[Payers, Holding] = defaultdict(Holding)
         for segment in self.budget.all_segments():
             group = groups[segment.payers]
             group.size += segment.end - segment.start
             group.huge += segment.huge
         written = sum(group.size for group in groups.values()) - unwritten
-        groups[self.space.warm_for or _NOBODY].size += max(0, self.pool.allocated - written)
+        groups[self.space.hole_payers or _NOBODY].size += max(0, self.pool.allocated - written)
         holdings: defaultdict[str, Holding] = defaultdict(Holding)
         for payers, group in groups.items():
             for name in payers:
@@ -129,7 +131,7 @@ class SegmentAllocator:
         return holdings
 
     def _shrink(self, shortfalls: dict[str, int], now: float) -> int:
-        self.space.cool()
+        self.space.discard_holes()
         owed = {name: min(size, _MOST_AT_ONCE) for name, size in shortfalls.items()}
         total = 0
         for victim in self.budget.expendable(now):
@@ -140,8 +142,8 @@ class SegmentAllocator:
                     owed = {name: size - victim.size * (name in victim.payers) for name, size in owed.items()}
         return total if self.pool.can_free else 0
 
-    def _note_reads(self, segment: Segment, now: float) -> None:
-        self.budget.note_reads(segment, self.pool.take_marks(segment.start, segment.end), now)
+    def _record_reads(self, segment: Segment, now: float) -> None:
+        self.budget.record_reads(segment, self.pool.take_read_share(segment.start, segment.end), now)
 
     def _usual_size(self, size: int, writers: int) -> int:
         most = self.capacity // max(_FEWEST_SEGMENTS, 4 * writers)
@@ -158,12 +160,12 @@ class SegmentAllocator:
     def _victims(self, dataset: str, size: int, now: float) -> Iterator[Segment]:
         for victim in self.budget.victims(dataset, size, now):
             was_stale = victim.stale
-            self._note_reads(victim, now)
+            self._record_reads(victim, now)
             if victim.stale or not was_stale:
                 yield victim
 
-    def _trade(self, dataset: str, size: int, short: Payers, now: float) -> None:
-        """For those who can spare no more, the pool is full: a new value must take an old one's memory."""
+    def _evict_for(self, dataset: str, size: int, short: Payers, now: float) -> None:
+        """Evict segments that the `short` payers pay for, since they can spare no memory for a new one."""
         for victim in self._victims(dataset, size, now):
             if short <= victim.payers:
                 self.budget.recycle(victim, dataset, now)
@@ -182,14 +184,14 @@ class SegmentAllocator:
         return False
 
     def _widen_hole(self, dataset: str, size: int, now: float) -> None:
-        """Take old neighbours too, or the window would crumble into segments of one value each."""
+        """Evict the hole's old neighbours too, or the window would end up in segments of one value each."""
         old = self.budget.oldest_of_window(dataset)
         while (hole := self.holes.largest())[1] < size:
             neighbour = next((s for s in old if s.end == hole[0] or s.start == sum(hole)), None)
             if neighbour is None:
                 return
             old.remove(neighbour)
-            self._note_reads(neighbour, now)
+            self._record_reads(neighbour, now)
             self._recycle(neighbour, dataset, now)
 
     def _recycle(self, victim: Segment, dataset: str, now: float) -> None:
@@ -213,5 +215,5 @@ class SegmentAllocator:
 
 
 def _is_better_alone(size: int, usual: int) -> bool:
-    """Whether a value gets a segment of just its size. That wastes up to a block, in place of the gap."""
+    """Return whether a value gets a segment of just its size, wasting up to a block in place of a gap."""
     return usual <= size or (usual < _FEWEST_VALUES * size and BLOCK / size < size / 2 / usual)

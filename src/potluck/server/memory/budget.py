@@ -22,6 +22,8 @@ NARROWEST_WINDOW = 1 / 16
 
 @dataclass(eq=False)
 class Segment:
+    """A range of the pool that one worker fills. It is sealed once the worker has released it."""
+
     start: int
     end: int
     generation: int
@@ -30,7 +32,7 @@ class Segment:
     read_at: float = 0.0  # No earlier than its last use.
     read_share: float = 0.0  # How much of it has been read.
     stale: bool = False
-    clock: int = 0  # Its dataset's when it was lent.
+    clock: int = 0  # Its dataset's when it was allocated.
     payers: frozenset[str] = frozenset()  # Whose memory it takes.
     huge: int = 0  # Bytes of it that are in huge pages.
 
@@ -40,8 +42,8 @@ class Segment:
 
 
 @dataclass
-class Pace:
-    """How fast a dataset's values pass through the pool. Its clock counts what shared order has sent in."""
+class Turnover:
+    """How fast a dataset's values pass through the pool. The clock counts what shared order has sent in."""
 
     clock: int = 0
     lifetime: int = 0  # How long on that clock a value should stay.
@@ -68,11 +70,13 @@ class _Dataset:
 
 
 class Budget:
+    """The segments of each dataset, and the order in which they are evicted."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._jobs: dict[str, _Job] = {}
         self._datasets: dict[str, _Dataset] = {}
-        self._paces: dict[str, Pace] = {}
+        self._turnovers: dict[str, Turnover] = {}
 
     def join(self, job: str, dataset: str, now: float) -> None:
         self._jobs[job] = _Job(dataset, now)
@@ -83,18 +87,18 @@ class Budget:
         self._jobs.pop(job, None)
         # Segments are dated by their dataset's clock, so it lasts as long as they do.
         known = {other.dataset for other in self._jobs.values()} | self._datasets.keys()
-        self._paces = {name: pace for name, pace in self._paces.items() if name in known}
+        self._turnovers = {name: turnover for name, turnover in self._turnovers.items() if name in known}
 
-    def pace(self, dataset: str) -> Pace:
-        return self._paces.setdefault(dataset, Pace())
+    def turnover(self, dataset: str) -> Turnover:
+        return self._turnovers.setdefault(dataset, Turnover())
 
-    def note_refusal(self, dataset: str, now: float) -> None:
-        pace = self.pace(dataset)
-        pace.short_at = now
+    def record_refusal(self, dataset: str, now: float) -> None:
+        turnover = self.turnover(dataset)
+        turnover.short_at = now
         if len(self._readers(now).get(dataset, [])) < 2:  # With no window, nothing more enters.
-            pace.gone_until = pace.clock
+            turnover.gone_until = turnover.clock
 
-    def note_activity(self, job: str, now: float) -> None:
+    def record_activity(self, job: str, now: float) -> None:
         if job in self._jobs:
             self._jobs[job].active_at = now
 
@@ -109,7 +113,7 @@ class Budget:
         for segment in self.segments(dataset):
             segment.stale = segment.sealed and segment.read_at <= horizon
 
-    def note_reads(self, segment: Segment, share: float, now: float) -> None:
+    def record_reads(self, segment: Segment, share: float, now: float) -> None:
         if share:
             segment.read_at, segment.stale = now, False
             segment.read_share = max(segment.read_share, share)
@@ -118,7 +122,7 @@ class Budget:
         return self._datasets[dataset].segments if dataset in self._datasets else []
 
     def add(self, segment: Segment) -> None:
-        segment.clock = self.pace(segment.dataset).clock
+        segment.clock = self.turnover(segment.dataset).clock
         self._datasets.setdefault(segment.dataset, _Dataset()).segments.append(segment)
 
     def remove(self, segment: Segment) -> None:
@@ -129,19 +133,21 @@ class Budget:
     def recycle(self, segment: Segment, requester: str, now: float) -> None:
         """Remove a victim. The window widens while what leaves it has been read, and narrows otherwise."""
         if segment.dataset == requester and not segment.stale:
-            dataset, pace = self._datasets[requester], self.pace(requester)
+            dataset, turnover = self._datasets[requester], self.turnover(requester)
             step = segment.size / dataset.held
-            if 0 < pace.clock - segment.clock < pace.lifetime:  # The clock stops when shared order does.
+            if (
+                0 < turnover.clock - segment.clock < turnover.lifetime
+            ):  # The clock stops when shared order does.
                 dataset.window = min(dataset.window + 4 * step, 1)
             elif segment.read_share >= 0.5:
                 dataset.window = max(dataset.window, min(dataset.window + step, WIDEST_WINDOW))
             else:
                 dataset.window = max(dataset.window - step / 2, NARROWEST_WINDOW)
-            pace.short_at, pace.gone_until = now, max(pace.gone_until, segment.clock)
+            turnover.short_at, turnover.gone_until = now, max(turnover.gone_until, segment.clock)
         self.remove(segment)
 
     def victims(self, dataset: str, size: int, now: float) -> Iterator[Segment]:
-        """Sealed segments that should give way to `size` bytes of `dataset`, best first.
+        """Yield the sealed segments that should give way to `size` bytes of `dataset`, best first.
 
         The caller recycles each one before it takes the next.
         """
@@ -155,7 +161,7 @@ class Budget:
             yield from self.oldest_of_window(dataset)
 
     def expendable(self, now: float) -> list[Segment]:
-        """Every sealed segment, in the order in which a pool that must shrink gives them up."""
+        """Return every sealed segment, in the order in which a pool that must shrink evicts them."""
         readers = self._readers(now)
         ranked = [
             (name in readers and not segment.stale, -place, segment)

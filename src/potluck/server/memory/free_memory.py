@@ -15,11 +15,13 @@ _MEMINFO = Path("/proc/meminfo")
 
 
 class FreeMemory:
+    """The cgroups that workers have sent, from which the free memory is read."""
+
     def __init__(self) -> None:
         self._groups: dict[str, tuple[Cgroup, Descriptor]] = {}
 
     def adopt(self, folders: Iterable[Descriptor]) -> frozenset[str]:
-        """Returns their names."""
+        """Keep these cgroups' folders, and return their names."""
         names = set()
         for folder in folders:
             path = Path(f"/proc/self/fd/{folder.fd}")
@@ -29,19 +31,19 @@ class FreeMemory:
         return frozenset(names)
 
     def read(self, wanted: Collection[str]) -> list[Room]:
-        """The other cgroups are forgotten."""
+        """Return the room on the machine and in the wanted cgroups, and forget the other cgroups."""
         self._groups = {name: group for name, group in self._groups.items() if name in wanted}
         rooms = [*(memory_room(group) for group, _ in self._groups.values()), _machine()]
         return [room for room in rooms if room]
 
 
 def own_rooms() -> list[Room]:
-    """The limits that the server itself is under, which are those of the job that started it."""
+    """Return the limits that the server itself is under, which are those of the job that started it."""
     return [room for room in (*map(memory_room, cgroups("memory")), _machine()) if room]
 
 
 def _machine() -> Room | None:
-    """Not through psutil, whose import would slow the start of the server."""
+    """Read the machine's memory without psutil, whose import would slow the start of the server."""
     with contextlib.suppress(OSError, ValueError, KeyError):
         sizes = {name: size for name, size, *_ in map(str.split, _MEMINFO.read_text().splitlines())}
         return Room(MACHINE, int(sizes["MemTotal:"]) << 10, int(sizes["MemAvailable:"]) << 10)

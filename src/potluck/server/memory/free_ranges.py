@@ -4,6 +4,8 @@ from operator import itemgetter
 
 
 class FreeRanges:
+    """A set of free ranges, or holes, in which neighbours are joined."""
+
     def __init__(self, start: int, end: int) -> None:
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
@@ -12,7 +14,6 @@ class FreeRanges:
         self.add(start, end)
 
     def add(self, start: int, end: int) -> None:
-        """Free a range, joining it to its free neighbours."""
         if start == end:
             return
         if start in self._start_of:
@@ -31,7 +32,7 @@ class FreeRanges:
         return start, end
 
     def largest(self) -> tuple[int, int]:
-        """The start and the size of the largest hole."""
+        """Return the start and the size of the largest hole."""
         if self._largest is None:
             holes = [(start, end - start) for start, end in self._end_of.items()]
             self._largest = max(holes, key=itemgetter(1), default=(0, 0))

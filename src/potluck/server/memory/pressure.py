@@ -49,7 +49,7 @@ class Holding:
 
 
 @dataclass
-class _Account:
+class _LimitState:
     limit: int
     free: int
     held: int
@@ -78,22 +78,22 @@ class _Account:
 
 
 class Pressure:
-    """The last reading of each limit, and what has been lent and freed under it since."""
+    """The last reading of each memory limit, and what has been allocated and freed under it since."""
 
     def __init__(self) -> None:
-        self._accounts: dict[str, _Account] = {}
+        self._limits: dict[str, _LimitState] = {}
         self.cautious: set[str] = set()  # The payers to which the allowance applies.
 
-    def note(self, rooms: Iterable[Room], holdings: Mapping[str, Holding], can_free: bool) -> None:
-        self._accounts = {}
+    def record(self, rooms: Iterable[Room], holdings: Mapping[str, Holding], can_free: bool) -> None:
+        self._limits = {}
         for name, limit, free in rooms:
             holding = holdings.get(name, Holding())
-            self._accounts[name] = _Account(limit, free, holding.size, holding.free_rate * can_free)
-        self.cautious &= self._accounts.keys()
+            self._limits[name] = _LimitState(limit, free, holding.size, holding.free_rate * can_free)
+        self.cautious &= self._limits.keys()
 
     @property
     def payers(self) -> Payers:
-        return frozenset(self._accounts)
+        return frozenset(self._limits)
 
     def spare(self, payers: Payers) -> int:
         return max(0, min(map(self._spare, payers), default=_UNLIMITED))
@@ -102,33 +102,32 @@ class Pressure:
         return frozenset(name for name in payers if self._spare(name) < size)
 
     def most_open(self, payers: Payers) -> int:
-        """How much may lie in segments that are being filled, which the server can't take back."""
-        cautious = payers & self.cautious & self._accounts.keys()
-        return min((self._accounts[name].safe // 2 for name in cautious), default=_UNLIMITED)
+        """Return how much may lie in segments that are being filled, which the server can't evict."""
+        cautious = payers & self.cautious & self._limits.keys()
+        return min((self._limits[name].safe // 2 for name in cautious), default=_UNLIMITED)
 
     def shortfalls(self) -> dict[str, int]:
-        """What must be freed now, by payer."""
+        """Return the bytes that must be freed now, by payer."""
         return {
             name: -self._spare(name)
-            for name, account in self._accounts.items()
-            if account.free < account.reserve
-            or (name in self.cautious and account.held > account.allowance())
+            for name, state in self._limits.items()
+            if state.free < state.reserve or (name in self.cautious and state.held > state.allowance())
         }
 
     def tick_s(self) -> float:
-        """How long after the last reading the next is due."""
-        at_risk = (a for a in self._accounts.values() if a.held > a.safe and a.free_rate)
+        """Return how long after the last reading the next is due."""
+        at_risk = (a for a in self._limits.values() if a.held > a.safe and a.free_rate)
         slack_s = min((a.time_s - (a.held - a.safe) / a.free_rate for a in at_risk), default=math.inf)
         return min(max(slack_s, SHORTEST_TICK_S), LONGEST_TICK_S)
 
     def charge(self, payers: Payers, size: int) -> None:
-        """Until the next reading. A negative size is a refund."""
-        for name in payers & self._accounts.keys():
-            self._accounts[name].free -= size
-            self._accounts[name].held += size
+        """Count bytes against the payers until the next reading. A negative size is a refund."""
+        for name in payers & self._limits.keys():
+            self._limits[name].free -= size
+            self._limits[name].held += size
 
     def _spare(self, name: str) -> int:
-        if (account := self._accounts.get(name)) is None:
+        if (state := self._limits.get(name)) is None:
             return _UNLIMITED
-        allowed = account.target - account.held if name in self.cautious else _UNLIMITED
-        return min(account.free - 2 * account.reserve, allowed)
+        allowed = state.target - state.held if name in self.cautious else _UNLIMITED
+        return min(state.free - 2 * state.reserve, allowed)

@@ -10,12 +10,14 @@ from potluck.server.memory.pressure import Payers
 
 
 class UnusedSpace:
+    """The holes, and the ranges that will become holes."""
+
     def __init__(self, pool: PoolOwner) -> None:
         self._pool = pool
         self.holes = FreeRanges(pool.layout.segments, pool.layout.size)
         self.retired: list[tuple[int, int]] = []  # Invalidated; readers may still be reading.
         self.aside: list[tuple[int, int]] = []  # Never written, so that page tables can have their memory.
-        self.warm_for: Payers | None = None  # Who pays for the pages that the holes have, if any.
+        self.hole_payers: Payers | None = None  # Who pays for the pages that the holes have, if any.
 
     @property
     def aside_size(self) -> int:
@@ -23,14 +25,14 @@ class UnusedSpace:
 
     def add(self, start: int, end: int, payers: Payers | None) -> None:
         """Free a range that nobody reads. Without `payers`, its memory goes back to the system."""
-        if payers is None or self.warm_for not in (None, payers):
+        if payers is None or self.hole_payers not in (None, payers):
             self._pool.discard(start, end)
         elif start < end:
-            self.warm_for = payers
+            self.hole_payers = payers
         self.holes.add(start, end)
 
     def retire(self, start: int, end: int, payers: Payers | None) -> bool:
-        """Hide a sealed range from readers. Returns whether it is free already."""
+        """Hide a sealed range from readers. Return whether it is free already."""
         self._pool.invalidate(start, end)
         if free := self._pool.is_unpinned(start, end):
             self.add(start, end, payers)
@@ -43,15 +45,15 @@ class UnusedSpace:
         for start, end in waiting:
             self.retire(start, end, None)
 
-    def cool(self) -> None:
-        """Give back the memory that the holes have."""
-        if self.warm_for is not None:
-            self.warm_for = None
+    def discard_holes(self) -> None:
+        """Give the holes' memory back to the system."""
+        if self.hole_payers is not None:
+            self.hole_payers = None
             for start, end in self.holes.ranges():
                 self._pool.discard(start, end)
 
     def set_aside(self, size: int) -> bool:
-        """Take from the holes until so much is set aside. False if they run out."""
+        """Take from the holes until so much is set aside. Return False if they run out."""
         while (lacking := size - self.aside_size) > 0 and self.holes.total:
             start, end = self.holes.remove(self.holes.largest()[0])
             cut = max(start, end - lacking)
