@@ -270,7 +270,8 @@ class Job:
 
     def _receive(self, timeout_s: float) -> m.Reply | None:
         """Handle all that the server has sent, waiting only for pending replies. Return the last reply."""
-        deadline, server, reply = time.monotonic() + timeout_s, self._server, None
+        deadline, server = time.monotonic() + timeout_s, self._server
+        reply: m.Reply | None = None
         while server and (received := server.receive(deadline - time.monotonic() if self._pending else 0)):
             match received[0]:
                 case m.PoolFailure(reason):
@@ -281,8 +282,8 @@ class Job:
                     self._grant, self._ungranted = grant, 0
                 case m.Stopping():
                     self._may_launch = False
-                case reply:
-                    self._pending = max(0, self._pending - 1)
+                case _:
+                    self._pending, reply = max(0, self._pending - 1), received[0]
                     if isinstance(reply, m.Welcome):
                         self._welcome, self._rejoin_s = reply, timeouts.job_rejoin_s
                         if self._memory and str(self._memory) != reply.memory_setting:
