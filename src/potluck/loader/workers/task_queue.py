@@ -11,6 +11,7 @@ import mmap
 import pickle
 import socket
 from collections import deque
+from typing import cast
 
 from potluck.loader.workers.messages import QueuedTask
 from potluck.machine import forks
@@ -88,11 +89,9 @@ def take(reader: socket.socket) -> QueuedTask | None:
         raise OSError(errno.EMFILE, "Too many open files to take a task; raise `ulimit -n`")
     if not payload:
         raise EOFError
-    task: QueuedTask
     if not rights:
-        task = pickle.loads(payload)
-        return task
+        return cast(QueuedTask, pickle.loads(payload))
     with open(array.array("i", rights[0][2])[0], "rb") as file:
         data = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
-    task = pickle.load(data)
+    task: QueuedTask = pickle.load(data)
     return task._replace(attachment=memoryview(data)[data.tell() :] or None)
