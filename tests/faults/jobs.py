@@ -131,17 +131,17 @@ class Job:
             finally:
                 os._exit(1)
         theirs.close()
-        self._answer()
+        self._reply()
 
     def send(self, method, *arguments):
         self._pipe.send((method, arguments))
 
     def call(self, method, *arguments):
         self.send(method, *arguments)
-        return self._answer()
+        return self._reply()
 
     def check_epoch(self, course, sent=False):
-        batches = self._answer() if sent else self.call("epoch", course)
+        batches = self._reply() if sent else self.call("epoch", course)
         assert batches == under_torch(course)
 
     def check_quiet(self):
@@ -162,7 +162,7 @@ class Job:
         self.kill_trainer()
         self._pipe.close()
 
-    def _answer(self):
+    def _reply(self):
         assert self._pipe.poll(PATIENCE_S), f"the job hangs\n{self._log.read_text()}"
         failure, value = self._pipe.recv()
         assert failure is None, failure + self._log.read_text()
@@ -178,13 +178,13 @@ def _serve(pipe, log, prepare):
     potluck_log = logging.getLogger("potluck")
     potluck_log.propagate = False  # To the handler of last resort, as in a script, and not to pytest's.
     prepare()
-    trainer, answer = Trainer(), (None, None)
+    trainer, reply = Trainer(), (None, None)
     while True:
-        pipe.send(answer)
+        pipe.send(reply)
         if not pipe.poll(10 * PATIENCE_S):  # The test has gone.
             return
         method, arguments = pipe.recv()
         try:
-            answer = None, getattr(trainer, method)(*arguments)
+            reply = None, getattr(trainer, method)(*arguments)
         except BaseException:
-            answer = traceback.format_exc(), None
+            reply = traceback.format_exc(), None

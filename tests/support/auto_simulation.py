@@ -91,7 +91,7 @@ class Job:
         self.most_workers = min(512, max(32, 16 * machine.cpus))
         self.workers, self._idle, self._done, self._serials = [], [], set(), itertools.count()
         self.delivered = self._posted = self._taken = self._reading = self._epoch_start = 0
-        self.changes = self.hired = 0
+        self.changes = self.started = 0
         self._tick_at, self._asked_at, self._step_s = 0.0, machine.now, 0.0
         machine.jobs.append(self)
         self._resize()
@@ -118,9 +118,9 @@ class Job:
         free = {"machine": max(0, machine.memory - machine.used)}
         demand = m.Demand(cpus, memory, held, range(machine.cpus), {}, free)
         grant = machine.claims.grant(str(id(self)), demand, machine.now)
-        staffed = len(self.workers) == before and all(worker.ready for worker in self.workers)
+        is_applied = len(self.workers) == before and all(worker.ready for worker in self.workers)
         limits = Limits(grant.cpus, grant.memory, self.most_workers)
-        controller.decide(machine.now, limits, staffed)
+        controller.decide(machine.now, limits, is_applied)
         active = {worker.serial: worker for worker in self.workers if not worker.retiring}
         for serial in controller.to_recycle(active, limits):
             active[serial].retiring = True
@@ -136,7 +136,7 @@ class Job:
             self._free(worker)
         for place in range(self.controller.workers - len(self.workers)):
             self.workers.append(worker := Worker(next(self._serials)))
-            self.hired += 1
+            self.started += 1
             self.machine.after((place + 1) * self.work.start_s, lambda worker=worker: self._free(worker))
 
     def _post(self):
@@ -172,13 +172,13 @@ class Job:
         def finish():
             wall_s = machine.now - began
             queued_s = max(0, wall_s - cpu_s - wait_s) * machine.counts_queue
-            self._hand_in(
+            self._finish_task(
                 worker, task, BatchCost(began, wall_s, cpu_s, queued_s, 32, work.batch_bytes, worker.cold)
             )
 
         machine.after(wait_s, compute)
 
-    def _hand_in(self, worker, task, effort):
+    def _finish_task(self, worker, task, cost):
         machine, work = self.machine, self.work
         worker.made, worker.cold = worker.made + 1, False
         worker.leaked = min(worker.leaked + work.leak, work.most_leaked)
@@ -186,7 +186,7 @@ class Job:
             machine.peak = max(machine.peak, machine.used)
         if not self.fixed:
             buffers = work.batch_bytes * (self._taken - self.delivered + 2) // len(self.workers)
-            self.controller.record_batch(effort)
+            self.controller.record_batch(cost)
             self.controller.footprints.record(
                 worker.serial, machine.now, work.private + worker.leaked, buffers, work.start_s
             )

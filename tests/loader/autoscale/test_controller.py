@@ -164,7 +164,7 @@ def test_workers_that_leak_are_recycled_at_full_speed(seed):
     machine, job = started(2, LEAKING, seed, memory=GB)
     assert machine.run(60)[0] >= 0.9 * 25
     assert machine.peak < 0.95 * GB
-    assert job.hired > 10
+    assert job.started > 10
 
 
 @pytest.mark.parametrize("leak", [MB, 10 * MB, 50 * MB])
@@ -253,6 +253,6 @@ def test_pinned_copies_count_against_the_memory(pinned, workers):
     controller.record_pinned(pinned, waiting=3)
     assert controller.footprints.held == 160 * MB + 3 * pinned
     for now in (1, 3):
-        controller.decide(now, Limits(8, 4 * GB, 32), staffed=False)
+        controller.decide(now, Limits(8, 4 * GB, 32), is_applied=False)
     assert controller.workers == workers
     assert (controller.depth + 2) * (150 * MB + pinned) <= 4 * GB

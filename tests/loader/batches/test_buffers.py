@@ -268,7 +268,7 @@ def test_thousands_of_kept_batches_need_no_descriptors(few_descriptors):
 
 
 def test_batches_kept_beyond_the_limit_move_to_ordinary_memory(monkeypatch):
-    monkeypatch.setattr(buffers, "_MOST_KEPT", len(buffers._loans) + 5)
+    monkeypatch.setattr(buffers, "_MOST_KEPT", len(buffers._leases) + 5)
     batches = list(numbered())
     assert buffer_of(batches[-1]) is None
     assert [batch.unique().tolist() for batch in batches] == [[n] for n in range(40)]

@@ -188,7 +188,7 @@ def test_it_starts_from_a_stored_answer_and_stores_its_own(home, monkeypatch):
 
 def test_it_counts_the_cpus_of_its_mask_and_of_its_share(monkeypatch):
     seen = []
-    monkeypatch.setattr(Controller, "decide", lambda _, now, limits, settled: seen.append(limits.cpus))
+    monkeypatch.setattr(Controller, "decide", lambda _, now, limits, is_applied: seen.append(limits.cpus))
     monkeypatch.setattr(autoscaler, "allowed_cpus", lambda: frozenset(range(6)))
     monkeypatch.setattr(Controller, "wants", lambda *_: (100.0, 0))
     for quotas, cpus in [({}, 6), ({"docker": 5.0}, 5)]:

@@ -8,13 +8,13 @@ from potluck.loader.workers.schedule import Schedule
 
 
 def run(lengths, prefetch, in_order, generator):
-    """An epoch of streams whose workers answer at random times. Returns each batch's worker and position."""
+    """An epoch of streams whose workers reply at random times. Returns each batch's worker and position."""
     schedule = Schedule(range(len(lengths)), prefetch * len(lengths), in_order)
     queues, made, tasks, taken = [deque() for _ in lengths], [0] * len(lengths), itertools.count(), []
 
     def assign():
         if (worker := schedule.assign(task := next(tasks))) is not None:
-            assert made[worker] <= lengths[worker], "a worker that has run dry got a task"
+            assert made[worker] <= lengths[worker], "a worker whose stream has ended got a task"
             queues[worker].append(task)
 
     for _ in range(prefetch * len(lengths)):

@@ -1,4 +1,4 @@
-"""The controller's link to the world: this job's limits, its share from the server, and stored tunings."""
+"""The controller's inputs: this job's limits, its share from the server, and stored tunings."""
 
 import math
 import os
@@ -20,36 +20,17 @@ _DEMAND_S = 0.5
 _CPU_LIMITS_S = 2.0
 _AMPLE_S, _AMPLE = 1.0, 8  # With so many times the workers' memory free, a reading of it may get so old.
 _WORKERS_PER_CPU, _LOWEST_CEILING, _HIGHEST_CEILING = 16, 32, 512
-_FILES_PER_WORKER = 8  # It takes three. The rest are for the script.
-
-
-class _Tunings:
-    def __init__(self, folder: Path) -> None:
-        self._stored = StoredResults(folder)
-        self._known = False
-
-    def recall(self, traits: Traits) -> Setting | None:
-        setting = self._stored.recall(this_machine(), traits)
-        self._known = setting is not None
-        return setting
-
-    def offer(self, traits: Traits, setting: Setting) -> None:
-        """It replaces nothing, since a search measures better. The trainer doesn't wait for the disk."""
-        if not self._known:
-            self._known, arguments = True, (this_machine(), traits, setting)
-            threading.Thread(target=self._stored.remember, args=arguments, name="potluck-tunings").start()
+_FILES_PER_WORKER = 8  # A worker takes three. The rest are for the script.
 
 
 class Autoscaler:
-    """Lasts as long as its loader."""
+    """Runs a loader's controller within the current limits, and stores what it settles on."""
 
     def __init__(self, folder: Path, prefetch_factor: int) -> None:
         cpus = usable_cpus()
         self.most_workers = _most_workers(cpus)
-        self._tunings = _Tunings(folder)
-        self.controller = Controller(
-            min(_FIRST_WORKERS, math.ceil(cpus)), prefetch_factor, self._tunings.recall
-        )
+        self._stored, self._is_stored = StoredResults(folder), False
+        self.controller = Controller(min(_FIRST_WORKERS, math.ceil(cpus)), prefetch_factor, self._recall)
         self.workers = self.controller.workers  # At work now, which lags behind the controller's choice.
         self.last_epoch_s = math.inf
         self.exited: deque[int] = deque()  # Workers' serials. A finalizer may add some, in any thread.
@@ -57,8 +38,8 @@ class Autoscaler:
         self._demand_at = self._cpu_limits_at = self._free_at = 0.0
         self._free: dict[str, int] = {}
 
-    def update(self, now: float, job: Job | None, most_workers: int, staffed: bool) -> Limits:
-        """Lets the controller decide. Returns the limits that it was under."""
+    def update(self, now: float, job: Job | None, most_workers: int, is_applied: bool) -> Limits:
+        """Let the controller decide, and return the limits that it was under."""
         while self.exited:
             self.controller.footprints.forget(self.exited.popleft(), now)
         demand = self._demand(now, most_workers)
@@ -68,14 +49,21 @@ class Autoscaler:
         own = share_of(demand)  # Fresher than a grant, which matters when memory is running out.
         grant = self._grant or own
         limits = Limits(min(own.cpus, grant.cpus), min(own.memory, grant.memory), most_workers)
-        self.controller.decide(now, limits, staffed)
-        if (
-            limits.cpus == own.cpus
-            and most_workers == self.most_workers
-            and (found := self.controller.settled_setting())
-        ):
-            self._tunings.offer(*found)
+        self.controller.decide(now, limits, is_applied)
+        if limits.cpus == own.cpus and most_workers == self.most_workers:
+            self._store_setting()
         return limits
+
+    def _recall(self, traits: Traits) -> Setting | None:
+        setting = self._stored.recall(this_machine(), traits)
+        self._is_stored = setting is not None
+        return setting
+
+    def _store_setting(self) -> None:
+        """Store a settled setting, in a thread. It replaces none, since `tune` measures better."""
+        if not self._is_stored and (found := self.controller.settled_setting()):
+            self._is_stored, arguments = True, (this_machine(), *found)
+            threading.Thread(target=self._stored.remember, args=arguments, name="potluck-tunings").start()
 
     def _demand(self, now: float, most_workers: int) -> m.Demand:
         if now >= self._cpu_limits_at:

@@ -7,82 +7,81 @@ import math
 import statistics
 from typing import NamedTuple
 
-_TELLING_GROWTH = 1.4  # What smaller steps gain is lost in the noise.
+from potluck.loader.autoscale.load import are_alike
+
+_LEAST_GROWTH = 1.4  # What smaller steps gain is lost in the noise.
 _LEAST_GAIN = 0.1  # Of a doubling.
 _NO_SLOWDOWN = 1.15
-_STRIKES = 2
-_TRIAL_WINDOWS = 6  # After so many without growth, a slowdown is no longer put down to it.
-_CHANGED = 1.5
-_FIRST_HOLD_S, _LONGEST_HOLD_S = 20.0, 640.0
+_BAD_WINDOWS = 2  # In a row, before growth is undone.
+_WATCHED_WINDOWS = 6  # After so many without growth, a slowdown is no longer put down to it.
+_FIRST_CAP_S, _LONGEST_CAP_S = 20.0, 640.0
 
 
-class _Rung(NamedTuple):
+class _Level(NamedTuple):
     workers: int
     typical_s: float
 
-    def is_as_good_as(self, higher: "_Rung") -> bool:
+    def is_as_good_as(self, higher: "_Level") -> bool:
         growth, slowdown = higher.workers / self.workers, higher.typical_s / self.typical_s
-        return growth >= _TELLING_GROWTH and growth / slowdown < 1 + _LEAST_GAIN * min(growth - 1, 1)
-
-
-def _are_alike(one_s: float, other_s: float) -> bool:
-    return 1 / _CHANGED < one_s / other_s < _CHANGED
+        return growth >= _LEAST_GROWTH and growth / slowdown < 1 + _LEAST_GAIN * min(growth - 1, 1)
 
 
 class ContentionDetector:
+    """Caps the workers for a while at the last count from which adding more gained nothing."""
+
     def __init__(self) -> None:
-        self._rungs: list[_Rung] = []  # What the current spell of growth has come through, lowest first.
+        self._levels: list[_Level] = []  # The worker counts that this growth has passed, lowest first.
         self._workers = 0
         self._typicals: list[float] = []  # Of the last windows with that many workers and this load.
-        self._strikes = 0
-        self._held: _Rung | None = None
-        self._held_until, self._hold_s = 0.0, _FIRST_HOLD_S
+        self._bad_windows = 0
+        self._cap: _Level | None = None
+        self._cap_until, self._cap_s = 0.0, _FIRST_CAP_S
 
     @property
-    def in_doubt(self) -> bool:
+    def is_undecided(self) -> bool:
         """Whether another window must pass before the last growth is judged."""
-        return self._strikes > 0
+        return self._bad_windows > 0
 
     @property
     def is_free(self) -> bool:
         """Whether growth has slowed nothing down so far."""
-        if not self._rungs:
-            return self._hold_s == _FIRST_HOLD_S
-        return self._here.typical_s < _NO_SLOWDOWN * self._rungs[-1].typical_s
+        if not self._levels:
+            return self._cap_s == _FIRST_CAP_S
+        return self._current.typical_s < _NO_SLOWDOWN * self._levels[-1].typical_s
 
     @property
     def most_workers(self) -> float:
-        return self._held.workers if self._held else math.inf
+        return self._cap.workers if self._cap else math.inf
 
     @property
-    def _here(self) -> _Rung:
-        return _Rung(self._workers, statistics.median(self._typicals))
+    def _current(self) -> _Level:
+        return _Level(self._workers, statistics.median(self._typicals))
 
     def record_growth(self) -> None:
-        """From the worker count of the last window."""
-        self._rungs = [*(rung for rung in self._rungs if rung.workers < self._workers), self._here]
+        """Record that workers are being added to those of the last window."""
+        self._levels = [*(level for level in self._levels if level.workers < self._workers), self._current]
 
     def record_window(self, now: float, workers: int, typical_s: float) -> None:
-        alike = workers == self._workers and _are_alike(typical_s, self._here.typical_s)
-        earlier = self._typicals[-_TRIAL_WINDOWS:] if alike else []
+        alike = workers == self._workers and are_alike(typical_s, self._current.typical_s)
+        earlier = self._typicals[-_WATCHED_WINDOWS:] if alike else []
         self._workers, self._typicals = workers, [*earlier, typical_s]
-        if self._held:
-            self._consider_releasing(now, self._held)
-        elif len(self._typicals) > _TRIAL_WINDOWS:
-            self._rungs, self._strikes = [], 0
+        if self._cap:
+            self._consider_lifting(now, self._cap)
+        elif len(self._typicals) > _WATCHED_WINDOWS:
+            self._levels, self._bad_windows = [], 0
         else:
             self._judge(now)
 
     def _judge(self, now: float) -> None:
-        rung = next((rung for rung in self._rungs if rung.is_as_good_as(self._here)), None)
-        self._strikes = self._strikes + 1 if rung else 0
-        if self._strikes == _STRIKES:
-            self._held, self._held_until, self._rungs, self._strikes = rung, now + self._hold_s, [], 0
+        level = next((level for level in self._levels if level.is_as_good_as(self._current)), None)
+        self._bad_windows = self._bad_windows + 1 if level else 0
+        if self._bad_windows == _BAD_WINDOWS:
+            self._cap, self._cap_until, self._levels, self._bad_windows = level, now + self._cap_s, [], 0
 
-    def _consider_releasing(self, now: float, held: _Rung) -> None:
-        """A batch time unlike the one before shows that the load has changed, perhaps during the trial."""
-        comparable = self._workers == held.workers and len(self._typicals) > _STRIKES
-        if comparable and not _are_alike(self._here.typical_s, held.typical_s):
-            self._held, self._hold_s = None, _FIRST_HOLD_S
-        elif now >= self._held_until:
-            self._held, self._hold_s = None, min(2 * self._hold_s, _LONGEST_HOLD_S)
+    def _consider_lifting(self, now: float, cap: _Level) -> None:
+        """Lift the cap once its time is up, or once another batch time shows that the load has changed."""
+        comparable = self._workers == cap.workers and len(self._typicals) > _BAD_WINDOWS
+        if comparable and not are_alike(self._current.typical_s, cap.typical_s):
+            self._cap, self._cap_s = None, _FIRST_CAP_S
+        elif now >= self._cap_until:
+            self._cap, self._cap_s = None, min(2 * self._cap_s, _LONGEST_CAP_S)

@@ -43,18 +43,15 @@ _NEGLIGIBLE_CPUS, _NEGLIGIBLE_COVER = 0.2, 0.6  # Not worth rounding up to anoth
 
 
 class Limits(NamedTuple):
+    """The most CPUs, memory and workers that the controller may use."""
+
     cpus: float
     memory: float  # For the workers and their batches, including what they hold.
     workers: int
 
 
-class Wants(NamedTuple):
-    cpus: float
-    memory: int
-
-
 class Controller:
-    """One for a loader's whole life, so what it learns lasts across epochs."""
+    """Chooses `workers` and `prefetch` from measurements. What it learns lasts across a loader's epochs."""
 
     def __init__(self, workers: int, prefetch: int, recall: Callable[[Traits], Setting | None]) -> None:
         """`prefetch` is also the least that it chooses, memory permitting."""
@@ -66,7 +63,7 @@ class Controller:
         self.restarts = False  # Whether each epoch starts its own workers.
         self._least_prefetch = self._wanted_prefetch = prefetch
         self._recall: Callable[[Traits], Setting | None] | None = recall
-        self._window, self._brake = Window(), ContentionDetector()
+        self._window, self._contention = Window(), ContentionDetector()
         self._loads: list[Load] = []
         self._load: Load | None = None
         self._slowest: deque[float] = deque(maxlen=_SLOWEST_WINDOWS)
@@ -84,15 +81,15 @@ class Controller:
 
     @property
     def _batch_memory(self) -> int:
-        """What a batch in flight takes. While the trainer pauses, a pinned one also keeps its buffer."""
+        """The memory of a batch in flight. While the trainer pauses, a pinned one keeps its buffer too."""
         return self._batch_bytes + self._pinned_bytes
 
-    def record_batch(self, effort: BatchCost) -> None:
-        self._window.efforts.append(effort)
-        self._batch_bytes = max(effort.batch_bytes, self._batch_bytes * 63 // 64)
+    def record_batch(self, cost: BatchCost) -> None:
+        self._window.costs.append(cost)
+        self._batch_bytes = max(cost.batch_bytes, self._batch_bytes * 63 // 64)
 
     def record_pinned(self, size: int, waiting: int) -> None:
-        """A batch has been copied to `size` bytes of page-locked memory, and so many now wait there.
+        """Record that a batch took `size` bytes of page-locked memory, where `waiting` batches now are.
 
         torch never frees those blocks. As many as the depth can use are memory that the loader holds.
         """
@@ -101,29 +98,29 @@ class Controller:
         self.footprints.pinned = min(self._most_pinned, self.depth) * self._pinned_bytes
 
     def record_step(self, step_s: float) -> None:
-        """The trainer's time between two batches of an epoch.
+        """Record the trainer's time between two batches of an epoch.
 
         Workers gain nothing from a pause once they have filled the queue, so it counts only up to then.
         """
         window = self._window
-        wall_s = self._load.wall_s if self._load else window.efforts[-1].wall_s if window.efforts else step_s
+        wall_s = self._load.wall_s if self._load else window.costs[-1].wall_s if window.costs else step_s
         window.steps += 1
         window.step_s += min(step_s, wall_s * max(self.prefetch, 2))
         window.elapsed_s += step_s
 
     def record_wait(self, waited_s: float, first: bool) -> None:
-        """The wait for an epoch's `first` batch is start-up, which no setting removes."""
+        """Record a wait for a batch. That for an epoch's `first` is start-up, which no setting removes."""
         self._window.elapsed_s += waited_s
         self._window.epochs += first
         self._window.waited_s += 0 if first else waited_s
 
-    def decide(self, now: float, limits: Limits, staffed: bool) -> None:
-        """Call it often. `staffed` is whether just the workers that it last chose are at work."""
-        if self._since is None and staffed:
+    def decide(self, now: float, limits: Limits, is_applied: bool) -> None:
+        """Update the choices. Call it often. `is_applied` says that just the chosen workers are at work."""
+        if self._since is None and is_applied:
             self._since = now
         if self._since is not None and (load := self._window.load(self._since, self._load)):
             self._choose(now, self._learn(now, load), limits)
-        elif len(self._window.efforts) > 8 * MOST_DEPTH and self._since is None:
+        elif len(self._window.costs) > 8 * MOST_DEPTH and self._since is None:
             self._window = Window()  # A worker's start is taking very long.
         self._resize(max(1, min(self.workers, limits.workers, self._affordable(now, limits.memory))))
         fitting = self._fitting_prefetch(now, limits.memory)
@@ -131,32 +128,32 @@ class Controller:
         self.spare_depth = self.workers * (fitting - self.prefetch)
 
     def to_recycle(self, active: Collection[int], limits: Limits) -> list[int]:
-        """The workers to replace. It allows for a full queue, which is what a pause of the trainer brings."""
+        """Return the workers to replace for their memory, allowing for the full queue that a pause brings."""
         return self.footprints.to_recycle(active, limits.memory, self.depth + _IN_USE, self._batch_memory)
 
-    def wants(self, now: float, most_workers: int) -> Wants | None:
-        """What it would use if nobody else needed it. None until it has measured."""
+    def wants(self, now: float, most_workers: int) -> tuple[float, int] | None:
+        """Return the CPUs and memory that the job would use if it were alone. None until it has measured."""
         if (load := self._load) is None:
             return None
         workers = min(1.1 * load.workers_to_feed, most_workers, self._worthwhile(load))
         each = self.footprints.size(now) + (self._wanted_prefetch + 1) * self._batch_memory
         memory = math.ceil(min(workers, 2 * self.workers)) * each
         cpus = min(1.1 / load.step_s, workers / load.service_s) * load.cpu_s
-        return Wants(cpus, int(max(memory, self.footprints.held)))
+        return cpus, int(max(memory, self.footprints.held))
 
     def settled_setting(self) -> tuple[Traits, Setting] | None:
-        """The setting for full speed within its CPUs, once it has settled on one."""
+        """Return the load's traits and the setting for full speed within its CPUs, once that has settled."""
         if self._load is None or self._steady < _SETTLED_WINDOWS:
             return None
         return self._load.traits(self._batch_bytes), Setting(self.workers, self.prefetch)
 
     def _learn(self, now: float, load: Load) -> Load:
         window, self._window = self._window, Window()
-        self._slowest.append(max((effort.wall_s for effort in window.efforts if not effort.cold), default=0))
+        self._slowest.append(max((cost.wall_s for cost in window.costs if not cost.cold), default=0))
         if self._loads and load.is_unlike(self._loads[-1]):
             self._loads.clear()
         self._loads = [*self._loads, load][-_COST_WINDOWS:]
-        self._brake.record_window(now, self.workers, load.typical_s)
+        self._contention.record_window(now, self.workers, load.typical_s)
         self._load = Load.pooled(self._loads, _STEP_WINDOWS)
         return self._load
 
@@ -165,50 +162,44 @@ class Controller:
         size = self.footprints.size_to_come(now, load.wall_s)
         room = min(limits.workers, max(before, self._fitting(_ROOM_TO_GROW * limits.memory, size)))
         enough = self._workers_for(load, limits.cpus, _ENOUGH)
-        if stored := self._recall_once(load):
+        recall, self._recall = self._recall, None  # Only after the first window.
+        if stored := recall(load.traits(self._batch_bytes)) if recall else None:
             self._resize(max(1, min(stored.workers, room, self._workers_for(load, limits.cpus, _PLENTY))))
         elif min(enough, room) > before and starved and load.busy > _BUSY * before:
             self._grow(min(enough, room), limits.cpus)
         else:
             self._consider_shrinking(self._workers_for(load, limits.cpus, _PLENTY))
         self._choose_prefetch(load, (stored and stored.prefetch_factor) or 1)
-        unhindered = min(enough, limits.workers) <= before == self.workers and not self._is_epoch_short(load)
+        unhindered = min(enough, limits.workers) <= before == self.workers < self._most_for_epoch(load)
         self._steady = self._steady + 1 if unhindered and load.workers_to_feed > 1.5 * before else 0
-
-    def _recall_once(self, load: Load) -> Setting | None:
-        recall, self._recall = self._recall, None
-        return recall(load.traits(self._batch_bytes)) if recall else None
 
     def _workers_for(self, load: Load, cpus: float, slack: _Slack) -> int:
         feeding = load.workers_to_feed + min(slack.spare_share * load.workers_to_feed, slack.most_spare)
-        waiting = cpus * load.waiting_per_cpu
+        waiting = cpus * (load.wait_s / load.cpu_s)
         cover = slack.per_waiting * waiting + slack.per_deviation * math.sqrt(waiting)
         filling = slack.per_cpu * cpus - _NEGLIGIBLE_CPUS + max(0, cover - _NEGLIGIBLE_COVER)
         return max(1, math.ceil(min(feeding, filling, self._worthwhile(load))))
 
     def _worthwhile(self, load: Load) -> float:
-        return min(self._brake.most_workers, self._most_for_epoch(load))
+        return min(self._contention.most_workers, self._most_for_epoch(load))
 
     def _most_for_epoch(self, load: Load) -> float:
-        """An epoch takes `workers * start + work / workers`."""
+        """Return the workers that make an epoch shortest. It takes `workers * start + work / workers`."""
         if (batches := self.epoch_batches) is None:
             return math.inf
         if not (self.restarts and self.start_s):
             return batches
         return min(batches, math.sqrt(batches * load.service_s / self.start_s))
 
-    def _is_epoch_short(self, load: Load) -> bool:
-        return self._most_for_epoch(load) <= self.workers
-
     def _grow(self, workers: int, cpus: float) -> None:
-        """In strides, each of which must pay. They are longer onto idle CPUs, or while they cost nothing."""
+        """Double the workers once the last growth has paid. Add more for idle CPUs, or if growth was free."""
         self._surplus.clear()
-        if self._brake.in_doubt:
+        if self._contention.is_undecided:
             return
         if self._has_shrunk:
             self._patience, self._has_shrunk = min(2 * self._patience, _MOST_PATIENCE), False
-        longest = 4 * self.workers if self._brake.is_free else min(4 * self.workers, math.ceil(cpus))
-        self._brake.record_growth()
+        longest = 4 * self.workers if self._contention.is_free else min(4 * self.workers, math.ceil(cpus))
+        self._contention.record_growth()
         self._resize(min(workers, max(2 * self.workers, longest)))
 
     def _consider_shrinking(self, plenty: int) -> None:
@@ -218,7 +209,7 @@ class Controller:
         self._surplus.append(plenty)
         far_too_many = 2 * max(self._surplus[-_PATIENCE:]) < self.workers
         patience = min(self._patience, 2 * _PATIENCE) if far_too_many else self._patience
-        if self._brake.most_workers < self.workers:
+        if self._contention.most_workers < self.workers:
             self._resize(plenty)
         elif len(self._surplus) >= patience:
             self._resize(max(self._surplus[-_PATIENCE:]))
@@ -230,14 +221,14 @@ class Controller:
             self._surplus.clear()
 
     def _choose_prefetch(self, load: Load, stored: int) -> None:
-        """Batches come in order, so all that the trainer could use during the slowest must be in flight."""
+        """Keep in flight all that the trainer could use during the slowest batch: they come in order."""
         needed = (_DEPTH_MARGIN * load.rate(self.workers) * max(self._slowest) + 1) / self.workers
         if not self._wanted_prefetch / 2 < needed <= self._wanted_prefetch or stored > self._wanted_prefetch:
             most = min(_MOST_PREFETCH, max(1, MOST_DEPTH // self.workers))
             self._wanted_prefetch = max(self._least_prefetch, min(max(math.ceil(needed), stored), most))
 
     def _affordable(self, now: float, memory: float) -> int:
-        """Memory that a worker has taken but not yet reported looks lost. Only a real lack can't wait."""
+        """Return how many workers may stay. Unreported memory looks lost, so only a real lack is urgent."""
         fitting = self._fitting(memory, self.footprints.size(now))
         self._crowded_at = min(self._crowded_at, now) if fitting < self.workers else math.inf
         lasting = now - self._crowded_at > _CROWDED_S + (self._load.typical_s if self._load else 0)
@@ -245,13 +236,9 @@ class Controller:
         return fitting if lasting or lacking else self.workers
 
     def _fitting(self, memory: float, size: float) -> int:
-        """Workers, each with two batches in flight and one in the making."""
-        each = size + 3 * (self._batch_memory + self.footprints.growth)
-        return (
-            int(min((memory - _IN_USE * self._batch_memory) / max(each, 1), MOST_DEPTH))
-            if size
-            else self.workers
-        )
+        """Return how many workers of this size fit, each with two batches in flight and one in the making."""
+        each = max(size + 3 * (self._batch_memory + self.footprints.growth), 1)
+        return int(min((memory - _IN_USE * self._batch_memory) / each, MOST_DEPTH)) if size else self.workers
 
     def _fitting_prefetch(self, now: float, memory: float) -> float:
         if not (each := self.workers * (self._batch_memory + self.footprints.growth)):

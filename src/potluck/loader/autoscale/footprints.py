@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 _SHORTEST_LIFE_S = 2.0
 _LIFE_IN_STARTS = 20
-_HALF_LIFE_S = 60.0  # Of the memory of a size that no worker has any more.
+_HALF_LIFE_S = 60.0  # Of the record of a size that no worker has any more.
 _SMOOTHING = 0.1
 _WORTH_RECYCLING = 16 << 20
 _STILL_BATCHES, _STILL_SHARE = 3, 0.005
@@ -19,13 +19,15 @@ _STILL_BATCHES, _STILL_SHARE = 3, 0.005
 class _Worker:
     born: float
     fresh: int  # After its first batch.
-    young: int
+    young: int  # The most within its shortest life.
     private: int
     buffers: int
     still: int = 0  # Batches since it last grew.
 
 
 class Footprints:
+    """The latest and the expected memory of each worker, by its serial."""
+
     def __init__(self) -> None:
         self._workers: dict[int, _Worker] = {}
         self._past_size, self._past_at = 0.0, 0.0
@@ -36,10 +38,10 @@ class Footprints:
     def held(self) -> int:
         return self.pinned + sum(worker.private + worker.buffers for worker in self._workers.values())
 
-    def record(self, number: int, now: float, private: int, buffers: int, start_s: float) -> None:
-        """After each batch. `start_s` is what it costs to start a worker."""
-        if (worker := self._workers.get(number)) is None:
-            self._workers[number] = _Worker(now, private, private, private, buffers)
+    def record(self, serial: int, now: float, private: int, buffers: int, start_s: float) -> None:
+        """Record a worker's memory after a batch. `start_s` is what it costs to start a worker."""
+        if (worker := self._workers.get(serial)) is None:
+            self._workers[serial] = _Worker(now, private, private, private, buffers)
             return
         added = private - worker.private
         worker.still = worker.still + 1 if added < _STILL_SHARE * private else 0
@@ -52,33 +54,33 @@ class Footprints:
         if now - worker.born <= max(_SHORTEST_LIFE_S, _LIFE_IN_STARTS * start_s):
             worker.young = max(worker.young, private)
 
-    def forget(self, number: int, now: float) -> None:
-        if worker := self._workers.pop(number, None):
+    def forget(self, serial: int, now: float) -> None:
+        if worker := self._workers.pop(serial, None):
             self._past_size, self._past_at = max(worker.young, self._remembered(now)), now
 
     def size(self, now: float) -> float:
-        """What to budget for a worker. 0 until one has reported."""
+        """Return the memory to budget for a worker, or 0 until one has reported."""
         return max([self._remembered(now), *(worker.young for worker in self._workers.values())])
 
     def size_to_come(self, now: float, batch_s: float) -> float:
-        """The same, allowing for growth that the workers have been too young to show."""
+        """Return `size`, allowing for growth that the workers have been too young to show."""
         fresh = max((worker.fresh for worker in self._workers.values()), default=0)
         return max(self.size(now), fresh + self.growth * _SHORTEST_LIFE_S / batch_s)
 
     def to_recycle(
         self, active: Collection[int], allowance: float, batches: int, batch_bytes: int
     ) -> list[int]:
-        """The largest workers, as many as it takes for the rest to fit once so many batches are in flight."""
-        workers = {number: self._workers[number] for number in active if number in self._workers}
+        """Return the most grown workers, enough of them for the rest to fit with `batches` in flight."""
+        workers = {serial: self._workers[serial] for serial in active if serial in self._workers}
         buffers = max(sum(worker.buffers for worker in workers.values()), batches * batch_bytes)
         plateau = self._plateau()
         private = sum(max(worker.private, plateau) for worker in workers.values())
         excess = private + buffers + self.growth * batches - allowance
         chosen = []
-        for number, worker in sorted(workers.items(), key=lambda item: item[1].fresh - item[1].private):
+        for serial, worker in sorted(workers.items(), key=lambda item: item[1].fresh - item[1].private):
             grown = worker.private - worker.fresh
             if excess > 0 and grown > max(_WORTH_RECYCLING, worker.private / 8):
-                chosen.append(number)
+                chosen.append(serial)
                 excess -= grown
         return chosen
 

@@ -16,7 +16,7 @@ def this_machine() -> Machine:
 
 
 def _devices() -> tuple[str, ...]:
-    """From the driver's files: asking torch would start CUDA, which a script may not want before it forks."""
+    """Return the visible GPUs' models from the driver's files. Asking torch would start CUDA."""
     models = _installed_models()
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return models

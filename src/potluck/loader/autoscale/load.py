@@ -18,9 +18,9 @@ _INSTANT_S = 1e-6
 
 
 class BatchCost(NamedTuple):
-    """What one batch took of its worker."""
+    """The time and the memory that one batch took in its worker."""
 
-    began: float
+    began: float  # By `perf_counter`, which on Linux is the clock of the controller's `monotonic`.
     wall_s: float
     cpu_s: float
     queued_s: float  # Ready to run, with no CPU free. More workers only add to this.
@@ -30,13 +30,13 @@ class BatchCost(NamedTuple):
 
     @property
     def service_s(self) -> float:
-        """What it would have taken with a CPU to itself."""
+        """The time that the batch would have taken with a CPU to itself."""
         return max(self.wall_s - self.queued_s, self.cpu_s, _INSTANT_S)
 
 
 @dataclass(frozen=True)
 class Load:
-    """Means for one batch, over some windows."""
+    """The mean cost of a batch and of a training step, over one or more windows."""
 
     batches: int
     steps: int
@@ -52,7 +52,7 @@ class Load:
 
     @staticmethod
     def pooled(loads: Sequence["Load"], recent: int) -> "Load":
-        """Costs need a long memory, to include the rare ones. The rest is from the `recent` windows."""
+        """Average the costs over all the windows, to include rare ones, and the rest over the `recent`."""
         latest = loads[-recent:]
         return replace(
             loads[-1],
@@ -72,26 +72,24 @@ class Load:
         return self.cpu_s + self.wait_s
 
     def is_unlike(self, other: "Load") -> bool:
-        return not (
-            1 / _NEW_COST < self.typical_s / other.typical_s < _NEW_COST
-            and 1 / _NEW_STEP < self.step_s / other.step_s < _NEW_STEP
-        )
+        same_cost = are_alike(self.typical_s, other.typical_s)
+        return not (same_cost and are_alike(self.step_s, other.step_s, _NEW_STEP))
 
     @property
     def workers_to_feed(self) -> float:
-        """How many must be at work, on average, for the trainer never to wait."""
+        """How many workers must be at work, on average, for the trainer never to wait."""
         return self.wall_s / self.step_s
 
-    @property
-    def waiting_per_cpu(self) -> float:
-        return self.wait_s / self.cpu_s
-
     def rate(self, workers: int) -> float:
-        """Batches a second, if the prefetch depth is no obstacle."""
+        """Return the batches a second, if the prefetch depth is no obstacle."""
         return min(1 / self.step_s, workers / self.wall_s)
 
     def traits(self, batch_bytes: int) -> Traits:
         return Traits(self.cpu_s / self.samples, self.wait_s / self.samples, batch_bytes)
+
+
+def are_alike(one_s: float, other_s: float, factor: float = _NEW_COST) -> bool:
+    return 1 / factor < one_s / other_s < factor
 
 
 def _mean(weighted: Iterable[tuple[float, int]]) -> float:
@@ -101,9 +99,9 @@ def _mean(weighted: Iterable[tuple[float, int]]) -> float:
 
 @dataclass
 class Window:
-    """Lasts at least one round of the workers, so it is the same whether batches come evenly or in bursts."""
+    """The measurements of one period. It spans a round of the workers, so that bursts don't skew it."""
 
-    efforts: list[BatchCost] = field(default_factory=list)
+    costs: list[BatchCost] = field(default_factory=list)
     epochs: int = 0
     steps: int = 0
     step_s: float = 0.0
@@ -111,33 +109,33 @@ class Window:
     elapsed_s: float = 0.0  # In epochs. Unlike the two above, it includes start-up and pauses.
 
     def load(self, since: float, last: Load | None) -> Load | None:
-        """None until it has seen enough. The workers last changed at `since`."""
+        """Return the window's load, or None until it has seen enough. The workers last changed at `since`."""
         if self.elapsed_s < _SHORTEST_WINDOW_S or self.steps < _FEWEST:
             return None
         long = last is not None and last.typical_s > _LONG_BATCH_S
-        efforts = [effort for effort in self.efforts if long or not effort.cold]
-        if len(efforts) < _FEWEST and self.epochs >= _FEWEST:  # So short that no worker makes two batches.
-            efforts = self.efforts
+        costs = [cost for cost in self.costs if long or not cost.cold]
+        if len(costs) < _FEWEST and self.epochs >= _FEWEST:  # So short that no worker makes two batches.
+            costs = self.costs
         lead_s = _OVERLAP * last.typical_s if last else 0
-        current = [effort.service_s for effort in efforts if effort.began >= since - lead_s]
+        current = [cost.service_s for cost in costs if cost.began >= since - lead_s]
         if len(current) < _FEWEST:
             return None
-        load = self._load(efforts, statistics.median(current))
+        load = self._load(costs, statistics.median(current))
         enough = self.elapsed_s >= load.typical_s and len(current) >= _MOST_OF_A_ROUND * load.busy
         return load if enough else None
 
-    def _load(self, efforts: list[BatchCost], typical_s: float) -> Load:
-        count, active_s = len(efforts), max(self.step_s + self.waited_s, _INSTANT_S)
-        cpu_s = sum(effort.cpu_s for effort in efforts) / count
+    def _load(self, costs: list[BatchCost], typical_s: float) -> Load:
+        count, active_s = len(costs), max(self.step_s + self.waited_s, _INSTANT_S)
+        cpu_s = sum(cost.cpu_s for cost in costs) / count
         return Load(
             batches=count,
             steps=self.steps,
             cpu_s=max(cpu_s, _INSTANT_S),
-            wait_s=max(sum(effort.service_s for effort in efforts) / count - cpu_s, 0),
-            queued_s=sum(max(effort.wall_s - effort.service_s, 0) for effort in efforts) / count,
-            samples=max(sum(effort.samples for effort in efforts) / count, 1),
+            wait_s=max(sum(cost.service_s for cost in costs) / count - cpu_s, 0),
+            queued_s=sum(max(cost.wall_s - cost.service_s, 0) for cost in costs) / count,
+            samples=max(sum(cost.samples for cost in costs) / count, 1),
             step_s=max(self.step_s / self.steps, _INSTANT_S),
             typical_s=typical_s,
             starved=self.waited_s / active_s,
-            busy=sum(effort.wall_s for effort in self.efforts) / active_s,
+            busy=sum(cost.wall_s for cost in self.costs) / active_s,
         )

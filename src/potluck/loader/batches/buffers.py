@@ -24,26 +24,26 @@ _PARTLY_KEPT_STEPS = 3  # A training loop may hold on to the labels a step or tw
 
 # Linux allows a process 65,530 mappings. Batches that are kept beyond this many move to ordinary memory.
 _MOST_KEPT = 8192
-_loans: "weakref.WeakValueDictionary[int, BufferLease]" = weakref.WeakValueDictionary()
+_leases: "weakref.WeakValueDictionary[int, BufferLease]" = weakref.WeakValueDictionary()
 
 
 class BufferLease:
-    """Lives for as long as any storage that it has made. Then it calls `on_return`.
+    """One use of a batch buffer, which calls `on_return` once the last storage that it has made is gone.
 
-    It doesn't if the process has forked meanwhile: the child may still be reading the buffer.
+    There is no call if the process has forked meanwhile: the child may still be reading the buffer.
     """
 
     def __init__(self, mapping: Mapping, on_return: Callable[[], object]) -> None:
         self._mapping = mapping
-        _loans[id(self)] = self
+        _leases[id(self)] = self
         weakref.finalize(self, _return_unless_forked, forks.count(), on_return).atexit = False
 
     def storage(self, offset: int, size: int, part: object = None) -> torch.UntypedStorage:
-        """Of exactly this size, or `torch.save` would write the whole buffer. It keeps `part` alive."""
+        """Make a storage that keeps `part` alive. It has no slack, which `torch.save` would write too."""
         memory = bytes_at(self._mapping.address + offset, size)
         storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         # Either may outlive the other: `share_memory_` swaps a storage's memory while NumPy views remain.
-        vars(memory.obj)["loan"] = vars(storage)["_potluck_loan"] = self, part
+        vars(memory.obj)["lease"] = vars(storage)["_potluck_lease"] = self, part
         return storage
 
 
@@ -54,7 +54,7 @@ def _return_unless_forked(fork_count: int, on_return: Callable[[], object]) -> N
 
 
 class _Part:
-    """Lives for as long as any storage in one range of a buffer."""
+    """A token that lives for as long as any storage in one range of a buffer."""
 
 
 class _Parts:
@@ -64,14 +64,14 @@ class _Parts:
     """
 
     def __init__(self, mapping: Mapping, pickle_at: int | None) -> None:
-        """A pickle at that offset goes out of use at once, which says nothing about the script."""
-        self._mapping, self._pickle_at = mapping, pickle_at
+        self._mapping = mapping
+        self._pickle_at = pickle_at  # A pickle goes out of use at once, which says nothing about the script.
         self._ranges: list[tuple[int, int, weakref.ref[_Part]]] = []
         self._fork_count = forks.count()
         self._steps = 0  # Since the first part went out of use.
 
-    def lend(self, ranges: Iterable[tuple[int, int]]) -> dict[int, _Part]:
-        """A part for each offset. A range that lies within another has the same."""
+    def track(self, ranges: Iterable[tuple[int, int]]) -> dict[int, _Part]:
+        """Return a token for each range, by offset. A range that lies within another shares its token."""
         parts, part, end = {}, _Part(), -1
         for offset, size in sorted(ranges, key=lambda span: (span[0], -span[1])):
             if offset + size > end and size:
@@ -81,7 +81,7 @@ class _Parts:
         return parts
 
     def step(self) -> bool:
-        """Count a training step. Returns whether the script seems to be keeping only some of the parts."""
+        """Count a training step. Return whether the script seems to be keeping only some of the parts."""
         self._steps += any(part() is None for start, _, part in self._ranges if start != self._pickle_at)
         return self._steps >= _PARTLY_KEPT_STEPS
 
@@ -106,7 +106,7 @@ class BufferChanges(NamedTuple):
 
 
 class TensorLocation(NamedTuple):
-    """Where a storage lies."""
+    """Where a storage lies in a worker's batch buffers."""
 
     buffer: int
     offset: int
@@ -115,6 +115,8 @@ class TensorLocation(NamedTuple):
 
 @dataclass(eq=False)
 class Buffer:
+    """One batch buffer in its worker. It is free when neither process refers to it."""
+
     number: int
     mapping: Mapping
     unsent: forks.Descriptor | None
@@ -133,13 +135,13 @@ class Buffer:
 
 
 class WorkerBuffers:
-    """The worker's side."""
+    """The batch buffers of one worker, which allocates, reuses and drops them."""
 
     def __init__(self, prefetch_factor: int) -> None:
         self._buffers: dict[int, Buffer] = {}
         self._made = 0
         self._batch = 0
-        # A buffer that goes unused for this many batches is spare, or the user is keeping its batch.
+        # A buffer that goes unused for this many batches is not needed, or the user is keeping its batch.
         self._patience = prefetch_factor + 8
         self.last_batch = 0  # Bytes.
         self.keeps_no_spare = False  # Whether to drop each buffer as soon as it is free.
@@ -155,10 +157,8 @@ class WorkerBuffers:
     def allocate(self, size: int) -> tuple[torch.UntypedStorage, Buffer]:
         rounded = 1 << (size - 1).bit_length()  # Ragged batches can share. Untouched pages cost nothing.
         capacity = size if self._is_single_use else min(rounded, self.largest)
-        free = (b for b in self._buffers.values() if b.is_free)
-        buffer = next((b for b in free if len(b.mapping.view) == capacity), None) or self._make(
-            capacity, size
-        )
+        fitting = (b for b in self._buffers.values() if b.is_free and len(b.mapping.view) == capacity)
+        buffer = next(fitting, None) or self._make(capacity, size)
         buffer.in_worker, buffer.used_at, buffer.touched = True, self._batch, max(buffer.touched, size)
         buffer.uses += 1
         if buffer.uses == _WELL_USED:
@@ -175,20 +175,20 @@ class WorkerBuffers:
         return {buffer.mapping.address for buffer in self._buffers.values()}
 
     def holder_of(self, storage: torch.UntypedStorage) -> Buffer | None:
-        """The buffer that is this storage's memory, unless the loader has it from an earlier batch."""
+        """Return the buffer that is this storage's memory, unless the loader has it from an earlier batch."""
         address = storage.data_ptr()
         return next(
             (b for b in self._buffers.values() if b.mapping.address == address and not b.in_loader), None
         )
 
     def free(self, numbers: list[int]) -> None:
-        """The only method that another thread may call."""
+        """Record that the loader has returned these buffers. No other method is for another thread."""
         for number in numbers:
             if buffer := self._buffers.get(number):
                 buffer.in_loader = False
 
     def hand_over(self, buffers: list[Buffer]) -> tuple[BufferChanges, list[forks.Descriptor]]:
-        """End a batch, which lies in these buffers."""
+        """End a batch that lies in these buffers. Return the changes and the descriptors to send with it."""
         added = {buffer.number: buffer.unsent for buffer in buffers if buffer.unsent}
         for buffer in buffers:
             buffer.in_loader, buffer.unsent, buffer.used_at = True, None, self._batch
@@ -224,56 +224,61 @@ class WorkerBuffers:
 
 
 class MappedBuffers:
-    """The loader's side, for one worker."""
+    """One worker's batch buffers, as the trainer's process maps and leases them."""
 
     def __init__(self) -> None:
         self._mappings: dict[int, Mapping] = {}
-        self._lent: dict[int, _Parts | None] = {}
+        self._leased: dict[int, _Parts | None] = {}
         self._returned: deque[int] = deque()  # Appended to by whichever thread drops a batch.
         forks.reset_in_children(self)
 
-    def borrow(
+    def lease(
         self,
         places: list[TensorLocation],
         mixed: int | None,
         pickled: TensorLocation | None,
-        news: BufferChanges,
+        changes: BufferChanges,
         files: list[forks.Descriptor],
     ) -> list[torch.UntypedStorage]:
-        """The storages of a batch. `mixed` is the buffer, if any, into which several have been copied."""
-        for number, file in zip(news.added, files, strict=True):
+        """Return a batch's storages. `mixed` is the buffer, if any, into which several have been copied."""
+        for number, file in zip(changes.added, files, strict=True):
             self._mappings[number] = Mapping(file.fd, os.fstat(file.fd).st_size, writable=True)
-        loans, parts = {}, {}
+        leases, parts = {}, {}
         for number in {place.buffer for place in places}:
             mapping, ranges = self._mappings[number], None
-            loans[number] = BufferLease(mapping, functools.partial(self._returned.append, number))
+            leases[number] = BufferLease(mapping, functools.partial(self._returned.append, number))
             if number == mixed:
                 ranges = _Parts(mapping, pickled.offset if pickled and pickled.buffer == mixed else None)
-                parts = ranges.lend((offset, size) for buffer, offset, size in places if buffer == mixed)
-            self._lent[number] = ranges
-        storages = [loans[n].storage(at, size, parts[at] if n == mixed else None) for n, at, size in places]
-        for number in news.dropped:
+                parts = ranges.track((offset, size) for buffer, offset, size in places if buffer == mixed)
+            self._leased[number] = ranges
+        storages = [leases[n].storage(at, size, parts[at] if n == mixed else None) for n, at, size in places]
+        for number in changes.dropped:
             self._drop(number)
         return storages
 
     def take_returned(self) -> list[int]:
-        """The buffers that the worker may fill again. Called about once for each training step."""
+        """Return the buffers that the worker may fill again. Call it about once for each training step."""
         returned = [self._returned.popleft() for _ in range(len(self._returned))]
         for number in returned:
-            self._lent.pop(number, None)
-        for number, parts in self._lent.copy().items():
+            self._leased.pop(number, None)
+        for number, parts in self._leased.copy().items():
             if parts and parts.step():
                 self._drop(number)
         return [number for number in returned if number in self._mappings]
+
+    @staticmethod
+    def is_full() -> bool:
+        """Return whether the script keeps so many batches that later ones must leave their buffers."""
+        return len(_leases) > _MOST_KEPT
 
     def mapped(self) -> int:
         return sum(len(mapping.view) for mapping in self._mappings.copy().values())
 
     def drop_leased(self) -> list[int]:
-        """Leave the buffers that are in use to go with their batches. Returns their numbers."""
-        for number in (lent := list(self._lent)):
+        """Leave the buffers that are in use to go with their batches. Return their numbers."""
+        for number in (leased := list(self._leased)):
             self._drop(number)
-        return lent
+        return leased
 
     def close(self) -> None:
         """Batches that are still referred to keep their own mappings."""
@@ -281,15 +286,11 @@ class MappedBuffers:
         self._mappings.clear()
 
     def reset_after_fork(self) -> None:
-        self._lent.clear()
+        self._leased.clear()
         self._mappings.clear()
 
     def _drop(self, number: int) -> None:
-        """The worker will not fill it again: it has dropped it, or is never told that it is free."""
+        """Unmap a buffer that the worker has dropped, or will never be told is free."""
         self._mappings.pop(number, None)
-        if parts := self._lent.pop(number, None):
+        if parts := self._leased.pop(number, None):
             parts.trim()
-
-
-def too_many_kept() -> bool:
-    return len(_loans) > _MOST_KEPT

@@ -1,6 +1,6 @@
 """A batch's fingerprint, by which a worker's replacement shows that it makes the same batches.
 
-Every batch gets one, so of large contents it reads only a fixed number of words, spread evenly over them.
+Every batch gets one, so of a large tensor it reads only a fixed number of words, spread evenly over them.
 """
 
 from collections.abc import Sequence

@@ -16,14 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from potluck.loader.batches.buffers import (
-    Buffer,
-    BufferChanges,
-    MappedBuffers,
-    TensorLocation,
-    WorkerBuffers,
-    too_many_kept,
-)
+from potluck.loader.batches.buffers import Buffer, BufferChanges, MappedBuffers, TensorLocation, WorkerBuffers
 from potluck.loader.batches.fingerprints import fingerprint
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import bytes_at
@@ -31,17 +24,19 @@ from potluck.machine.linux import bytes_at
 SMALL = 16 << 10
 
 _LARGE = 1 << 20
-_LONGEST_PICKLE = 48 << 10  # Several answers must fit the socket, or a worker would wait for a busy trainer.
+_LONGEST_PICKLE = 48 << 10  # Several replies must fit the socket, or a worker would wait for a busy trainer.
 _ALIGNMENT = 64
-_IN_PARCEL = 0  # In place of a buffer's number.
+_IN_MESSAGE = 0  # In place of a buffer's number.
 _SHM_MARGIN = 8  # Other workers are about to do the same.
 _WASTE = 256 << 10  # A tensor is a mere view if its storage exceeds this, and four times its own size.
 
 
 class PackedBatch(NamedTuple):
+    """A batch as it is sent: its pickle, and where its storages lie in the batch buffers."""
+
     pickled: bytes | TensorLocation
     places: list[TensorLocation]
-    news: BufferChanges
+    changes: BufferChanges
     fingerprint: int | None  # None if part of the batch travels as a handle, which differs each time.
     mixed: int | bytearray | None  # That buffer's number; or its content, if `ulimit -f` forbids its size.
 
@@ -53,7 +48,7 @@ class PackedBatch(NamedTuple):
 
 @dataclass(eq=False)
 class _Span:
-    """Not a slice of the storage: that would dangle once torch's reducer moves the storage to /dev/shm."""
+    """A range of a storage. A slice would dangle once torch's reducer moves the storage to /dev/shm."""
 
     storage: torch.UntypedStorage
     start: int
@@ -82,7 +77,7 @@ def _tensor(storage: torch.UntypedStorage, dtype: torch.dtype, *geometry: Any) -
 
 
 def _moves_to_dev_shm(storage: torch.UntypedStorage) -> bool:
-    """From there it is sent with no further copy. Some builds of torch end in a bus error if it is full."""
+    """Move a storage to /dev/shm, for torch to send, unless that is too full: some builds would crash."""
     try:
         if not storage.is_shared() and shutil.disk_usage("/dev/shm").free > _SHM_MARGIN * storage.nbytes():
             storage.share_memory_()
@@ -92,7 +87,7 @@ def _moves_to_dev_shm(storage: torch.UntypedStorage) -> bool:
 
 
 class _Packer(ForkingPickler):
-    """Leaves to torch's own reducers whatever isn't plain memory on the CPU."""
+    """A pickler that sets storages aside as spans. What isn't plain CPU memory goes to torch's reducers."""
 
     def __init__(self, value: object, placing: bool, uncut: Iterable[int] = ()) -> None:
         """Storages at the addresses in `uncut` are sent whole, however little of them a tensor uses."""
@@ -111,9 +106,7 @@ class _Packer(ForkingPickler):
                 return NotImplemented
             self._uncut.add(obj.data_ptr())
             return self._reduce_span(_Span(obj, 0, obj.nbytes()), SMALL)
-        if (
-            type(obj) is _Span
-        ):  # Placed even if small, since its whole storage may be further on in the batch.
+        if type(obj) is _Span:  # Placed even if small, since its whole storage may come later in the batch.
             return self._reduce_span(obj, 0)
         if isinstance(obj, torch.Tensor) and obj.is_cpu and obj.layout == torch.strided and not obj.is_nested:
             return self._reduce_tensor(obj)
@@ -149,48 +142,49 @@ class _Packer(ForkingPickler):
 
 
 def dumps(value: object) -> bytes:
-    """For indices, which may be tensors. They go inside the pickle."""
+    """Pickle a task's indices. They may be tensors, which then go inside the pickle."""
     return _Packer(value, placing=False).file.getvalue()
 
 
-def pack(value: object, stock: WorkerBuffers) -> tuple[PackedBatch, list[Descriptor]]:
-    packer = _Packer(value, placing=True, uncut=stock.addresses())
+def pack(value: object, buffers: WorkerBuffers) -> tuple[PackedBatch, list[Descriptor]]:
+    """Pack a batch for the trainer. Also return the descriptors of any new buffers, to be sent with it."""
+    packer = _Packer(value, placing=True, uncut=buffers.addresses())
     file, spans = packer.file, packer.spans
     digest = None if packer.has_handles else fingerprint(file.getbuffer(), [span.content() for span in spans])
     if long_pickle := file.tell() > _LONGEST_PICKLE:
         spans.append(_Span(_own_storage(file.getbuffer()), 0, file.tell()))
-    places, buffers, mixed = _place(spans, stock)
+    places, used, mixed = _place(spans, buffers)
     pickled = places.pop() if long_pickle else file.getvalue()
-    news, files = stock.hand_over(buffers)
-    return PackedBatch(pickled, places, news, digest, mixed), files
+    changes, files = buffers.hand_over(used)
+    return PackedBatch(pickled, places, changes, digest, mixed), files
 
 
 def _place(
-    spans: list[_Span], stock: WorkerBuffers
+    spans: list[_Span], buffers: WorkerBuffers
 ) -> tuple[list[TensorLocation], list[Buffer], int | bytearray | None]:
-    """A part of a storage that is also sent whole lies within it, so that the two still share memory."""
+    """Locate each span. Part of a storage that is also sent whole lies within it, to share its memory."""
     wholes = {span.storage: span for span in spans if span.size == span.storage.nbytes()}
     outers = [wholes.get(span.storage, span) for span in spans]
-    starts, buffers, mixed = _store(dict.fromkeys(outers), stock)
+    starts, used, mixed = _store(dict.fromkeys(outers), buffers)
     places = [
         TensorLocation(starts[outer].buffer, starts[outer].offset + span.start - outer.start, span.size)
         for span, outer in zip(spans, outers, strict=True)
     ]
-    return places, buffers, mixed
+    return places, used, mixed
 
 
 def _store(
-    spans: Iterable[_Span], stock: WorkerBuffers
+    spans: Iterable[_Span], buffers: WorkerBuffers
 ) -> tuple[dict[_Span, TensorLocation], list[Buffer], int | bytearray | None]:
+    """Copy the spans that no buffer holds yet. Return locations, buffers and `PackedBatch.mixed`."""
     places: dict[_Span, TensorLocation] = {}
-    # The storages keep the buffers from being allocated twice.
-    homes: dict[Buffer, torch.UntypedStorage] = {}
+    homes: dict[Buffer, torch.UntypedStorage] = {}  # The storages keep a buffer from being allocated twice.
     offsets: dict[_Span, int] = {}
     shared_size = 0
     for span in spans:
-        home, offset, buffer = span.storage, span.start, stock.holder_of(span.storage)
-        if buffer is None and span.size >= _LARGE and stock.can_allocate(span.size):
-            (home, buffer), offset = stock.allocate(span.size), 0
+        home, offset, buffer = span.storage, span.start, buffers.holder_of(span.storage)
+        if buffer is None and span.size >= _LARGE and buffers.can_allocate(span.size):
+            (home, buffer), offset = buffers.allocate(span.size), 0
             _bytes_of(home)[:] = span.content()
         if buffer is not None:
             homes.setdefault(buffer, home)
@@ -200,11 +194,11 @@ def _store(
             shared_size += span.size + -span.size % _ALIGNMENT
     if not offsets:
         return places, list(homes), None
-    content, number = None, _IN_PARCEL
-    if shared_size > stock.largest:
+    content, number = None, _IN_MESSAGE
+    if shared_size > buffers.largest:
         memory = memoryview(content := bytearray(shared_size))
     else:
-        home, buffer = stock.allocate(shared_size)
+        home, buffer = buffers.allocate(shared_size)
         homes[buffer], memory, number = home, _bytes_of(home), buffer.number
     for span, offset in offsets.items():
         memory[offset : offset + span.size] = span.content()
@@ -221,22 +215,23 @@ class _Unpacker(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def unpack(parcel: PackedBatch, files: list[Descriptor], shelf: MappedBuffers) -> Any:
-    placed = parcel.pickled if isinstance(parcel.pickled, TensorLocation) else None
-    places = [*parcel.places, placed] if placed else parcel.places
-    if isinstance(parcel.mixed, bytearray):
-        content = memoryview(parcel.mixed)
-        in_buffers = [place for place in places if place.buffer != _IN_PARCEL]
-        lent = iter(shelf.borrow(in_buffers, None, placed, parcel.news, files))
+def unpack(packed: PackedBatch, files: list[Descriptor], buffers: MappedBuffers) -> Any:
+    """Rebuild a batch in the trainer's process, with its tensors still in the worker's buffers."""
+    placed = packed.pickled if isinstance(packed.pickled, TensorLocation) else None
+    places = [*packed.places, placed] if placed else packed.places
+    if isinstance(packed.mixed, bytearray):
+        content = memoryview(packed.mixed)
+        in_buffers = [place for place in places if place.buffer != _IN_MESSAGE]
+        leased = iter(buffers.lease(in_buffers, None, placed, packed.changes, files))
         storages = [
-            _own_storage(content[offset : offset + size]) if buffer == _IN_PARCEL else next(lent)
+            _own_storage(content[offset : offset + size]) if buffer == _IN_MESSAGE else next(leased)
             for buffer, offset, size in places
         ]
     else:
-        storages = shelf.borrow(places, parcel.mixed, placed, parcel.news, files)
-    pickled = parcel.pickled
+        storages = buffers.lease(places, packed.mixed, placed, packed.changes, files)
+    pickled = packed.pickled
     if isinstance(pickled, TensorLocation):
         pickled = bytes(_bytes_of(storages[-1]))
     unpacker = _Unpacker(io.BytesIO(pickled))
-    unpacker.storages = [_own_storage(_bytes_of(s)) for s in storages] if too_many_kept() else storages
+    unpacker.storages = [_own_storage(_bytes_of(s)) for s in storages] if buffers.is_full() else storages
     return unpacker.load()

@@ -11,8 +11,10 @@ from potluck.machine.linux import bytes_at
 
 
 class Stacker:
-    def __init__(self, stock: WorkerBuffers) -> None:
-        self._stock = stock
+    """Gives a worker's batch its tensor in a batch buffer, and each sample its slot in that tensor."""
+
+    def __init__(self, buffers: WorkerBuffers) -> None:
+        self._buffers = buffers
         self.expect(0)
 
     def expect(self, rows: int) -> None:
@@ -24,6 +26,7 @@ class Stacker:
         self._taken = 0
 
     def next_row(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, memoryview] | None:
+        """Return the next sample's slot, as a tensor and as bytes, or None if the sample can't have one."""
         if self._taken == self._expected:
             return None
         if self._whole is None:
@@ -45,7 +48,7 @@ class Stacker:
         return torch.empty(0, dtype=dtype, device="cpu").set_(self._storage(size)).resize_(shape)
 
     def stack(self, samples: Sequence[torch.Tensor]) -> torch.Tensor | None:
-        """What torch's collation gives in a worker. None for anything unusual, which torch then handles."""
+        """Stack as torch's collation does in a worker. Return None to leave anything unusual to torch."""
         if len(samples) == self._taken == self._expected and all(
             sample is row for sample, (row, _) in zip(samples, self._rows, strict=True)
         ):
@@ -62,6 +65,6 @@ class Stacker:
         return torch.stack(samples, 0, out=first.new(typed).resize_(len(samples), *shape))  # type: ignore[arg-type]
 
     def _storage(self, size: int) -> torch.UntypedStorage:
-        if size > SMALL and self._stock.can_allocate(size):
-            return self._stock.allocate(size)[0]
+        if size > SMALL and self._buffers.can_allocate(size):
+            return self._buffers.allocate(size)[0]
         return torch.UntypedStorage(size, device="cpu")

@@ -1,4 +1,4 @@
-"""Looking into batches of any structure."""
+"""Measuring and copying batches of any structure."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -12,18 +12,18 @@ _CONTENTS = (torch.Tensor, np.ndarray, str, bytes, bytearray)
 
 
 def size_of(batch: Any) -> int:
-    """The bytes of its arrays and strings."""
+    """Return the bytes of a batch's arrays and strings."""
     return sum(map(_size, _contents(batch)))
 
 
 def pinned_size_of(batch: Any) -> int:
-    """The page-locked memory that its tensors take: torch rounds each block up to a power of two."""
+    """Return the page-locked memory that a batch takes: torch rounds each tensor up to a power of two."""
     sizes = (_size(item) for item in _contents(batch) if isinstance(item, torch.Tensor))
     return sum(1 << (size - 1).bit_length() for size in sizes if size)
 
 
 def in_new_containers(batch: Any) -> Any:
-    """A copy that shares the batch's arrays and strings, and can be taken apart without changing it."""
+    """Copy a batch but not its arrays and strings, so that taking the copy apart leaves the batch whole."""
     return copy.deepcopy(batch, {id(item): item for item in _contents(batch)})
 
 
@@ -31,16 +31,10 @@ def _contents(batch: Any, depth: int = 0) -> Iterator[Any]:
     if isinstance(batch, _CONTENTS):
         yield batch
     elif depth < _DEEPEST:
-        for part in _parts(batch):
+        if not isinstance(batch, Mapping | list | tuple):
+            batch = () if isinstance(batch, type) else getattr(batch, "__dict__", ())
+        for part in list(batch.values() if isinstance(batch, Mapping) else batch):
             yield from _contents(part, depth + 1)
-
-
-def _parts(batch: Any) -> list[Any]:
-    if isinstance(batch, Mapping):
-        return list(batch.values())
-    if isinstance(batch, list | tuple):
-        return list(batch)
-    return [] if isinstance(batch, type) else list(getattr(batch, "__dict__", {}).values())
 
 
 def _size(item: Any) -> int:

@@ -1,8 +1,8 @@
 """`device=`: taking batches to a device.
 
-For an accelerator a batch is *staged* in page-locked memory, *sent* on a side stream, and then *arrives* on
-the trainer's stream. Staging copies, so no copy in flight ever reads a batch buffer. torch's allocator keeps
-the staged memory until the copy from it is done.
+For an accelerator a batch is *staged* in page-locked memory, *sent* on a side stream, and *received* on the
+trainer's stream. Staging makes a copy, so no transfer ever reads a batch buffer. torch's allocator keeps the
+staged memory until the copy from it is done.
 """
 
 import copy
@@ -19,6 +19,8 @@ _ATOMS = (str, bytes, bytearray, int, float, type(None), type)
 
 
 class PendingBatch(NamedTuple):
+    """A batch whose copies to the device have been started on the side stream."""
+
     batch: Any
     copies: list[torch.Tensor]
     done: Any  # An event on the side stream.
@@ -27,7 +29,8 @@ class PendingBatch(NamedTuple):
 class Transfer:
     """Copies batches to one device. It lasts as long as its loader, as torch caches memory for each stream.
 
-    Making one starts the accelerator, so it must wait until the workers have been forked.
+    Making one starts the accelerator, so it must wait until the workers have been forked. Each method selects
+    the device, or pinning and switching streams would make a context on the thread's current one.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -42,7 +45,7 @@ class Transfer:
 
     def stage(self, batch: Any) -> Any:
         """Copy a batch to page-locked memory. The only method that another thread may call."""
-        with self._on_device():
+        with self._api.device(self.device):
             return _mapped(batch, lambda item: _pinned_copy(item) if _is_plain(item) else item)
 
     def send(self, staged: Any) -> PendingBatch:
@@ -56,28 +59,24 @@ class Transfer:
             copies.append(item.to(self.device, non_blocking=True))
             return copies[-1]
 
-        with self._on_device(), self._api.stream(self._stream):
+        with self._api.device(self.device), self._api.stream(self._stream):
             return PendingBatch(_mapped(staged, start_copy), copies, self._stream.record_event())
 
     def receive(self, sent: PendingBatch) -> Any:
         """Make the current stream wait for this batch's copies, but not for the next batch's."""
-        with self._on_device():
+        with self._api.device(self.device):
             stream = self._api.current_stream(self.device)
             stream.wait_event(sent.done)
             for tensor in sent.copies:
                 tensor.record_stream(stream)  # Or its memory could go to a later copy while a step reads it.
-            return self._moved(sent.batch)
+            return self._move_blocking(sent.batch)
 
     def move(self, batch: Any) -> Any:
         """Stage, send and receive a batch in one call."""
-        return self.receive(self.send(self.stage(batch))) if self.is_async else self._moved(batch)
+        return self.receive(self.send(self.stage(batch))) if self.is_async else self._move_blocking(batch)
 
-    def _on_device(self) -> Any:
-        """Pinning and switching streams would otherwise make a context on the thread's current device."""
-        return self._api.device(self.device)
-
-    def _moved(self, batch: Any) -> Any:
-        """On the caller's stream, and blocking, which is safe for any memory."""
+    def _move_blocking(self, batch: Any) -> Any:
+        """Move a batch with blocking copies on the caller's stream, which is safe for any memory."""
         return _mapped(batch, lambda item: item.to(self.device))
 
 
@@ -101,7 +100,7 @@ class DeviceIterator:
 
 
 def resolved(device: torch.device) -> torch.device:
-    """`"cuda"` is the device that is current when an epoch starts."""
+    """Return the device with its index, which for `"cuda"` is the current one. Raise if it is missing."""
     if device.type not in _WITH_STREAMS:
         return device
     there = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
@@ -113,19 +112,19 @@ def resolved(device: torch.device) -> torch.device:
 
 
 def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """`pin_memory` gives a pinned tensor itself, which its owner could refill while it is being sent."""
+    """Pin a copy, even of a pinned tensor, whose owner could refill it while it is being sent."""
     return (tensor.clone() if tensor.is_pinned() else tensor).pin_memory()
 
 
 def _is_plain(item: Any) -> bool:
-    """Dense memory on the CPU. An expanded tensor can't be pinned, and one with a graph keeps its stream."""
+    """Test for a dense CPU tensor. An expanded one can't be pinned, and a graph keeps its stream."""
     if not isinstance(item, torch.Tensor) or not item.is_cpu or item.layout != torch.strided:
         return False
     return not (item.is_nested or item.is_quantized or item.requires_grad or 0 in item.stride())
 
 
 def _mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Changes tensors, and objects that know how to move. Containers are copied, if anything changes."""
+    """Apply `change` to a batch's tensors and objects with a `to`. Containers that change are copied."""
     if isinstance(batch, _ATOMS):
         return batch
     if isinstance(batch, torch.Tensor | PackedSequence):  # The latter's sizes must stay on the CPU.
@@ -135,8 +134,8 @@ def _mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(batch, tuple | MutableSequence):
         return _mapped_sequence(batch, change)
     if callable(getattr(type(batch), "to", None)):
-        moved = change(twin := copy.copy(batch))
-        return twin if moved is None else moved  # It may move in place.
+        moved = change(copied := copy.copy(batch))
+        return copied if moved is None else moved  # It may move in place.
     return _mapped_object(batch, change)
 
 
@@ -166,14 +165,14 @@ def _mapped_sequence(batch: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _with(container: Any, changed: dict[Any, Any]) -> Any:
-    twin = copy.copy(container)
+    copied = copy.copy(container)
     for key, item in changed.items():
-        twin[key] = item
-    return twin
+        copied[key] = item
+    return copied
 
 
 def _mapped_object(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Of an unknown class, only the attributes that are tensors: the others could lead anywhere."""
+    """Change an object's attributes: of an unknown class only tensors, as others could lead anywhere."""
     if dataclasses.is_dataclass(batch):
         items = [(field.name, getattr(batch, field.name, None)) for field in dataclasses.fields(batch)]
     else:
@@ -181,7 +180,7 @@ def _mapped_object(batch: Any, change: Callable[[Any], Any]) -> Any:
         items = [it for it in getattr(batch, "__dict__", {}).items() if known or torch.is_tensor(it[1])]
     if not (changed := _changed(items, change)):
         return batch
-    twin = copy.copy(batch)
+    copied = copy.copy(batch)
     for name, item in changed.items():
-        object.__setattr__(twin, name, item)  # It may be frozen.
-    return twin
+        object.__setattr__(copied, name, item)  # It may be frozen.
+    return copied
