@@ -373,8 +373,8 @@ def test_threads():
 
 
 def test_both_decoders_pass_their_check():
-    assert choice._agrees_with_pillow(choice._by_potluck)
-    assert choice._agrees_with_pillow(choice._by_simplejpeg)
+    assert choice.agrees_with_pillow(choice.by_potluck)
+    assert choice.agrees_with_pillow(choice.by_simplejpeg)
 
 
 def wrong(content, mode, size, out):
@@ -382,7 +382,7 @@ def wrong(content, mode, size, out):
     return True
 
 
-@pytest.mark.parametrize("broken", ["_by_potluck", "_by_simplejpeg"])
+@pytest.mark.parametrize("broken", ["by_potluck", "by_simplejpeg"])
 def test_a_decoder_that_fails_its_check_leaves_the_work_to_the_other(broken, monkeypatch):
     monkeypatch.setattr(choice, broken, wrong)
     content = encode(picture(0))

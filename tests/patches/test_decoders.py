@@ -51,8 +51,8 @@ def test_each_library_keeps_its_own_way_with_orientation(tmp_path, same_through)
 
 
 def test_every_png_and_mode_survives_the_pool(same_through, monkeypatch):
-    monkeypatch.setattr(media, "_FEWEST_PNG_PIXELS", 0)
-    monkeypatch.setattr(media, "_SMALLEST_JPEG", 0)
+    monkeypatch.setattr(media, "FEWEST_PNG_PIXELS", 0)
+    monkeypatch.setattr(media, "SMALLEST_JPEG", 0)
     odd = odd_images("[mp]*/*")
 
     def use(path):

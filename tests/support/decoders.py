@@ -4,7 +4,7 @@ from tests.support.files import real_data
 
 
 def odd_images(pattern, packed_palettes=True):
-    """torchvision's own results for palettes of under 8 bits differ from call to call."""
+    """List real odd images. torchvision's results for palettes of under 8 bits vary between calls."""
     paths = [path for path in sorted(real_data("odd-images").glob(pattern)) if path.suffix]
     return [path for path in paths if packed_palettes or not _has_packed_palette(path)]
 

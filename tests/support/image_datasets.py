@@ -29,7 +29,7 @@ class Files(torch.utils.data.Dataset):
 
 
 def same_on_files(paths, use, workers=0, batch_size=4, **how):
-    """Potluck's statistics, after two epochs that equal torch's."""
+    """Assert that both loaders give the same for these files, and return Potluck's statistics."""
 
     def build(loader_class):
         return loader_class(Files(paths, use), batch_size=batch_size, num_workers=workers)
@@ -47,7 +47,7 @@ def through(chain, paths):
 
 
 def outcome(action, *arguments):
-    """The result or the exception, and the warnings on the way."""
+    """Call the action, and return a description of its result or exception, and its warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.simplefilter("ignore", ResourceWarning)  # These come whenever garbage is collected.
@@ -83,7 +83,7 @@ def encode(image, kind, **options):
 
 
 def with_trailer(png, *chunks):
-    """The chunks go between the pixels and the end."""
+    """Insert chunks between a PNG's pixels and its end."""
     return png[:-12] + b"".join(chunks) + png[-12:]
 
 
@@ -103,7 +103,7 @@ def orientation(number):
 
 
 def _raw_png(pixels, depth, colour_type, interlaced):
-    """Pillow writes neither interlaced files nor 16-bit colour."""
+    """Encode a PNG by hand, since Pillow writes neither interlaced files nor 16-bit colour."""
     adam7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
     passes = [pixels[y::down, x::across] for y, x, down, across in adam7] if interlaced else [pixels]
     data = zlib.compress(b"".join(b"\0" + row.tobytes() for part in passes for row in part))

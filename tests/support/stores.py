@@ -1,4 +1,4 @@
-"""A pool in this process, with the test in the server's place, and ways to fetch through it."""
+"""A pool inside the test's process, with no server, and ways to fetch through it."""
 
 import contextlib
 
@@ -25,7 +25,7 @@ def every_node(steps):
 
 
 class HarshStore:
-    """Overwrites a value the moment that its pin is released.
+    """A store that overwrites a value as soon as its pin is released, so that a late read shows.
 
     `choose` is given the steps of a chain that can be nodes, and returns those to publish.
     """

@@ -1,4 +1,4 @@
-"""What the fast paths did and didn't do."""
+"""Counts and timings of what the fast paths did, and of what they left to the libraries."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,29 +8,33 @@ from potluck.protocol.chains import Step
 
 
 class Note(NamedTuple):
-    """A step as the user is told about it."""
+    """One step's measurements and status, as `explain()` and the report show them."""
 
     step: Step
-    no_kernel: str | None  # Why not, if none stands in for it.
-    not_shared: str | None  # Why not, if its results can't be.
+    no_kernel: str | None  # The reason, if no kernel replaces it.
+    not_shared: str | None  # The reason, if its results can't be shared.
     published: bool
     standalone: bool  # Whether it is in no chain: a shared function, or a decoder other than Pillow's.
-    blocked_us: float = 0.0  # For each run, asleep or waiting for something.
+    blocked_us: float = 0.0  # The time for which one run sleeps or waits.
 
 
 class Timing(NamedTuple):
-    """What making a batch took. It also stands for the untimed ones before it."""
+    """The times that making a batch took, scaled up to cover the untimed batches before it."""
 
     samples: int
     cpu_s: float
     blocked_s: float
     queued_s: float
-    slowest: tuple[float, str, str] | None  # A sample's seconds, name and file.
-    cold: bool  # Its maker's first, which also pays for imports, checks and page faults.
+    slowest: tuple[float, str, str] | None  # The slowest sample's seconds, name and file.
+    cold: (
+        bool  # Whether it was the fetcher's first batch, which also pays for imports, checks and page faults.
+    )
 
 
 @dataclass
 class Counters:
+    """What happened during one batch or, once added up, during a loader's life."""
+
     decoded: int = 0
     reused: int = 0
     fused: int = 0
@@ -41,17 +45,15 @@ class Counters:
     left_alone: Counter[str] = field(default_factory=Counter)
     hits: Counter[bytes] = field(default_factory=Counter)  # Values taken from the pool, by node.
     warnings: set[str] = field(default_factory=set)
-    sample_digests: list[tuple[int, bytes]] = field(default_factory=list)  # Which file some samples were.
-    chains: list[tuple[Note, ...]] = field(
-        default_factory=list
-    )  # All that the worker knows, if that changed.
+    sample_digests: list[tuple[int, bytes]] = field(default_factory=list)  # Sample number, key prefix.
+    chains: list[tuple[Note, ...]] = field(default_factory=list)  # The worker's profile, if it changed.
 
     def warn(self, text: str) -> None:
-        """For the loader's process to log, once however many workers say it."""
+        """Record a warning, which the loader's process logs once however many workers give it."""
         self.warnings.add(text)
 
     def leave(self, what: str, why: str) -> str:
-        """Count one use of the library's own code. Returns its key in `left_alone`."""
+        """Count one call that was left to the library's own code, and return its key in `left_alone`."""
         self.left_alone[label := f"{what}: {why}"] += 1
         return label
 

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 import torch
@@ -53,34 +54,23 @@ class _Layers(dict[Any, LayerState]):
         return self.setdefault(cls, cls())
 
 
+@dataclass(eq=False, slots=True)
 class Fetch:
     """The options and counters of one fetch. As a context manager, it activates the patches."""
 
-    def __init__(
-        self,
-        store: Store | None,
-        counters: Counters,
-        profiler: ChainProfiler,
-        history: DecodeHistory,
-        shares_draws: bool = False,
-        skips_headers: bool = False,
-        reseeds: bool = False,
-    ) -> None:
-        self.store: Final = store
-        self.counters: Final = counters
-        self.profiler: Final = profiler
-        self.history: Final = history
-        self.shares_draws: Final = shares_draws  # Whether the results of random steps may be shared.
-        self.skips_headers: Final = skips_headers  # Whether a file that the pool knows need not be parsed.
-        self.reseeds: Final = reseeds  # Whether the generator is seeded afresh after each sample.
-        self.layers: Final = _Layers()
-        self.outer: Fetch | None = None  # The fetch of the loader whose dataset runs this one's loader.
-        self.sample: int | None = None  # The current sample's number, if its digest is to be reported.
-        self.last_file: str | None = (
-            None  # The file that a decoder was last asked for. The fetcher resets it.
-        )
-        # While a shared function is computed for the pool, this is told each path that a C library opens.
-        self.on_open: Callable[[Any], None] | None = None
+    store: Final[Store | None]
+    counters: Final[Counters]
+    profiler: Final[ChainProfiler]
+    history: Final[DecodeHistory]
+    shares_draws: Final[bool] = False  # Whether the results of random steps may be shared.
+    skips_headers: Final[bool] = False  # Whether a file that the pool knows need not be parsed.
+    reseeds: Final[bool] = False  # Whether the generator is seeded afresh after each sample.
+    layers: Final[_Layers] = field(default_factory=_Layers)
+
+    outer: "Fetch | None" = None  # The fetch that this one interrupts, if a dataset runs a loader.
+    sample: int | None = None  # The current sample's number, if its digest is to be reported.
+    last_file: str | None = None  # The last file that a decoder was given. The fetcher resets it.
+    on_open: Callable[[Any], None] | None = None  # Tells a running shared function what C libraries open.
 
     def __enter__(self) -> None:
         self.outer, current.fetch = current.fetch, self

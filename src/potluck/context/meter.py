@@ -10,6 +10,8 @@ from PIL import Image
 
 @dataclass
 class StepTime:
+    """The CPU time and output size of one step in one run."""
+
     name: str
     no_kernel: str | None
     size: int
@@ -18,18 +20,20 @@ class StepTime:
 
 
 class Meter:
+    """A stopwatch for the steps of one run of a chain."""
+
     def __init__(self) -> None:
         self.times: list[StepTime] = []
-        self._fused: list[StepTime] = []  # Those whose kernel has yet to run.
+        self._fused: list[StepTime] = []  # The steps whose kernel has yet to run.
         self._began = 0.0
-        self._awake: tuple[float, int] | None = None  # The clock and the thread's sleeps, as a step began.
+        self._awake: tuple[float, int] | None = None  # The clock and sleep count at a step's start.
 
     def start(self) -> None:
         self._awake = time.perf_counter(), _sleeps()
         self._began = time.thread_time()
 
     def exclude(self, decode_s: float) -> None:
-        """A step that is the first to touch an image is not to blame for reading and decoding it."""
+        """Leave out the time that the current step spent on reading and decoding its image."""
         self._began, self._awake = self._began + decode_s, None
 
     def stop(self, name: str, no_kernel: str | None, size: int) -> None:
@@ -40,7 +44,7 @@ class Meter:
             timed.blocked_s = max(time.perf_counter() - self._awake[0] - timed.cost_s, 0.0)
 
     def stop_kernel(self) -> None:
-        """One kernel does several steps. Its time goes to the resize, which takes most of it."""
+        """Charge a kernel's time to one of the steps that it ran: the resize, which takes most of it."""
         cost_s, fused, self._fused = self._elapsed(), self._fused, []
         if fused:
             next((timed for timed in reversed(fused) if "Resize" in timed.name), fused[-1]).cost_s += cost_s

@@ -51,7 +51,7 @@ class PatchDetector:
 
 
 class Bypassed:
-    """The functions that some steps would call, by module and class. A module counts once it is imported."""
+    """Tells whether the functions that a kernel replaces are original, in the modules imported so far."""
 
     def __init__(
         self, functions: Mapping[tuple[str, str | None], Iterable[str]], libraries: Set[str] = LIBRARIES
@@ -88,7 +88,7 @@ class Namespaces:
         return self._verdict[1]
 
     def _find(self) -> Iterator[Mapping[str, Any]]:
-        """Not by going through `sys.modules`: a forked worker would copy every page that holds a module."""
+        """Yield the namespaces to check. Scanning `sys.modules` would make a fork copy many pages."""
         for module in filter(None, map(sys.modules.get, self._modules)):
             yield vars(module)
             classes = (cls for cls in list(vars(module).values()) if isinstance(cls, type))

@@ -1,4 +1,4 @@
-"""One worker's picture of its chains in one epoch: the steps, their cost and their size."""
+"""The chain profiler: what one fetcher measures about its chains in one epoch."""
 
 import statistics
 from collections import deque
@@ -58,36 +58,38 @@ class _Record:
 
 
 class ChainProfiler:
+    """Times a few runs of each chain, and records each step's cost, output size and kind."""
+
     def __init__(self) -> None:
         self._records: dict[bytes, _Record] = {}
         self._chains: dict[bytes, list[bytes]] = {}  # By their last node.
         self._runs = 0
-        self._meter: Meter | None = None  # Of the run in hand.
+        self._meter: Meter | None = None  # The current run's, if it is timed.
         self.changed = False
 
     def start_run(self) -> Meter | None:
-        """For the runs that are to be timed."""
+        """Count a run of a chain, and return a meter if this run is to be timed."""
         self._runs += 1
         self._meter = Meter() if _is_due(self._runs) else None
         return self._meter
 
     def may_skip_run(self) -> bool:
-        """Whether the next run may go by unseen. If it does, `meter` must still count it."""
+        """Return whether the next run is untimed. A fast path that takes it must still call `start_run`."""
         return not _is_due(self._runs + 1)
 
     def times_decode(self) -> bool:
-        """Reading a thread's clock is a system call, and one at which the thread tends to lose its core."""
+        """Return whether to time this decode. Reading a thread's clock tends to cost it its core."""
         if self._meter or DECODE not in self._records:
             return True
         return _is_due(self._records[DECODE].timings + 1) or not self.may_skip_run()
 
     def times_node(self, node: bytes) -> bool:
-        """For a node that is in no chain but its own."""
+        """Return whether to time this computation of a standalone node."""
         record = self._records.get(node)
         return record is None or record.timings < _FIRST_RUNS or _is_due(record.sizes + 1)
 
     def is_conclusive(self) -> bool:
-        """A first photo that was grey, and so was converted, says nothing of the others' chain."""
+        """Return whether the profile is worth sending. A first photo that is grey has another chain."""
         return not 0 < self._runs < _FIRST_RUNS or self._has_keyed_chain()
 
     def size_of(self, node: bytes) -> int:
@@ -103,7 +105,7 @@ class ChainProfiler:
     def note_standalone(
         self, name: str, node: bytes, cost_s: float | None, size: int, reason: str | None
     ) -> None:
-        """Also for decoders other than Pillow's: they too stand alone, and are always published."""
+        """Record a call of a shared function, or of a decoder other than Pillow's. Neither is in a chain."""
         if node in self._chains or len(self._chains) < MOST_CHAINS - 1:
             record = self._records.setdefault(node, _Record(name, "marked", standalone=True))
             self.changed |= _is_due(record.sizes) or reason != record.not_shared
@@ -114,10 +116,10 @@ class ChainProfiler:
     def note_run(
         self, prefix: list[PrefixStep], obstacle: str | None, keyed: bool, skipped: int, times: list[StepTime]
     ) -> bool:
-        """`times` are those of the steps after the `skipped` ones. Returns whether the chain is new."""
+        """Record a timed run, and return whether its chain is new. `times` omits the `skipped` steps."""
         keyed, self._meter = keyed and DECODE in self._records, None
         if not keyed and self._has_keyed_chain():
-            return False  # The odd greyscale photo, which was converted on the way.
+            return False  # An occasional greyscale photo, which was converted on the way.
         if not keyed:
             prefix, obstacle = [], _NO_KEY
         nodes = [DECODE, *(step.node for step in prefix)] if keyed else []
@@ -136,7 +138,7 @@ class ChainProfiler:
         return new
 
     def notes(self, plan: Plan | None) -> list[tuple[Note, ...]]:
-        """`plan` is None where there is no pool."""
+        """Return the measurements of each chain's steps. `plan` is None where there is no pool."""
         alone = [[DECODE]] if DECODE in self._records and not self._has_keyed_chain() else []
         return [tuple(self._note(node, plan) for node in chain) for chain in [*alone, *self._chains.values()]]
 
@@ -161,9 +163,8 @@ class ChainProfiler:
 
     def _note(self, node: bytes, plan: Plan | None) -> Note:
         record = self._records[node]
-        average = (
-            statistics.fmean if node == DECODE else statistics.median
-        )  # Photos differ, and steps hiccup.
+        # Photos differ in cost, whereas a step's outliers are noise.
+        average = statistics.fmean if node == DECODE else statistics.median
         cost_us = average(record.costs) * 1e6 if record.costs else None
         name = record.name[:100].encode(errors="replace").decode()
         published = plan is not None and (

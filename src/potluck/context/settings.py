@@ -35,7 +35,7 @@ def for_steps() -> tuple[object, ...]:
 
 
 def for_any_code() -> tuple[object, ...]:
-    """Those of `for_steps`, and the others that a user's function may depend on."""
+    """Return the settings of `for_steps`, and the others that a user's function may depend on."""
     return (
         *for_steps(),
         _installation(with_threads=True),

@@ -6,7 +6,7 @@ from potluck.protocol.chains import Chain, Plan
 
 
 class Held(Protocol):
-    """A value whose `data` stays right until `release`."""
+    """A pinned value of the pool, whose `data` is valid until `release`."""
 
     @property
     def data(self) -> memoryview: ...
@@ -15,6 +15,8 @@ class Held(Protocol):
 
 
 class Store(Protocol):
+    """The pool as a fetch uses it: finding, claiming and publishing values by key."""
+
     @property
     def plan(self) -> Plan: ...
 
@@ -23,7 +25,7 @@ class Store(Protocol):
     def find(self, key: bytes) -> Held | None: ...
 
     def find_or_claim(self, key: bytes, size: int, cost_s: float) -> Held | None:
-        """The value; or None, and the caller computes it and then calls `unclaim`, also after a failure.
+        """Return the value, or else claim it. The caller then computes it, and must call `unclaim`.
 
         If another worker is computing it, this waits for a bounded time that grows with `cost_s`.
         """

@@ -40,7 +40,7 @@ _BACKOFF_AFTER, _MOST_SKIPPED = 32, 1008
 
 
 def build_of(module: ModuleType, *versions: object) -> str:
-    """Builds of one version may use different codecs, so the installation counts too."""
+    """Return a hash of a library's versions and installation, since builds may use different codecs."""
     file = os.path.realpath(module.__file__ or "")
     changed = os.path.getmtime(file) if os.path.exists(file) else None
     return xxhash.xxh3_128_hexdigest(ascii((file, changed, versions)).encode())
@@ -59,11 +59,11 @@ class Decoder:
 
     @cached_property
     def node(self) -> bytes:
-        """Not `DECODE` itself, which plans withhold for the sake of Pillow's chains."""
+        """The node that counts its results. It is not `DECODE`, which plans withhold for Pillow's chains."""
         return DECODE + xxhash.xxh3_64_digest(self.name.encode())[:2]
 
     def should_inspect(self, fetch: Fetch) -> bool:
-        """Whether to look at this call. A marked function's result is pooled in place of its decodes."""
+        """Return whether to try the pool for this call: not during a back-off or a shared function."""
         if (backoff := fetch.history.backoffs.get(self.name)) is None or not backoff.to_skip:
             return fetch.store is not None and fetch.on_open is None
         backoff.to_skip -= 1  # Not through `leave`: the call itself may take microseconds.
@@ -71,6 +71,7 @@ class Decoder:
         return False
 
     def leave(self, fetch: Fetch, reason: str) -> None:
+        """Count a call that is left to the library, and back off after many of those in a row."""
         backoff = fetch.history.backoffs.setdefault(self.name, Backoff(not fetch.profiler.size_of(self.node)))
         backoff.label, backoff.length = fetch.counters.leave(self.name, reason), backoff.length + 1
         if backoff.length >= _BACKOFF_AFTER:
@@ -110,7 +111,7 @@ class DecoderCall:
             os.close(fd)
 
     def of_descriptor(self, fd: int) -> Any:
-        """Its position is not moved."""
+        """Decode an open file, without moving its position."""
         try:
             size = (file := File(fd)).size
             reason = _UNREADABLE if size > _LONGEST else self._decoder.refusal(os.pread(fd, HEAD, 0), size)
@@ -133,9 +134,8 @@ class DecoderCall:
             return value
         if not self._decoder.is_whole(content):
             return self._leave("the file is incomplete or animated")
-        self._fetch.layers[
-            DeferredDecodes
-        ].release_unused()  # Nobody should wait for this worker's images while it waits.
+        # Nobody should wait for this worker's images while it waits.
+        self._fetch.layers[DeferredDecodes].release_unused()
         lookup = self._lookup(digest)
         lookup.size = self._fetch.profiler.size_of(self._decoder.node) or len(content)
         lookup.cost_s = len(content) * _SECONDS_PER_BYTE
@@ -187,7 +187,7 @@ class DecoderCall:
 
 
 def as_file(content: bytes, read: Callable[[str], Any]) -> Any:
-    """For a library that treats files and buffers differently: `read` gets the path of a private copy."""
+    """Call `read` with the path of a private copy, for a library that reads files unlike buffers."""
     copy = Descriptor(anonymous_file("potluck-decode", 0))
     try:
         return read(f"/proc/self/fd/{copy.fd}") if os.pwrite(copy.fd, content, 0) == len(content) else None
@@ -196,7 +196,7 @@ def as_file(content: bytes, read: Callable[[str], Any]) -> Any:
 
 
 def _open_regular(path: str) -> int | None:
-    """Merely opening a pipe or a device has effects. An odd name may mean another file to a C library."""
+    """Open a regular file. Opening a pipe has effects, and a C library may misread an odd name."""
     if path == "-" or not path.isprintable() or not (path.isascii() or os.fsencode("é") == "é".encode()):
         return None
     try:

@@ -27,11 +27,11 @@ _pinned: set["Decoded"] = set()  # Those of every thread whose pixels lie in the
 
 
 class Overwritten(OSError):
-    """The file of a decode that was put off no longer has the bytes that were loaded."""
+    """The file of a postponed decode no longer has the bytes that were loaded."""
 
 
 class Deferred:
-    """Has the attributes that Pillow reads from its pixel storage without going through `im`."""
+    """The placeholder for an image's storage, with the attributes that Pillow reads without using `im`."""
 
     readonly = 0
 
@@ -49,7 +49,7 @@ class Deferred:
 
 
 class Decoded:
-    """One image's packed pixels, or the means to get them, and the images that stand for them."""
+    """One image's packed pixels, or a function that gives them, and the Pillow images that share them."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Decoded:
         part: LazyPixels | None = None,
     ) -> None:
         self.mode, self.size = mode, size
-        self.record = record  # If they are a file's, and have a key.
+        self.record = record  # None unless the pixels are a file's, and have a key.
         self._data = data
         self._part = part
         self._held = held
@@ -95,12 +95,12 @@ class Decoded:
     def make_core(self) -> Any:
         self.publish_if_withheld()
         # Pillow's own pixels can go to one image only, and only while nothing else may need them unchanged.
-        if self._loaded is not None and (self._count_users() == 1 or isinstance(self._data, memoryview)):
+        if self._loaded is not None and (self.count_users() == 1 or isinstance(self._data, memoryview)):
             loaded, self._loaded = self._loaded, None
             return loaded.im
         image = Image.new(self.mode, self.size, None)
         image.frombytes(self.data)
-        self.publish_if_withheld()  # A decode that was put off is only now withheld.
+        self.publish_if_withheld()  # A decode that was postponed is only now withheld.
         return image.im
 
     def give_to(self, image: Image.Image) -> None:
@@ -117,10 +117,7 @@ class Decoded:
         self.give_to(copy)
         return copy
 
-    def in_use(self) -> bool:
-        return self._count_users() > 0
-
-    def _count_users(self) -> int:
+    def count_users(self) -> int:
         return sum([bool((deferred := user()) and deferred.source) for user, _ in self._users])
 
     def copy_out(self) -> None:
@@ -133,7 +130,7 @@ class Decoded:
                         image._im = core
 
     def release(self) -> None:
-        """Let go of the pool's pixels. Only the thread that found them knows that no kernel reads them."""
+        """Copy the pixels out and unpin them. Only the fetch's thread knows that no kernel reads them."""
         try:
             self.copy_out()
         finally:
@@ -154,7 +151,7 @@ class DeferredDecodes(LayerState):
     def release_unused(self) -> None:
         """Release the pixels that earlier samples have finished with. Call this before another decode."""
         for decoded in list(self._decoded):
-            if len(self._decoded) >= _MOST_DEFERRED or not decoded.in_use():
+            if len(self._decoded) >= _MOST_DEFERRED or not decoded.count_users():
                 decoded.release()
                 self._decoded.remove(decoded)
             elif decoded.record is not None:
@@ -173,19 +170,17 @@ class DeferredDecodes(LayerState):
         return source if unchanged else None
 
 
-def _release_before_fork() -> None:
-    """Release this thread's pins, or a child that goes on with the fetch would release its parent's."""
-    fetch = current.fetch
-    while fetch is not None:
-        fetch.layers[DeferredDecodes].close()
-        fetch = fetch.outer
-
-
 def _before_fork() -> None:
     """Copy out the pixels of every thread's images, since a child inherits those and none of their pins."""
-    _lock.acquire()
-    for decoded in list(_pinned):
-        decoded.copy_out()
+    fetch = current.fetch
+    try:
+        while fetch is not None:  # Or a child that goes on with the fetch would release its parent's pins.
+            fetch.layers[DeferredDecodes].close()
+            fetch = fetch.outer
+    finally:
+        _lock.acquire()
+        for decoded in list(_pinned):
+            decoded.copy_out()
 
 
 def _after_fork_in_child() -> None:
@@ -198,4 +193,3 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_after_fork_in_child
     )
-    os.register_at_fork(before=_release_before_fork)  # Runs first.

@@ -31,6 +31,8 @@ _LOADING = ("load", "load_prepare", "load_read", "load_end")
 
 @dataclass(frozen=True)
 class Format:
+    """How one of Pillow's file formats is decoded and pooled."""
+
     codec: str
     library: str  # With its version.
     seconds_per_byte: float  # Roughly, of the decoded image. Bounds the wait for another worker's decode.
@@ -39,7 +41,7 @@ class Format:
     may_pool: Callable[[bytes], bool] = lambda content: True
     read_trailer: Callable[[Any], None] | None = None
     summarise: Callable[[bytes], bytes] = lambda content: b""  # What `read_trailer` needs of the file.
-    expand: Callable[[bytes], bytes] = lambda summary: b""  # From that, a file that does as well.
+    expand: Callable[[bytes], bytes] = lambda summary: b""  # Makes an equivalent file of a summary.
 
 
 def _library(*names: str) -> str:
@@ -69,7 +71,7 @@ FORMATS: dict[type, Format] = {
 
 
 def format_of(image: Any) -> Format | str:
-    """Or the reason why Pillow is left to load the image."""
+    """Return the image's format, or the reason why Pillow must load it."""
     form = FORMATS.get(type(image))
     if form is None or getattr(image, "n_frames", 1) != 1 or image.custom_mimetype:
         return "only still JPEG, PNG and WebP images are shared"
@@ -85,10 +87,10 @@ def format_of(image: Any) -> Format | str:
 
 
 def open_jpeg(content: bytes) -> Any:
-    """An unloaded image of these bytes; or None unless it is a JPEG whose decode may be shared."""
+    """Open these bytes without loading them. Return None unless they are a JPEG that may be shared."""
     try:
         image = JpegImagePlugin.JpegImageFile(io.BytesIO(content))
-    except Exception:  # Whoever opens the file for the dataset meets the same fault, and raises it.
+    except Exception:  # Whoever opens the file for the dataset gets the same error, and raises it.
         return None
     return None if isinstance(format_of(image), str) else image
 
@@ -98,19 +100,19 @@ def packed_size(image: Any) -> int:
 
 
 def decode_settings(image: Any, form: Format) -> str:
-    """All besides the file's bytes that decides the pixels. `draft` shows in the tile and the config."""
+    """Describe all that decides the pixels but the file's bytes. `draft` shows in the tile and the config."""
     settings = (image.decoderconfig, image.decodermaxblock, bool(ImageFile.LOAD_TRUNCATED_IMAGES))
     interlaced = bool(image.info.get("interlace"))
     return repr((form.library, image.mode, image.size, tuple(image.tile[0]), settings, interlaced))
 
 
 def note_purpose(form: Format) -> str:
-    """All besides the file itself that decides how Pillow would open and decode it, if left to."""
+    """Describe all but the file itself that decides how Pillow would open and decode it."""
     return f"{form.library} {bool(ImageFile.LOAD_TRUNCATED_IMAGES)} {ImageFile.MAXBLOCK}"
 
 
 def finish_loading(image: Any, form: Format, content: bytes) -> None:
-    """For an image that has been given its pixels."""
+    """Put an image that has been given its pixels in the state in which Pillow's `load` leaves it."""
     image.map = None
     if form.read_trailer:
         with reading(image, content):

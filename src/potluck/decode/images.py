@@ -113,7 +113,7 @@ class _Loading:
         return DecodeRecord(store, self._fetch.counters, key, self._size, cost_s, noted)
 
     def _identify(self) -> tuple[File | None, bytes | None]:
-        """The image's file, if it is a plain one; and the name of its note, if that would spare any work."""
+        """Return the image's file, if it is a plain one, and its note's key, if a note would save work."""
         opened = self._image.fp  # Any other kind of file may give bytes that are not its descriptor's.
         try:
             if not is_plain_file(opened) or (file := File(opened.fileno())).size > self._longest:
@@ -126,8 +126,8 @@ class _Loading:
             return None, None
 
     def _header(self, content: bytes, settings: str) -> Header | None:
-        """The header of the bytes that were hashed. The file may have changed since it was opened."""
-        image = plain_header(self._image) and formats.open_jpeg(content)  # Which then gives no warning.
+        """Parse the header of the bytes that were hashed. The file may have changed since it was opened."""
+        image = plain_header(self._image) and formats.open_jpeg(content)  # So this gives no warning.
         return (
             plain_header(image) if image and formats.decode_settings(image, self._form) == settings else None
         )
@@ -198,7 +198,7 @@ class _Loading:
         record.offer(lambda: decoded.data if decoded else memoryview(image.tobytes()), may_withhold=keyed)
 
     def _read(self, file: File | None) -> bytes | None:
-        """All of the image's file; or None if that is too long or can't be read."""
+        """Return all of the image's file, or None if it is too long or can't be read."""
         opened = self._image.fp
         try:
             if file is not None:

@@ -7,12 +7,12 @@ import struct
 
 from potluck.decode import png
 
-HEAD = 32  # The bytes that a verdict needs.
+HEAD = 32  # How many of a file's first bytes a refusal is based on.
 CHEAP = "decoding such a small file costs less than the pool"
 
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
-_SMALLEST_JPEG, _SMALLEST_WEBP = 4 << 10, 2 << 10
-_FEWEST_PNG_PIXELS = 64 * 64  # A mask is a small file and a long decode, so its length says nothing.
+SMALLEST_JPEG, SMALLEST_WEBP = 4 << 10, 2 << 10
+FEWEST_PNG_PIXELS = 64 * 64  # A mask is a small file and a long decode, so its length says nothing.
 
 
 def is_webp(head: bytes) -> bool:
@@ -20,18 +20,19 @@ def is_webp(head: bytes) -> bool:
 
 
 def image_refusal(head: bytes, size: int) -> str | None:
+    """Return why an image file with these first bytes and this size is not pooled, or None if it is."""
     if head.startswith(_JPEG):
-        return CHEAP if size < _SMALLEST_JPEG else None
+        return CHEAP if size < SMALLEST_JPEG else None
     if head.startswith(_PNG) and len(head) == HEAD:
         width, height = struct.unpack_from(">II", head, 16)
-        return CHEAP if width * height < _FEWEST_PNG_PIXELS else None
+        return CHEAP if width * height < FEWEST_PNG_PIXELS else None
     if is_webp(head):
-        return CHEAP if size < _SMALLEST_WEBP else None
+        return CHEAP if size < SMALLEST_WEBP else None
     return "only JPEG, PNG and WebP images are shared"
 
 
 def is_whole_image(content: bytes) -> bool:
-    """Libraries make what they can of a truncated file, and complain. That must happen each time."""
+    """Return whether the file is complete. Libraries warn of a truncated file, and must do so each time."""
     if content.startswith(_JPEG):  # Its last scan must end.
         return (end := content.rfind(b"\xff\xd9")) > 0 and _has_scan_ending_at(content, end)
     if content.startswith(_PNG):
@@ -40,7 +41,7 @@ def is_whole_image(content: bytes) -> bool:
 
 
 def _has_scan_ending_at(content: bytes, end: int) -> bool:
-    """A thumbnail among the headers has an end of its own, so they are stepped over."""
+    """Return whether a scan starts before `end`. The end marker could be that of a thumbnail in a header."""
     position = 2
     while position + 4 <= end and content[position] == 0xFF:
         if (marker := content[position + 1]) == 0xDA:

@@ -11,7 +11,7 @@ _ANIMATION = {b"acTL", b"fcTL", b"fdAT", b"DDAT"}
 
 
 def _chunks(content: bytes) -> Iterator[tuple[bytes, int, int]]:
-    """The kind of each, where it starts and where the next does."""
+    """Yield each chunk's kind, start and end."""
     position = _SIGNATURE
     while position + _CHUNK_HEAD.size <= len(content):
         length, kind = _CHUNK_HEAD.unpack_from(content, position)
@@ -28,7 +28,7 @@ def is_whole(content: bytes) -> bool:
 
 
 def summarise(content: bytes) -> bytes:
-    """Where the first chunk of pixels ends, and all that follows the run of such chunks."""
+    """Return where the first chunk of pixels ends, and all that follows the run of such chunks."""
     ends = []
     for kind, _, end in _chunks(content):
         if kind == b"IDAT":

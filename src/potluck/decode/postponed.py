@@ -1,6 +1,7 @@
-"""Putting off the decode of a file that the pool knows, since a later node may make it needless.
+"""Postponing a decode until its pixels are needed: a pooled node may make it needless, or a crop smaller.
 
-Only bytes that have decoded cleanly before are put off, so no error is moved.
+Only a decode that can't fail is postponed, so no error is moved: one of bytes that have decoded cleanly
+before, or of a sound baseline JPEG.
 """
 
 import copy
@@ -23,7 +24,7 @@ _SETTINGS = ("_mode", "_size", "decoderconfig", "decodermaxblock", "tile")
 
 
 class PostponedDecode:
-    """Remembers how an image was about to be loaded. `read` gives None if the bytes are lost."""
+    """A decode that can run later, with the settings of now. `read` returns None if the bytes are lost."""
 
     def __init__(self, read: Callable[[], bytes | None], image: Any) -> None:
         self._read, self._class = read, type(image)
@@ -54,7 +55,7 @@ class PostponedDecode:
 
 
 def run_postponed(later: PostponedDecode, record: DecodeRecord, fetch: Fetch) -> memoryview:
-    """Run a decode that was put off, and counted as a hit, because its pixels are needed."""
+    """Run a postponed decode because its pixels are needed, and take back the hit that it counted as."""
     pixels = later.run()
     if current.fetch is fetch and fetch.store is not None:
         fetch.counters.decoded += 1
@@ -64,6 +65,8 @@ def run_postponed(later: PostponedDecode, record: DecodeRecord, fetch: Fetch) ->
 
 
 class PartialDecode:
+    """A postponed decode of a JPEG that covers only a crop, for as long as nobody needs the rest."""
+
     def __init__(self, image: Any, content: bytes, history: DecodeHistory) -> None:
         self._content, self._mode, self._size = content, image.mode, image.size
         self._decode: Callable[[], memoryview] = PostponedDecode(lambda: content, image).run
@@ -73,13 +76,13 @@ class PartialDecode:
 
     @staticmethod
     def of(image: Any, content: bytes, history: DecodeHistory) -> "PartialDecode | None":
-        """For an image that has not been loaded. None if it is to be decoded now."""
+        """Postpone the decode of an unloaded image, or return None if it must be decoded now."""
         if history.decodes_partly and choice.is_sound(image, content):
             return PartialDecode(image, content, history)
         return None
 
     def part(self, box: Box) -> memoryview:
-        """As many pixels as the image has, of which only those in the box are sure to be right."""
+        """Return a buffer of the whole image's size, in which only the box is sure to be decoded."""
         if self._whole is None and not self._has_given_a_part:
             pixels = choice.decode_part(self._content, self._mode, self._size, box)
             if pixels is not None:

@@ -1,8 +1,8 @@
-"""One file's place in the pool: its decode, and the notes that spare later readers some work.
+"""One file's entries in the pool: its decode, and the notes that save later readers some work.
 
 A *file note* gives the key of a file's decode, so that the file need not be read or parsed. A *clean note*
-says that bytes with this key have decoded without error. Either one lets a decode be put off until its pixels
-are needed, which they aren't if a later node is in the pool.
+says that bytes with this key have decoded without error. Either one lets a decode be postponed until its
+pixels are needed, which they aren't if a later node is in the pool.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ NOTE_ROOM = 4 << 10
 
 
 class Header(msgspec.Struct, array_like=True):
-    """What a shortcut needs of the header of an RGB JPEG that Pillow opens without a warning."""
+    """What a folder source needs from the header of an RGB JPEG that Pillow opens without a warning."""
 
     size: tuple[int, int]
     info_names: bytes
@@ -33,7 +33,7 @@ def info_names(image: Any) -> bytes:
 
 
 def plain_header(image: Any) -> Header | None:
-    """For an image that no user code has seen. Parsing EXIF or an index of frames is what can warn."""
+    """Return a freshly opened image's header, or None if it has EXIF or frames, whose parsing can warn."""
     quiet = image.format == "JPEG" and image._exif is None and "mp" not in image.info
     return Header(image.size, info_names(image)) if quiet and image.mode == "RGB" else None
 
@@ -68,7 +68,7 @@ class DecodeRecord(Lookup):
     def __init__(
         self, store: Store, counters: Counters, key: bytes, nbytes: int, cost_s: float, noted: bool
     ) -> None:
-        """`noted` says that the key came from a file note, so the pool needs no other."""
+        """Start the lookup. `noted` says that the key came from a file note, so no clean note is needed."""
         room = NOTE_ROOM + (0 if store.plan.withhold_decodes else nbytes)
         super().__init__(store, counters, key, DECODE, room, cost_s)
         self._nbytes = nbytes

@@ -14,7 +14,7 @@ _PLAIN_FLAGS = ((0, False), (3, False))  # The modes UNCHANGED and RGB, with no 
 
 
 def decode(operator: Any, flags: tuple[Any, ...], content: bytes) -> torch.Tensor | None:
-    """What the operator gives for a colour JPEG; or None, and it must be called."""
+    """Return what torchvision's operator would for a colour JPEG, or None if the operator must be called."""
     if flags in _PLAIN_FLAGS and content.startswith(b"\xff\xd8") and _agrees(operator, flags):
         return _decode(content)
     return None
@@ -37,7 +37,7 @@ def _decode(content: bytes) -> torch.Tensor | None:
 
 @functools.cache
 def _agrees(operator: Any, flags: tuple[Any, ...]) -> bool:
-    """In pixels and layout. torchvision may be built on another JPEG library."""
+    """Return whether both decoders give the same pixels and layout. torchvision's libjpeg may differ."""
 
     def described(tensor: torch.Tensor | None) -> bytes | None:
         parts = None if tensor is None else arrays.pack_tensor(tensor)

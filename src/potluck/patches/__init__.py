@@ -1,1 +1,4 @@
-"""Every patch of a library. The patches do nothing outside a Potluck fetch. Knows nothing of sockets."""
+"""The patches of other libraries, through which Potluck sees inside an unchanged dataset.
+
+A patch acts only during a fetch. Start with `registry.py`. A new decoder is a row in `decoders.py`.
+"""

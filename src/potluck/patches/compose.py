@@ -10,8 +10,8 @@ from potluck.pipeline.state import PipelineState
 from potluck.transforms.engine.chain import NOT_A_LIST, examine, steps_of
 
 
-def install(cls: type, method: str) -> bool:
-    original = getattr(cls, method)
+def install(method: str, module: Any) -> bool:
+    original = getattr(module.Compose, method)
     if not is_original(original):
         return False
 
@@ -34,5 +34,5 @@ def install(cls: type, method: str) -> bool:
             return repeats.run(self, prepared, inputs[0], fetch, state, sealed=False)
         return cached_run.run(examine(listed), inputs[0], fetch, sealed=False)
 
-    setattr(cls, method, patched)
+    setattr(module.Compose, method, patched)
     return True

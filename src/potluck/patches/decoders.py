@@ -1,4 +1,4 @@
-"""The decoders that return a whole array at once, and so need none of Pillow's deferring.
+"""The table of the decoders that return a whole array at once, which are all but Pillow's JPEG and PNG.
 
 Each file is given its library's module once the job has imported that, and imports no library itself.
 """
@@ -11,6 +11,8 @@ from potluck.patches import opencv, soundfile, torchcodec, torchvision_io, webp
 
 
 class PatchedDecoder(NamedTuple):
+    """One library's row: how its decoder is patched, and how the tests call it."""
+
     module: str  # The patch goes in when this has been imported.
     install: Callable[[ModuleType], bool]  # Declines while another patch is in its place.
     suffixes: tuple[str, ...]  # Of the files whose decodes are shared.

@@ -9,8 +9,8 @@ from potluck.pipeline.folder_source import sample_maker_for
 from potluck.pipeline.state import PipelineState
 
 
-def install(cls: Any) -> bool:
-    original = cls.__getitem__
+def install(module: Any) -> bool:
+    original = module.DatasetFolder.__getitem__
     if not is_original(original):
         return False
 
@@ -25,5 +25,5 @@ def install(cls: Any) -> bool:
         fetch.last_file = path if type(path) is str else None
         return original(self, index) if (sample := make_sample(path)) is None else (sample, target)
 
-    cls.__getitem__ = patched
+    module.DatasetFolder.__getitem__ = patched
     return True

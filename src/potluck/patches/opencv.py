@@ -1,4 +1,4 @@
-"""`cv2.imread` and `cv2.imdecode`."""
+"""The patches of `cv2.imread` and `cv2.imdecode`."""
 
 import os
 from collections.abc import Callable
@@ -76,7 +76,7 @@ class _Handlers:
         return call.of_buffer(bound["buf"].data.cast("B"))
 
     def _key_of(self, flags: object) -> tuple[int, bool] | None:
-        """GDAL also reads the files beside the one that it is given."""
+        """Return what decides the result, or None for GDAL, which also reads neighbouring files."""
         if type(flags) is not int or (flags != -1 and flags & self._cv2.IMREAD_LOAD_GDAL):
             return None
         return flags, self._cv2.useOptimized()
@@ -92,7 +92,7 @@ def _is_bytes(buffer: Any) -> bool:
 
 
 def _takes_paths(cv2: Any) -> bool:
-    """Older versions take only strings. This call touches no file."""
+    """Return whether this version takes `Path` objects as well as strings. The probe touches no file."""
     try:
         cv2.haveImageWriter(Path("probe.png"))
     except (TypeError, SystemError, cv2.error):

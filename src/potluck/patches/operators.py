@@ -1,4 +1,4 @@
-"""Decoders that are torch operators, from a tensor of bytes and some numbers to a tensor of pixels."""
+"""The handler for decoders that are torch operators, from a tensor of bytes to a tensor of pixels."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,8 +22,9 @@ def is_unobserved() -> bool:
 
 
 class Operator:
+    """The handler of one decoding operator. `quick` is as in `DecoderCall`, after the operator and flags."""
+
     def __init__(self, name: str, build: str, quick: Callable[..., Any] = lambda *_: None) -> None:
-        """`quick` is as for a `DecoderCall`, with the operator and the flags before the bytes."""
         self._quick = quick
         layout = (media.is_whole_image, arrays.pack_tensor, arrays.unpack_tensor)
         self.decoder = Decoder(name, build, media.image_refusal, *layout)
@@ -39,7 +40,7 @@ class Operator:
         return operator(*args, **kwargs)
 
     def call(self, fetch: Fetch, operator: Any, flags: tuple[Any, ...], own: Any) -> DecoderCall | None:
-        """The first of the flags is the mode."""
+        """Describe a call, or return None unless its flags are plain numbers. The first flag is the mode."""
         if not flags or not all(type(flag) in (int, bool) for flag in flags):
             return None
 

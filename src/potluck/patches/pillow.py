@@ -15,7 +15,7 @@ from potluck.decode.images import deferred_source
 from potluck.patches.webp import Still
 
 
-def install() -> bool:
+def install(_: object) -> bool:
     image_class: Any = Image.Image
     file_class: Any = ImageFile.ImageFile
     load, copy, convert, storage = file_class.load, image_class.copy, image_class.convert, image_class.im
@@ -64,7 +64,7 @@ def install() -> bool:
 
 
 def _name_opened_files() -> None:
-    """`Image.open` first asks `is_path`. A patch of `open` itself would break the pickling of references."""
+    """Record the file that `Image.open` is given. Patching `open` itself would break its pickling."""
     if not is_original(is_path := vars(Image).get("is_path", len)):
         return
 

@@ -1,57 +1,53 @@
-"""Putting the patches in, each once, as their libraries turn up."""
+"""Installing each patch once, after the job has imported its library."""
 
 import functools
 import sys
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from potluck.machine import forks
 from potluck.machine.notices import say_once
 from potluck.patches import compose, folders, pillow
-from potluck.patches.decoders import DECODERS, PatchedDecoder
+from potluck.patches.decoders import DECODERS
 from potluck.transforms.rules.table import V1, V2
 
-_FOLDERS = "torchvision.datasets.folder"
+# The patches that are not yet installed, by the name of the module that each is given.
+waiting: dict[str, Callable[[Any], bool]] = {
+    "PIL.ImageFile": pillow.install,
+    "torchvision.datasets.folder": folders.install,
+    V1: functools.partial(compose.install, "__call__"),
+    V2: functools.partial(compose.install, "forward"),
+    **{row.module: row.install for row in DECODERS},
+}
 
 
-def _install_decoder(row: PatchedDecoder) -> bool:
-    return row.install(sys.modules[row.module])
-
-
-class _Patches:
-    def __init__(self) -> None:
-        self.reset_after_fork()
-        self.waiting: dict[str, Callable[[], bool]] = {
-            "PIL.ImageFile": pillow.install,
-            _FOLDERS: lambda: folders.install(sys.modules[_FOLDERS].DatasetFolder),
-            V1: lambda: compose.install(sys.modules[V1].Compose, "__call__"),
-            V2: lambda: compose.install(sys.modules[V2].Compose, "forward"),
-            **{row.module: functools.partial(_install_decoder, row) for row in DECODERS},
-        }
-
+class _Installer:
     def reset_after_fork(self) -> None:
         self.lock = threading.Lock()
         forks.reset_in_children(self)
 
+    __init__ = reset_after_fork
 
-_patches = _Patches()
+
+_installer = _Installer()
 
 
 def install() -> None:
-    """Cheap enough for every fetch. No library is imported for a job that doesn't use it."""
-    for name in tuple(_patches.waiting):
+    """Install the patches whose libraries have been imported. This is cheap enough for every fetch."""
+    for name in tuple(waiting):
         module = sys.modules.get(name)
         if module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False):
-            with _patches.lock:
+            with _installer.lock:
                 # A patch declines while someone else's is in its place, which may be only for a while.
-                if (patch := _patches.waiting.get(name)) and _apply(name, patch):
-                    del _patches.waiting[name]
+                if (patch := waiting.get(name)) and _apply(name, patch, module):
+                    del waiting[name]
 
 
-def _apply(name: str, patch: Callable[[], bool]) -> bool:
-    """Return whether the patch is done with: it is in, or this release of the library doesn't take it."""
+def _apply(name: str, patch: Callable[[Any], bool], module: Any) -> bool:
+    """Return whether the patch needs no more tries: it is installed, or doesn't fit this release."""
     try:
-        return patch()
+        return patch(module)
     except (AttributeError, ImportError, KeyError, TypeError) as error:
         say_once(name, f"{name} runs its own code, because this release of it has changed ({error!r}).")
         return True

@@ -1,4 +1,4 @@
-"""`soundfile.read`, for whole files. An excerpt is seldom asked for twice, and costs less than a hash."""
+"""The patch of `soundfile.read`, for whole files. An excerpt seldom recurs, and costs less than a hash."""
 
 import io
 from collections.abc import Callable
@@ -78,7 +78,7 @@ class _Handlers:
 
 
 def _options(bound: dict[str, Any] | None) -> dict[str, Any] | None:
-    """None unless all of the file is asked for."""
+    """Return the options that decide the result, or None unless the whole file is asked for."""
     if bound is None:
         return None
     for name, whole in _WHOLE.items():

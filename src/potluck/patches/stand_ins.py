@@ -17,7 +17,7 @@ _replaced: dict[int, "StandIn"] = {}  # By the `id` of the compiled function, wh
 
 
 class StandIn:
-    """Calls the handler during a fetch. Like a compiled function, it doesn't bind as a method."""
+    """A function's replacement, which calls a handler during a fetch. It doesn't bind as a method."""
 
     def __init__(self, original: Any, handler: Handler, module: str, name: str) -> None:
         self.__wrapped__, self._handler = original, handler
@@ -47,18 +47,18 @@ def original_of(thing: Any) -> Any:
 
 
 def stand_in_for(thing: object) -> StandIn | None:
-    """For a reference to a compiled function that was taken before the patch, and so goes around it."""
+    """Return the stand-in of a compiled function, given a reference that was taken before the patch."""
     return _replaced.get(id(thing))
 
 
 def replace(module: ModuleType, name: str, handler: Handler) -> StandIn:
-    """For a function that only its own library refers to."""
+    """Replace a function that only its own module refers to."""
     stand_in = vars(module)[name] = StandIn(vars(module)[name], handler, module.__name__, name)
     return stand_in
 
 
 def replace_compiled(module: ModuleType, name: str, handler: Handler) -> None:
-    """Also in the modules that have imported it by its name. Other references stay the original."""
+    """Replace a compiled function, also in modules that imported it by name. Other references keep it."""
     original = vars(module)[name]
     _pickle_replaced_by_name()
     stand_in = _replaced[id(original)] = replace(module, name, handler)
@@ -69,7 +69,7 @@ def replace_compiled(module: ModuleType, name: str, handler: Handler) -> None:
 
 @functools.cache
 def _pickle_replaced_by_name() -> None:
-    """Pickle refuses a function whose name leads to another object. These pickles load without Potluck."""
+    """Keep replaced functions picklable, although their names now lead to stand-ins."""
     earlier: Any = copyreg.dispatch_table.get(BuiltinFunctionType, BuiltinFunctionType.__reduce__)
 
     def reduce(function: Any) -> Any:
@@ -91,11 +91,11 @@ def redirect(module: ModuleType, name: str, handler: Handler) -> None:
 
 
 def _forward(*args: Any, **kwargs: Any) -> Any:
-    """Only its code is used, with the hook's name for the one global."""
+    """Lend its code to `redirect`, which puts the hook's name in place of the one global."""
     return _forward(*args, **kwargs)
 
 
 def bind(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """The arguments by name; or None if there are others, or one is given twice."""
+    """Return the arguments by name, or None if there are others or one is given twice."""
     bound = dict(zip(names, args, strict=False), **kwargs)
     return bound if len(bound) == len(args) + len(kwargs) and all(key in names for key in kwargs) else None

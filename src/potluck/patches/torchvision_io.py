@@ -1,4 +1,4 @@
-"""`torchvision.io`'s decoders.
+"""The patches of `torchvision.io`'s decoders.
 
 The operators under them are patched, and not the functions. So every reference to a function shares, and
 their checks, warnings and pickles stay torchvision's own.
@@ -59,7 +59,7 @@ def _patch(packet: Any, handler: Handler) -> None:
 
 
 class _Handlers:
-    """A file that is read only to be decoded travels as an empty tensor with its path, and may go unread."""
+    """Reads a file only if the pool lacks its pixels: `read_file` returns an empty tensor with the path."""
 
     def __init__(self, module: Any, operator: Operator) -> None:
         self._module, self._operator = module, operator
@@ -106,7 +106,7 @@ class _Handlers:
 
 
 def _is_readable(path: str) -> bool:
-    """If not, the error must come now, before the mode is looked at."""
+    """Return whether the read would succeed. If not, it must raise now, before the mode is checked."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Still WebP images in Pillow, which gives libwebp the file on opening it, and asks for a frame on loading.
+"""The patch of Pillow's decoder of still WebP images, which asks libwebp for one frame on loading.
 
 Only that frame is pooled, so all that Pillow does with it, and the image that results, is Pillow's own.
 """
@@ -49,7 +49,7 @@ def install(_: object) -> bool:
 
 
 class Still:
-    """Stands for libwebp's decoder of a file with one frame."""
+    """The replacement for libwebp's decoder of a file with one frame."""
 
     def __init__(self, decoder: Decoder, frames: Any, content: bytes, create: Any) -> None:
         self._decoder, self._frames, self._create = decoder, frames, create
@@ -57,7 +57,7 @@ class Still:
         self.get_info, self.get_chunk, self.reset = frames.get_info, frames.get_chunk, frames.reset
 
     def get_next(self) -> Any:
-        """Pillow asks again only after a failure, which libwebp's own decoder has then met."""
+        """Return the frame. Pillow asks again only after a failure, which libwebp's decoder has then seen."""
         content, self._content, fetch = self._content, None, active_fetch()
         if content is None or fetch is None or not self._decoder.should_inspect(fetch):
             return self._frames.get_next()

@@ -32,6 +32,7 @@ _NO_PLAN = Plan()
 
 
 def run(steps: Iterable[Examined], value: Any, fetch: Fetch, sealed: bool) -> Any:
+    """Run a chain on a value, using the pool where the plan says so, and timing the run if it is due."""
     slot = fetch.layers[PipelineState].slot if sealed else None
     meter, plan = fetch.profiler.start_run(), fetch.store.plan if fetch.store else _NO_PLAN
     if meter is None and not plan.look_up:
@@ -59,6 +60,7 @@ def run(steps: Iterable[Examined], value: Any, fetch: Fetch, sealed: bool) -> An
 def prefix_of(
     steps: Iterable[Examined], state: PipelineState, sealed: bool
 ) -> tuple[CacheablePrefix, Iterable[Examined]]:
+    """Return a chain's cacheable prefix and its other steps. A sealed chain is traced once a batch."""
     if not sealed:
         return trace(steps, state.tokens)
     if id(steps) not in state.prefixes:
@@ -72,7 +74,7 @@ def _is_unread(value: Any) -> bool:
 
 
 def _source_of(value: Any, fetch: Fetch, load_now: bool) -> tuple[Decoded | None, LoadPixels]:
-    """The file that the value is, if it is untouched; and how the steps are to load it."""
+    """Return the value's decode, if it is an untouched file, and the function that steps load it with."""
     if not isinstance(value, Image.Image):
         return None, packed_pixels
     try:
@@ -90,7 +92,7 @@ def _load_plainly(image: Image.Image) -> None:
 
 
 def _raise_on_load(error: Exception, image: Image.Image) -> None:
-    """An image that was loaded early, for its key, fails where the library would have loaded it."""
+    """Make an image that failed to load early, for its key, raise where the library would have loaded it."""
 
     def load() -> None:
         del vars(image)["load"]
@@ -100,7 +102,7 @@ def _raise_on_load(error: Exception, image: Image.Image) -> None:
 
 
 class _CachedRun:
-    """Takes one image through the steps of a chain whose results are nodes."""
+    """One image's way through the cacheable prefix of a chain."""
 
     def __init__(
         self,
@@ -116,11 +118,11 @@ class _CachedRun:
         self._deferred = fetch.layers[DeferredDecodes]
         self._origin = record.key + info_names(image)
         self._draws = b""
-        self.skipped = 0  # How many steps a value from the pool stood for.
+        self.skipped = 0  # How many steps a value from the pool replaced.
         self.pooled = False  # Whether the pool now has a node of it, or was found to have no room for one.
 
     def advance(self, most: int) -> tuple[Any, int]:
-        """The latest node within the first `most` steps that is found or published, and its step count."""
+        """Find or publish the latest node within `most` steps. Return its value and its step count."""
         for done in range(most, 0, -1):
             point = self._points[done - 1]
             if point.node not in self._plan.look_up or (point.random and not self._fetch.shares_draws):
@@ -176,7 +178,7 @@ class _CachedRun:
         return value, done
 
     def _publish(self, lookup: Lookup, value: Any, point: CachePoint) -> Any:
-        """Returns the value, or an equal one whose pixels need not be packed again."""
+        """Publish a node. Return the value, or an equal one whose pixels need not be packed again."""
         if value is self._image:
             return value
         plain = type(value) is Image.Image and value.mode in CHANNELS and not value.palette

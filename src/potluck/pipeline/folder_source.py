@@ -1,7 +1,7 @@
-"""The short way from a sealed dataset's JPEG file to its sample.
+"""The fast path from a sealed `ImageFolder`'s JPEG file to its sample.
 
 No user code sees such an image, so no Pillow object carries its pixels, and a file that the pool knows is not
-parsed. Anything out of the ordinary, and each run that is to be timed, is left to the usual way.
+parsed. Anything unusual, and each run that is to be timed, is left to the dataset's own `__getitem__`.
 """
 
 import functools
@@ -45,13 +45,14 @@ _OTHER_FORMATS = (".png", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff")  # N
 
 class _Node(NamedTuple):
     point: CachePoint
-    steps: int  # Up to and including its own.
-    compiled: CompiledChain
-    published: bool  # By this job.
+    steps: int  # How many steps lead to the node.
+    compiled: CompiledChain  # The steps after it.
+    published: bool  # Whether this job publishes it.
     last_draws: bool  # Whether no later step draws.
 
 
 def sample_maker_for(folder: Any, fetch: Fetch) -> Callable[[Any], Any]:
+    """Return a function that makes the folder's sample from a path, or declines with None."""
     module = sys.modules["torchvision.datasets.folder"]
     by_pillow = folder.loader is module.pil_loader or (
         folder.loader is module.default_loader and sys.modules["torchvision"].get_image_backend() == "PIL"
@@ -79,12 +80,12 @@ class FolderSource:
         self._to_publish: list[_Node] = []
 
     def make(self, path: Any) -> Any:
-        """The sample; or None, and nothing has been drawn."""
+        """Return the file's sample, or None if the dataset must make it. Then nothing has been drawn."""
         if str(path).lower().endswith(_OTHER_FORMATS) or not self._fetch.profiler.may_skip_run():
             return None
         try:
             fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
-        except (OSError, TypeError, ValueError):  # The usual way meets the same fault, and raises it.
+        except (OSError, TypeError, ValueError):  # The dataset's code meets the same fault, and raises it.
             return None
         try:
             if (sample := self._from_file(fd)) is not None:
@@ -104,7 +105,7 @@ class FolderSource:
         if self._store.plan is not self._plan:
             self._follow(self._store.plan)
         draws = node_values.generator_digest() if self._nodes and self._nodes[0].point.random else b""
-        # Claiming the note spares those who come meanwhile from reading and parsing the file.
+        # Claiming the note saves other workers from reading and parsing the file.
         cost_s = file.size * _SECONDS_PER_FILE_BYTE
         lookup = Lookup(self._store, self._fetch.counters, name, None, NOTE_ROOM, cost_s)
         found = front.get_or_compute(lookup, FileNote.of, lambda: self._from_content(file, name, draws))
@@ -121,7 +122,7 @@ class FolderSource:
         return sample if lookup.found else self._from_content(file, None, draws)
 
     def _from_pixels(self, header: Header, held: Held) -> Any:
-        """None if a node is to be published, since the usual way claims it."""
+        """Run the whole chain on pooled pixels. Decline if a node is due, which `cached_run` claims."""
         return None if self._to_publish else self._whole.run(header.size, held.data, self._slot)
 
     def _from_nodes(self, decode: Lookup, header: Header, draws: bytes) -> Any:
@@ -146,10 +147,10 @@ class FolderSource:
         return node.compiled.run(stored.size, stored.body, self._slot)
 
     def _from_content(self, file: File, name: bytes | None, draws: bytes) -> Any:
-        """Read and parse the file. `name` is that of its note, if it has none yet."""
+        """Read and parse the file, and make its sample. `name` is the key of its note, if it has none yet."""
         try:
             if not self._has_simple_plan() or choice.may_warn(content := file.read()):
-                return None  # The usual way would give the warning again.
+                return None  # The dataset's code would give the warning again.
         except OSError:
             return None
         image = formats.open_jpeg(content)
@@ -218,7 +219,7 @@ class FolderSource:
         return header.size[0] * header.size[1] <= self._most_pixels
 
     def _has_simple_plan(self) -> bool:
-        """Whether there is one node at most, which kernels lead to."""
+        """Return whether the plan has at most one node, and kernels alone can compute it if it is due."""
         nodes = self._nodes
         return not nodes or (
             len(nodes) == 1 and (nodes[0].steps <= self._whole.op_count or not nodes[0].published)

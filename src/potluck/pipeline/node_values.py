@@ -21,6 +21,8 @@ _NO_DRAWS = bytes(16)
 
 
 class NodeValue(NamedTuple):
+    """A node's value as read from the pool."""
+
     mode: str  # Empty unless the body is packed pixels.
     inherits: bool
     size: tuple[int, int]
@@ -29,7 +31,7 @@ class NodeValue(NamedTuple):
     body: memoryview
 
     def restore_generator(self) -> None:
-        """Leave it as the steps that are skipped would have."""
+        """Put torch's generator in the state in which the skipped steps would have left it."""
         if self.state:
             torch.set_rng_state(torch.frombuffer(bytearray(self.state), dtype=torch.uint8))
 
@@ -39,7 +41,7 @@ def generator_digest() -> bytes:
 
 
 def key_of(point: CachePoint, draws: bytes, origin: bytes) -> bytes:
-    """`origin` is the key of the file's decode, and the names in the image's `info`."""
+    """Return a node's key. `origin` is the key of the file's decode, plus the names in the image's `info`."""
     return xxhash.xxh3_128_digest(point.digest + (draws if point.random else _NO_DRAWS) + origin)
 
 

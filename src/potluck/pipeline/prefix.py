@@ -1,4 +1,4 @@
-"""The nodes of a chain: its first steps, for as long as their results can be named by a key.
+"""A chain's cacheable prefix: its first steps, for as long as a key can name their results (the nodes).
 
 A node's key is made of the file's key and the tokens of all the steps up to it. From the first random step
 on, it also holds the state of torch's generator before the chain, which decides every draw. Such a node's
@@ -27,6 +27,8 @@ _ALWAYS_READ = frozenset(
 
 
 class CachePoint(NamedTuple):
+    """A step of the cacheable prefix, after which the result can be pooled."""
+
     examined: Examined
     node: bytes
     digest: bytes  # Of the steps up to and including this one.
@@ -35,18 +37,21 @@ class CachePoint(NamedTuple):
 
 
 class CacheablePrefix(NamedTuple):
+    """The first steps of a chain, whose results are nodes."""
+
     points: list[CachePoint]
     obstacle: str | None  # Why the next step, if there is one, is no node.
 
     def for_profiler(self) -> list[PrefixStep]:
-        steps = []
-        for (step, verdict), node, _, draws, _ in self.points:
-            no_kernel, converts = (verdict, False) if isinstance(verdict, str) else (None, verdict.op is None)
-            steps.append(PrefixStep(node, name_of(step), no_kernel, draws, converts))
-        return steps
+        return [
+            PrefixStep(node, name_of(step), spec, draws, converts_only=False)
+            if isinstance(spec, str)
+            else PrefixStep(node, name_of(step), None, draws, converts_only=spec.op is None)
+            for (step, spec), node, _, draws, _ in self.points
+        ]
 
     def surely_reads(self, image: Image.Image) -> bool:
-        """Whether the first step loads the image. If not, a later one could still `draft` it."""
+        """Return whether the first step loads the image. If not, a later one could still `draft` it."""
         if not self.points:
             return False
         step, verdict = self.points[0].examined
@@ -57,7 +62,7 @@ class CacheablePrefix(NamedTuple):
 
 
 def trace(steps: Iterable[Examined], tokens: Tokens) -> tuple[CacheablePrefix, Iterator[Examined]]:
-    """The prefix, and the steps that come after it."""
+    """Split a chain into its cacheable prefix and the steps after it."""
     rest = iter(steps)
     if (digest := tokens.settings_digest) is None:
         return CacheablePrefix([], "functions of torchvision or Pillow have been patched"), rest
@@ -67,9 +72,6 @@ def trace(steps: Iterable[Examined], tokens: Tokens) -> tuple[CacheablePrefix, I
         if isinstance(token, str):
             return CacheablePrefix(points, token), itertools.chain([examined], rest)
         digest = xxhash.xxh3_128_digest(digest + token.digest)
-        points.append(
-            CachePoint(
-                examined, digest[:8], digest, token.random, token.random or any(s.draws for s in points)
-            )
-        )
+        random = token.random or any(point.draws for point in points)
+        points.append(CachePoint(examined, digest[:8], digest, token.random, random))
     return CacheablePrefix(points, None), rest

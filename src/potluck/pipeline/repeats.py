@@ -1,4 +1,4 @@
-"""Running a prepared chain, the short way where the pool and the surveyor have no part in it."""
+"""The fast path for running a prepared chain on an image that needs neither the pool nor timing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +22,7 @@ _STORAGE = type(Image.new("L", (1, 1)).im)
 def run(
     compose: Any, prepared: Prepared, value: Any, fetch: Fetch, state: PipelineState, sealed: bool
 ) -> Any:
+    """Run the chain's compiled form if the value allows it, and `cached_run.run` otherwise."""
     if not (
         type(value) is Image.Image
         and fetch.profiler.may_skip_run()
@@ -40,7 +41,7 @@ def run(
 
 
 def _is_ordinary(image: Image.Image, fetch: Fetch) -> bool:
-    """Not if it is empty or enormous, or if the pool may hold a node of it."""
+    """Return False if the image is empty or enormous, or if the pool may hold a node of it."""
     width, height = image.size
     pooled = type(image._im) is not _STORAGE and fetch.store and fetch.store.plan.look_up
     return 0 < width <= _LONGEST and 0 < height <= _LONGEST and not pooled
@@ -59,7 +60,7 @@ def _repeat_for(
     fetch: Fetch,
     slot: BatchSlot | None,
 ) -> Callable[[Any], tuple[Any] | None]:
-    """For the rest of the batch: the chain's result for a like image. Or None, and nothing has been drawn."""
+    """Return a function that runs the chain on images of this mode and size, or declines before any draw."""
     mode, size, listed, holds = like.mode, like.size, compose.transforms, prepared.holds
     counters, is_whole = fetch.counters, prepared.rest() is None
 

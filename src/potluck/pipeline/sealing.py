@@ -1,4 +1,4 @@
-"""Recognising datasets in which no user code runs."""
+"""Recognising sealed datasets: those in which no user code runs."""
 
 import itertools
 import sys
@@ -12,9 +12,9 @@ from torch.utils.data import ConcatDataset, Subset
 
 from potluck.context.originals import PatchDetector, is_default_collate, is_original
 from potluck.pipeline.state import PipelineState
-from potluck.pipeline.step_keys import DETERMINISTIC, RANDOM, Token
+from potluck.pipeline.step_keys import DETERMINISTIC, RANDOM, Token, Tokens
 from potluck.pipeline.subsets import walk
-from potluck.transforms.engine.chain import examine, steps_of
+from potluck.transforms.engine.chain import Examined, examine, steps_of
 from potluck.transforms.engine.prepared import Prepared
 from potluck.transforms.rules.known import identify
 
@@ -33,30 +33,25 @@ _JPEG = PatchDetector(JpegImageFile, ("_open", "load", "load_prepare", "load_rea
 
 
 def seal(dataset: Any, collate_fn: object, state: PipelineState) -> bool:
-    """Set the fetch up for a dataset that runs no user code, if this is one."""
-    if not (chains := _sealed_chains(dataset, state)) or not is_default_collate(collate_fn):
+    """Return whether the dataset is sealed, and if so, prepare its chains in `state`.
+
+    Nothing can change a sealed dataset's steps during a batch, so each is read once. And nothing can keep a
+    sample, so kernels may write straight into the batch.
+    """
+    composes = {id(folder.transform): folder.transform for folder in _folders_of(dataset)}
+    if not (chains := {name: list(examine(compose.transforms)) for name, compose in composes.items()}):
         return False
-    state.sealed_chains = chains
-    names = {type(step).__name__ for chain in chains.values() for step, _ in chain.known}
-    state.draws_only_from_torch = names <= _TORCH_STEPS
+    examined = [step for steps in chains.values() for step in steps]
+    unfused = [step for step in examined if isinstance(step[1], str)]
+    if (unfused and not _have_tokens(unfused, state.tokens)) or not is_default_collate(collate_fn):
+        return False
+    state.sealed_chains = {name: Prepared(steps) for name, steps in chains.items()}
+    state.draws_only_from_torch = {type(step).__name__ for step, _ in examined} <= _TORCH_STEPS
     return True
 
 
-def _sealed_chains(dataset: Any, state: PipelineState) -> dict[int, Prepared]:
-    """The dataset's chains by `id`, if fetching from it runs no code but the libraries' own.
-
-    Then nothing can change a step during a batch, so each is read once. And nothing can keep a sample, so
-    kernels may write straight into the batch.
-    """
-    folders = _folders_of(dataset)
-    composes = {id(folder.transform): folder.transform for folder in folders}
-    chains = {name: list(examine(compose.transforms)) for name, compose in composes.items()}
-    unfused = [step for steps in chains.values() for step in steps if isinstance(step[1], str)]
-    if unfused and not (
-        state.tokens.settings_digest and all(type(state.tokens.of(s)) is Token for s in unfused)
-    ):
-        return {}
-    return {name: Prepared(steps) for name, steps in chains.items()}
+def _have_tokens(steps: list[Examined], tokens: Tokens) -> bool:
+    return bool(tokens.settings_digest) and all(type(tokens.of(step)) is Token for step in steps)
 
 
 def opens_jpeg_plainly() -> bool:
@@ -72,7 +67,7 @@ def opens_jpeg_plainly() -> bool:
 
 
 def _folders_of(dataset: Any) -> list[Any]:
-    """Empty unless all of its parts are plain."""
+    """Return the datasets inside the subsets and concatenations, or none if any part may run user code."""
     folders = []
     for count, part in enumerate(walk(dataset)):
         if count == _MOST_PARTS or not _is_plain(part):

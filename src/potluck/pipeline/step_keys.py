@@ -43,6 +43,7 @@ _ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype})
 _MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}
 _LARGEST_ARRAY = 4 << 20
 _DEEPEST = 12
+_TYPE_HOMES = ("torch", "torchvision", "PIL", "numpy")  # The packages whose classes count as plain data.
 _IMAGE_CODE = Namespaces(("PIL.Image", "PIL.ImageOps", "PIL.ImageEnhance", "PIL.ImageFilter"), package=V1)
 
 
@@ -67,7 +68,7 @@ class Tokens:
 
     @property
     def settings_digest(self) -> bytes | None:
-        """What every step's result may depend on. None if the libraries' code has been patched."""
+        """The hash of what every step's result may depend on, or None if a library has been patched."""
         if not (self._original and libraries_intact()) or settings.has_torch_mode():
             return None
         return xxhash.xxh3_128_digest(
@@ -75,7 +76,7 @@ class Tokens:
         )
 
     def of(self, examined: Examined) -> Token | str:
-        """Or the reason why the step's results can't be shared."""
+        """Return the step's token, or the reason why its results can't be shared."""
         step, verdict = examined
         self._random = False
         # Sums and convolutions round differently with more threads.
@@ -103,7 +104,7 @@ class Tokens:
         return f"{self._classes[cls]}({','.join(fields)})"
 
     def _class(self, cls: type) -> str:
-        """Class attributes count too: scripts edit `RandAugment`'s table of operations."""
+        """Hash a step's class with its attributes, since scripts edit `RandAugment`'s table of operations."""
         owners = [owner for owner in cls.__mro__ if owner.__module__.startswith(V1)]
         members = [
             (k, v) for owner in owners for k, v in vars(owner).items() if k == "__call__" or k[:2] != "__"
@@ -127,22 +128,13 @@ class Tokens:
     def _other(self, value: Any) -> str:
         if type(value) is FunctionType and is_original(value):
             return f"{value.__module__}.{value.__qualname__}:{value.__code__.co_firstlineno}"
-        if isinstance(value, type) and value.__module__.partition(".")[0] in (
-            "torch",
-            "torchvision",
-            "PIL",
-            "numpy",
-        ):
+        if isinstance(value, type) and value.__module__.partition(".")[0] in _TYPE_HOMES:
             return repr(value)
         if isinstance(value, enum.IntEnum) or (isinstance(value, np.generic) and value.dtype.kind in "biuf"):
             return f"{type(value).__name__}:{value!r}"
         array = value
-        if (
-            type(value) is torch.Tensor
-            and value.is_cpu
-            and not value.requires_grad
-            and value.dtype != torch.bfloat16
-        ):
+        is_tensor = type(value) is torch.Tensor and value.is_cpu
+        if is_tensor and not value.requires_grad and value.dtype != torch.bfloat16:
             array = value.numpy(force=True) if value.layout == torch.strided else None
         if type(array) is np.ndarray and array.dtype.kind in "biuf" and array.nbytes <= _LARGEST_ARRAY:
             content = xxhash.xxh3_128_hexdigest(array.tobytes())

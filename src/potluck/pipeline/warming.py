@@ -1,4 +1,4 @@
-"""Making the checks before a kernel's first use once, in the loader's process, for workers to inherit."""
+"""Checking the kernels and decoders once in the loader's process, so that workers inherit the results."""
 
 from typing import Any
 
@@ -16,20 +16,18 @@ from potluck.transforms.rules.known import identify
 
 
 def warm_up(dataset: Any) -> None:
-    """Runs none of the user's code. A chain that is not found here is checked by each worker."""
+    """Check the dataset's chains, without running user code. Each worker checks any that this misses."""
     kernels.unavailable()
     if steps := [value for value in _attributes(dataset) if identify(value)]:
-        for step in steps:
-            CompiledChain(
-                list(examine([step])), "RGB", lambda _: None, Counters()
-            )  # It learns the chain's table.
+        for step in steps:  # Compiling a chain builds its lookup table.
+            CompiledChain(list(examine([step])), "RGB", lambda _: None, Counters())
         Tokens()
         Image.preinit()
         choice.check_decoders()
 
 
 def _attributes(dataset: Any) -> list[Any]:
-    """Of its last part, if it has several."""
+    """Return the attributes of the dataset, or of its last part if it has several."""
     dataset = next((part for part in walk(dataset) if type(part) not in (Subset, ConcatDataset)), None)
     try:
         return list(object.__getattribute__(dataset, "__dict__").values())

@@ -150,7 +150,7 @@ def changed_decoder(image_folder):
     from torchvision import datasets, io
 
     logging.getLogger("potluck").addHandler(said := logging.handlers.BufferingHandler(100))
-    sys.modules["potluck.patches.registry"]._patches.waiting["torchvision.io"] = lambda: io.renamed
+    sys.modules["potluck.patches.registry"].waiting["torchvision.io"] = lambda io: io.renamed
     dataset = datasets.ImageFolder(image_folder, loader=io.decode_image)
     assert_same(lambda cls: cls(dataset, None))
     return [record.getMessage() for record in said.buffer]

@@ -1,6 +1,6 @@
 """A decoder of ordinary baseline JPEG files that gives libjpeg-turbo's pixels in about half the time.
 
-This package owns the C extension. It knows bytes and sizes, and nothing of Pillow's objects or the pool.
+This file wraps the C extension, and knows only bytes and sizes. `choice.py` decides when it is used.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ else:
 
 
 def unavailable() -> str | None:
-    """None when the decoder can run; otherwise why it declines every file."""
+    """Return why the decoder declines every file, or None if it can run."""
     if _import_error is not None:
         return (
             f"Potluck's JPEG decoder did not load ({_import_error}). It was probably installed without a "

@@ -1,4 +1,4 @@
-"""JPEG files: when a faster decoder may stand in for Pillow's. Potluck's own is tried, then simplejpeg."""
+"""Choosing a faster decoder than Pillow's for a JPEG file. Potluck's own is tried, then simplejpeg."""
 
 import functools
 import hashlib
@@ -24,12 +24,12 @@ _Decoder = Callable[[bytes, str, tuple[int, int], NDArray[np.uint8]], bool]
 
 
 def decode(image: Any, content: bytes) -> memoryview | None:
-    """The pixels that Pillow would give, packed; or None, and Pillow decodes."""
+    """Return the packed pixels that Pillow would give, or None if Pillow must decode the file."""
     if not _is_ordinary(image):
         return None
     out = _room_for(image.mode, image.size)  # Also a bound on what the file can allocate.
-    for decoder in (_by_potluck, _by_simplejpeg):
-        if _agrees_with_pillow(decoder) and decoder(content, image.mode, image.size, out):
+    for decoder in (by_potluck, by_simplejpeg):
+        if agrees_with_pillow(decoder) and decoder(content, image.mode, image.size, out):
             return out.data
     return None
 
@@ -39,30 +39,30 @@ def is_sound(image: Any, content: bytes) -> bool:
     return (
         type(image) is JpegImagePlugin.JpegImageFile
         and _is_ordinary(image)
-        and _agrees_with_pillow(_by_potluck)
+        and agrees_with_pillow(by_potluck)
         and jpeg.is_sound(content, *image.size, len(image.mode))
     )
 
 
 def decode_part(content: bytes, mode: str, size: tuple[int, int], box: Box) -> memoryview | None:
-    """For a sound file: room for all of its pixels, with those in the box filled in. None if damaged."""
+    """Decode a box of a sound file into a buffer of the whole image's size. Return None if it is damaged."""
     out = _room_for(mode, size)
     return out.data if jpeg.decode(content, *size, len(mode), out, box) else None
 
 
 def may_warn(content: bytes) -> bool:
-    """Pillow parses EXIF on opening a file unless JFIF gives the dots per inch, and that parser warns."""
+    """Return whether opening the file may warn: Pillow parses EXIF unless JFIF gives the dots per inch."""
     has_dpi = (content[2:4], content[6:11], content[13:14]) == (b"\xff\xe0", b"JFIF\0", b"\1")
     return not (has_dpi and content[4:6] >= b"\0\x10") and b"Exif\0\0" in content
 
 
 def check_decoders() -> None:
-    if not _agrees_with_pillow(_by_potluck):
-        _agrees_with_pillow(_by_simplejpeg)
+    if not agrees_with_pillow(by_potluck):
+        agrees_with_pillow(by_simplejpeg)
 
 
 def _is_ordinary(image: Any) -> bool:
-    """Two builds of libjpeg-turbo may differ on progressive scans and on rare kinds of subsampling."""
+    """Return False for progressive scans and rare subsampling, on which builds of libjpeg-turbo differ."""
     samplings = [tuple(layer[1:3]) for layer in image.layer]
     return bool(
         image.mode in _COLOUR_SPACES
@@ -79,11 +79,11 @@ def _room_for(mode: str, size: tuple[int, int]) -> NDArray[np.uint8]:
     return np.empty(size[0] * size[1] * len(mode), np.uint8)
 
 
-def _by_potluck(content: bytes, mode: str, size: tuple[int, int], out: NDArray[np.uint8]) -> bool:
+def by_potluck(content: bytes, mode: str, size: tuple[int, int], out: NDArray[np.uint8]) -> bool:
     return jpeg.decode(content, *size, len(mode), out)
 
 
-def _by_simplejpeg(content: bytes, mode: str, size: tuple[int, int], out: NDArray[np.uint8]) -> bool:
+def by_simplejpeg(content: bytes, mode: str, size: tuple[int, int], out: NDArray[np.uint8]) -> bool:
     try:
         pixels = simplejpeg.decode_jpeg(
             content, _COLOUR_SPACES[mode], fastdct=False, fastupsample=False, buffer=out, strict=True
@@ -94,8 +94,8 @@ def _by_simplejpeg(content: bytes, mode: str, size: tuple[int, int], out: NDArra
 
 
 @functools.cache
-def _agrees_with_pillow(decoder: _Decoder) -> bool:
-    """Pillow may be built on another JPEG library, whose pixels differ."""
+def agrees_with_pillow(decoder: _Decoder) -> bool:
+    """Check a decoder on sample files, since Pillow may be built on a JPEG library whose pixels differ."""
     try:
         files = samples()
     except OSError:  # This Pillow has no JPEG support, and will say so itself.
@@ -109,7 +109,7 @@ def _agrees_with_pillow(decoder: _Decoder) -> bool:
 
 @functools.cache
 def samples() -> list[tuple[bytes, str, bytes]]:
-    """A file of each ordinary kind, with its mode and Pillow's pixels."""
+    """Return a file of each ordinary kind, with its mode and Pillow's pixels."""
     kinds = [("RGB", name) for name in _LUMA_SAMPLINGS.values()] + [("L", "4:4:4")]
     fetch, current.fetch = current.fetch, None
     try:

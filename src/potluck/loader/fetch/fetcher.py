@@ -1,4 +1,4 @@
-"""Turning indices into a batch by running the user's dataset, with the seams switched on."""
+"""The fetcher, which turns indices into a batch by running the user's dataset with the patches active."""
 
 import contextlib
 import functools
@@ -38,20 +38,24 @@ _MOST_DIGESTS = 256
 
 @dataclass(frozen=True)
 class FetchOptions:
+    """The loader's arguments that decide how a batch is fetched."""
+
     is_stream: bool
     batched: bool
     collate_fn: Callable[[Any], Any]
     drop_last: bool
-    ranks: tuple[int, int]  # How many there are, and which one this is.
+    ranks: tuple[int, int]  # The world size and this rank.
     skips: bool = False
     collates: bool = True
 
 
 class Cancelled(BaseException):
-    """Nobody wants the batch any more."""
+    """Raised between two samples once the fetcher has been cancelled."""
 
 
 class Fetcher:
+    """Fetches the batches of one worker, or of a loader without workers, from a map or a stream."""
+
     def __init__(self, dataset: Any, options: FetchOptions, stacker: Stacker | None = None) -> None:
         self._dataset = dataset
         self._options = options
@@ -60,9 +64,9 @@ class Fetcher:
         self._store: PoolStore | None = None
         self.cancelled = False  # Set from another thread; takes effect between two samples.
         self.history = DecodeHistory()
-        self.place: Any = [WHOLE]  # Of the sample in hand. A worker puts its slate's word here.
+        self.place: Any = [WHOLE]  # The current sample's place. A worker shares it through its status.
         self.tracker = CheckpointTracker(dataset, options.is_stream)
-        self.loaded: LoadedState | None = None  # The stream's, if it was resumed.
+        self.loaded: LoadedState | None = None  # The stream's saved state, if it was resumed.
         self.skipper: SampleSkipper | None = None  # The last batch's, if a sample raised.
         self.premade: dict[int, Any] = {}  # Samples of the next batch that need no loading, by position.
         self._may_be_spent = self._may_refuse = False
@@ -148,13 +152,13 @@ class Fetcher:
         for generators in filter(None, [checkpoint.at_own] if own else checkpoint.opening[1:]):
             restore(generators)
         for _ in range(checkpoint.fetches - self.tracker.fetches):
-            with contextlib.suppress(Exception):  # It was raised in its time.
+            with contextlib.suppress(Exception):  # The original run has already raised it.
                 self.fetch([None] * checkpoint.width, None, None, Counters())
 
     def fetch(
         self, indices: Any, seeds: Seeds | None, replacements: Replacements | None, counters: Counters
     ) -> tuple[Any, int]:
-        """The batch, and how many samples are in it. Raises StopIteration at the end of a stream."""
+        """Return the batch and its number of samples. Raise StopIteration at the end of a stream."""
         self.skipper, self._replacements = None, replacements
         if self._gathers and (batch := self._gather(indices)) is not None:
             counters.fused += len(indices)
@@ -220,15 +224,8 @@ class Fetcher:
                 self._profile_due = time.monotonic() + _PROFILE_INTERVAL_S
                 fetch.send_profile(wait=False)
         if store and (counters.decoded or counters.reused):
-            store.report(
-                Report(
-                    0,
-                    counters.decoded,
-                    counters.reused,
-                    dict(counters.hits),
-                    counters.sample_digests[:_MOST_DIGESTS],
-                )
-            )
+            digests = counters.sample_digests[:_MOST_DIGESTS]
+            store.report(Report(0, counters.decoded, counters.reused, dict(counters.hits), digests))
 
     def _from_map(self, indices: Any, seeds: Seeds | None, fetch: Fetch) -> Any:
         if WHOLE in self.premade:
@@ -348,7 +345,7 @@ class Fetcher:
             return item
 
     def _first_item(self, loaded: LoadedState) -> Any:
-        """A pass's first item. The resumed stream is opened again if its state is in the way."""
+        """Return a pass's first item. Reopen a resumed stream whose state is refused, stuck or used up."""
         may_be_spent, may_refuse = self._may_be_spent, self._may_refuse
         self._is_unread = self._may_be_spent = self._may_refuse = False
         generators = capture()
@@ -371,7 +368,7 @@ class Fetcher:
 
 
 def _count(samples: Any, indices: Any) -> int:
-    """`__getitems__` may return anything, and a batch sampler may yield any iterable."""
+    """Count a batch's samples, although `__getitems__` and batch samplers may give objects of any kind."""
     if type(samples) is list and (type(indices) is not list or not indices or indices[0] is None):
         return len(samples)
     try:

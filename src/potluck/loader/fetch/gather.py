@@ -1,6 +1,6 @@
-"""Taking a whole batch from a dataset in memory at once, where no user code lies between the two.
+"""Gathering a whole batch from a `TensorDataset` at once, where no user code would run in between.
 
-Anything out of the ordinary, a bad index included, is left to the usual way, which raises what torch raises.
+Anything unusual, a bad index included, is left to the per-sample path, which raises what torch raises.
 """
 
 import array

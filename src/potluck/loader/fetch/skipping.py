@@ -1,4 +1,4 @@
-"""What a fetcher does about a sample that raises: it notes which it was, and may load another instead."""
+"""Handling a sample that raises: recording which one it was, and loading a replacement if asked to."""
 
 import inspect
 import traceback
@@ -13,7 +13,7 @@ from potluck.loader.epoch.replacements import Replacements
 
 
 class SampleSkipper:
-    """For one batch. Its methods are called while the exception is being handled."""
+    """Records and replaces the failed samples of one batch. Call it while handling the exception."""
 
     def __init__(self, fetch: Fetch, replacements: Replacements | None) -> None:
         self._fetch, self._replacements = fetch, replacements
@@ -22,7 +22,7 @@ class SampleSkipper:
         self.skips: Skips | None = None
 
     def close(self) -> None:
-        """What it has found is read later. The fetch, which holds the batch, must go now."""
+        """Drop the fetch, which holds the batch. `note` and `skips` are read later."""
         del self._fetch
 
     def note_failure(self, sample: str, error: Exception) -> str:
@@ -33,7 +33,7 @@ class SampleSkipper:
     def replace(
         self, error: Exception, place: int, batch: list[Any], load: Callable[[Any, int], Any]
     ) -> tuple[Any, Any]:
-        """Another index and its sample. `load` is also told which attempt it is."""
+        """Return a replacement index and its sample. `load` gets an index and the attempt's number."""
         assert self._replacements is not None
         skips, file = self._record(f"index {shown(batch[place])}", error), self._fetch.last_file
         for attempt, index in enumerate(self._replacements.candidates(place, batch), 1):
@@ -45,13 +45,13 @@ class SampleSkipper:
                 self._record(name, another)
             else:
                 skips.replaced, self.note = skips.replaced + 1, None
-                self._fetch.last_file = file  # Whose time this was.
+                self._fetch.last_file = file  # The failed sample's time is charged to its own file.
                 return index, sample
         skips.hopeless = True
         raise error
 
     def next_of(self, stream: Iterator[Any], position: int, error: Exception) -> tuple[Any, int]:
-        """The stream's next item that loads, and how many failed. `position` is that of the first."""
+        """Return the stream's next item that loads, and how many failed, counting the one at `position`."""
         if inspect.isgenerator(stream):
             raise self._unskippable(error)
         skips, last = self._record(item_at(position), error), error
@@ -61,7 +61,7 @@ class SampleSkipper:
             try:
                 return next(stream), failed
             except StopIteration:
-                if _has_left_a_generator(last):  # Which the stream wraps, so this is not its real end.
+                if _has_left_a_generator(last):  # Then this is not the stream's real end.
                     skips.replaced -= 1
                     raise self._unskippable(last) from None
                 skips.hopeless = position == 0
