@@ -13,8 +13,8 @@ import potluck
 from potluck.cli.demo.job import imagenet_recipe
 from potluck.loader.batches.structure import pinned_size_of
 from potluck.tuning.trials.trainer import Trainer
-from tests.support.auto_loaders import Dial
-from tests.support.dying import Deadly, Fuse
+from tests.support.auto_loaders import ManualController
+from tests.support.dying import Deadly, Fault
 from tests.support.loader_datasets import Made, Stream, identity, wide, wide_and_random
 from tests.support.parity import assert_same, describe, seed_everything
 from tests.support.programs import finished
@@ -146,12 +146,12 @@ def test_cuda_has_not_started_when_the_first_workers_are_forked(workers, way):
 @both_ways
 @pytest.mark.parametrize("persistent", [False, True])
 def test_workers_are_replaced_after_cuda_has_started(way, persistent, tmp_path, caplog):
-    def epochs(cls, fuse, **options):
+    def epochs(cls, fault, **options):
         seed_everything(0)
-        loader = cls(Deadly(fuse), 2, num_workers=2, persistent_workers=persistent, **options)
+        loader = cls(Deadly(fault), 2, num_workers=2, persistent_workers=persistent, **options)
         return loader, [[tensor.cuda() for tensor in batch] for _ in range(2) for batch in loader]
 
-    loader, ours = epochs(potluck.DataLoader, Fuse(tmp_path, [9, 15, 22]), **way)
+    loader, ours = epochs(potluck.DataLoader, Fault(tmp_path, [9, 15, 22]), **way)
     assert describe(ours) == describe(epochs(DataLoader, None)[1])
     assert loader.stats().workers_replaced == 3
     assert "bit for bit" not in caplog.text
@@ -160,12 +160,12 @@ def test_workers_are_replaced_after_cuda_has_started(way, persistent, tmp_path, 
 @both_ways
 @pytest.mark.parametrize("persistent", [False, True])
 def test_auto_adds_and_retires_workers_after_cuda_has_started(way, persistent, monkeypatch):
-    dial, counts = Dial(monkeypatch), set()
+    manual, counts = ManualController(monkeypatch), set()
     dataset = Made(lambda index: time.sleep(0.003) or wide(index), 120)
     loader = potluck.DataLoader(dataset, num_workers="auto", persistent_workers=persistent, **way)
     for _ in range(2):
         for index, batch in enumerate(loader):
-            dial.turn(1 + 3 * (index // 20 % 2))
+            manual.choose(1 + 3 * (index // 20 % 2))
             counts.add(loader.stats().workers)
             assert batch.cuda().unique().tolist() == [index]
         assert index == 119

@@ -1,4 +1,4 @@
-"""Tuned loaders whose choices a test makes, and datasets for them that spawned workers can import."""
+"""Loaders with "auto" workers under a test's control, and datasets that spawned workers can import."""
 
 import multiprocessing
 import os
@@ -13,8 +13,8 @@ from potluck.machine.timeouts import timeouts
 from tests.support.loader_datasets import draws
 
 
-class Dial:
-    """Stands in for every controller's decisions."""
+class ManualController:
+    """Replaces every controller's decisions by the test's own."""
 
     def __init__(self, monkeypatch):
         self.workers, self.prefetch = 2, 2
@@ -26,11 +26,11 @@ class Dial:
         monkeypatch.setattr(timeouts, "autoscale_s", 0.002)
         monkeypatch.setattr(timeouts, "autoscale_calm_s", 0.002)
 
-    def turn(self, workers, prefetch=2):
+    def choose(self, workers, prefetch=2):
         self.workers, self.prefetch = workers, prefetch
 
 
-def tuned(dataset, batch_size=None, **options):
+def auto_loader(dataset, batch_size=None, **options):
     return potluck.DataLoader(dataset, batch_size, num_workers="auto", **options)
 
 

@@ -17,16 +17,12 @@ def hang():
     threading.Event().wait()
 
 
-class Fuse:
-    """Each of the `keys` brings on `fault` so many times, in whichever process."""
+class Fault:
+    """Called with one of the `keys`, it runs `action`: so many times for each key, over all processes."""
 
-    def __init__(self, folder, keys, times=1, fault=be_killed):
-        self.folder, self.keys, self.times, self.fault = (
-            Path(tempfile.mkdtemp(dir=folder)),
-            keys,
-            times,
-            fault,
-        )
+    def __init__(self, folder, keys, times=1, action=be_killed):
+        self.folder = Path(tempfile.mkdtemp(dir=folder))
+        self.keys, self.times, self.action = keys, times, action
 
     def __call__(self, key):
         for count in range(self.times if key in self.keys else 0):
@@ -35,7 +31,7 @@ class Fuse:
                     file.write(str(os.getpid()))
             except FileExistsError:
                 continue
-            self.fault()
+            self.action()
 
     @property
     def victims(self):
@@ -43,16 +39,16 @@ class Fuse:
 
 
 class Deadly(Noisy):
-    """It has made its draws when the fuse blows, so they must be made again."""
+    """A dataset that calls a `Fault` with each index, after the draws, so that they must be made again."""
 
-    def __init__(self, fuse=None, length=24):
+    def __init__(self, fault=None, length=24):
         super().__init__(length)
-        self.fuse = fuse
+        self.fault = fault
 
     def __getitem__(self, index):
         sample = self.make(index)
-        if self.fuse:
-            self.fuse(index)
+        if self.fault:
+            self.fault(index)
         return sample
 
     def make(self, index):

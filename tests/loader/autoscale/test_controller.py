@@ -147,13 +147,13 @@ def test_a_stored_answer_yields_to_a_slow_step_and_to_memory():
     assert 4 <= job.controller.workers <= 7
 
 
-def test_only_a_setting_for_full_speed_is_a_finding():
-    findings = []
+def test_only_a_setting_for_full_speed_counts_as_settled():
+    settled = []
     for work, memory in [(STORAGE, 512 * GB), (SLOW_STEP, 512 * GB), (replace(STORAGE, private=GB), 8 * GB)]:
         machine, job = started(2, work, memory=memory)
         machine.run(30)
-        findings.append(job.controller.settled_setting())
-    (traits, setting), *others = findings
+        settled.append(job.controller.settled_setting())
+    (traits, setting), *others = settled
     assert (traits.cpu_s, traits.wait_s) == pytest.approx((0.04 / 32, 0.4 / 32), rel=0.1)
     assert setting.workers >= 24
     assert others == [None, None]

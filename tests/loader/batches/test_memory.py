@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 import potluck
 from potluck.loader.workers import throttle
 from potluck.machine.memory import Room
-from tests.support.dying import Fuse
+from tests.support.dying import Fault
 from tests.support.loader_datasets import Made, identity, wide
 from tests.support.parity import describe
 from tests.support.processes import wait_until
@@ -84,14 +84,14 @@ def test_a_replacement_does_not_keep_the_batches_that_were_prefetched(tmp_path):
     def make(index):
         if index == 0:
             wait_until((tmp_path / "go").exists, "the other worker is ahead")
-            fuse(index)
+            fault(index)
         elif index == 7:
             (tmp_path / "go").touch()
         return wide(index), len(buffers_of(os.getpid()))
 
-    fuse, inherited = Fuse(tmp_path, [0]), len(buffers_of(os.getpid()))
+    fault, inherited = Fault(tmp_path, [0]), len(buffers_of(os.getpid()))
     _, held = next(iter(potluck.DataLoader(Made(make), num_workers=2, prefetch_factor=4)))
-    assert fuse.victims
+    assert fault.victims
     assert held <= inherited
 
 
@@ -159,8 +159,8 @@ def test_ten_million_indices():
     def check():
         loader = potluck.DataLoader(TensorDataset(torch.zeros(1).expand(10**7)), 50_000, num_workers=1)
         assert sum(len(batch) for (batch,) in loader) == loader.stats().samples == 10**7
-        tuned = potluck.DataLoader(range(10**7), 4, num_workers="auto")
-        assert next(iter(tuned)).tolist() == [0, 1, 2, 3]
-        assert len(tuned.state_dict()["body"]) < 100_000
+        auto = potluck.DataLoader(range(10**7), 4, num_workers="auto")
+        assert next(iter(auto)).tolist() == [0, 1, 2, 3]
+        assert len(auto.state_dict()["body"]) < 100_000
 
     capped(check, 300 * MB)

@@ -18,7 +18,7 @@ from potluck.machine.cgroups import Room
 from potluck.machine.fault_points import hooks
 from potluck.machine.memory import private_memory
 from potluck.stored.tunings import Setting, StoredResults, Traits
-from tests.support.auto_loaders import Dial, Tagged, family, pids, read_until, tuned
+from tests.support.auto_loaders import ManualController, Tagged, auto_loader, family, pids, read_until
 from tests.support.files import ROOT
 from tests.support.loader_datasets import Made, wide
 from tests.support.processes import is_gone, run_script, start_script, wait_until
@@ -27,8 +27,8 @@ MB = 1 << 20
 
 
 @pytest.fixture
-def dial(monkeypatch):
-    return Dial(monkeypatch)
+def manual(monkeypatch):
+    return ManualController(monkeypatch)
 
 
 @pytest.fixture(autouse=True)
@@ -40,12 +40,12 @@ def no_process_is_left():
     wait_until(lambda: all(map(is_gone, started)), "the loader's processes have gone")
 
 
-def grown(batches, dial, count=3):
-    dial.turn(count)
+def grown(batches, manual, count=3):
+    manual.choose(count)
     return read_until(batches, lambda read: len(pids(read)) >= count, "all have worked")
 
 
-def test_the_others_carry_on_past_a_slow_sample_while_the_trainer_is_busy(dial):
+def test_the_others_carry_on_past_a_slow_sample_while_the_trainer_is_busy(manual):
     made, gate = multiprocessing.Value("i", 0), multiprocessing.Event()
 
     def make(index):
@@ -55,16 +55,16 @@ def test_the_others_carry_on_past_a_slow_sample_while_the_trainer_is_busy(dial):
             made.value += 1
         return index
 
-    dial.turn(2, 10)
-    batches = iter(tuned(Made(make, 50)))
+    manual.choose(2, 10)
+    batches = iter(auto_loader(Made(make, 50)))
     assert next(batches) == 0
     wait_until(lambda: made.value == 20, "all else that is in flight has been made")
     gate.set()
     assert list(batches) == list(range(1, 50))
 
 
-def test_an_error_comes_in_its_turn_and_the_next_batch_follows(dial):
-    batches = iter(tuned(Made(lambda index: 6 // (index - 2), 4)))
+def test_an_error_comes_in_its_turn_and_the_next_batch_follows(manual):
+    batches = iter(auto_loader(Made(lambda index: 6 // (index - 2), 4)))
     assert [next(batches), next(batches)] == [-3, -6]
     with pytest.raises(ZeroDivisionError, match="in DataLoader worker process"):
         next(batches)
@@ -72,28 +72,28 @@ def test_an_error_comes_in_its_turn_and_the_next_batch_follows(dial):
 
 
 @pytest.mark.parametrize("prefetch", [1, 20])
-def test_a_samplers_error_comes_in_its_turn(dial, prefetch):
+def test_a_samplers_error_comes_in_its_turn(manual, prefetch):
     def sampler():
         yield from range(6)
         raise KeyError("no more")
 
-    dial.turn(2, prefetch)
+    manual.choose(2, prefetch)
     read = []
     with pytest.raises(KeyError, match="no more"):
-        read.extend(tuned(range(9), sampler=sampler()))
+        read.extend(auto_loader(range(9), sampler=sampler()))
     assert read == list(range(6))
 
 
 def test_a_failing_worker_init_fn_and_an_empty_dataset():
     with pytest.raises(ZeroDivisionError):
-        list(tuned(range(4), worker_init_fn=lambda _: 1 / 0))
-    assert list(tuned([])) == []
+        list(auto_loader(range(4), worker_init_fn=lambda _: 1 / 0))
+    assert list(auto_loader([])) == []
 
 
 @pytest.mark.parametrize("number", [0, 2], ids=["first", "late"])
-def test_a_killed_worker_is_replaced(dial, number):
-    loader = tuned(Tagged())
-    samples = grown(batches := iter(loader), dial)
+def test_a_killed_worker_is_replaced(manual, number):
+    loader = auto_loader(Tagged())
+    samples = grown(batches := iter(loader), manual)
     before = pids(samples)
     os.kill(next(sample["pid"] for sample in samples if sample["id"] == number), signal.SIGKILL)
     samples += read_until(batches, lambda read: read[-1]["pid"] not in before, "another has worked")
@@ -102,25 +102,25 @@ def test_a_killed_worker_is_replaced(dial, number):
 
 
 @pytest.mark.parametrize("how", ["can't start", "dies starting"])
-def test_it_carries_on_when_no_worker_can_be_added(dial, monkeypatch, caplog, how):
+def test_it_carries_on_when_no_worker_can_be_added(manual, monkeypatch, caplog, how):
     if how == "can't start":
         monkeypatch.setattr(fork_server.os, "dup", lambda _: os.close(-1))
-    loader = tuned(Tagged(), worker_init_fn=lambda number: number > 1 and os._exit(3))
+    loader = auto_loader(Tagged(), worker_init_fn=lambda number: number > 1 and os._exit(3))
     monkeypatch.setattr(autoscaler, "usable_cpus", lambda: 2)
     batches = iter(loader)
     monkeypatch.setattr(fork_server.os, "dup", os.dup)
-    dial.turn(4)
+    manual.choose(4)
     samples = read_until(batches, lambda _: "can't add a worker" in caplog.text, "it says so")
     samples += read_until(batches, lambda _: loader.stats().workers == 2, "it counts those that it has")
     assert [sample["index"] for sample in samples] == list(range(len(samples)))
     assert ("Bad file descriptor" if how == "can't start" else "exit code 3") in caplog.text
 
 
-def test_abandoned_iterators_leave_no_process_or_descriptor(dial):
-    loader, started, counts = tuned(Tagged()), set(), []
+def test_abandoned_iterators_leave_no_process_or_descriptor(manual):
+    loader, started, counts = auto_loader(Tagged()), set(), []
     for _ in range(3):
         batches = iter(loader)
-        grown(batches, dial)
+        grown(batches, manual)
         started |= family()
         del batches
         wait_until(lambda: all(map(is_gone, started)) and not family(), "all have gone")  # noqa: B023
@@ -128,22 +128,22 @@ def test_abandoned_iterators_leave_no_process_or_descriptor(dial):
     wait_until(lambda: psutil.Process().num_fds() <= counts[0], "the descriptors are closed")
 
 
-def test_two_iterators_of_one_loader(dial):
-    loader = tuned(range(30))
-    dial.turn(3)
+def test_two_iterators_of_one_loader(manual):
+    loader = auto_loader(range(30))
+    manual.choose(3)
     assert list(zip(loader, loader, strict=True)) == [(n, n) for n in range(30)]
 
 
-def test_the_pinning_thread_follows_the_workers(dial, monkeypatch):
+def test_the_pinning_thread_follows_the_workers(manual, monkeypatch):
     monkeypatch.setattr("potluck.loader.iterator.pins_memory", lambda _: True)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 1)
-    loader = tuned(Made(lambda index: time.sleep(0.003) or wide(index), 120), persistent_workers=True)
+    loader = auto_loader(Made(lambda index: time.sleep(0.003) or wide(index), 120), persistent_workers=True)
     for _ in range(2):
         for index, batch in enumerate(loader):
-            dial.turn(1 + 3 * (index // 20 % 2))
+            manual.choose(1 + 3 * (index // 20 % 2))
             assert batch[0] == index + 1
 
 
@@ -152,8 +152,8 @@ def test_a_killed_trainer_takes_its_fork_server_and_workers_with_it():
     source = """
         import pytest
         from tests.support.auto_loaders import *
-        Dial(pytest.MonkeyPatch()).turn(4)
-        batches = iter(tuned(Tagged()))
+        ManualController(pytest.MonkeyPatch()).choose(4)
+        batches = iter(auto_loader(Tagged()))
         read_until(batches, lambda read: len(pids(read)) >= 4, "all have worked")
         print(*family(), flush=True)
         input()
@@ -168,7 +168,7 @@ def test_a_killed_trainer_takes_its_fork_server_and_workers_with_it():
 
 
 def test_it_grows_for_slow_storage_and_shrinks_for_a_slow_step():
-    loader = tuned(Tagged(delay_s=0.03))
+    loader = auto_loader(Tagged(delay_s=0.03))
     batches = iter(loader)
     read_until(batches, lambda _: loader.stats().workers >= 4, "it has grown")
     read_until(batches, lambda _: time.sleep(0.15) or loader.stats().workers <= 2, "it has shrunk")
@@ -177,11 +177,11 @@ def test_it_grows_for_slow_storage_and_shrinks_for_a_slow_step():
 def test_it_starts_from_a_stored_answer_and_stores_its_own(home, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(StoredResults, "recall", lambda *_: Setting(3, 9))
-        loader = tuned(Tagged(delay_s=0.03))
+        loader = auto_loader(Tagged(delay_s=0.03))
         read_until(iter(loader), lambda _: loader.stats().prefetch_factor == 9, "it has recalled")
     found = Traits(0.001, 0.01, 100), Setting(5, 3)
     monkeypatch.setattr(Controller, "settled_setting", lambda _: found)
-    list(tuned(range(2)))
+    list(auto_loader(range(2)))
     stored = StoredResults(home.folder)
     assert wait_until(lambda: stored.recall(this_machine(), found[0]), "it is stored") == found[1]
 
@@ -193,9 +193,9 @@ def test_it_counts_the_cpus_of_its_mask_and_of_its_share(monkeypatch):
     monkeypatch.setattr(Controller, "wants", lambda *_: (100.0, 0))
     for quotas, cpus in [({}, 6), ({"docker": 5.0}, 5)]:
         monkeypatch.setattr(autoscaler, "cpu_quotas", quotas.copy)
-        list(tuned(range(1)))
+        list(auto_loader(range(1)))
         assert seen[-1] == cpus
-    both = zip(tuned(Tagged(), share="exact"), tuned(Tagged(), share="exact"), strict=True)
+    both = zip(auto_loader(Tagged(), share="exact"), auto_loader(Tagged(), share="exact"), strict=True)
     read_until(both, lambda _: seen[-4:] == [2.5] * 4, "the server has divided the quota")
 
 
@@ -226,7 +226,9 @@ def grow_within_a_limit():
         return len(read) > 120
 
     autoscaler.rooms = rooms
-    samples = read_until(iter(tuned(Inheriting())), has_recycled, "far more than the limit has been copied")
+    samples = read_until(
+        iter(auto_loader(Inheriting())), has_recycled, "far more than the limit has been copied"
+    )
     assert 50 * MB < max(peaks) < limit, peaks
     assert [sample["index"] for sample in samples] == list(range(len(samples)))
 
@@ -259,10 +261,10 @@ def test_the_last_worker_is_not_recycled_before_another_can_start(monkeypatch):
     def refuse(*_):
         raise OSError("no more processes")
 
-    Dial(monkeypatch).turn(1)
+    ManualController(monkeypatch).choose(1)
     monkeypatch.setattr(Controller, "to_recycle", lambda _, active, limits: list(active))
     monkeypatch.setitem(hooks, "asking the fork server", refuse)
-    assert [sample["index"] for sample in tuned(Tagged(100))] == list(range(100))
+    assert [sample["index"] for sample in auto_loader(Tagged(100))] == list(range(100))
 
 
 def test_a_worker_that_failed_to_start_and_had_no_task_raises_in_a_later_epoch(monkeypatch, tmp_path):
@@ -271,9 +273,9 @@ def test_a_worker_that_failed_to_start_and_had_no_task_raises_in_a_later_epoch(m
             wait_until((tmp_path / "go").exists, "the first epoch is over")
             raise KeyError("not set up")
 
-    Dial(monkeypatch)
+    ManualController(monkeypatch)
     monkeypatch.setattr(autoscaler, "usable_cpus", lambda: 2)
-    loader = tuned(Tagged(20), worker_init_fn=start, persistent_workers=True)
+    loader = auto_loader(Tagged(20), worker_init_fn=start, persistent_workers=True)
     assert len(list(loader)) == 20
     (tmp_path / "go").touch()
     with pytest.raises(KeyError, match="not set up"):

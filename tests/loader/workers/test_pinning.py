@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import potluck
 from potluck.loader.workers.pinning import Pinner
-from tests.support.dying import Deadly, Fuse
+from tests.support.dying import Deadly, Fault
 from tests.support.loader_datasets import Made, Stream, buffer_of, pid, wide, wide_and_random
 from tests.support.parity import assert_same
 from tests.support.processes import is_gone, wait_until
@@ -95,7 +95,7 @@ def test_a_failure_to_pin_is_that_batchs_error(pinned, monkeypatch):
 
 def test_a_dead_worker_is_replaced(pinned, tmp_path, caplog):
     def build(cls):
-        dataset = Deadly(Fuse(tmp_path, [4, 15]) if cls is potluck.DataLoader else None)
+        dataset = Deadly(Fault(tmp_path, [4, 15]) if cls is potluck.DataLoader else None)
         return cls(dataset, 2, num_workers=2, pin_memory=True)
 
     assert assert_same(build, epochs=1).stats().workers_replaced == 2

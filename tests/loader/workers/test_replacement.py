@@ -20,8 +20,8 @@ from potluck.loader import auto
 from potluck.loader.batches.fingerprints import fingerprint
 from potluck.machine.fault_points import hooks
 from potluck.machine.timeouts import timeouts
-from tests.support.auto_loaders import Dial, family
-from tests.support.dying import Deadly, Fuse, be_killed, hang
+from tests.support.auto_loaders import ManualController, family
+from tests.support.dying import Deadly, Fault, be_killed, hang
 from tests.support.loader_datasets import Made, Stream, identity, pid, wide
 from tests.support.parity import describe, record
 from tests.support.processes import is_gone, wait_until
@@ -32,16 +32,16 @@ BOTH = pytest.mark.parametrize("workers", [2, "auto"])
 
 @pytest.fixture(autouse=True)
 def two_workers(monkeypatch):
-    Dial(monkeypatch)
+    ManualController(monkeypatch)
     monkeypatch.setattr("potluck.loader.autoscale.autoscaler.usable_cpus", lambda: 2)
 
 
-def assert_undisturbed(build, fuse, caplog, reference=potluck.DataLoader, **how):
-    """`build(loader_class, fuse)` makes a loader."""
+def assert_undisturbed(build, fault, caplog, reference=potluck.DataLoader, **how):
+    """`build(loader_class, fault)` makes a loader."""
     _, expected = record(reference, lambda cls: build(cls, None), **how)
-    loader, actual = record(potluck.DataLoader, lambda cls: build(cls, fuse), **how)
+    loader, actual = record(potluck.DataLoader, lambda cls: build(cls, fault), **how)
     assert actual == expected
-    assert loader.stats().workers_replaced == len(fuse.victims) > 0
+    assert loader.stats().workers_replaced == len(fault.victims) > 0
     assert DIFFERS not in caplog.text
     return loader
 
@@ -76,46 +76,46 @@ def read_all(batches):
 def test_the_batches_are_torchs(persistent, tmp_path, caplog):
     keys = [0, 7, 8, 9, 23]  # The first, two in one batch and one in the next, and the last.
 
-    def build(cls, fuse):
-        return cls(Deadly(fuse), 3, num_workers=2, persistent_workers=persistent)
+    def build(cls, fault):
+        return cls(Deadly(fault), 3, num_workers=2, persistent_workers=persistent)
 
-    assert_undisturbed(build, Fuse(tmp_path, keys), caplog, DataLoader, epochs=1 + persistent)
+    assert_undisturbed(build, Fault(tmp_path, keys), caplog, DataLoader, epochs=1 + persistent)
     assert caplog.text.count("has died (SIGKILL)") == 1
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_tuned_batches(persistent, tmp_path, caplog):
-    def build(cls, fuse):
-        return cls(Deadly(fuse), 3, True, num_workers="auto", persistent_workers=persistent)
+def test_the_batches_of_auto(persistent, tmp_path, caplog):
+    def build(cls, fault):
+        return cls(Deadly(fault), 3, True, num_workers="auto", persistent_workers=persistent)
 
-    assert_undisturbed(build, Fuse(tmp_path, [2, 19]), caplog, epochs=1)
+    assert_undisturbed(build, Fault(tmp_path, [2, 19]), caplog, epochs=1)
 
 
 def test_under_shared_order_each_sample_comes_once_with_its_own_draws(tmp_path, caplog):
-    def samples(fuse):
+    def samples(fault):
         torch.manual_seed(0)
-        loader = potluck.DataLoader(Deadly(fuse), 3, True, num_workers=2, share="order", collate_fn=identity)
+        loader = potluck.DataLoader(Deadly(fault), 3, True, num_workers=2, share="order", collate_fn=identity)
         return describe(sorted(itertools.chain.from_iterable(loader), key=lambda sample: sample[0]))
 
-    fuse = Fuse(tmp_path, [2, 19])
-    assert samples(fuse) == samples(None)
-    assert (len(fuse.victims), DIFFERS in caplog.text) == (2, False)
+    fault = Fault(tmp_path, [2, 19])
+    assert samples(fault) == samples(None)
+    assert (len(fault.victims), DIFFERS in caplog.text) == (2, False)
 
 
 @pytest.mark.parametrize(
-    ("workers", "fault"), [(2, lambda: os._exit(0)), ("auto", lambda: signal.raise_signal(signal.SIGINT))]
+    ("workers", "action"), [(2, lambda: os._exit(0)), ("auto", lambda: signal.raise_signal(signal.SIGINT))]
 )
-def test_any_way_of_ending_and_any_stage(workers, fault, tmp_path, caplog):
-    def build(cls, fuse):
-        blow, batches = fuse or str, itertools.count()
+def test_any_way_of_ending_and_any_stage(workers, action, tmp_path, caplog):
+    def build(cls, fault):
+        trigger, batches = fault or str, itertools.count()
 
         def collate(samples):
-            blow(f"collate {next(batches)}")
+            trigger(f"collate {next(batches)}")
             return default_collate(samples)
 
-        return cls(Deadly(), 3, num_workers=workers, collate_fn=collate, worker_init_fn=blow)
+        return cls(Deadly(), 3, num_workers=workers, collate_fn=collate, worker_init_fn=trigger)
 
-    assert_undisturbed(build, Fuse(tmp_path, [0, "collate 2"], fault=fault), caplog, epochs=1)
+    assert_undisturbed(build, Fault(tmp_path, [0, "collate 2"], action=action), caplog, epochs=1)
 
 
 def test_a_worker_whose_exit_is_held_up_by_a_thread(tmp_path, monkeypatch):
@@ -124,7 +124,7 @@ def test_a_worker_whose_exit_is_held_up_by_a_thread(tmp_path, monkeypatch):
         signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(timeouts, "worker_exit_s", 0)
-    loader = potluck.DataLoader(Deadly(Fuse(tmp_path, [4], fault=interrupt)), 3, num_workers=1, timeout=20)
+    loader = potluck.DataLoader(Deadly(Fault(tmp_path, [4], action=interrupt)), 3, num_workers=1, timeout=20)
     assert (len(list(loader)), loader.stats().workers_replaced) == (8, 1)
 
 
@@ -134,18 +134,18 @@ def test_a_worker_whose_exit_is_held_up_by_a_thread(tmp_path, monkeypatch):
 def test_start_methods(method, persistent, tmp_path, caplog):
     multiprocessing.set_forkserver_preload(["potluck.loader.dataloader"])
 
-    def build(cls, fuse):
-        context = method if fuse else "fork"
+    def build(cls, fault):
+        context = method if fault else "fork"
         return cls(
-            Deadly(fuse), 3, num_workers=1, multiprocessing_context=context, persistent_workers=persistent
+            Deadly(fault), 3, num_workers=1, multiprocessing_context=context, persistent_workers=persistent
         )
 
-    assert_undisturbed(build, Fuse(tmp_path, [10]), caplog, DataLoader, epochs=1 + persistent)
+    assert_undisturbed(build, Fault(tmp_path, [10]), caplog, DataLoader, epochs=1 + persistent)
 
 
 @BOTH
 def test_out_of_order_each_batch_comes_once(workers, tmp_path):
-    loader = potluck.DataLoader(Deadly(Fuse(tmp_path, [4, 17])), 3, num_workers=workers, in_order=False)
+    loader = potluck.DataLoader(Deadly(Fault(tmp_path, [4, 17])), 3, num_workers=workers, in_order=False)
     assert sorted(batch[0].tolist() for batch in loader) == torch.arange(24).view(8, 3).tolist()
     assert loader.stats().workers_replaced == 2
 
@@ -156,10 +156,10 @@ def test_skipped_samples_are_counted_once(workers, tmp_path, caplog):
         def make(self, index):
             return super().make(index) if index % 6 else 1 / 0
 
-    def build(cls, fuse):
-        return cls(Patchy(fuse), 3, num_workers=workers, on_error="skip")
+    def build(cls, fault):
+        return cls(Patchy(fault), 3, num_workers=workers, on_error="skip")
 
-    assert assert_undisturbed(build, Fuse(tmp_path, [13]), caplog, epochs=1).stats().skipped == 4
+    assert assert_undisturbed(build, Fault(tmp_path, [13]), caplog, epochs=1).stats().skipped == 4
 
 
 def test_after_a_batch_that_raised(tmp_path, caplog):
@@ -168,7 +168,7 @@ def test_after_a_batch_that_raised(tmp_path, caplog):
             return super().make(index), 1 / (index - 4)
 
     assert_undisturbed(
-        lambda cls, fuse: cls(Patchy(fuse), 3, num_workers=1), Fuse(tmp_path, [7]), caplog, DataLoader
+        lambda cls, fault: cls(Patchy(fault), 3, num_workers=1), Fault(tmp_path, [7]), caplog, DataLoader
     )
 
 
@@ -191,7 +191,7 @@ class Saving(Counting):
 def test_a_state_from_after_one_death_resumes_through_another(tmp_path, caplog):
     def build(cls, *keys):
         torch.manual_seed(0)
-        return cls(Saving(Fuse(tmp_path, keys)), 2, num_workers=2)
+        return cls(Saving(Fault(tmp_path, keys)), 2, num_workers=2)
 
     first, second = build(potluck.DataLoader, 5), build(potluck.DataLoader, 13, 21)
     read = list(itertools.islice(first, 6))
@@ -201,7 +201,7 @@ def test_a_state_from_after_one_death_resumes_through_another(tmp_path, caplog):
     assert DIFFERS not in caplog.text
 
 
-def test_a_tuned_loader_with_persistent_workers_gives_its_state_in_an_epoch():
+def test_an_auto_loader_with_persistent_workers_gives_its_state_in_an_epoch():
     first, second = (
         potluck.DataLoader(range(20), None, num_workers="auto", persistent_workers=True) for _ in range(2)
     )
@@ -257,15 +257,15 @@ def test_a_worker_that_is_slow_to_end_is_not_taken_for_its_replacement(monkeypat
 
 
 def test_a_worker_that_dies_with_a_task_that_it_has_not_recorded(tmp_path, monkeypatch):
-    fuse = Fuse(tmp_path, [3])
-    monkeypatch.setitem(hooks, "task taken", lambda queued: fuse(queued.task.number))
+    fault = Fault(tmp_path, [3])
+    monkeypatch.setitem(hooks, "task taken", lambda queued: fault(queued.task.number))
     assert list(potluck.DataLoader(range(20), None, num_workers="auto")) == list(range(20))
-    assert fuse.victims
+    assert fault.victims
 
 
 class OwnGenerator(Deadly):
-    def __init__(self, fuse):
-        super().__init__(fuse)
+    def __init__(self, fault):
+        super().__init__(fault)
         self.generator = random.Random(0)
 
     def make(self, index):
@@ -274,7 +274,7 @@ class OwnGenerator(Deadly):
 
 @pytest.mark.parametrize(("dataset", "workers"), [(Counting, "auto"), (OwnGenerator, 2)])
 def test_state_that_is_lost_with_a_worker_brings_a_warning(dataset, workers, tmp_path, caplog):
-    loader = potluck.DataLoader(dataset(Fuse(tmp_path, [20])), 2, num_workers=workers)
+    loader = potluck.DataLoader(dataset(Fault(tmp_path, [20])), 2, num_workers=workers)
     loader.dataset.length = 40
     if workers == "auto":  # Or the one that dies may have made only one batch, which would come out alike.
         loader.worker_init_fn = lambda number: number and hang()
@@ -288,7 +288,7 @@ def test_a_replacement_that_takes_a_task_from_the_queue_first_is_still_checked(t
         wait_until(lambda: group.positions()[serial].task >= 0, "it has taken a task")
 
     monkeypatch.setitem(hooks, "replacement started", wait_for_a_task)
-    loader = potluck.DataLoader(Deadly(Fuse(tmp_path, [4])), 2, num_workers="auto")
+    loader = potluck.DataLoader(Deadly(Fault(tmp_path, [4])), 2, num_workers="auto")
     loader.dataset.length, loader.worker_init_fn = 40, lambda number: number and hang()
     loader.collate_fn = lambda samples: os.getpid()
     assert len(list(itertools.islice(loader, 19))) == 19
@@ -296,7 +296,7 @@ def test_a_replacement_that_takes_a_task_from_the_queue_first_is_still_checked(t
 
 
 def test_what_the_trainer_does_to_a_batch_is_no_difference(tmp_path, caplog):
-    loader = potluck.DataLoader(Deadly(Fuse(tmp_path, [12])), 3, num_workers=1, prefetch_factor=1)
+    loader = potluck.DataLoader(Deadly(Fault(tmp_path, [12])), 3, num_workers=1, prefetch_factor=1)
     for batch in loader:
         batch[2].zero_()
     assert loader.stats().workers_replaced == 1
@@ -314,21 +314,21 @@ def test_a_fingerprint_sees_any_one_sample_of_a_large_batch():
 
 @BOTH
 @pytest.mark.parametrize(
-    ("fault", "words"),
+    ("action", "words"),
     [
         (be_killed, ["is killed by signal: Killed", "SIGKILL", "held at least", "This job's limit is"]),
         (lambda: os._exit(3), ["exited unexpectedly with exit code 3"]),
     ],
     ids=["killed", "exits"],
 )
-def test_a_sample_that_kills_twice_is_an_error_in_its_turn(workers, fault, words, tmp_path):
-    fuse = Fuse(tmp_path, [107], times=9, fault=fault)
-    loader = potluck.DataLoader(Deadly(fuse), 3, sampler=range(100, 115), num_workers=workers)
+def test_a_sample_that_kills_twice_is_an_error_in_its_turn(workers, action, words, tmp_path):
+    fault = Fault(tmp_path, [107], times=9, action=action)
+    loader = potluck.DataLoader(Deadly(fault), 3, sampler=range(100, 115), num_workers=workers)
     read = read_all(iter(loader))
     error = read.pop(2)
     assert all(word in error for word in ["DataLoader worker (pid", "loading index 107", *words]), error
     assert [int(batch[0][0]) for batch in read] == [100, 103, 109, 112]
-    assert len(fuse.victims) == 2
+    assert len(fault.victims) == 2
 
 
 def test_a_collation_that_kills_twice_names_the_batch():
@@ -340,12 +340,12 @@ def test_a_collation_that_kills_twice_names_the_batch():
 def test_a_last_batch_that_now_kills_is_not_insisted_on(tmp_path, caplog):
     def make(index):
         if index == 2:
-            fuse(index)
-        if index == 1 and fuse.victims:
+            fault(index)
+        if index == 1 and fault.victims:
             be_killed()
         return index
 
-    fuse = Fuse(tmp_path, [2])
+    fault = Fault(tmp_path, [2])
     assert list(potluck.DataLoader(Made(make, 4), None, num_workers=1)) == [0, 1, 2, 3]
     assert "goes on without that check" in caplog.text
 
@@ -370,7 +370,7 @@ def test_no_process_can_be_started(tmp_path, monkeypatch):
     def refuse():
         raise BlockingIOError("no more processes")
 
-    batches = iter(potluck.DataLoader(Deadly(Fuse(tmp_path, [0])), num_workers=1))
+    batches = iter(potluck.DataLoader(Deadly(Fault(tmp_path, [0])), num_workers=1))
     monkeypatch.setattr(os, "fork", refuse)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"killed by signal.*No other could be.*no more processes"):
@@ -404,17 +404,17 @@ def test_replacing_leaves_nothing_behind(tmp_path):
             return psutil.Process().num_fds(), len(family()), maps.read().count("potluck-")
 
     list(potluck.DataLoader(Made(pid), num_workers=1))
-    before, fuse = held(), Fuse(tmp_path, [0, 9, 18])
-    assert sum(1 for _ in potluck.DataLoader(Deadly(fuse), 2, num_workers=2)) == 12
+    before, fault = held(), Fault(tmp_path, [0, 9, 18])
+    assert sum(1 for _ in potluck.DataLoader(Deadly(fault), 2, num_workers=2)) == 12
     wait_until(lambda: all(map(int.__le__, held(), before)), f"no more is held than {before}")
-    assert not any(map(psutil.pid_exists, fuse.victims))
+    assert not any(map(psutil.pid_exists, fault.victims))
 
 
 @BOTH
 @pytest.mark.parametrize("times", [1, 9], ids=["once", "for ever"])
 def test_a_sample_that_blocks_is_named_and_its_worker_replaced(workers, times, tmp_path):
-    fuse = Fuse(tmp_path, [107], times, hang)
-    loader = potluck.DataLoader(Deadly(fuse), 3, sampler=range(100, 115), num_workers=workers, timeout=0.4)
+    fault = Fault(tmp_path, [107], times, hang)
+    loader = potluck.DataLoader(Deadly(fault), 3, sampler=range(100, 115), num_workers=workers, timeout=0.4)
     read = read_all(iter(loader))
     errors = [item for item in read if isinstance(item, str)]
     assert all(error.startswith("DataLoader timed out after 0.4 seconds") for error in errors)
@@ -422,7 +422,7 @@ def test_a_sample_that_blocks_is_named_and_its_worker_replaced(workers, times, t
     assert any("index 107. That batch is given up" in error for error in errors) == (times > 1)
     firsts = [int(item[0][0]) for item in read if not isinstance(item, str)]
     assert firsts == [first for first in range(100, 115, 3) if first != 106 or times == 1]
-    wait_until(lambda: all(map(is_gone, fuse.victims)), "the stuck workers have gone")
+    wait_until(lambda: all(map(is_gone, fault.victims)), "the stuck workers have gone")
 
 
 def test_a_trainer_that_is_held_up_takes_no_worker_for_stuck(tmp_path, monkeypatch):

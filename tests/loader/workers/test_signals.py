@@ -14,7 +14,7 @@ import potluck
 from potluck.client import control
 from potluck.machine.fault_points import hooks
 from tests.support.auto_loaders import family
-from tests.support.dying import Deadly, Fuse, hang
+from tests.support.dying import Deadly, Fault, hang
 from tests.support.loader_datasets import Made
 from tests.support.parity import describe
 from tests.support.processes import is_gone, wait_until
@@ -45,26 +45,26 @@ def job(train):
         trainer.join()
 
 
-def blown(fuse, count=1):
-    wait_until(lambda: sum(file.stat().st_size > 0 for file in fuse.folder.iterdir()) == count, "it is there")
+def wait_for_victim(fault):
+    wait_until(lambda: sum(file.stat().st_size > 0 for file in fault.folder.iterdir()) == 1, "it is there")
 
 
 @MODES
 def test_a_killed_trainer_takes_even_workers_that_hold_the_interpreters_lock(options, tmp_path):
-    fuse, others = Fuse(tmp_path, [0], fault=lambda: ctypes.PyDLL(None).sleep(600)), family()
-    with job(lambda: list(potluck.DataLoader(Deadly(fuse), **options))) as trainer:
-        blown(fuse)
+    fault, others = Fault(tmp_path, [0], action=lambda: ctypes.PyDLL(None).sleep(600)), family()
+    with job(lambda: list(potluck.DataLoader(Deadly(fault), **options))) as trainer:
+        wait_for_victim(fault)
         started = family() - others
         trainer.kill()
-        assert set(fuse.victims) < started
+        assert set(fault.victims) < started
         wait_until(lambda: all(map(is_gone, started)), "all have gone")
 
 
 @MODES
 def test_ctrl_c_is_one_keyboard_interrupt(options, tmp_path, capfd):
-    fuse, others = Fuse(tmp_path, [3], fault=hang), family()
-    with job(lambda: list(potluck.DataLoader(Deadly(fuse), **options))) as trainer:
-        blown(fuse)
+    fault, others = Fault(tmp_path, [3], action=hang), family()
+    with job(lambda: list(potluck.DataLoader(Deadly(fault), **options))) as trainer:
+        wait_for_victim(fault)
         started = family() - others
         os.killpg(trainer.pid, signal.SIGINT)
         wait_until(lambda: all(map(is_gone, started)), "all have gone")
@@ -77,9 +77,9 @@ def test_ctrl_c_is_one_keyboard_interrupt(options, tmp_path, capfd):
 
 
 def test_ctrl_c_spares_the_server_that_the_job_started_and_other_jobs(home, tmp_path):
-    fuse = Fuse(tmp_path, [3], fault=hang)
-    with job(lambda: list(potluck.DataLoader(Deadly(fuse), num_workers=1, share="exact"))) as trainer:
-        blown(fuse)
+    fault = Fault(tmp_path, [3], action=hang)
+    with job(lambda: list(potluck.DataLoader(Deadly(fault), num_workers=1, share="exact"))) as trainer:
+        wait_for_victim(fault)
         server = wait_until(lambda: control.status(home), "the server answers").server_pid
         neighbour = iter(potluck.DataLoader(range(9), None, num_workers=1, share="exact"))
         os.killpg(trainer.pid, signal.SIGINT)
@@ -90,18 +90,18 @@ def test_ctrl_c_spares_the_server_that_the_job_started_and_other_jobs(home, tmp_
 
 def test_a_trainer_that_catches_ctrl_c_goes_on_with_the_same_batches(tmp_path):
     def train():
-        def loader(fuse):
+        def loader(fault):
             torch.manual_seed(0)
-            return potluck.DataLoader(Deadly(fuse), 2, num_workers=2)
+            return potluck.DataLoader(Deadly(fault), 2, num_workers=2)
 
-        read = [next(batches := iter(loader(fuse)))]
+        read = [next(batches := iter(loader(fault)))]
         with pytest.raises(KeyboardInterrupt):
             (tmp_path / "stepping").touch() or hang()
         assert describe([*read, *batches]) == describe(list(loader(None)))
 
-    fuse = Fuse(tmp_path, [4], fault=hang)
+    fault = Fault(tmp_path, [4], action=hang)
     with job(train) as trainer:
-        blown(fuse)
+        wait_for_victim(fault)
         wait_until((tmp_path / "stepping").exists, "the trainer is in a step")
         os.killpg(trainer.pid, signal.SIGINT)
         trainer.join(60)
@@ -109,8 +109,8 @@ def test_a_trainer_that_catches_ctrl_c_goes_on_with_the_same_batches(tmp_path):
 
 
 def test_ctrl_c_before_a_worker_is_set_up_is_silent(monkeypatch, tmp_path, capfd):
-    fuse = Fuse(tmp_path, ["start"], fault=lambda: signal.raise_signal(signal.SIGINT))
-    monkeypatch.setitem(hooks, "worker forked", lambda: fuse("start"))
+    fault = Fault(tmp_path, ["start"], action=lambda: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setitem(hooks, "worker forked", lambda: fault("start"))
     monkeypatch.setattr(sys, "stderr", sys.__stderr__)
     loader = potluck.DataLoader(Made(int), None, num_workers=1)
     assert (list(loader), loader.stats().workers_replaced) == (list(range(8)), 1)

@@ -23,7 +23,7 @@ from potluck.tuning.search.space import SearchSpace
 from potluck.tuning.trials import memory_guard, processes
 from potluck.tuning.trials.conditions import TrialConditions
 from potluck.tuning.trials.trainer import Trainer
-from tests.support.dying import Fuse
+from tests.support.dying import Fault
 from tests.support.tuning_datasets import Calling, Logged, Sleepy, Torch, tune
 
 MB = 10**6
@@ -79,8 +79,8 @@ def test_batches_that_would_not_fit_shared_memory_are_not_tried(monkeypatch):
 
 
 def test_a_setting_that_has_a_worker_killed_is_not_timed_with_its_replacement(tmp_path):
-    fuse = Fuse(tmp_path, [True])
-    loader = potluck.DataLoader(Calling(lambda _: fuse(bool(get_worker_info())), 10**8), share="none")
+    fault = Fault(tmp_path, [True])
+    loader = potluck.DataLoader(Calling(lambda _: fault(bool(get_worker_info())), 10**8), share="none")
     assert endings(tune(loader)) == {(0, None), (1, "memory")}
 
 
