@@ -50,7 +50,7 @@ class BatchTimer:
         return began, now - began, cpu - cpu_before, max(queued - queued_before, 0.0)
 
     def each(self, indices: Iterable[Any], fetch: Fetch) -> Iterable[Any]:
-        """A sample takes from when its index is given until the next is asked for."""
+        """Yield the indices, and time each sample from its index until the next is asked for."""
         return self._timed(indices, fetch) if self.is_running else indices
 
     def stop(self, samples: int) -> Timing | None:
