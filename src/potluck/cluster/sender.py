@@ -4,8 +4,6 @@ import math
 import pickle
 from typing import Any
 
-import numpy as np
-
 from potluck.cluster import bundle
 from potluck.cluster import messages as m
 from potluck.cluster.connection import ClusterConnection
@@ -136,6 +134,4 @@ class ClusterSender:
     def _names(self, indices: Any) -> list[int]:
         """Return a number for each sample that is likely to be the same in every job that reads it."""
         names = [index_id(index) for index in indices] if self._batched else [index_id(indices)]
-        is_numbered = bool(names) and max(names) < self._numbering.length
-        numbers = self._numbering.numbers(np.array(names, np.int64)) if is_numbered else None
-        return names if numbers is None else numbers.tolist()
+        return self._numbering.numbers_of_ids(names) or names

@@ -81,6 +81,11 @@ class SampleNumbering:
             return None
         return numbers if not len(numbers) or 0 <= numbers.min() <= numbers.max() < self.size else None
 
+    def numbers_of_ids(self, ids: list[int]) -> list[int] | None:
+        """Return `numbers` for a task's `index_id`s, which are indices only if they are below the length."""
+        numbers = self.numbers(np.array(ids, np.int64)) if ids and max(ids) < self.length else None
+        return None if numbers is None else numbers.tolist()
+
     def _unwrap(self, dataset: Any, indices: Numbers) -> Numbers:
         if not len(indices):
             return indices

@@ -21,6 +21,8 @@ from potluck.loader.epoch.seeding import Seeder, Seeds, index_id
 from potluck.loader.state.saved import EpochPosition
 from potluck.protocol import messages as m
 
+Work = tuple[Any, Seeds | None, Replacements | None]  # A task's indices, and what goes with them.
+
 _DIGEST_EVERY = 8  # One in so many samples has its digest compared between jobs.
 
 
@@ -105,18 +107,15 @@ class Epoch:
         if self._seeds_samples:
             self.seeder = Seeder(salt, self._size)
         if self.seeder and position:
-            self.seeder.resume(
-                position.anchor if position.taken is None else position.delivered, position.occurrences
-            )
+            batches = position.anchor if position.taken is None else position.delivered
+            self.seeder.resume(batches, position.occurrences)
         counted = position is not None and position.taken is None and position.delivered > 0
         if self._shares_order and self.why_own_order is None and job is not None and not counted:
             self._shared = shared_order.SharedEpoch(indices, self._batch_size, self._samples, job, counters)
             indices = iter(self._shared)
         if self._skips:
-            indices = self._replacements = ReplacementIndices(
-                indices, self._index_sampler, self._batched, salt
-            )
-        self._indices = indices
+            self._replacements = ReplacementIndices(indices, self._index_sampler, self._batched, salt)
+        self._indices = self._replacements or indices
 
     @property
     def is_reordered(self) -> bool:
@@ -126,7 +125,7 @@ class Epoch:
         """Return, for each index, whether it was delivered before the epoch was resumed."""
         return np.zeros(self._samples.length, np.bool_) if self._taken is None else self._taken
 
-    def next_task(self, number: int, instead: Any = None) -> tuple[Any, Seeds | None, Replacements | None]:
+    def next_task(self, number: int, instead: Any = None) -> Work:
         """Return the next task's work. `instead` is what the sampler gave here before a resume."""
         indices = next(self._indices)
         if instead is not None:
@@ -137,7 +136,7 @@ class Epoch:
         if self._batched and not hasattr(indices, "__len__"):
             indices = list(indices)
         ids = [index_id(index) for index in indices] if self._batched else [index_id(indices)]
-        numbers = self._numbers(ids) if self._shares_order else None
+        numbers = self._samples.numbers_of_ids(ids) if self._shares_order else None
         # The jobs of a group may reach one sample by different indices.
         self.ids = numbers if numbers and self.share == "all" else ids
         seeds = self.seeder.seeds(self.ids)
@@ -155,9 +154,3 @@ class Epoch:
         items = itertools.chain.from_iterable(indices) if size else indices
         left = [index for index in items if not taken[index]]
         return (left[start : start + size] for start in range(0, len(left), size)) if size else iter(left)
-
-    def _numbers(self, ids: list[int]) -> list[int] | None:
-        if not ids or max(ids) >= self._samples.length:
-            return None
-        numbers = self._samples.numbers(np.array(ids, np.int64))
-        return None if numbers is None else numbers.tolist()

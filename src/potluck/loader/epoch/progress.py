@@ -8,16 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from potluck.loader.epoch.plan import Epoch
-from potluck.loader.epoch.replacements import Replacements
+from potluck.loader.epoch.plan import Epoch, Work
 from potluck.loader.epoch.sampler_reader import SamplerLog
-from potluck.loader.epoch.seeding import Seeds
 from potluck.loader.state.checkpoints import CheckpointTracker, WorkerCheckpoint, WorkerCheckpoints
 from potluck.loader.state.own_states import Snapshot
 from potluck.loader.state.saved import EpochPosition, Occurrences
 from potluck.machine.notices import say_once
-
-Work = tuple[Any, Seeds | None, Replacements | None]
 
 _COMPARED = 16  # Of the first task's indices.
 
@@ -36,13 +32,8 @@ class Progress:
     def __init__(
         self, epoch: Epoch, log: SamplerLog, base_seed: int, pipe_seed: int | None, saved: WorkerCheckpoints
     ) -> None:
-        self.epoch, self.seeder, self.base_seed, self.checkpoints = (
-            epoch.number,
-            epoch.seeder,
-            base_seed,
-            saved,
-        )
-        self._log, self._pipe_seed = log, pipe_seed
+        self.epoch, self.seeder, self.checkpoints = epoch.number, epoch.seeder, saved
+        self.base_seed, self._pipe_seed, self._log = base_seed, pipe_seed, log
         self.iterator: weakref.ref[Any] | None = None
         self.first: list[int] | None = None
         self.tracker: CheckpointTracker | None = None  # Without workers.
@@ -91,11 +82,9 @@ class Progress:
         return self.seeder.occurrences(without=later) if self.seeder else None
 
     def current_checkpoints(self, is_routine: bool = False) -> dict[int, WorkerCheckpoint]:
-        return (
-            {0: WorkerCheckpoint(**self.tracker.position(is_routine))}
-            if self.tracker
-            else dict(self.checkpoints.consumed)
-        )
+        if self.tracker:
+            return {0: WorkerCheckpoint(**self.tracker.position(is_routine))}
+        return dict(self.checkpoints.consumed)
 
     def position(self) -> tuple[EpochPosition, Snapshot]:
         """Return the epoch's position, and the sampler's own state at that position's anchor."""

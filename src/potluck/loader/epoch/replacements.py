@@ -20,14 +20,14 @@ _REMEMBERED = 4096
 
 
 class Replacements(NamedTuple):
-    """The indices that one task may use in place of samples that fail."""
+    """The indices that one task may use in position of samples that fail."""
 
     indices: Sequence[Any]
     seed: int
     batch_first: bool  # A batch sampler of the user's may group samples by size, so they'd not collate.
 
-    def candidates(self, place: int, batch: list[Any]) -> Iterator[Any]:
-        seed = xxhash.xxh3_64_intdigest(b"%d" % place, self.seed)
+    def candidates(self, position: int, batch: list[Any]) -> Iterator[Any]:
+        seed = xxhash.xxh3_64_intdigest(b"%d" % position, self.seed)
         parts = (batch, self.indices) if self.batch_first else (self.indices, batch)
         return itertools.chain.from_iterable(_some(part, seed) for part in parts)
 
