@@ -122,7 +122,7 @@ def test_workers_with_no_room_to_map_the_pool_still_share(home, monkeypatch, ima
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
     start_server(home, 10_000 * MB)
-    monkeypatch.setattr(job.Job, "_pool_size", lambda self: 10_000 * MB)
+    monkeypatch.setattr(job, "available_memory", lambda: 20_000 * MB)
     monkeypatch.setenv("POTLUCK_MEMORY", "10GB")
     monkeypatch.setattr(timeouts, "job_reply_s", 30)
     monkeypatch.setattr(timeouts, "worker_reply_s", 30)

@@ -1,5 +1,6 @@
 """A server that is killed, stopped or of another release costs some sharing, and leaves no memory behind."""
 
+import fcntl
 import itertools
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ import potluck
 from potluck.client import control, launch
 from potluck.client.job import Job
 from potluck.client.store import PoolStore
+from potluck.machine import fault_points
 from potluck.machine.linux import discard
 from potluck.machine.sizes import Size
 from potluck.machine.timeouts import timeouts
@@ -142,7 +144,7 @@ def test_a_server_that_the_user_stops_is_not_replaced_before_the_next_epoch(home
     assert mine.begin_epoch().responsive
 
 
-def test_nobody_waits_out_its_patience_for_a_paused_server(home, server, monkeypatch):
+def test_nobody_waits_out_its_timeout_for_a_paused_server(home, server, monkeypatch):
     mine, pool, _ = filled(home)
     for name in ("job_reply_s", "worker_reply_s"):
         monkeypatch.setattr(timeouts, name, 10_000)
@@ -212,7 +214,8 @@ def test_another_threads_fork_neither_holds_up_a_launch_nor_keeps_its_lock(home,
     children, threads = [], []
     with monkeypatch.context() as patch:
         patch.setattr(os, "pipe", and_a_fork(os.pipe))
-        patch.setattr(launch, "_open_beside", and_a_fork(launch._open_beside))
+        patch.setattr(fcntl, "flock", and_a_fork(fcntl.flock))
+        patch.setitem(fault_points.hooks, "spawning the server", and_a_fork(len))
         assert launch.launch(home, MEMORY, "")
     for thread in threads:
         thread.join()

@@ -152,7 +152,7 @@ def test_decodes_on_a_node_count_for_the_job_and_not_for_this_machine(home, imag
     assert 0 < control.status(home).decoded <= stats.decoded - stats.remote_samples
 
 
-def test_the_errands_of_a_relay_that_dies_are_made_here(monkeypatch, caplog):
+def test_the_tasks_of_a_relay_that_dies_are_made_here(monkeypatch, caplog):
     monkeypatch.setattr(FakeRelay, "tasks_before_death", 12)
 
     def story(make):

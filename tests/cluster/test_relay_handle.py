@@ -38,7 +38,7 @@ def test_a_later_relay_that_never_connects_is_ended(started, monkeypatch, caplog
     assert "has not answered" in caplog.text
 
 
-def test_a_long_errand_does_not_wait_for_the_training_step(started, monkeypatch):
+def test_a_long_task_does_not_wait_for_the_training_step(started, monkeypatch):
     monkeypatch.setattr(timeouts, "relay_send_s", 30)
     (handle := relay_handle.RelayHandle("auto")).is_connected = True
     handle.send(m.RemoteTask(bytes(4 << 20), b"", 0, [], False))

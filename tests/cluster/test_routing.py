@@ -59,7 +59,7 @@ def test_jobs_divide_a_node_equally_except_for_what_one_does_not_want():
     assert routing.spread(0, {}) == routing.spread(3, {}) == {}
 
 
-class Plant:
+class Simulation:
     """Local workers, actors that take three seconds to start, and a trainer."""
 
     def __init__(self, workers=4, available=64, cost_s=0.01, demand=1000, handling_s=0.0002):
@@ -89,36 +89,36 @@ class Plant:
 
 
 def test_nothing_is_borrowed_while_the_local_workers_keep_up():
-    plant = Plant(demand=350)
-    assert plant.run(60) == 350
-    assert plant.borrowing.actors == 0
+    simulation = Simulation(demand=350)
+    assert simulation.run(60) == 350
+    assert simulation.borrowing.actors == 0
 
 
 @pytest.mark.parametrize("demand", [500, 1000, 4000])
 def test_it_borrows_about_what_feeds_the_trainer_and_gives_it_back(demand):
-    plant = Plant(demand=demand)
-    assert plant.run(60) >= 0.95 * demand
-    assert plant.borrowing.actors <= 1.4 * demand * plant.cost_s - plant.workers + 1
-    plant.demand = 200
-    assert plant.run(40) == 200
-    assert plant.borrowing.actors == 0
+    simulation = Simulation(demand=demand)
+    assert simulation.run(60) >= 0.95 * demand
+    assert simulation.borrowing.actors <= 1.4 * demand * simulation.cost_s - simulation.workers + 1
+    simulation.demand = 200
+    assert simulation.run(40) == 200
+    assert simulation.borrowing.actors == 0
 
 
 def test_a_trainer_that_is_never_fed_gets_all_and_both_sides_stay_busy():
-    plant = Plant(demand=10**6, available=12)
-    assert plant.run(40) > 0.85 * 16 / plant.cost_s
-    assert plant.borrowing.actors == 12
+    simulation = Simulation(demand=10**6, available=12)
+    assert simulation.run(40) > 0.85 * 16 / simulation.cost_s
+    assert simulation.borrowing.actors == 12
 
 
 @pytest.mark.parametrize("handling_s", [0.00005, 0.00015, 0.0004])
 def test_a_lone_local_worker_does_not_hold_up_many_actors(handling_s):
-    plant = Plant(workers=1, demand=10**6, available=8, handling_s=handling_s)
-    plant.run(40)
-    best = (9 - 8 * handling_s / plant.cost_s) / plant.cost_s
-    assert sum(plant.run(1) for _ in range(50)) / 50 > 0.96 * best
+    simulation = Simulation(workers=1, demand=10**6, available=8, handling_s=handling_s)
+    simulation.run(40)
+    best = (9 - 8 * handling_s / simulation.cost_s) / simulation.cost_s
+    assert sum(simulation.run(1) for _ in range(50)) / 50 > 0.96 * best
 
 
 def test_samples_that_cost_more_to_take_in_than_to_make_stay_at_home():
-    plant = Plant(demand=10**6, cost_s=0.0001, handling_s=0.0003)
-    assert plant.run(40) > 0.9 * plant.workers / plant.cost_s
-    assert plant.borrowing.actors == 0
+    simulation = Simulation(demand=10**6, cost_s=0.0001, handling_s=0.0003)
+    assert simulation.run(40) > 0.9 * simulation.workers / simulation.cost_s
+    assert simulation.borrowing.actors == 0

@@ -6,6 +6,7 @@ import pytest
 
 from potluck.machine.linux import HUGE_PAGE
 from potluck.pool.layout import BLOCK, SLOT, round_up
+from potluck.pool.locks import Locks
 from potluck.pool.owner import PoolOwner
 from tests.support.pools import client_of, key_of, pause, value_of
 from tests.support.processes import start_script
@@ -137,14 +138,14 @@ def test_a_segment_that_was_taken_back_before_it_arrived_is_not_written(pool):
 def test_a_value_recycled_between_the_look_up_and_the_pin_is_not_found(pool, monkeypatch):
     start, end, _ = lease(pool, client := client_of(pool))
     client.publish(KEY, VALUE)
-    share = client._locks.share
+    share = Locks.share
 
     def recycle_first(*arguments):
         pool.invalidate(start, end)
         assert pool.is_unpinned(start, end)
         return share(*arguments)
 
-    monkeypatch.setattr(client._locks, "share", recycle_first)
+    monkeypatch.setattr(Locks, "share", recycle_first)
     assert client.find(KEY) is None
     assert pool.is_unpinned(start, end)
 

@@ -50,7 +50,7 @@ def test_a_cgroups_memory_is_divided_among_its_own_jobs():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_hungry_jobs_use_all_that_they_may_and_no_more(seed):
+def test_jobs_that_want_everything_use_all_that_they_may_and_no_more(seed):
     chance, quotas = random.Random(seed), {"a": 10.0, "b": 50.0}
     masks = [range(128), range(64), range(64, 128), range(16), range(96, 128)]
     demands = [demand(mask=range(128))]

@@ -41,23 +41,23 @@ def digest(loader, after_batch=lambda: None):
     return total.hexdigest()
 
 
-def _meet():
+def _wait_for_others():
     print("null", flush=True)
     sys.stdin.readline()
 
 
-def _carry_out(order):
-    os.environ.update(order["environment"])
-    loader = make_loader(potluck.DataLoader, order["folder"], order["count"], order["seed"])
-    _meet()
-    found = digest(loader, _meet) if order["in_step"] else digest(loader)
+def _run_epoch(request):
+    os.environ.update(request["environment"])
+    loader = make_loader(potluck.DataLoader, request["folder"], request["count"], request["seed"])
+    _wait_for_others()
+    found = digest(loader, _wait_for_others) if request["in_step"] else digest(loader)
     return {"digest": found, "decoded": loader.stats().decoded, "reused": loader.stats().reused}
 
 
 def serve():
     timeouts.job_reply_s = timeouts.worker_reply_s = 30  # A busy machine must not pass for a paused server.
     for line in sys.stdin:
-        print(json.dumps(_carry_out(json.loads(line))), flush=True)
+        print(json.dumps(_run_epoch(json.loads(line))), flush=True)
 
 
 class Jobs(contextlib.ExitStack):
@@ -73,8 +73,8 @@ class Jobs(contextlib.ExitStack):
     def run(self, folder, count, seeds, in_step=False):
         """One epoch each, started together. With `in_step` they wait for each other after every batch."""
         environment = {name: os.environ[name] for name in ("POTLUCK_HOME", "POTLUCK_MEMORY")}
-        order = {"folder": str(folder), "count": count, "in_step": in_step, "environment": environment}
-        results = self._exchange([order | {"seed": seed} for seed in seeds])
+        request = {"folder": str(folder), "count": count, "in_step": in_step, "environment": environment}
+        results = self._exchange([request | {"seed": seed} for seed in seeds])
         while not any(results):
             results = self._exchange(results)
         return results

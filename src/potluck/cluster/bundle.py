@@ -48,7 +48,7 @@ def packed(
     """Return the pickled bundle of the dataset as it is now. Its tensors and arrays are added to `arrays`."""
     import cloudpickle
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
             is_array = isinstance(obj, np.ndarray) or (isinstance(obj, torch.Tensor) and obj.is_cpu)
             if is_array and arrays is not None:
@@ -56,7 +56,7 @@ def packed(
             return super().reducer_override(obj)
 
     try:
-        Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((config.dataset, config.init_fn))
+        _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((config.dataset, config.init_fn))
     except Exception as error:
         raise RuntimeError(
             "cluster= sends the dataset and worker_init_fn to every other node, but they can't be pickled "
@@ -102,10 +102,8 @@ def size_of(path: str) -> int | None:
 def other_version(bundle: DatasetBundle, names: Iterable[str]) -> str | None:
     """Return which library differs on this node, as a clause that can follow "because"."""
     for name, version in versions(names).items():
-        if version != bundle.versions.get(name, version):
-            return (
-                f"it has {name} {version} and the trainer {bundle.versions[name]}, which may change samples"
-            )
+        if version != (trainers := bundle.versions.get(name, version)):
+            return f"it has {name} {version} and the trainer {trainers}, which may change samples"
     return None
 
 

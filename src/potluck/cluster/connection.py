@@ -63,20 +63,18 @@ class ClusterConnection:
         """Exchange messages. `batch_s` is a local worker's time for a batch, and `timeout_s` the loader's."""
         if (relay := self._relay) is None:
             return
-        now, window = time.monotonic(), self.borrowing.window
+        now, borrowing = time.monotonic(), self.borrowing
         while reply := relay.receive():
             if isinstance(reply, m.ClusterStatus):
                 self.status, self._asked_at = reply, None
-                window.remote_samples += reply.samples
-                window.remote_busy_s += reply.busy_s
+                borrowing.window.remote_samples += reply.samples
+                borrowing.window.remote_busy_s += reply.busy_s
         if self._asked_at is None and now >= self._ask_at and relay.is_connected:
             patience_s = min(max(_LEAST_PATIENCE_S, _PATIENCE_BATCHES * batch_s), timeout_s / 4)
-            relay.send(
-                m.AskActors(self.borrowing.actors, self.borrowing.own_weight, patience_s, list(self.rejected))
-            )
+            relay.send(m.AskActors(borrowing.actors, borrowing.own_weight, patience_s, list(self.rejected)))
             self._asked_at, self._ask_at = now, now + _ASK_S
         elif self._asked_at is not None and now > self._asked_at + min(_SILENCE_S, timeout_s / 3):
-            relay.give_up("it does not reply")
+            relay.give_up("it does not answer")
         if relay.lost:
             self._lose(relay.lost, now)
 

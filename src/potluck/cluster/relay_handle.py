@@ -102,9 +102,8 @@ class RelayHandle:
                 self._unsent.clear()
             self._replies.extend(m.replies.decode(frame.payload) for frame in self._wire.receive())
         except OSError:
-            self.give_up(
-                "the connection to it has ended" + ("" if self.is_connected else self._last_log_line())
-            )
+            cause = "" if self.is_connected else self._last_log_line()
+            self.give_up(f"the connection to it has ended{cause}")
         return bool(self._replies)
 
     def _last_log_line(self) -> str:

@@ -94,9 +94,8 @@ class ClusterSender:
     def send(self, task: QueuedTask, indices: Any, epoch: int) -> bool:
         if not (self.workers and self._has_cluster() and (names := self._names(indices))):
             return False
-        self._connection.send(
-            m.RemoteTask(pickle.dumps(task), task.task.indices, epoch, names, self._is_whole)
-        )
+        remote = m.RemoteTask(pickle.dumps(task), task.task.indices, epoch, names, self._is_whole)
+        self._connection.send(remote)
         return True
 
     def poll(self) -> bool:

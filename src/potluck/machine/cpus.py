@@ -8,7 +8,7 @@ from potluck.machine.cgroups import MEMBERSHIP, ROOT, Cgroup, cgroups
 
 
 def usable_cpus() -> float:
-    """Within the affinity mask and every cgroup's quota. A quota need not be whole."""
+    """Return the CPUs within the affinity mask and every cgroup's quota. A quota need not be whole."""
     return float(min([len(allowed_cpus()), *cpu_quotas().values()]))
 
 
@@ -19,12 +19,12 @@ def allowed_cpus() -> frozenset[int]:
 
 
 def cpu_quotas(membership: Path = MEMBERSHIP, root: Path = ROOT) -> dict[str, float]:
-    """In CPUs, by the name of each cgroup that sets one."""
+    """Return the quotas in CPUs, by the name of each cgroup that sets one."""
     return {group.name: quota for group in cgroups("cpu", membership, root) if (quota := _quota(group))}
 
 
 def queued_s() -> float | None:
-    """How long this thread has been ready to run with no CPU to run on. None if the kernel doesn't count."""
+    """Return how long this thread has been ready to run with no CPU free, or None if that isn't counted."""
     try:
         with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
             _, queued_ns, slices = map(int, file.read(128).split())
@@ -34,7 +34,7 @@ def queued_s() -> float | None:
 
 
 def idle_s() -> float:
-    """How long the allowed CPUs have been idle in all, or 0 if the kernel doesn't say."""
+    """Return how long the allowed CPUs have been idle in all, or 0 if the kernel doesn't say."""
     names = {b"cpu%d" % number for number in allowed_cpus()}
     try:
         with open("/proc/stat", "rb") as file:

@@ -167,7 +167,7 @@ class PoolClient:
         if (slot := self._free_slot(key)) is not None:
             os.pwrite(fd, SLOT.pack(key, offset, lease.generation), slot)
 
-    def _clear(self) -> None:
+    def _clear(self) -> None:  # As a method, it keeps the descriptor open while the thread runs.
         clear(self._pool.fd, self._layout)
 
     def _prepare_pages(self, lease: _Lease, offset: int) -> None:

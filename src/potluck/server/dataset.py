@@ -70,9 +70,8 @@ class Dataset:
             self.leave_order(job)
         job.tried = job.matched = 0
         if job.epoch.share != "all":
-            self.tree.begin_epoch(
-                job.name, job.name if job.draws_differ else job.epoch.rng_id, job.epoch.weight
-            )
+            rng_id = job.name if job.draws_differ else job.epoch.rng_id
+            self.tree.begin_epoch(job.name, rng_id, job.epoch.weight)
             return None
         seed, unused = job.epoch.seed, job.epoch.round
         if self._round is None or (self._round.seed == seed and self._round.number < unused):

@@ -51,7 +51,7 @@ class EventLoop:
             if self._state.in_use:
                 busy_at = time.monotonic()
             if self._listener.fileno() in ready:
-                self._accept()  # It may be a job, so hear it before leaving.
+                self._accept()  # It may be a job, so read its request before leaving.
             elif not self._state.in_use and time.monotonic() - busy_at >= self._idle_s:
                 return "idle"
             elif not self._state.in_use and not self._is_reachable():
@@ -113,9 +113,8 @@ class EventLoop:
         reply = self._state.handle(self._peers[wire], request, time.monotonic())
         self._notify()
         if reply is not None:
-            wire.send(
-                m.encode(reply), [self._state.allocator.pool.fd] if isinstance(request, m.Attach) else []
-            )
+            fds = [self._state.allocator.pool.fd] if isinstance(request, m.Attach) else []
+            wire.send(m.encode(reply), fds)
 
     def _notify(self) -> None:
         """Send the notifications. A peer that isn't reading misses some, which costs it sharing at worst."""
@@ -145,7 +144,7 @@ def main(listener_fd: str, path: str, memory: str, memory_setting: str, idle_s: 
     own_file = _identity(path)
 
     def is_reachable() -> bool:
-        """Once a home has been deleted and made again, the same path names another server's socket."""
+        """Return whether the path still names this server's socket. A home may be deleted and remade."""
         return own_file is not None and _identity(path) == own_file
 
     try:

@@ -17,9 +17,8 @@ def choose_dataset(
     candidates = [name for name, hints in hints_by_dataset.items() if name not in ruled_out and hints]
     for fits in (str.__eq__, _may_match):
         for name in candidates:
-            if any(fits(hint, other) for other in hints_by_dataset[name]) and all(
-                _may_match(hint, other) for other in hints_by_dataset[name]
-            ):
+            hints = hints_by_dataset[name]
+            if any(fits(hint, other) for other in hints) and all(_may_match(hint, other) for other in hints):
                 return name
     name = hint
     while name in ruled_out or hints_by_dataset.get(name):

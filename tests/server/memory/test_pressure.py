@@ -147,15 +147,14 @@ def test_a_default_pool_under_a_small_limit_fits_beside_the_job_without_giving_w
 @pytest.mark.parametrize("huge", [0, 0.9])
 @pytest.mark.parametrize("limit", [10**9, 16 * 10**9, 10**12])
 @pytest.mark.parametrize("fill_rate", [16e9, 128e9])
-def test_the_allowance_is_freed_before_the_fastest_allocation_needs_it(limit, huge, fill_rate, monkeypatch):
+def test_the_allowance_is_freed_before_the_fastest_allocation_needs_it(limit, huge, fill_rate):
     def read():
         holding = pressure.Holding(held, int(huge * held))
         model.record([Room("a", limit, int(limit - own - held))], {"a": holding}, can_free=True)
         model.cautious.add("a")
         return holding
 
-    monkeypatch.setattr(pressure, "_FILL_RATE", fill_rate)
-    model, own, held = pressure.Pressure(), 0.1 * limit, 0
+    model, own, held = pressure.Pressure(fill_rate), 0.1 * limit, 0
     while read() and (spare := min(model.spare(frozenset("a")), limit // 4 - held)):
         held += spare
     assert held > 0.05 * limit
@@ -270,7 +269,7 @@ def test_a_real_server_watches_the_cgroup_of_a_job_that_says_nothing(home, tmp_p
 def test_the_machine_is_always_read(tmp_path, monkeypatch):
     [room] = free_memory.FreeMemory().read([])
     assert (room.name, 0 < room.free < room.limit) == (MACHINE, True)
-    monkeypatch.setattr(free_memory, "_MEMINFO", tmp_path / "missing")
+    monkeypatch.setattr(Path, "read_text", lambda _: (tmp_path / "missing").read_bytes())
     assert free_memory.FreeMemory().read([]) == []
 
 

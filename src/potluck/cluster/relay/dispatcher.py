@@ -102,9 +102,8 @@ class Dispatcher:
                     self._start(self._check(probe))
             case m.RemoteTask():
                 assert self._queue is not None
-                self._deliveries.add(
-                    self._start(self._deliver(request.queued, self._call_actors(request), self._queue))
-                )
+                calls = self._call_actors(request)
+                self._deliveries.add(self._start(self._deliver(request.queued, calls, self._queue)))
             case m.CancelTasks():
                 for task in self._deliveries:
                     task.cancel()

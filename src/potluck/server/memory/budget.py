@@ -135,9 +135,8 @@ class Budget:
         if segment.dataset == requester and not segment.stale:
             dataset, turnover = self._datasets[requester], self.turnover(requester)
             step = segment.size / dataset.held
-            if (
-                0 < turnover.clock - segment.clock < turnover.lifetime
-            ):  # The clock stops when shared order does.
+            age = turnover.clock - segment.clock  # The clock stops when shared order does.
+            if 0 < age < turnover.lifetime:
                 dataset.window = min(dataset.window + 4 * step, 1)
             elif segment.read_share >= 0.5:
                 dataset.window = max(dataset.window, min(dataset.window + step, WIDEST_WINDOW))

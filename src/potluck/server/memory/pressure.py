@@ -54,6 +54,7 @@ class _LimitState:
     free: int
     held: int
     free_rate: float
+    fill_rate: float
 
     @property
     def reserve(self) -> int:
@@ -67,7 +68,7 @@ class _LimitState:
     def time_s(self) -> float:
         """How long the server would have to free memory, if the job began to allocate now."""
         own = self.limit - self.free - self.held
-        return (self.limit * _JOBS_SHARE - own) / _FILL_RATE - _LATENESS_S
+        return (self.limit * _JOBS_SHARE - own) / self.fill_rate - _LATENESS_S
 
     def allowance(self, after_s: float = 0) -> int:
         return self.safe + int(max(0, self.time_s - after_s) * self.free_rate)
@@ -80,7 +81,8 @@ class _LimitState:
 class Pressure:
     """The last reading of each memory limit, and what has been allocated and freed under it since."""
 
-    def __init__(self) -> None:
+    def __init__(self, fill_rate: float = _FILL_RATE) -> None:
+        self._fill_rate = fill_rate
         self._limits: dict[str, _LimitState] = {}
         self.cautious: set[str] = set()  # The payers to which the allowance applies.
 
@@ -88,7 +90,8 @@ class Pressure:
         self._limits = {}
         for name, limit, free in rooms:
             holding = holdings.get(name, Holding())
-            self._limits[name] = _LimitState(limit, free, holding.size, holding.free_rate * can_free)
+            free_rate = holding.free_rate * can_free
+            self._limits[name] = _LimitState(limit, free, holding.size, free_rate, self._fill_rate)
         self.cautious &= self._limits.keys()
 
     @property
