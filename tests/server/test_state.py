@@ -17,7 +17,7 @@ def any_sharing_request(chance):
     samples = array.array("i", choose([chance.sample(range(9), 9), [], [3, 3], [-1], [1 << 30]])).tobytes()
     cost_us, size = choose([None, 0, 1e12, float("nan")]), choose([None, 0, 1 << 50])
     odd = Step(
-        choose([DECODE, b""]), "", choose(["fixed", "cheap", "random", "private", "marked"]), cost_us, size
+        choose([DECODE, b""]), "", choose(["fixed", "cheap", "random", "private", "function"]), cost_us, size
     )
     return choose(
         [

@@ -129,7 +129,7 @@ def check(tree, plans, chains, lucks):
         paths = [path for root in tree.roots for path in paths_of(root, name)]
         assert sorted(tuple(node.step.node for node in path) for path in paths) == sorted(chains[name])
         assert plan.publish <= plan.look_up <= {node for chain in chains[name] for node in chain} - {DECODE}
-        chosen = {n.step.node for path in paths for n in path[1:] if n.published and n.kind != "marked"}
+        chosen = {n.step.node for path in paths for n in path[1:] if n.published and n.kind != "function"}
         assert plan.publish == chosen
         if plan.withhold_decodes:
             assert all(any(node.published for node in path[1:]) for path in paths)

@@ -14,7 +14,7 @@ STEPS = {
     "ColorJitter": ("random", 3000, 150_000),
     "ToTensor": ("cheap", 60, 600_000),
     "Lambda": ("private", 5000, 1000),
-    "mel": ("marked", 1, 1_000_000),
+    "mel": ("function", 1, 1_000_000),
 }
 DECODED = 600_000
 VALIDATION = "Resize CenterCrop ToTensor"

@@ -107,9 +107,9 @@ class ChainProfiler:
     ) -> None:
         """Record a call of a shared function, or of a decoder other than Pillow's. Neither is in a chain."""
         if node in self._chains or len(self._chains) < MOST_CHAINS - 1:
-            record = self._records.setdefault(node, _Record(name, "marked", standalone=True))
+            record = self._records.setdefault(node, _Record(name, "function", standalone=True))
             self.changed |= _is_due(record.sizes) or reason != record.not_shared
-            record.kind, record.not_shared = "private" if reason else "marked", reason
+            record.kind, record.not_shared = "private" if reason else "function", reason
             record.add(cost_s, size)
             self._chains[node] = [node]
 
@@ -168,7 +168,7 @@ class ChainProfiler:
         cost_us = average(record.costs) * 1e6 if record.costs else None
         name = record.name[:100].encode(errors="replace").decode()
         published = plan is not None and (
-            not plan.withhold_decodes if node == DECODE else record.kind == "marked" or node in plan.publish
+            not plan.withhold_decodes if node == DECODE else record.kind == "function" or node in plan.publish
         )
         step = Step(node, name, record.kind, cost_us, record.size)
         blocked_us = statistics.median_low(record.blocked or [0.0]) * 1e6

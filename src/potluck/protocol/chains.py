@@ -11,9 +11,9 @@ NodeId = Annotated[bytes, msgspec.Meta(max_length=8)]
 DECODE = b"decode"
 
 # What a step's result depends on besides its input: nothing; the job's random draws; or something unknown.
-# A `cheap` one depends on nothing, but a kernel makes it again as fast as it could be copied. A `marked` one
-# is the user's own, and is always published.
-Kind = Literal["fixed", "cheap", "random", "private", "marked"]
+# A `cheap` one depends on nothing, but a kernel makes it again as fast as it could be copied. A `function`
+# is one that the user has decorated with `potluck.shared`, and is always published.
+Kind = Literal["fixed", "cheap", "random", "private", "function"]
 
 
 class Step(msgspec.Struct, frozen=True):

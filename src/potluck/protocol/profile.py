@@ -51,7 +51,7 @@ class Cost(msgspec.Struct, frozen=True):
     node: str  # Equal in loaders that have the same steps up to here.
     parent: str
     name: str
-    role: Literal["decode", "kernel", "library", "marked"]
+    role: Literal["decode", "kernel", "library", "function"]
     cpu_s: Amount  # For one run.
     blocked_s: Amount = 0.0
     runs: Amount = 1.0  # For one sample. The pool spares it some.

@@ -20,7 +20,7 @@ _ROLES = {
     "decode": "decoder",
     "kernel": "fused into a kernel",
     "library": "runs as written",
-    "marked": "marked with potluck.shared",
+    "function": "marked with potluck.shared",
 }
 _MOST_SLOWEST = 10
 

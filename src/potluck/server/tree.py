@@ -211,7 +211,7 @@ class _Choice:
             and (successors[0].kind == node.kind or self._kept_share(node) < 1)
         ):
             node.published = False
-        elif node.kind == "marked" or (node.step.node == DECODE and not covered):
+        elif node.kind == "function" or (node.step.node == DECODE and not covered):
             node.published = True
         return covered or node.published
 
@@ -241,7 +241,7 @@ def _nearest_published(node: Node) -> Iterator[Node]:
 
 
 def _plan(nodes: list[Node]) -> Plan:
-    later = [node for node in nodes if node.step.node != DECODE and node.kind not in ("marked", "private")]
+    later = [node for node in nodes if node.step.node != DECODE and node.kind not in ("function", "private")]
     earlier = (node for node in later if node.rng_id in node.stats.published_for)
     publish = frozenset(node.step.node for node in later if node.published)
     withhold = any(node.step.node == DECODE and not node.published for node in nodes)

@@ -43,7 +43,7 @@ def _cost(note: Note, parent: bytes, runs: float, reused: int) -> Cost:
         node=step.node.hex(),
         parent=parent.hex(),
         name=step.name,
-        role="decode" if step.node.startswith(DECODE) else "marked" if note.standalone else runner,
+        role="decode" if step.node.startswith(DECODE) else "function" if note.standalone else runner,
         cpu_s=(step.cost_us or 0.0) / 1e6,
         blocked_s=note.blocked_us / 1e6,
         runs=runs,
