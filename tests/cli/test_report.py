@@ -8,7 +8,7 @@ import typer
 
 from potluck.cli.commands import app
 from potluck.client import control
-from potluck.stored.heat_maps import Cell, HeatMap, HeatMapFile
+from potluck.stored.heat_maps import Cell, HeatMap, read_heat_maps, store_heat_map
 from tests.support.commands import in_process
 from tests.support.pools import start_server
 from tests.support.processes import wait_until
@@ -102,10 +102,9 @@ def test_each_rank_with_a_launcher_of_its_own_has_a_file_of_its_own(tmp_path):
 
 def test_heat_maps_are_few_and_a_damaged_file_is_passed_over(tmp_path):
     (tmp_path / "heat-maps.json").write_bytes(b"[{\xff")
-    heat_maps = HeatMapFile(tmp_path)
     for length in [*range(20), 10]:
-        heat_maps.add(HeatMap(("Folder", length, 8), 0, [Cell(1, 2, 3.0, True)]))
-    assert [one.key[1] for one in heat_maps.read()] == [*range(4, 10), *range(11, 20), 10]
+        store_heat_map(tmp_path, HeatMap(("Folder", length, 8), 0, [Cell(1, 2, 3.0, True)]))
+    assert [one.key[1] for one in read_heat_maps(tmp_path)] == [*range(4, 10), *range(11, 20), 10]
     assert [path.name for path in tmp_path.iterdir()] == ["heat-maps.json"]
 
 

@@ -1,3 +1,4 @@
+import inspect
 import json
 import sys
 import textwrap
@@ -6,6 +7,7 @@ import pytest
 import torch
 
 from potluck.cli.plot import draw
+from potluck.cli.scripts.script import is_users
 from potluck.stored.tunings import Machine, Traits
 from potluck.tuning.result import Tuning
 from potluck.tuning.search.history import Trial
@@ -175,3 +177,8 @@ def test_the_heat_map_marks_the_best_the_baseline_and_what_ran_out_of_memory():
     assert frames == {"best": [0, 2], "baseline": [1, 1]}
     texts = {text.get_position(): text.get_text() for text in axes.texts}
     assert (texts[0, 0], texts[1, 2], texts[1, 3]) == ("90", "out of\nmemory", "too large")
+
+
+def test_none_of_potlucks_files_counts_as_the_users_code():
+    assert is_users(__file__)
+    assert not is_users(inspect.getfile(Tuning))

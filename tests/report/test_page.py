@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from potluck.machine.notices import printable
 from potluck.protocol.profile import Skipped, Slow
 from potluck.report.page import write_report
-from potluck.stored.heat_maps import Cell, HeatMap, HeatMapFile
+from potluck.stored.heat_maps import Cell, HeatMap, store_heat_map
 from tests.support.browser import chromium
 from tests.support.profiles import BATCH, SAMPLES, made
 
@@ -33,8 +33,8 @@ def show(browser, home, tmp_path):
 
 def test_a_whole_report_needs_nothing_but_itself(browser, show, home):
     cells = [Cell(0, 0, 90, False), Cell(2, 1, 150, False), Cell(2, 2, 200, True), Cell(4, 2, 0, False)]
-    HeatMapFile(home.folder).add(HeatMap(("ImageFolder", SAMPLES, BATCH), 0, cells))
-    HeatMapFile(home.folder).add(HeatMap(("Another", SAMPLES, BATCH), 1, cells[:1]))
+    store_heat_map(home.folder, HeatMap(("ImageFolder", SAMPLES, BATCH), 0, cells))
+    store_heat_map(home.folder, HeatMap(("Another", SAMPLES, BATCH), 1, cells[:1]))
     skips = [Skipped("index 7, file 'b.jpg'", "OSError: cut short")]
     show(made(steps={"Crop": 1, "Blur": 8}, slowest=[Slow(0.25, "index 3", "a.jpg")], skips=skips, skipped=1))
     assert browser.each("h1, h2") == [

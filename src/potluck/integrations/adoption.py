@@ -145,18 +145,14 @@ def adopt(loader: TorchLoader[Any]) -> bool:
 
 
 def note_torch_iterator(loader: object) -> None:
-    cls = type(loader)
-    if issubclass(cls, TorchLoader) and cls._get_iterator not in _known_iterators():
+    cls, known = type(loader), [base._get_iterator for base in (TorchLoader, DataLoader, Adopted)]
+    if issubclass(cls, TorchLoader) and cls._get_iterator not in known:
         leave_alone(cls, "it has iterators of its own")
 
 
 def leave_alone(cls: type, why: str) -> None:
     say_once(f"class {cls.__qualname__}", f"{cls.__name__} runs without Potluck, because {why}.")
     totals.note_bypass(cls.__name__)
-
-
-def _known_iterators() -> list[Any]:
-    return [cls._get_iterator for cls in (TorchLoader, DataLoader, Adopted)]
 
 
 def _change_class(loader: TorchLoader[Any]) -> bool:

@@ -66,7 +66,7 @@ def _note_iterators(base: Any) -> None:
     begin = base.__init__
 
     @functools.wraps(begin)
-    def iterator(self: Any, loader: Any, *arguments: Any, **options: Any) -> None:
+    def iterator(self: Any, loader: object, *arguments: Any, **options: Any) -> None:
         from potluck.integrations import adoption
 
         adoption.note_torch_iterator(loader)

@@ -90,11 +90,11 @@ def _calling(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable
 def _protocol_without(protocol: type, is_hidden: Callable[[Any], bool]) -> type:
     """Return a stand-in for a protocol in `isinstance`, which leaves the hidden objects out."""
 
-    class Check(type):
+    class _Check(type):
         def __instancecheck__(cls, thing: object) -> bool:
             return isinstance(thing, protocol) and not is_hidden(thing)
 
-    return Check(protocol.__name__, (), {})
+    return _Check(protocol.__name__, (), {})
 
 
 def _falls_back_to_torch(hook: Callable[..., None]) -> Callable[..., None]:
@@ -137,7 +137,7 @@ def _wants_state(loader: Any) -> bool:
     return _is_active(loader) and not adoption.is_adopted(loader)
 
 
-def _among(loader: Any, loaders: list[Any]) -> bool:
+def _among(loader: object, loaders: list[Any]) -> bool:
     return any(loader is other for other in loaders)
 
 
@@ -195,7 +195,7 @@ def _on_save(loop: Any, original: Callable[[], dict[str, Any]]) -> dict[str, Any
     loaders = _loaders(loop)
     asking = []  # Subclasses whose own `state_dict()` calls Potluck's.
 
-    def is_withheld(loader: Any) -> bool:
+    def is_withheld(loader: object) -> bool:
         asking.append(loader)
         return _among(loader, loaders)
 

@@ -50,18 +50,13 @@ def _profiles(entries: list[dict[str, Any]]) -> list[Profile]:
 
 
 def _next_step(profiles: list[Profile]) -> str:
-    verdict = judge(most_relevant(profiles)) if profiles else None
-    if verdict is None or verdict.limit == "unknown":
+    if not profiles or (verdict := judge(profile := most_relevant(profiles))).limit == "unknown":
         return "nothing yet; the run was too short to tell what limits it."
     if verdict.limit == "training":
         return "nothing; loading data is not what limits this run."
     if not verdict.remedies:
         return f"{verdict.name} is the limit. --report FILE shows where the time goes."
     best = verdict.remedies[0]
-    tune = " --tune does that without an edit." if best.kind == "workers" and _may_tune(profiles) else ""
+    may_tune = best.kind == "workers" and profile.workers > 0 and not profile.is_stream
+    tune = " --tune does that without an edit." if may_tune else ""
     return f"{verdict.name} is the limit. {best.action} Expect {best.expected_gain}.{tune}"
-
-
-def _may_tune(profiles: list[Profile]) -> bool:
-    profile = most_relevant(profiles)
-    return profile.workers > 0 and not profile.is_stream

@@ -13,7 +13,7 @@ from potluck.report.markup import Child, table, tag
 from potluck.report.model import Part, parts_of
 from potluck.report.tree_picture import tree_picture
 from potluck.report.verdict import Verdict, judge
-from potluck.stored.heat_maps import HeatMap, HeatMapFile
+from potluck.stored.heat_maps import HeatMap, read_heat_maps
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _ROLES = {
@@ -27,7 +27,7 @@ _MOST_SLOWEST = 10
 
 def write_report(path: Path, profiles: Mapping[int, Profile], first: Profile | None, home: Path) -> None:
     """Write the page for these profiles, by loader number. It opens with the verdict on `first`."""
-    page = render(profiles, first, HeatMapFile(home).read(), time.time())
+    page = render(profiles, first, read_heat_maps(home), time.time())
     path.write_text(page, encoding="utf-8")
 
 

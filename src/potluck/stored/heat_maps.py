@@ -10,7 +10,7 @@ from typing import Annotated
 
 import msgspec
 
-_MOST = 16
+_FILE, _MOST = "heat-maps.json", 16
 
 
 class Cell(msgspec.Struct, frozen=True, array_like=True):
@@ -36,26 +36,21 @@ def axes_of(cells: list[Cell]) -> tuple[list[int], list[int]]:
     return sorted({cell.workers for cell in cells}), depths or [1]
 
 
-class HeatMapFile:
-    """The file that holds the latest heat map of each of a few datasets."""
+def read_heat_maps(home: Path) -> list[HeatMap]:
+    """Return the stored heat maps, the newest last."""
+    try:
+        return msgspec.json.decode((home / _FILE).read_bytes(), type=list[HeatMap])
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
+        return []
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "heat-maps.json"
 
-    def read(self) -> list[HeatMap]:
-        """Return the heat maps, the newest last."""
+def store_heat_map(home: Path, heat_map: HeatMap) -> None:
+    kept = [*(other for other in read_heat_maps(home) if other.key != heat_map.key), heat_map][-_MOST:]
+    draft = (home / _FILE).with_suffix(f".{os.getpid()}")
+    with contextlib.suppress(OSError):
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
-            return msgspec.json.decode(self._path.read_bytes(), type=list[HeatMap])
-        except (OSError, ValueError, RecursionError, msgspec.DecodeError):
-            return []
-
-    def add(self, heat_map: HeatMap) -> None:
-        kept = [*(other for other in self.read() if other.key != heat_map.key), heat_map][-_MOST:]
-        draft = self._path.with_suffix(f".{os.getpid()}")
-        with contextlib.suppress(OSError):
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            try:
-                draft.write_bytes(msgspec.json.encode(kept))
-                draft.replace(self._path)
-            finally:
-                draft.unlink(missing_ok=True)
+            draft.write_bytes(msgspec.json.encode(kept))
+            draft.replace(home / _FILE)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -14,8 +14,9 @@ from potluck.tuning.trials import copies
 
 FORMAT = 1
 
-_HEADINGS = ("workers", "prefetch", "samples/s", "±", "start-up", "memory", "CPUs", "runs")
+_NAMES = ("workers", "prefetch", "samples/s", "±", "start-up", "memory", "CPUs", "runs")
 _WIDTHS = (7, 8, 11, 6, 8, 8, 5, 4)
+HEADING = "  ".join(map(str.rjust, _NAMES, _WIDTHS))
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,7 +79,7 @@ class Tuning:
         ]
         gain = f", {self.gain:.2f} times the baseline" if self.gain else ""
         best = f"Best: {format_rate(self.best.rate)} samples/s{gain}, with"
-        return "\n".join([heading(), *rows, "", *self.notes, "", best, f"    {self.arguments}"])
+        return "\n".join([HEADING, *rows, "", *self.notes, "", best, f"    {self.arguments}"])
 
     __repr__ = __str__
 
@@ -89,10 +90,6 @@ class Tuning:
 
 def format_rate(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
-
-
-def heading() -> str:
-    return _line(_HEADINGS)
 
 
 def row(trial: Trial, runs: int) -> str:

@@ -18,7 +18,7 @@ from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.config.requirements import unmet
 from potluck.loader.epoch.numbering import SampleNumbering
 from potluck.loader.profile.recorder import identity_of
-from potluck.stored.heat_maps import HeatMap, HeatMapFile
+from potluck.stored.heat_maps import HeatMap, store_heat_map
 from potluck.stored.tunings import Setting, StoredResults
 from potluck.tuning import notes, result
 from potluck.tuning.options import TuneOptions
@@ -123,7 +123,7 @@ class _Tuner:
         conditions.prepare(self._space, total_s, self._say)
         if conditions.needs_workers:
             self._space = dataclasses.replace(self._space, fewest_workers=1)
-        self._say(result.heading())
+        self._say(result.HEADING)
 
     def _search(self) -> None:
         for number, setting in enumerate(self._settings()):
@@ -160,7 +160,7 @@ class _Tuner:
     def _store_heat_map(self, best: Trial) -> None:
         key = identity_of(LoaderConfig.of(self._loader), SampleNumbering(self._loader.dataset).length)
         heat_map = HeatMap(key, time.time(), self._history.cells(best.setting))
-        HeatMapFile(Home.from_environment().folder).add(heat_map)
+        store_heat_map(Home.from_environment().folder, heat_map)
 
     def _result(self, best: Trial, interrupted: bool) -> Tuning:
         history = self._history

@@ -83,7 +83,7 @@ def _run(spec: JobSpec, dataset: Any, step: Step) -> None:
             break
 
 
-def _batches(loader: Any) -> Iterator[Any]:
+def _batches(loader: torch.utils.data.DataLoader[Any]) -> Iterator[Any]:
     """Yield an epoch's batches, leaving out those with a damaged file, which fail in both loaders alike."""
     batches = iter(loader)
     for _ in range(len(loader)):

@@ -23,7 +23,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from potluck.cli.scripts.script import Script, command_line, describe, is_users, output_to_standard_error
+from potluck.cli.scripts.script import as_main, command_line, describe, is_users, output_to_standard_error
 
 T = TypeVar("T")
 
@@ -57,7 +57,8 @@ class FoundLoader:
 def with_loaders(target: str, arguments: Sequence[str], use: Callable[[list[FoundLoader]], T]) -> T:
     """Call `use` with the target's loaders, while its files and modules are still as it set them up."""
     if os.path.exists(target) or not (match := re.fullmatch(r"(.+):([\w.]+)", target)):
-        return cast(T, _Interception(target, use).run(Script(target, arguments)))
+        with as_main(target, arguments) as script:
+            return cast(T, _Interception(target, use).run(script))
     folder, module = os.getcwd(), match[1]
     if module.endswith(".py"):
         folder, module = os.path.split(os.path.abspath(module.removesuffix(".py")))
@@ -101,21 +102,20 @@ class _Interception:
         self._result: Any = None
         self._error: BaseException | None = None
 
-    def run(self, script: Script) -> Any:
-        with script.as_main():
-            try:
-                self._patch()
-                self._run(script)
-                self._use_loaders()
-            finally:
-                self._set_patches(on=False)
+    def run(self, script: Callable[[], None]) -> Any:
+        try:
+            self._patch()
+            self._run(script)
+            self._use_loaders()
+        finally:
+            self._set_patches(on=False)
         if self._error is not None:
             raise self._error
         return self._result
 
-    def _run(self, script: Script) -> None:
+    def _run(self, script: Callable[[], None]) -> None:
         try:
-            script.run()
+            script()
         except BaseException as error:
             if self._is_done or (isinstance(error, SystemExit) and not error.code):
                 return

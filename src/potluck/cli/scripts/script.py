@@ -5,36 +5,28 @@ import os
 import sys
 import traceback
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 
-class Script:
-    """A Python file with its command-line arguments."""
+@contextlib.contextmanager
+def as_main(path: str, arguments: Sequence[str]) -> Iterator[Callable[[], None]]:
+    """Give a function that runs a script. It is `__main__` for the whole block, so its classes pickle."""
+    if not os.path.isfile(path):
+        raise ValueError(f"{path} is not a file." if os.path.exists(path) else f"{path} does not exist.")
+    file, module = os.path.abspath(path), types.ModuleType("__main__")
+    vars(module).update(__file__=file, __loader__=SourceFileLoader("__main__", file))
 
-    def __init__(self, path: str, arguments: Sequence[str]) -> None:
-        if not os.path.isfile(path):
-            raise ValueError(f"{path} is not a file." if os.path.exists(path) else f"{path} does not exist.")
-        self._argv = [path, *arguments]
-        self._file = os.path.abspath(path)
-        self._module = types.ModuleType("__main__")
-        vars(self._module).update(__file__=self._file, __loader__=SourceFileLoader("__main__", self._file))
+    def run() -> None:
+        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
 
-    @contextlib.contextmanager
-    def as_main(self) -> Iterator[None]:
-        """Make the script `__main__` for the block, so that its classes pickle for spawned workers."""
-        before, sys.modules["__main__"] = sys.modules["__main__"], self._module
-        try:
-            with command_line(self._argv, os.path.dirname(os.path.realpath(self._file))):
-                yield
-        finally:
-            sys.modules["__main__"] = before
-
-    def run(self) -> None:
-        """Run the script, inside `as_main`. Whatever it raises goes to the caller, `SystemExit` too."""
-        code = compile(Path(self._file).read_bytes(), self._file, "exec", dont_inherit=True)
-        exec(code, vars(self._module))
+    before, sys.modules["__main__"] = sys.modules["__main__"], module
+    try:
+        with command_line([path, *arguments], os.path.dirname(os.path.realpath(file))):
+            yield run
+    finally:
+        sys.modules["__main__"] = before
 
 
 @contextlib.contextmanager

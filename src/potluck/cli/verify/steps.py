@@ -40,14 +40,16 @@ class _Probe:
 
 def find_step(loader: TorchLoader[Any], home: Home | None, batches: int, scratch: Path) -> str:
     """Say where a pass through torch first differs from one through Potluck with `home`, or else torch."""
-    chains = _chains()
+    chains, file = _chains(), scratch / "probes"
     suspects, early = set(range(len(chains))), False
     position = 0
     while suspects := {number for number in suspects if position <= len(chains[number].transforms)}:
-        probed = {number: chains[number] for number in suspects}
-        logs = [
-            _probed_pass(loader, side, batches, probed, position, scratch / "probes") for side in (None, home)
-        ]
+        insert = functools.partial(_insert, {number: chains[number] for number in suspects}, position, file)
+        logs = []
+        for side in (None, home):
+            file.write_bytes(b"")
+            run_pass(loader, side, batches, insert)
+            logs.append(_read_log(file))
         diverged = _diverged(*logs)
         if diverged and position:
             step = chains[min(diverged)].transforms[position - 1]
@@ -66,16 +68,7 @@ def _chains() -> list[Any]:
     return [thing for thing in gc.get_objects() if issubclass(type(thing), classes) and steps_of(thing)]
 
 
-def _probed_pass(
-    loader: TorchLoader[Any],
-    home: Home | None,
-    batches: int,
-    chains: dict[int, Any],
-    position: int,
-    file: Path,
-) -> _Log:
-    file.write_bytes(b"")
-    run_pass(loader, home, batches, functools.partial(_insert, chains, position, file))
+def _read_log(file: Path) -> _Log:
     log: _Log = defaultdict(list)
     for line in file.read_bytes().split(b"\n")[:-1]:
         chain, worker, digest = map(int, line.split())

@@ -98,7 +98,8 @@ class _FastSearch:
         larger = space.nearest(_more(stored.workers), 2 * (stored.prefetch_factor or 1))
         if history.is_too_large(stored) or stored.workers == 0:
             larger = guess
-        for other in (larger, space.nearest(_fewer(stored.workers), stored.prefetch_factor)):
+        fewer = min(stored.workers - 1, round(stored.workers / _STRIDE))
+        for other in (larger, space.nearest(fewer, stored.prefetch_factor)):
             yield from _if_untried(other, history)
         if (best := history.best()) and best.setting != stored and history.rate(stored):
             yield from (stored, best.setting)
@@ -242,7 +243,3 @@ class _FastSearch:
 
 def _more(workers: int) -> int:
     return max(workers + 1, round(workers * _STRIDE))
-
-
-def _fewer(workers: int) -> int:
-    return min(workers - 1, round(workers / _STRIDE))

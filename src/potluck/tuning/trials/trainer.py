@@ -30,6 +30,8 @@ class Trainer:
         self._step = step if callable(step) else None
         self.sleep_s = 0.0 if step is None or callable(step) else _checked_time(step)
         self._transfer = None if device is None else Transfer(resolved(_checked_device(device)))
+        self.has_step = self._step is not None or self.sleep_s > 0
+        self.takes_batches = self._step is not None or self._transfer is not None
         self._stage: Callable[[Any], Any] | None = None
         if self._transfer and self._transfer.is_async:
             self._stage = self._transfer.stage
@@ -37,14 +39,6 @@ class Trainer:
             self._stage = pin
         self._examples: Iterator[tuple[Any, Any]] = iter(())
         self._ahead: PendingBatch | None = None
-
-    @property
-    def has_step(self) -> bool:
-        return self._step is not None or self.sleep_s > 0
-
-    @property
-    def takes_batches(self) -> bool:
-        return self._step is not None or self._transfer is not None
 
     def warm_up(self, examples: list[Any]) -> float:
         """Run the step on the example batches, and return its seconds for a batch once it is warm."""
