@@ -46,10 +46,10 @@ def private_memory(pid: int) -> int:
             return 0
 
 
-def anonymous_memory() -> int:
-    """Return this process's resident memory that no file backs, inherited or not. Quick. 0 if unknown."""
+def anonymous_memory(pid: int | str = "self") -> int:
+    """Return a process's resident memory that no file backs, inherited or not. Quick. 0 if unknown."""
     try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
             _, resident, shared = map(int, file.read(256).split()[:3])
     except (OSError, ValueError):
         return 0

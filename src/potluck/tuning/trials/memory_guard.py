@@ -9,7 +9,7 @@ import time
 from typing import NamedTuple
 
 from potluck.machine.cpus import usable_cpus
-from potluck.machine.memory import available_memory, memory_limit, private_memory
+from potluck.machine.memory import anonymous_memory, available_memory, memory_limit, private_memory
 from potluck.tuning.trials import processes
 
 NEAR = 0.9  # Of the limit or the cap.
@@ -113,7 +113,7 @@ class MemoryGuard:
 
     def _snapshot(self) -> _Snapshot:
         """Take a snapshot. A worker counts by what it has beyond the first process's inherited pages."""
-        first, *workers = map(processes.resident_memory, (self._pid, *processes.descendants(self._pid)))
+        first, *workers = map(anonymous_memory, (self._pid, *processes.descendants(self._pid)))
         resident = first + sum(max(0, size - first) + _COPIED for size in workers)
         return _Snapshot(time.monotonic(), available_memory(), resident)
 

@@ -1,7 +1,6 @@
 """A trial's processes, and what they use."""
 
 import contextlib
-import os
 import time
 from pathlib import Path
 
@@ -33,15 +32,6 @@ def cpu_seconds(pid: int) -> dict[int, float]:
         with contextlib.suppress(OSError):
             times[member] = time.clock_gettime(~member << 3 | _CPU_CLOCK)
     return times
-
-
-def resident_memory(pid: int) -> int:
-    """Return resident bytes without files and shared memory. It is cheap, but misses copied pages."""
-    try:
-        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
-    except (OSError, ValueError):
-        return 0
-    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
 def bytes_read(pid: int) -> int:
