@@ -132,7 +132,7 @@ def test_a_long_run_keeps_few_moments_from_all_of_it():
 def test_the_server_forgets_only_the_oldest_ended_jobs():
     profiles = Profiles()
     for number in range(1, 101):
-        profiles.note(number, Profile(pid=number), now=1)
+        profiles.record(number, Profile(pid=number), now=1)
         if number > 1:
             profiles.end(number)
     running, ended = profiles.after(0, now=4), profiles.after(1, now=4)

@@ -112,7 +112,7 @@ class Worker:
         self._where = f"in DataLoader worker process {worker_id.number}"
         self._start_error: NotedError | None = None  # The reply to every task of the epoch.
         self._end_of_stream = False
-        self._idle_at = math.inf  # When it is to free its spare memory.
+        self._idle_at = math.inf  # When it is to free its unused memory.
 
     def run(self) -> None:
         threading.Thread(target=self._listen, name="potluck-listener", daemon=True).start()
