@@ -137,13 +137,13 @@ def test_the_figures():
             m.Branch(0, "decode", [1, 2, 3], 1500, 9, True, reused),
             m.Branch(1, "Blur", [2], 20, 9, False, 0),
         ]
-        told = [
+        profiles = [
             m.Profiled(1, made(blocked_ms=18.9, step_ms=4), 0.5, False),
             m.Profiled(2, made(step_ms=2, is_tuned=True, epoch_batches=0), 0.5, False),
             m.Profiled(3, made(finished=True), 40, False),
         ]
         status = m.Status(7, jobs, 1200, 3800, 8 * 10**9, 2 * 10**9, 300, tree)
-        return TimedStatus(at, status, {one.number: one for one in told})
+        return TimedStatus(at, status, {one.number: one for one in profiles})
 
     console = Console(width=80, color_system=None)
     with console.capture() as shown:

@@ -70,7 +70,7 @@ def check_a_later_subclass_with_persistent_workers():
 
 def check_earlier_loaders_stay_torchs():
     assert type(PLAIN) is DataLoader
-    for loader in (PLAIN, ELDER):
+    for loader in (PLAIN, SUBCLASSED):
         assert type(iter(loader)).__module__ == DataLoader.__module__
         assert_equal(epochs(loader), EXPECTED)
 
@@ -109,7 +109,7 @@ def check_no_framework_is_imported():
 
 
 if __name__ == "__main__":
-    PLAIN, ELDER = DataLoader(images(), **OPTIONS), Early(images(), **OPTIONS)
+    PLAIN, SUBCLASSED = DataLoader(images(), **OPTIONS), Early(images(), **OPTIONS)
     EXPECTED = epochs(PLAIN)
     PERSISTENT = epochs(DataLoader(images(), persistent_workers=True, **OPTIONS))
     potluck.install()
