@@ -19,9 +19,7 @@ from potluck.machine.linux import unsupported
 
 def unmet(workers: int, context: Any) -> str | None:
     """Return why a loader with these workers and this `multiprocessing_context` needs torch's iterators."""
-    return (
-        unsupported() or _unknown_library() or (_unusable_context(context) if workers and context else None)
-    )
+    return unsupported() or _unknown_library() or (_bad_context(context) if workers and context else None)
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
@@ -34,7 +32,7 @@ def process_group() -> tuple[int, int] | None:
     return (dist.get_world_size(), dist.get_rank()) if dist.is_available() and dist.is_initialized() else None
 
 
-def _unusable_context(context: Any) -> str | None:
+def _bad_context(context: Any) -> str | None:
     """Return why a context is unusable. Only `multiprocessing`'s own processes can be handed a socket."""
     process = getattr(context, "Process", None)
     is_process = isinstance(process, type) and issubclass(process, BaseProcess)

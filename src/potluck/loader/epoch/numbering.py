@@ -104,10 +104,8 @@ class SampleNumbering:
         return numbers
 
 
-def _picked(items: Any, positions: Numbers) -> Numbers:
-    picked = (
-        items[positions] if isinstance(items, np.ndarray | Tensor) else [items[p] for p in positions.tolist()]
-    )
+def _picked(items: Any, which: Numbers) -> Numbers:
+    picked = items[which] if isinstance(items, np.ndarray | Tensor) else [items[i] for i in which.tolist()]
     return np.asarray(picked, np.int64)
 
 
