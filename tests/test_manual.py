@@ -17,7 +17,8 @@ import potluck
 from potluck.cli.commands import app
 from tests.support.files import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *MANUAL]
 
 
 def samples(page, language):
@@ -94,4 +95,17 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {link}"
             assert not anchor or anchor in anchors(target), f"{page.name}: {link}"
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [page.name for page in MANUAL if f"(docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_every_file_and_function_that_the_manual_names_exists():
+    named = [
+        (page.name, path, function)
+        for page in PAGES
+        for path, function in re.findall(r"`(\w+/[\w/]+\.(?:py|c|json))`(?: `(\w+)`)?", page.read_text())
+    ]
+    assert sum(bool(function) for *_, function in named) > 10
+    for page, path, function in named:
+        files = [folder / path for folder in (ROOT, ROOT / "src/potluck") if (folder / path).exists()]
+        assert files, f"{page}: {path}"
+        assert not function or f"def {function}(" in files[0].read_text(), f"{page}: {path} {function}"
