@@ -24,9 +24,9 @@ _DECAY = 0.99  # Of the longest time for a batch, with each batch.
 
 def cluster_iterator(config: LoaderConfig, runtime: LoaderRuntime, address: str) -> AutoIterator:
     """Return an `"auto"` iterator whose tasks go by way of the cluster at this address."""
-    runtime.use_sender(sender := ClusterSender(config, runtime, address))
+    runtime.sender = ClusterSender(config, runtime, address)
     with runtime.history.kept_on_error():  # The nodes are checked after the epoch has taken the loaded state.
-        return AutoIterator(config, runtime, sender)
+        return AutoIterator(config, runtime, runtime.sender)
 
 
 class ClusterSender:

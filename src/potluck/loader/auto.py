@@ -7,7 +7,6 @@ from one shared queue.
 import dataclasses
 import math
 import time
-import weakref
 from typing import Any
 
 from potluck.client.store import Ticket
@@ -55,7 +54,8 @@ class AutoIterator(ParallelIterator):
 
     def _new_group(self, context: Any, config: LoaderConfig) -> AutoWorkerGroup:
         # A worker that is slow to end keeps its number for a while.
-        return AutoWorkerGroup(context, StatusTable.blank(4 * self._autoscaler.most_workers))
+        statuses = StatusTable.blank(4 * self._autoscaler.most_workers)
+        return AutoWorkerGroup(context, statuses, self._autoscaler.exited)
 
     def _worker_config(self, config: LoaderConfig, ticket: Ticket | None) -> m.WorkerConfig:
         return dataclasses.replace(
@@ -69,7 +69,6 @@ class AutoIterator(ParallelIterator):
         autoscaler, controller, group = self._autoscaler, self._controller, self._group
         if self._sender:
             self._sender.load(worker_config)
-        self._forget_workers = weakref.finalize(self, autoscaler.exited.extend, group.serials)
         self._cpus, self._began = usable_cpus(), time.monotonic()
         for _ in range(controller.workers):
             group.start_directly(worker_config)
@@ -81,10 +80,6 @@ class AutoIterator(ParallelIterator):
 
     def settle(self) -> None:
         """Do nothing: samples are seeded one by one, so an abandoned epoch leaves no draws to wait for."""
-
-    def _shutdown_workers(self) -> None:
-        super()._shutdown_workers()
-        self._forget_workers()
 
     def _start_epoch(self, config: LoaderConfig, is_restart: bool = False) -> None:
         if self._sender:
@@ -187,7 +182,7 @@ class AutoIterator(ParallelIterator):
 
     def _autoscale(self, now: float) -> None:
         group, controller, autoscaler = self._group, self._controller, self._autoscaler
-        autoscaler.exited.extend(group.collect_exited())
+        group.collect_exited()
         is_capped = self._persistent and not group.can_grow
         most = max(1, len(group.active)) if is_capped else autoscaler.most_workers
         limits = autoscaler.update(
@@ -235,5 +230,3 @@ class AutoIterator(ParallelIterator):
     def _end_epoch(self) -> None:
         self._autoscaler.last_epoch_s = time.monotonic() - self._began
         super()._end_epoch()
-        if not self._persistent:
-            self._forget_workers()

@@ -25,7 +25,7 @@ from potluck.loader.state.generators import capture, restore
 from potluck.loader.workers.pinning import pins_memory
 
 
-class BaseIterator:
+class BaseIterator(Iterator[Any]):
     """What the iterators with and without workers have in common. A subclass gives `_next_batch`.
 
     An iterator holds no reference to its loader, which may hold one to it, so both go when they're dropped.
@@ -66,9 +66,6 @@ class BaseIterator:
             ranks=ranks or (1, 0),
             skips=checked_on_error(config.on_error) == "skip",
         )
-
-    def __iter__(self) -> Iterator[Any]:
-        return self
 
     def __len__(self) -> int:
         return len(self._index_sampler)

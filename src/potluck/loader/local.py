@@ -32,7 +32,7 @@ class LocalIterator(BaseIterator):
         self._fetcher.use_pool(self._begin_epoch(config))
         self._fetcher.loaded = self._history.stream_state
         self._fetcher.resume(self._checkpoints.consumed.get(0))
-        self._history.keep_stream_state(self._fetcher.loaded)
+        self._history.stream_state = self._fetcher.loaded
         self._start_tasks(config, self._sampler_iter)
         if self._fetch_options.is_stream:
             self._progress.tracker = self._fetcher.tracker
@@ -60,9 +60,8 @@ class LocalIterator(BaseIterator):
             if clock.is_running:
                 counters.timing = clock.stop(samples)
             self._metrics.add_counters(counters)
-        if self._transfer and self._transfer.is_async:
-            return self._transfer.move(batch), samples
-        batch = pin(batch) if self._pin_memory else batch
+        if self._pin_memory and not (self._transfer and self._transfer.is_async):  # That one pins by itself.
+            batch = pin(batch)
         return (self._transfer.move(batch) if self._transfer else batch), samples
 
     def _fetch(self, counters: Counters) -> tuple[Any, int]:

@@ -44,8 +44,17 @@ class ParallelIterator(BaseIterator):
         self._timeout = config.timeout
         self._persistent = config.persistent_workers
         self._task_numbers = itertools.count()  # Through all epochs, so that leftovers are recognised.
-        self._start_workers(config)
+        warm_up(self._dataset)
+        ticket = self._begin_epoch(config)
+        self._group = self._new_group(config.multiprocessing_context or torch.multiprocessing, config)
+        self._group.epoch = 0, ticket
+        worker_config = self._worker_config(config, ticket)
+        self._recovery = Recovery(self._group, worker_config, self._metrics.count_replacement, self._timeout)
+        self._pinners: list[Pinner] = []
+        self._close = weakref.finalize(self, _close, self._group, self._pinners)
         try:
+            self._start_group(worker_config)
+            self._start_pinning(config)  # Only now may CUDA start: a worker forked afterwards can't use it.
             self._start_epoch(config)
         except BaseException:
             self._close()
@@ -75,26 +84,12 @@ class ParallelIterator(BaseIterator):
         while self._close.alive and any(task < self._first_task for task in self._recovery.pending):
             self._wait_for_reply()
 
-    def _start_workers(self, config: LoaderConfig) -> None:
-        warm_up(self._dataset)
-        ticket = self._begin_epoch(config)
-        self._group = self._new_group(config.multiprocessing_context or torch.multiprocessing, config)
-        self._group.epoch = 0, ticket
-        worker_config = self._worker_config(config, ticket)
-        self._recovery = Recovery(self._group, worker_config, self._metrics.count_replacement, self._timeout)
-        self._pinners: list[Pinner] = []
-        self._close = weakref.finalize(self, _close, self._group, self._pinners)
-        try:
-            self._start_group(worker_config)
-            # Only now may CUDA start: a worker that is forked afterwards can't use it.
-            transfer = self._transfer = self._runtime.transfer(config)
-            if transfer and transfer.is_async:
-                self._pinners.append(Pinner(self._group, transfer.device.index, transfer.stage))
-            elif self._pin_memory:
-                self._pinners.append(Pinner(self._group, torch.accelerator.current_device_index(), pin))
-        except BaseException:
-            self._close()
-            raise
+    def _start_pinning(self, config: LoaderConfig) -> None:
+        transfer = self._transfer = self._runtime.transfer(config)
+        if transfer and transfer.is_async:
+            self._pinners.append(Pinner(self._group, transfer.device.index, transfer.stage))
+        elif self._pin_memory:
+            self._pinners.append(Pinner(self._group, torch.accelerator.current_device_index(), pin))
 
     def _new_group(self, context: Any, config: LoaderConfig) -> WorkerGroup:
         return WorkerGroup(context, StatusTable.blank(config.num_workers))

@@ -19,14 +19,14 @@ from potluck.loader.epoch.shared_order import sampler_of
 from potluck.loader.runtime import runtime_of
 from potluck.loader.state.checkpoints import WorkerCheckpoint
 from potluck.loader.state.generators import capture, restore
-from potluck.loader.state.own_states import SMALL, is_stateful, snapshot
+from potluck.loader.state.own_states import SMALL, Snapshot, is_stateful, snapshot
 from potluck.loader.state.saved import LoaderShape, LoaderState, SamplerStart, to_dict
 from potluck.machine.notices import say_once
 
 _ALWAYS = {"is_stream": "IterableDataset", "length": "dataset length", "batch_size": "batch size"}
 _IN_AN_EPOCH = {"drop_last": "drop_last", "sampler": "sampler", "ranks": "number of ranks"}
 
-_withholds: ContextVar[Callable[[Any], bool] | None] = ContextVar("withholds", default=None)
+_withholds: ContextVar[Callable[[Any], bool]] = ContextVar("withholds", default=lambda _: False)
 
 
 class MismatchError(ValueError):
@@ -54,8 +54,7 @@ def withheld(applies: Callable[[Any], bool]) -> Iterator[None]:
 
 
 def is_withheld(loader: DataLoader[Any]) -> bool:
-    applies = _withholds.get()
-    return applies is not None and applies(loader)
+    return _withholds.get()(loader)
 
 
 def save(loader: DataLoader[Any]) -> dict[str, Any]:
@@ -90,13 +89,12 @@ def take(
         epoch = progress.epoch if progress else seed.epoch
         state = replace(state, job_seed=seed.job, epoch=epoch, round=round_, peeks=max(seed.epoch - epoch, 0))
     if not state.shape.is_stream and is_stateful(config.dataset):
-        own = snapshot({"dataset": config.dataset}, most_dataset_bytes)
-        state = replace(state, dataset=_checked(own.content, own.trouble))
+        state = replace(state, dataset=_checked(snapshot({"dataset": config.dataset}, most_dataset_bytes)))
     if settle := getattr(loader._iterator, "settle", None):
         settle()
     state = _within(state, progress, is_routine) if progress else _between_epochs(state, loader)
     for checkpoint in state.marks.values():
-        _checked(checkpoint.own, checkpoint.trouble)
+        _checked(Snapshot(checkpoint.own, checkpoint.trouble))
     return state
 
 
@@ -124,14 +122,13 @@ def load(loader: DataLoader[Any], state: LoaderState) -> None:
 
 def _within(state: LoaderState, progress: Progress, is_routine: bool) -> LoaderState:
     position, own = progress.position()
-    workers, sampler = progress.current_checkpoints(is_routine), _checked(own.content, own.trouble)
+    workers, sampler = progress.current_checkpoints(is_routine), _checked(own)
     return replace(state, base_seed=progress.base_seed, place=position, marks=workers, sampler=sampler)
 
 
 def _between_epochs(state: LoaderState, loader: DataLoader[Any]) -> LoaderState:
     if samplers := stateful_samplers(loader._index_sampler):
-        own = snapshot(samplers)
-        state = replace(state, sampler=_checked(own.content, own.trouble))
+        state = replace(state, sampler=_checked(snapshot(samplers)))
     progress = runtime_of(loader).history.progress
     if progress and progress.tracker:
         return replace(state, marks={0: progress.current_checkpoints()[0].between_epochs()})
@@ -140,10 +137,10 @@ def _between_epochs(state: LoaderState, loader: DataLoader[Any]) -> LoaderState:
     return state
 
 
-def _checked(content: bytes | None, trouble: str | None) -> bytes | None:
-    if trouble:
+def _checked(own: Snapshot) -> bytes | None:
+    if trouble := own.trouble:
         raise RuntimeError(f"The dataset's or the sampler's state_dict() failed or won't pickle: {trouble}")
-    return content
+    return own.content
 
 
 def _shape_of(config: LoaderConfig) -> LoaderShape:

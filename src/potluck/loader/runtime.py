@@ -32,7 +32,7 @@ class LoaderRuntime:
         self._autoscaler: Autoscaler | None = None
         self._transfer: Transfer | None = None
         self._numbering: SampleNumbering | None = None
-        self.sender: TaskSender | None = None
+        self.sender: TaskSender | None = None  # The latest iterator's, for `stats` and for the next iterator.
         self._has_shared = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,10 +55,6 @@ class LoaderRuntime:
     def numbering(self, dataset: Any) -> SampleNumbering:
         self._numbering = self._numbering or SampleNumbering(dataset)
         return self._numbering
-
-    def use_sender(self, sender: TaskSender) -> None:
-        """Keep the latest iterator's link to a cluster, for `stats` and for the next iterator."""
-        self.sender = sender
 
     def begin_epoch(
         self, config: LoaderConfig, base_seed: int, rank: int, autoscaler: Autoscaler | None

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 
 import potluck
 from potluck.loader import auto
-from potluck.loader.batches.fingerprints import fingerprint
+from potluck.loader.batches.packing import fingerprint
 from potluck.machine.fault_points import hooks
 from potluck.machine.timeouts import timeouts
 from tests.support.auto_loaders import ManualController, family

@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import xxhash
 
 from potluck.loader.batches.buffers import Buffer, BufferChanges, MappedBuffers, TensorLocation, WorkerBuffers
-from potluck.loader.batches.fingerprints import fingerprint
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import bytes_at
 
@@ -29,6 +30,10 @@ _ALIGNMENT = 64
 _IN_MESSAGE = 0  # In place of a buffer's number.
 _SHM_MARGIN = 8  # Other workers are about to do the same.
 _WASTE = 256 << 10  # A tensor is a mere view if its storage exceeds this, and four times its own size.
+_WHOLE = 64 << 10  # Hashing so many bytes costs about as much as picking
+_WORDS = 512  # so many words from all over.
+_FEWEST_WORDS = 16
+_SPREAD = (np.arange(1, _WORDS + 1) * (5**0.5 - 1) / 2) % 1  # Even at any length, and in step with no row.
 
 
 class PackedBatch(NamedTuple):
@@ -159,6 +164,21 @@ def pack(value: object, buffers: WorkerBuffers) -> tuple[PackedBatch, list[Descr
     return PackedBatch(pickled, places, changes, digest, mixed), files
 
 
+def fingerprint(pickled: memoryview, contents: list[memoryview]) -> int:
+    """Return the hash by which a worker's replacement shows that it makes the same batches.
+
+    Every batch gets one, so of a large tensor it reads only a fixed number of words, spread evenly over them.
+    """
+    digest = xxhash.xxh3_64_intdigest(pickled)
+    for content in contents:
+        if len(content) > max(_WHOLE // len(contents), 8 * _FEWEST_WORDS):
+            words = np.frombuffer(content, np.uint64, len(content) // 8)
+            spread = _SPREAD[: max(_WORDS // len(contents), _FEWEST_WORDS)]
+            content = words[(spread * len(words)).astype(np.intp)].data
+        digest = xxhash.xxh3_64_intdigest(content, digest)
+    return digest
+
+
 def _place(
     spans: list[_Span], buffers: WorkerBuffers
 ) -> tuple[list[TensorLocation], list[Buffer], int | bytearray | None]:
@@ -229,9 +249,7 @@ def unpack(packed: PackedBatch, files: list[Descriptor], buffers: MappedBuffers)
         ]
     else:
         storages = buffers.lease(places, packed.mixed, placed, packed.changes, files)
-    pickled = packed.pickled
-    if isinstance(pickled, TensorLocation):
-        pickled = bytes(_bytes_of(storages[-1]))
+    pickled = packed.pickled if isinstance(packed.pickled, bytes) else bytes(_bytes_of(storages[-1]))
     unpacker = _Unpacker(io.BytesIO(pickled))
     unpacker.storages = [_own_storage(_bytes_of(s)) for s in storages] if buffers.is_full() else storages
     return unpacker.load()

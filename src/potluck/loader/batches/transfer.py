@@ -7,7 +7,8 @@ staged memory until the copy from it is done.
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -38,10 +39,7 @@ class Transfer:
         # Not `torch.Stream`: its events set the thread's device when they are freed, which makes a context.
         self._api: Any = torch.get_device_module(device) if device.type in _WITH_STREAMS else None
         self._stream = self._api.Stream(device) if self._api else None
-
-    @property
-    def is_async(self) -> bool:
-        return self._stream is not None
+        self.is_async = self._stream is not None
 
     def stage(self, batch: Any) -> Any:
         """Copy a batch to page-locked memory. The only method that another thread may call."""
@@ -80,7 +78,7 @@ class Transfer:
         return _mapped(batch, lambda item: item.to(self.device))
 
 
-class DeviceIterator:
+class DeviceIterator(Iterator[Any]):
     """One of torch's own iterators, with its batches on the device."""
 
     def __init__(self, batches: Any, transfer: Transfer) -> None:
@@ -88,9 +86,6 @@ class DeviceIterator:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_batches"), name)
-
-    def __iter__(self) -> "DeviceIterator":
-        return self
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -164,10 +159,10 @@ def _mapped_sequence(batch: Any, change: Callable[[Any], Any]) -> Any:
     return kind(*items) if hasattr(batch, "_fields") else kind(items)
 
 
-def _with(container: Any, changed: dict[Any, Any]) -> Any:
+def _with(container: Any, changed: dict[Any, Any], assign: Callable[..., None] = operator.setitem) -> Any:
     copied = copy.copy(container)
     for key, item in changed.items():
-        copied[key] = item
+        assign(copied, key, item)
     return copied
 
 
@@ -178,9 +173,5 @@ def _mapped_object(batch: Any, change: Callable[[Any], Any]) -> Any:
     else:
         known = isinstance(batch, SimpleNamespace)
         items = [it for it in getattr(batch, "__dict__", {}).items() if known or torch.is_tensor(it[1])]
-    if not (changed := _changed(items, change)):
-        return batch
-    copied = copy.copy(batch)
-    for name, item in changed.items():
-        object.__setattr__(copied, name, item)  # It may be frozen.
-    return copied
+    changed = _changed(items, change)
+    return _with(batch, changed, object.__setattr__) if changed else batch  # It may be frozen.

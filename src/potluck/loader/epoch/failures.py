@@ -89,9 +89,6 @@ class Skips:
     replaced: int = 0
     hopeless: bool = False  # Whether none of a sample's replacements would load.
 
-    def add(self, name: str, sample: str, error: Exception) -> None:
-        self.failures.append(SampleFailure(name, sample, summary(error)))
-
 
 class SkippedSamples:
     """A loader's skipped samples. The limit is for each epoch, or a few bad files would end any long run."""

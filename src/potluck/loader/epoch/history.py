@@ -55,9 +55,6 @@ class EpochHistory:
                 self.pending, self.seed, self.progress = pending, seed, None
             raise
 
-    def keep_stream_state(self, state: LoadedState | None) -> None:
-        self.stream_state = state
-
     def follow(self, iterator: Any, progress: Progress) -> None:
         """Make this the epoch that a state describes, since it has begun or has handed out a batch."""
         if (last := self.progress) and last.is_running:

@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +16,6 @@ from potluck.loader.state.saved import EpochPosition, Occurrences
 from potluck.machine.notices import say_once
 
 _COMPARED = 16  # Of the first task's indices.
-
-
-class _Issued(NamedTuple):
-    indices: Any
-    ids: list[int]  # As the seeder has counted them.
 
 
 class Progress:
@@ -40,7 +35,9 @@ class Progress:
         self.taken: NDArray[np.bool_] | None = None
         self.finished = self.exhausted = False
         self.delivered = self.turn = self.prefix = self.issued = 0
-        self._window: dict[int, _Issued] = {}  # From `prefix` on.
+        self._window: dict[
+            int, tuple[Any, list[int]]
+        ] = {}  # From `prefix` on: indices, and the seeder's ids.
         self._done: set[int] = set()
         self._at_anchor: Occurrences | None = None  # Kept once the prefix has passed the anchor.
 
@@ -53,7 +50,7 @@ class Progress:
     def issue(self, indices: Any, ids: list[int]) -> int:
         if not self.issued:
             self.first = _some_of(indices)
-        self._window[self.issued] = _Issued(indices, ids)
+        self._window[self.issued] = indices, ids
         self.issued += 1
         return self.issued - 1
 
@@ -63,7 +60,7 @@ class Progress:
         if number is None:
             return
         if self.taken is not None:
-            self.taken[np.asarray(self._window[number].indices, np.int64)] = True
+            self.taken[np.asarray(self._window[number][0], np.int64)] = True
         self._done.add(number)
         states = self._log.states
         while self.prefix in self._done:
@@ -78,7 +75,7 @@ class Progress:
 
     def _occurrences(self) -> Occurrences | None:
         """Return how often each sample has occurred before the prefix."""
-        later = [sample for issued in self._window.values() for sample in issued.ids]
+        later = [sample for _, ids in self._window.values() for sample in ids]
         return self.seeder.occurrences(without=later) if self.seeder else None
 
     def current_checkpoints(self, is_routine: bool = False) -> dict[int, WorkerCheckpoint]:
@@ -90,7 +87,7 @@ class Progress:
         """Return the epoch's position, and the sampler's own state at that position's anchor."""
         anchor = max((count for count in self._log.states if count <= self.prefix), default=0)
         occurrences = None if not anchor else self._at_anchor if anchor < self.prefix else self._occurrences()
-        waiting = {n: task.indices for n, task in self._window.items() if n not in self._done}
+        waiting = {n: indices for n, (indices, _) in self._window.items() if n not in self._done}
         position = EpochPosition(
             opening=self._log.opening,
             pipe_seed=self._pipe_seed,

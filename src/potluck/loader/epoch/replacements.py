@@ -20,7 +20,7 @@ _REMEMBERED = 4096
 
 
 class Replacements(NamedTuple):
-    """The indices that one task may use in position of samples that fail."""
+    """The indices that one task may use in place of samples that fail."""
 
     indices: Sequence[Any]
     seed: int

@@ -8,7 +8,15 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from potluck.context.fetch import Fetch
-from potluck.loader.epoch.failures import MOST_FAILURES, NotedError, Skips, shown, with_file
+from potluck.loader.epoch.failures import (
+    MOST_FAILURES,
+    NotedError,
+    SampleFailure,
+    Skips,
+    shown,
+    summary,
+    with_file,
+)
 from potluck.loader.epoch.replacements import Replacements
 
 
@@ -84,7 +92,7 @@ class SampleSkipper:
             where = f"in DataLoader worker process {info.id}" if info else "in DataLoader"
             self.skips = Skips(NotedError(where, self.note))
         self._bad.add(name)
-        self.skips.add(name, sample, error)
+        self.skips.failures.append(SampleFailure(name, sample, summary(error)))
         return self.skips
 
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+from collections import deque
 from typing import Any
 
 from potluck.context.counters import Counters
@@ -25,8 +26,9 @@ class AutoWorkerGroup(WorkerGroup):
     Only the sending thread may add or remove workers.
     """
 
-    def __init__(self, context: Any, statuses: StatusTable) -> None:
+    def __init__(self, context: Any, statuses: StatusTable, exited: deque[int]) -> None:
         super().__init__(context, statuses)
+        self._exited = exited  # It gets each worker's serial once the worker has ended or the group closes.
         self.queue = TaskQueue()
         self.serials: set[int] = set()  # Of every worker whose process has not been seen to end.
         self.can_grow = False  # Whether the fork server can add workers.
@@ -113,19 +115,19 @@ class AutoWorkerGroup(WorkerGroup):
         self.remove(serial)
         return death
 
-    def collect_exited(self) -> list[int]:
-        """Return the serials of the removed workers whose processes have ended since the last call."""
+    def collect_exited(self) -> None:
+        """Forget the removed workers whose processes have ended."""
         if self.fork_server and not self.fork_server.poll() and self.can_grow:
             self.stop_growing()
-        exited = [handle for handle in self._removed if not handle.process.is_alive()]
-        for handle in exited:
+        for handle in [handle for handle in self._removed if not handle.process.is_alive()]:
             self._removed.remove(handle)
             self._children = [child for child in self._children if child is not handle.process]
             self.serials.remove(handle.id.serial)
             self._numbers.pop(handle.id.serial, None)
-        return [handle.id.serial for handle in exited]
+            self._exited.append(handle.id.serial)
 
     def close(self, patience_s: float = QUICK_EXIT_S) -> None:
+        self._exited.extend(self.serials)
         if os.getpid() == self._owner_pid:
             self.queue.clear()
             self.queue.close()

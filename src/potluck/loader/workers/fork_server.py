@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from potluck.loader.workers import auto_worker, worker
+from potluck.loader.workers import auto_worker, launching, worker
 from potluck.loader.workers.messages import WorkerConfig, WorkerId
 from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor
@@ -85,10 +85,6 @@ class ForkServer:
         self._lock = threading.RLock()  # The garbage collector may close it in a thread that is polling.
         self._is_running = True
         self.error: str | None = None  # Why it could not start a worker. It is then asked for no other.
-
-    @property
-    def is_usable(self) -> bool:
-        return self.poll() and self.error is None
 
     def start(self, worker_id: WorkerId) -> tuple[ForkedWorker, Wire] | None:
         """Ask for a worker without waiting. Return None if asking fails; if starting fails, the wire ends."""
@@ -171,9 +167,7 @@ class _Server:
 
     def join(self) -> None:
         """Wait for the workers, until just before the loader would kill this process and orphan them."""
-        deadline = time.monotonic() + timeouts.worker_exit_s - _WATCH_S
-        for process in self._workers.values():
-            process.join(max(0, deadline - time.monotonic()))
+        launching.join(list(self._workers.values()), timeouts.worker_exit_s - _WATCH_S)
 
     def kill(self) -> None:
         for process in self._workers.values():

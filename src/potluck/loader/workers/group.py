@@ -170,7 +170,7 @@ class WorkerGroup:
         self._register(WorkerHandle(worker_id, *self._launch(main, worker_id, *arguments)))
 
     def _start_from_fork_server(self, worker_id: m.WorkerId) -> bool:
-        if self.fork_server is None or not self.fork_server.is_usable:
+        if self.fork_server is None or not self.fork_server.poll() or self.fork_server.error:
             return False
         self.statuses[worker_id.number].reset()
         if started := self.fork_server.start(worker_id):

@@ -75,12 +75,12 @@ def ctrl_c_deferred() -> Iterator[None]:
 
 def reap(processes: list[BaseProcess], patience_s: float) -> None:
     """Wait up to `patience_s` for the processes to exit, and leave the rest to a thread."""
-    if busy := _join(processes, patience_s):
+    if busy := join(processes, patience_s):
         with contextlib.suppress(RuntimeError):  # Python is exiting, and will end them itself.
             threading.Thread(target=_kill_late, args=(busy,), name="potluck-reaper", daemon=True).start()
 
 
-def _join(processes: list[BaseProcess], patience_s: float) -> list[BaseProcess]:
+def join(processes: list[BaseProcess], patience_s: float) -> list[BaseProcess]:
     """Wait for the processes, and return those that are still running."""
     deadline = time.monotonic() + patience_s
     for process in processes:
@@ -89,6 +89,6 @@ def _join(processes: list[BaseProcess], patience_s: float) -> list[BaseProcess]:
 
 
 def _kill_late(processes: list[BaseProcess]) -> None:
-    for process in _join(processes, timeouts.worker_exit_s):
+    for process in join(processes, timeouts.worker_exit_s):
         process.kill()
         process.join(timeouts.worker_exit_s)

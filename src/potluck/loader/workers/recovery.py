@@ -27,6 +27,12 @@ from potluck.machine.notices import say_once
 # Deaths in a row with no batch in between and no sample to blame: in one way while starting, and in all.
 _MOST_FAILED_STARTS, _MOST_IDLE_DEATHS = 3, 8
 _STUCK = "stuck"
+_NOT_IDENTICAL = (
+    "a dead worker's last batch came out differently when its replacement made it again, so this run is "
+    "no longer bit for bit what it would have been. It goes on with the same indices. The usual causes "
+    "are a transform with its own generator, state that the worker had built up, and a dataset that has "
+    "changed since the workers started."
+)
 
 
 class _LastBatch(NamedTuple):
@@ -78,7 +84,7 @@ class Recovery:
         if (repeated := history.to_check) and result.number == repeated.task.number:
             history.to_check, history.idle_deaths = None, ()
             if result.fingerprint != repeated.fingerprint:
-                _warn_of_difference()
+                say_once("not identical", _NOT_IDENTICAL)
             return False
         if (pending := self.pending.pop(result.number, None)) is None:  # A duplicate, or no longer wanted.
             return self._options.is_stream
@@ -221,13 +227,3 @@ class Recovery:
         if (new := group.add()) is None and (has_worked or not group.fork_server or not group.numbers):
             return group.start_directly(self.worker_config)
         return new
-
-
-def _warn_of_difference() -> None:
-    say_once(
-        "not identical",
-        "a dead worker's last batch came out differently when its replacement made it again, so this run is "
-        "no longer bit for bit what it would have been. It goes on with the same indices. The usual causes "
-        "are a transform with its own generator, state that the worker had built up, and a dataset that has "
-        "changed since the workers started.",
-    )

@@ -30,7 +30,7 @@ class PrefetchThrottle:
     """Decides whether a worker must put off a task because its batch buffers may not grow."""
 
     def __init__(self, buffers: WorkerBuffers, statuses: StatusTable, workers: int) -> None:
-        self._buffers, self._slates, self._workers = buffers, statuses, workers
+        self._buffers, self._statuses, self._workers = buffers, statuses, workers
         self._cleared, self._until = 0, 0.0  # The bytes that its buffers may take, and until when.
         self._is_short = False
 
@@ -40,7 +40,7 @@ class PrefetchThrottle:
             return False
         grows = buffers.unused() < buffers.last_batch
         buffers.keeps_no_spare = self._is_short_of(held + grows * buffers.last_batch)
-        return buffers.keeps_no_spare and grows and task > self._slates.awaited
+        return buffers.keeps_no_spare and grows and task > self._statuses.awaited
 
     def _is_short_of(self, wanted: int) -> bool:
         """Return whether memory lacks room for one more batch in every worker, and a copy in the trainer."""
