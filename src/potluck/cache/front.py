@@ -1,6 +1,6 @@
-"""The one way to use the pool: find a value, or else claim, compute and publish it.
+"""Finding a value in the pool, or else claiming, computing and publishing it.
 
-Decodes, the results of steps and the results of shared functions all go through `get_or_compute`.
+Decodes, the results of steps and the results of shared functions are all computed through `get_or_compute`.
 """
 
 from collections.abc import Callable
@@ -43,6 +43,7 @@ class Lookup:
         self.unclaim()
 
     def count_hit(self, count: int = 1) -> None:
+        """Count work that the pool has spared, even if no value was read. -1 takes that back."""
         if self.node is not None:
             self.counters.hits[self.node] += count
             self.counters.reused += 0 if self.is_step else count

@@ -14,13 +14,15 @@ from potluck.loader.epoch.failures import summary
 from potluck.loader.epoch.numbering import SampleNumbering
 from potluck.loader.workers.messages import WorkerConfig
 from potluck.machine.sizes import Size
+from potluck.patches.decoders import DECODERS
 
 # Modules whose version may change a sample. The first are compared before the dataset is opened.
 FOUNDATIONS = ("potluck", "torch", "torchvision", "PIL", "numpy")
 LIBRARIES = (
     *FOUNDATIONS,
-    *("albumentations", "cv2", "datasets", "kornia", "librosa", "monai", "scipy", "skimage", "soundfile"),
-    *("timm", "tokenizers", "torchaudio", "torchcodec", "transformers"),
+    *sorted({decoder.module.partition(".")[0] for decoder in DECODERS} - {*FOUNDATIONS}),
+    *("albumentations", "datasets", "kornia", "librosa", "monai", "scipy", "skimage"),
+    *("timm", "tokenizers", "torchaudio", "transformers"),
 )
 _FILES_LISTED = 256
 

@@ -38,7 +38,7 @@ class Counters:
     decoded: int = 0
     reused: int = 0
     fused: int = 0
-    reordered: int = 0
+    reordered: int = 0  # Counted in the trainer, so `add` leaves it out.
     computed: int = 0
     rechecked: int = 0
     timing: Timing | None = None

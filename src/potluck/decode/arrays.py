@@ -53,7 +53,7 @@ class Decoder:
     name: str
     build: str
     refusal: Callable[[bytes, int], str | None]  # Given a file's first bytes and its size.
-    is_whole: Callable[[bytes], bool]
+    is_whole: Callable[[bytes], bool]  # Given all the bytes. False if the library would warn or give a part.
     pack: Callable[[Any], Parts | None]
     unpack: Callable[[memoryview], Any]
 
@@ -165,7 +165,7 @@ class DecoderCall:
             value = self._attempt(content) if wanted else self._own()
         cost_s = None if began is None else time.thread_time() - began
         if value is None or not (parts := self._decoder.pack(value)):
-            self._decoder.leave(self._fetch, "the library could not decode all of the file")
+            self._decoder.leave(self._fetch, "the file is damaged, or its result can't be stored")
             return self._own() if wanted and value is None else value
         if wanted:
             lookup.publish(*parts)

@@ -32,7 +32,7 @@ def image_refusal(head: bytes, size: int) -> str | None:
 
 
 def is_whole_image(content: bytes) -> bool:
-    """Return whether the file is complete. Libraries warn of a truncated file, and must do so each time."""
+    """Return whether a JPEG, PNG or WebP is complete. Libraries must warn of a truncated one each time."""
     if content.startswith(_JPEG):  # Its last scan must end.
         return (end := content.rfind(b"\xff\xd9")) > 0 and _has_scan_ending_at(content, end)
     if content.startswith(_PNG):

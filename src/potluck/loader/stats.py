@@ -1,7 +1,7 @@
 """What a loader counts, and the `Stats` in which users see it.
 
 To add a statistic, give `Stats` a field, count it in `LoaderMetrics`, and fill it in `LoaderMetrics.stats`.
-One that is counted inside a fetch is a field of `Counters` (`context/counters.py`), sent with each batch.
+One counted inside a fetch also needs a field of `Counters` (`context/counters.py`) and a line in its `add`.
 """
 
 import re

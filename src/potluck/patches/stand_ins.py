@@ -81,11 +81,11 @@ def _pickle_replaced_by_name() -> None:
 
 
 def redirect(module: ModuleType, name: str, handler: Handler) -> None:
-    """Change a Python function's code and not its identity, so that every reference to it follows."""
+    """Change the code of a Python function that has no closure, so that every reference to it follows."""
     function, hook = vars(module)[name], f"_potluck_{name}"
     original = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
     original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
-    vars(module)[hook] = StandIn(original, handler, module.__name__, hook)
+    function.__globals__[hook] = StandIn(original, handler, function.__module__, hook)
     function.__wrapped__ = original  # For `inspect`.
     function.__code__ = _forward.__code__.replace(co_name=name, co_names=(hook,))
 

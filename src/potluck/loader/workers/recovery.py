@@ -1,7 +1,7 @@
 """Replacing a worker that has died or got stuck, so that the batches are those that it would have made.
 
 `Recovery.recover` has the steps:
-1. Reap the worker, and blame the sample that it was loading. A sample that kills twice loses its batch.
+1. Reap the worker, and blame its sample. One that kills `_MOST_TRIES` times in one way loses its batch.
 2. Decide whether to go on: not for a stream, nor after too many deaths in a row without a batch.
 3. Start a replacement, from the fork server if there is one, since that holds the original dataset.
 4. Have it make the dead worker's last batch again, from the checkpoint before that batch, to compare the two.
@@ -26,6 +26,7 @@ from potluck.machine.notices import say_once
 
 # Deaths in a row with no batch in between and no sample to blame: in one way while starting, and in all.
 _MOST_FAILED_STARTS, _MOST_IDLE_DEATHS = 3, 8
+_MOST_TRIES = 2  # Of a sample that kills or blocks its worker.
 _STUCK = "stuck"
 _NOT_IDENTICAL = (
     "a dead worker's last batch came out differently when its replacement made it again, so this run is "
@@ -68,7 +69,7 @@ class Recovery:
         self._options = config.fetch_options
         self._timed_out = f"DataLoader timed out after {timeout_s} seconds"
         self._histories: defaultdict[int, _History] = defaultdict(_History)
-        self._deaths: dict[int, set[tuple[int, str]]] = {}  # By task: the place and the cause of each.
+        self._deaths: dict[int, list[tuple[int, str]]] = {}  # By task: the place and the cause of each.
         self._fatal: str | None = None
         self.pending: dict[int, tuple[int | None, Task]] = {}  # With its worker, or None for the task queue.
 
@@ -137,7 +138,7 @@ class Recovery:
         for serial in stuck:
             self._histories[serial].is_stuck = True
             self._group.kill(serial)
-        if new := [self._describe(n, at) for n, at in stuck.items() if not self._is_again(at, _STUCK)]:
+        if new := [self._describe(n, at) for n, at in stuck.items() if not self._is_last_try(at, _STUCK)]:
             raise RuntimeError(
                 f"{self._timed_out}, while {' and '.join(new)}. The worker is replaced, and another next() "
                 "tries once more. If the sample is only slow, raise timeout."
@@ -146,8 +147,8 @@ class Recovery:
             slow = " and ".join(self._describe(serial, at) for serial, at in busy.items())
             raise RuntimeError(self._timed_out + (slow and f", while {slow}."))
 
-    def _is_again(self, position: Position, cause: str) -> bool:
-        return (position.place, cause) in self._deaths.get(position.task, ())
+    def _is_last_try(self, position: Position, cause: str) -> bool:
+        return self._deaths.get(position.task, []).count((position.place, cause)) + 1 >= _MOST_TRIES
 
     def _describe(self, serial: int, position: Position) -> str:
         repeated = self._histories[serial].to_check
@@ -156,12 +157,12 @@ class Recovery:
         return describe_task(task.indices if task else None, position.place, self._options)
 
     def _blame(self, serial: int, death: WorkerDeath, history: _History) -> TaskResult | None:
-        """Count a death against its sample. At the second, return the error that stands for the batch."""
+        """Count a death against its sample. At its last try, return the error that stands for the batch."""
         position, cause = death.position, _STUCK if history.is_stuck else death.cause
         if not position.is_in_task:
             history.idle_deaths += ((position.place, cause),)
-        elif not self._is_again(position, cause):
-            self._deaths.setdefault(position.task, set()).add((position.place, cause))
+        elif not self._is_last_try(position, cause):
+            self._deaths.setdefault(position.task, []).append((position.place, cause))
         elif pending := self.pending.pop(position.task, None):
             what = describe_task(pending[1].indices, position.place, self._options)
             message = (
