@@ -62,5 +62,12 @@ def test_verify(verified, loader):
     assert re.search(VERDICTS[loader], said[loader], re.DOTALL)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_verify_starts_workers_by_the_scripts_start_method(method):
+    output, _ = finished(*POTLUCK, "verify", PROGRAMS / "start_method.py", method)
+    assert "Equal: 4 batches" in output
+
+
 def test_verify_sends_the_scripts_output_to_standard_error(verified):
     assert "the script's own output" in verified[1]
