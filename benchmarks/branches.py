@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio, run_cold
+from benchmarks.jobs import JobSpec
 from benchmarks.memory import watch_peak
-from potluck.cli.demo.job_group import JobGroup, JobSpec, Result
+from potluck.cli.demo.job_group import JobGroup, Result
 
 POOL = 0.1
 IMAGENET = [{"recipe": "imagenet"}] * 3

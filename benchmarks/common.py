@@ -13,7 +13,8 @@ from pathlib import Path
 from msgspec.structs import replace
 from PIL import Image
 
-from potluck.cli.demo.job_group import JobGroup, JobSpec, Result, private_server
+from benchmarks.jobs import JobSpec
+from potluck.cli.demo.job_group import JobGroup, Result, private_server
 from potluck.cli.demo.photos import find_images
 from potluck.machine.cpus import allowed_cpus
 

@@ -6,7 +6,8 @@ python -m benchmarks.exact PHOTOS
 import contextlib
 
 from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio, run_cold
-from potluck.cli.demo.job_group import JobGroup, JobSpec, Result
+from benchmarks.jobs import JobSpec
+from potluck.cli.demo.job_group import JobGroup, Result
 
 LATER = slice(1, None)
 
@@ -25,7 +26,7 @@ def speed(group: JobGroup, files: Files) -> tuple[float, float]:
 def main() -> None:
     options = parser(__doc__, ["three", "kept", "window"]).parse_args()
     print(describe_machine())
-    with contextlib.closing(JobGroup(3)) as group:
+    with contextlib.closing(JobGroup(3, "benchmarks.runner")) as group:
         with distinct_files(options.photos, options.files) as files:
             print(f"{files.count:,} files, {files.decoded_bytes / 1e6:,.0f} MB decoded")
             if "three" in options.cases:

@@ -2,11 +2,16 @@
 
 import math
 import time
+import warnings
+from collections.abc import Iterator
 
+import torch
 from torchvision import datasets, transforms
 
+import potluck
+from benchmarks.jobs import JobSpec, serve
 from potluck.cli.demo import job
-from potluck.cli.demo.job_group import JobSpec
+from potluck.cli.demo.job_group import TimedEpoch
 
 
 def recipe(name: str) -> transforms.Compose:
@@ -32,5 +37,30 @@ def step(spec: JobSpec, start: float, samples: int) -> bool:
     return time.monotonic() < start + spec.extras.get("until_s", math.inf)
 
 
+def timings(spec: JobSpec, images: datasets.ImageFolder) -> Iterator[TimedEpoch]:
+    start = began = time.monotonic()
+    total, goes_on = 0, step(spec, start, 0)
+    torch.manual_seed(spec.seed)
+    loader_class = potluck.DataLoader if spec.potluck else torch.utils.data.DataLoader
+    loader = loader_class(images, spec.batch_size, shuffle=True, num_workers=spec.workers)
+    decoded = reused = 0
+    for _ in range(spec.epochs):
+        before = total
+        for batch in loader:
+            total += len(batch[0])
+            if not (goes_on := step(spec, start, total)):
+                break
+        timing = TimedEpoch(began, time.monotonic(), total - before, total - before, 0, "")
+        if spec.potluck:
+            stats = loader.stats()
+            timing.decoded, timing.reused = stats.decoded - decoded, stats.reused - reused
+            decoded, reused = stats.decoded, stats.reused
+        yield timing
+        if not goes_on:
+            return
+        began = time.monotonic()
+
+
 if __name__ == "__main__":
-    job.serve(dataset, step)
+    warnings.simplefilter("ignore")
+    serve(dataset, timings)

@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio
-from potluck.cli.demo.job_group import JobGroup, JobSpec, private_server
+from benchmarks.jobs import JobSpec
+from potluck.cli.demo.job_group import JobGroup, private_server
 from potluck.machine.timeouts import timeouts
 
 RECIPES = ["imagenet", "validation"]

@@ -12,7 +12,8 @@ import torch
 from msgspec.structs import replace
 
 from benchmarks.common import describe_machine, distinct_files, parser, print_ratio
-from potluck.cli.demo.job_group import JobGroup, JobSpec, Result, private_server
+from benchmarks.jobs import JobSpec
+from potluck.cli.demo.job_group import JobGroup, Result, private_server
 from potluck.machine.timeouts import timeouts
 
 # Jobs, and the workers of each. All jobs share one GPU.
@@ -63,7 +64,9 @@ def main() -> None:
         time.sleep(max(0, settled - time.monotonic()))  # A dataset's files were not written a moment ago.
         for jobs, workers in map(CASES.get, options.cases):
             extras = {"device": str(options.device), "loads": True}
-            spec = JobSpec(files.folder, False, 0, len(EPOCHS), workers, options.batch_size, extras=extras)
+            spec = JobSpec(
+                files.folder, False, 0, len(EPOCHS), workers, batch_size=options.batch_size, extras=extras
+            )
             _compare(group, [replace(spec, seed=seed) for seed in range(jobs)], options.repeats)
 
 

@@ -1,19 +1,17 @@
 """One job of `benchmarks.training`. It keeps its model, which is warm before any clock starts."""
 
 import functools
-import os
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import msgspec
 import torch
 from torchvision import models
 
 import potluck
-from potluck.cli.demo.job import image_folder
-from potluck.cli.demo.job_group import JobSpec, TimedEpoch, Update
+from benchmarks.jobs import JobSpec, serve
+from benchmarks.runner import dataset as image_folder
+from potluck.cli.demo.job_group import TimedEpoch
 
 _WARM_UP_STEPS = 3
 
@@ -45,7 +43,15 @@ class Training:
         return samples
 
 
-def _timings(spec: JobSpec, dataset: Any, training: Training) -> Iterator[TimedEpoch]:
+_training_for = functools.cache(Training)
+
+
+def _prepare(spec: JobSpec) -> tuple[Any, Training]:
+    return image_folder(spec), _training_for(spec.extras["device"], spec.batch_size)
+
+
+def _timings(spec: JobSpec, prepared: tuple[Any, Training]) -> Iterator[TimedEpoch]:
+    dataset, training = prepared
     began, reused = time.monotonic(), 0
     torch.manual_seed(spec.seed)
     loader: Any = [training.batch] * (len(dataset) // spec.batch_size)
@@ -61,23 +67,5 @@ def _timings(spec: JobSpec, dataset: Any, training: Training) -> Iterator[TimedE
         began = ended
 
 
-def _say(update: Update) -> None:
-    os.write(sys.stdout.fileno(), msgspec.json.encode(update) + b"\n")
-
-
-def serve() -> None:
-    training_for = functools.cache(Training)
-    _say(Update(waiting=True))
-    for line in sys.stdin.buffer:
-        spec = msgspec.json.decode(line, type=JobSpec)
-        os.environ.update(spec.environment)
-        dataset, training = image_folder(spec), training_for(spec.extras["device"], spec.batch_size)
-        _say(Update(waiting=True))
-        sys.stdin.buffer.readline()
-        for timing in _timings(spec, dataset, training):
-            _say(Update(timing=timing))
-        _say(Update(waiting=True))
-
-
 if __name__ == "__main__":
-    serve()
+    serve(_prepare, _timings)

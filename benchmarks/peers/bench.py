@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from benchmarks.common import Files, run_cold
+from benchmarks.jobs import JobSpec
 from benchmarks.peers.cases import Case, Entrant
 from benchmarks.peers.settings import Settings
-from potluck.cli.demo.job_group import JobGroup, JobSpec, Result
+from potluck.cli.demo.job_group import JobGroup, Result
 from potluck.machine.cpus import allowed_cpus
 
 # Samples in an epoch that is timed, and in one that is checked.

@@ -17,8 +17,9 @@ from typing import Any
 import msgspec
 import xxhash
 
+from benchmarks.jobs import JobSpec, say
 from benchmarks.peers.recipe import MEAN, SIDE, STD
-from potluck.cli.demo.job_group import JobSpec, TimedEpoch, Update
+from potluck.cli.demo.job_group import TimedEpoch, Update
 from potluck.machine.cpus import allowed_cpus
 
 
@@ -27,7 +28,7 @@ def serve() -> None:
     warnings.simplefilter("ignore")
     orders, updates = os.dup(0), os.dup(1)
     os.dup2(2, 1)  # What a library prints must not be taken for an update.
-    _say(updates, Update(waiting=True))
+    say(Update(waiting=True), updates)
     for line in sys.stdin.buffer:
         spec = msgspec.json.decode(line, type=JobSpec)
         process = multiprocessing.get_context("fork").Process(target=_run, args=(spec, orders, updates))
@@ -35,11 +36,7 @@ def serve() -> None:
         process.join()
         if process.exitcode:
             sys.exit(1)
-        _say(updates, Update(waiting=True))
-
-
-def _say(updates: int, update: Update) -> None:
-    os.write(updates, msgspec.json.encode(update) + b"\n")
+        say(Update(waiting=True), updates)
 
 
 def _run(spec: JobSpec, orders: int, updates: int) -> None:
@@ -51,11 +48,11 @@ def _run(spec: JobSpec, orders: int, updates: int) -> None:
     torch.manual_seed(spec.seed)
     library = importlib.import_module(f"benchmarks.peers.with_{spec.extras['library']}")
     prepared = library.prepare(spec)
-    _say(updates, Update(waiting=True))
+    say(Update(waiting=True), updates)
     os.read(orders, len(b"go\n"))
     began = time.monotonic()
     for timing in _time(spec, library.epochs(spec, prepared), began):
-        _say(updates, Update(timing=timing))
+        say(Update(timing=timing), updates)
 
 
 def _time(spec: JobSpec, epochs: Iterator[Iterable[Any]], began: float) -> list[TimedEpoch]:

@@ -6,8 +6,8 @@ from typing import Any
 from nvidia.dali import fn, pipeline_def, types
 from nvidia.dali.plugin.pytorch import DALIClassificationIterator, LastBatchPolicy
 
+from benchmarks.jobs import JobSpec
 from benchmarks.peers.recipe import AREA, ATTEMPTS, MEAN, RATIO, SIDE, STD, list_files
-from potluck.cli.demo.job_group import JobSpec
 
 
 def prepare(spec: JobSpec) -> list[tuple[str, int]]:

@@ -12,7 +12,7 @@ from absl import flags
 from benchmarks.peers.recipe import SIDE, crop_box, list_files, normalised
 
 if TYPE_CHECKING:
-    from potluck.cli.demo.job_group import JobSpec
+    from benchmarks.jobs import JobSpec
 
 cv2.setNumThreads(1)  # Grain's threads or workers fill the cores.
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from benchmarks.jobs import JobSpec
 from benchmarks.peers.recipe import SIDE, list_files
-from potluck.cli.demo.job_group import JobSpec
 from potluck.decode.jpeg import choice
 from potluck.machine.cpus import allowed_cpus
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from benchmarks.jobs import JobSpec
 from benchmarks.peers.with_torch import arguments, epochs_of, prepare
 from potluck import DataLoader
-from potluck.cli.demo.job_group import JobSpec
 
 __all__ = ["epochs", "prepare"]
 

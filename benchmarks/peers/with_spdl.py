@@ -8,8 +8,8 @@ import spdl.io
 import torch
 from spdl.pipeline import PipelineBuilder
 
+from benchmarks.jobs import JobSpec
 from benchmarks.peers.recipe import SIDE, crop_box, list_files, normalised
-from potluck.cli.demo.job_group import JobSpec
 
 
 def prepare(spec: JobSpec) -> list[tuple[str, int]]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from benchmarks.jobs import JobSpec
 from benchmarks.peers import data
-from potluck.cli.demo.job_group import JobSpec
 
 
 def prepare(spec: JobSpec) -> torch.utils.data.Dataset:

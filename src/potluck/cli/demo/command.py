@@ -40,7 +40,7 @@ def run_demo(folder: Path | None, seconds: float, console: Console) -> bool:
         with private_server() as environment, contextlib.closing(_start_jobs(console)) as group:
             results = []
             for potluck in (False, True):
-                spec = JobSpec(images, potluck, 0, epochs, _WORKERS, digest=True, environment=environment)
+                spec = JobSpec(images, potluck, 0, epochs, _WORKERS, environment)
                 specs = [msgspec.structs.replace(spec, seed=seed) for seed in range(_JOBS)]
                 results.append(_run(group, specs, len(files) * epochs, console))
     return _report(results[0], results[1], console)

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -15,9 +15,7 @@ from torchvision import datasets, transforms
 from potluck.cli.demo.job_group import JobSpec, TimedEpoch, Update
 from potluck.loader import DataLoader
 
-# The training step. It is called before the first batch and after each, with the run's start time and the
-# samples so far, and returns False to end the run.
-Step = Callable[[JobSpec, float, int], bool]
+_BATCH_SIZE = 50
 
 
 def imagenet_recipe() -> Any:
@@ -31,22 +29,16 @@ def imagenet_recipe() -> Any:
     )
 
 
-def image_folder(spec: JobSpec) -> Any:
-    return datasets.ImageFolder(spec.folder, imagenet_recipe())
-
-
-def serve(make_dataset: Callable[[JobSpec], Any] = image_folder, step: Step = lambda *_: True) -> None:
+def serve() -> None:
     warnings.simplefilter("ignore")
-    environment = dict(os.environ)
     _send(Update(waiting=True))
     for line in sys.stdin.buffer:
         spec = msgspec.json.decode(line, type=JobSpec)
-        os.environ.clear()
-        os.environ.update(environment | spec.environment)
-        dataset = make_dataset(spec)
+        os.environ.update(spec.environment)
+        dataset = datasets.ImageFolder(spec.folder, imagenet_recipe())
         _send(Update(waiting=True))
         sys.stdin.buffer.readline()
-        _run(spec, dataset, step)
+        _run(spec, dataset)
         _send(Update(waiting=True))
 
 
@@ -54,24 +46,20 @@ def _send(update: Update) -> None:
     os.write(sys.stdout.fileno(), msgspec.json.encode(update) + b"\n")
 
 
-def _run(spec: JobSpec, dataset: Any, step: Step) -> None:
-    start = began = time.monotonic()
-    total, goes_on = 0, step(spec, start, 0)
+def _run(spec: JobSpec, dataset: Any) -> None:
+    began = time.monotonic()
     torch.manual_seed(spec.seed)
     loader_class = DataLoader if spec.potluck else torch.utils.data.DataLoader
-    loader = loader_class(dataset, spec.batch_size, shuffle=True, num_workers=spec.workers)
+    loader = loader_class(dataset, _BATCH_SIZE, shuffle=True, num_workers=spec.workers)
     decoded = reused = 0
     for _ in range(spec.epochs):
         digest, samples = xxhash.xxh3_128(), 0
         for batch in _batches(loader):
             samples += len(batch[0])
-            if spec.digest:
-                for tensor in batch:
-                    digest.update(repr((tensor.dtype, tensor.shape, tensor.stride())).encode())
-                    digest.update(tensor.numpy())
+            for tensor in batch:
+                digest.update(repr((tensor.dtype, tensor.shape, tensor.stride())).encode())
+                digest.update(tensor.numpy())
             _send(Update(samples=len(batch[0])))
-            if not (goes_on := step(spec, start, total := total + len(batch[0]))):
-                break
         timing = TimedEpoch(began, time.monotonic(), samples, samples, 0, digest.hexdigest())
         if isinstance(loader, DataLoader):
             stats = loader.stats()
@@ -79,8 +67,6 @@ def _run(spec: JobSpec, dataset: Any, step: Step) -> None:
             decoded, reused = stats.decoded, stats.reused
         _send(Update(timing=timing))
         began = time.monotonic()
-        if not goes_on:
-            break
 
 
 def _batches(loader: torch.utils.data.DataLoader[Any]) -> Iterator[Any]:

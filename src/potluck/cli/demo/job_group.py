@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 
@@ -25,10 +25,7 @@ class JobSpec(msgspec.Struct):
     seed: int
     epochs: int = 1
     workers: int = 2
-    batch_size: int = 50
-    digest: bool = False  # Hash every batch.
     environment: dict[str, str] = {}
-    extras: dict[str, Any] = {}  # For a benchmark's job, which does more than the demo's.
 
 
 class TimedEpoch(msgspec.Struct):
