@@ -63,7 +63,7 @@ def windows():
 def sandbox():
     from potluck.machine import linux
 
-    linux._libc().memfd_create = lambda *_: (ctypes.set_errno(errno.ENOSYS), -1)[1]
+    linux.libc().memfd_create = lambda *_: (ctypes.set_errno(errno.ENOSYS), -1)[1]
 
 
 def run_on(pretend):

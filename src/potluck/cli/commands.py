@@ -1,11 +1,10 @@
 """The commands, their options, and how their failures are shown."""
 
-import enum
 import json
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -32,6 +31,7 @@ _OPTIONS_FIRST = {"allow_interspersed_args": False}  # What follows a script's n
 _TARGET_HELP = "A script, or module:function for a function that returns a loader."
 _Target = Annotated[str, typer.Argument(help=_TARGET_HELP)]
 _Arguments = Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")]
+_Share = Literal["exact", "order", "all", "none"]
 
 
 def _console(stderr: bool = False) -> Console:
@@ -59,13 +59,6 @@ def demo(
     _unwind_on_signals()
     if not run_demo(folder and folder.expanduser(), seconds, _console()):
         raise typer.Exit(1)
-
-
-class _Share(enum.Enum):
-    exact = "exact"
-    order = "order"
-    all = "all"
-    none = "none"
 
 
 class _RunCommand(TyperCommand):
@@ -111,7 +104,7 @@ def run(
     """
     from potluck.cli.run import launch
 
-    launch(target, arguments or [], module, share.value if share else None, tune, report, cluster)
+    launch(target, arguments or [], module, share, tune, report, cluster)
 
 
 @app.command(epilog="Example: potluck verify train.py --batch-size 32", context_settings=_OPTIONS_FIRST)
@@ -130,11 +123,6 @@ def verify(
     raise typer.Exit(int(run_verify(target, arguments or [], batches)))
 
 
-class _Search(enum.Enum):
-    fast = "fast"
-    grid = "grid"
-
-
 @app.command(
     epilog="Example: potluck tune --search grid --plot grid.png train.py --batch-size 256",
     context_settings=_OPTIONS_FIRST,
@@ -146,7 +134,7 @@ def tune(
         int | None,
         typer.Option(min=1, help="Which loader, in the order built. Default: the first that shuffles."),
     ] = None,
-    search: Annotated[_Search, typer.Option(help="A few trials, or every setting.")] = _Search.fast,
+    search: Annotated[Literal["fast", "grid"], typer.Option(help="A few trials, or every setting.")] = "fast",
     step: Annotated[
         float | None,
         typer.Option(help="Seconds a training step takes. Finds the fewest workers that feed it."),
@@ -181,7 +169,7 @@ def tune(
         loader,
         as_json,
         plot,
-        search=search.value,
+        search=search,
         step=step,
         device=device,
         memory=memory,

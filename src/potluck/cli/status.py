@@ -88,10 +88,8 @@ def tree_lines(depths: list[int]) -> list[str]:
     margins: list[str] = []  # For the children of the latest node at each depth.
     for position, depth in enumerate(depths):
         margin = margins[depth - 1] if depth else ""
-        earlier, later = (
-            has_sibling(depths[:position][::-1], depth),
-            has_sibling(depths[position + 1 :], depth),
-        )
+        earlier = has_sibling(depths[:position][::-1], depth)
+        later = has_sibling(depths[position + 1 :], depth)
         forks = depth and (earlier or later)
         lines.append(margin + (("├─ " if later else "└─ ") if forks else ""))
         margins[depth:] = [margin + (("│  " if later else "   ") if forks else "")]

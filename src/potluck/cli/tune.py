@@ -25,9 +25,8 @@ def run_tune(
 ) -> Tuning:
     """Tune loader `number` of the target, or else its training loader, and print the result."""
     if plot_file:
-        plot.check(
-            plot_file := plot_file.expanduser().absolute()
-        )  # The script may change the working directory.
+        plot_file = plot_file.expanduser().absolute()  # The script may change the working directory.
+        plot.check(plot_file)
     if misplaced := [word for word in arguments if word.partition("=")[0] in _OWN_OPTIONS]:
         _say(f"{misplaced[0]} goes to {target}. Potluck's own options go before that name.")
     tuning = with_loaders(target, arguments, functools.partial(_tune_one, number, options))

@@ -18,11 +18,7 @@ from potluck.machine.forks import Descriptor, deferred
 from potluck.machine.timeouts import timeouts
 from potluck.protocol.messages import RELEASE_ID
 
-if sys.platform != "win32":
-    import fcntl
-
 IDLE_S = 120.0
-
 
 # It forks first, so that the server is nobody's child and the job has nothing to reap later.
 _BOOTSTRAP = """import os, sys  # potluck.server
@@ -40,9 +36,7 @@ def launch(home: Home, memory: int, memory_setting: str, idle_s: float = IDLE_S)
         address = stack.enter_context(home.socket_address())
         lock = Descriptor(_open_beside(address, home.path("lock"), os.O_RDWR))
         stack.callback(lock.close)
-        try:
-            fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not lock.try_to_lock():
             return False
         try:
             listener = _listen(address)

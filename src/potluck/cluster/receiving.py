@@ -56,10 +56,8 @@ class CheckingReceiver:
             if differs:  # The next may well be equal, as when a flip hides the difference.
                 self._reject(node, label, _DIFFERS, counters)
                 continue
-            self._errors[node], self._unchecked_left[node] = (
-                0,
-                (self._unchecked_left[node] or _UNCHECKED_PARTS) - 1,
-            )
+            self._errors[node] = 0
+            self._unchecked_left[node] = (self._unchecked_left[node] or _UNCHECKED_PARTS) - 1
             admitted.update(samples)
             counters.add(their_counters)
             total += count

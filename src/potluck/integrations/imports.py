@@ -9,6 +9,7 @@ from typing import Any
 Action = Callable[[ModuleType], None]
 
 _waiting: dict[str, list[Action]] = {}
+_asking: set[str] = set()  # Other hooks like `_Finder` ask every finder too, this one included.
 
 
 def when_imported(name: str, action: Action) -> None:
@@ -21,18 +22,15 @@ def when_imported(name: str, action: Action) -> None:
 
 
 class _Finder:
-    def __init__(self) -> None:
-        self._asking: set[str] = set()  # Other hooks of this kind ask every finder too, this one included.
-
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name not in _waiting or name in self._asking:
+        if name not in _waiting or name in _asking:
             return None
-        self._asking.add(name)
+        _asking.add(name)
         try:
             finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
             spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         finally:
-            self._asking.discard(name)
+            _asking.discard(name)
         if spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(spec)  # type: ignore[assignment]
         return spec

@@ -320,9 +320,8 @@ def _resumptions(loop: Any, loaders: list[Any], saved: dict[str, Any]) -> list[_
         others = [loader for number, loader in enumerate(loaders) if number not in entries]
         if any(map(_wants_state, others)):
             raise _InexactError("the checkpoint has no state for it")
-        if (
-            resumptions and others and None in map(length_of, loaders)
-        ):  # Then the loaders' ends decide the epoch's.
+        # Without lengths, the loaders' ends decide the epoch's.
+        if resumptions and others and None in map(length_of, loaders):
             raise _InexactError(_COMBINED)
     return resumptions
 

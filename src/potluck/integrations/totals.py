@@ -57,9 +57,8 @@ def add_source(source: Callable[[], list[Entry]]) -> None:
 
         _state.writer, _state.sources = os.getpid(), ()
         if _state.owner != os.getpid():
-            util.Finalize(
-                None, _send_to_owner, exitpriority=0
-            )  # Unlike `atexit`, it runs in a forked rank too.
+            # Unlike `atexit`, it runs in a forked rank too.
+            util.Finalize(None, _send_to_owner, exitpriority=0)
     _state.sources += (source,)
 
 

@@ -1,8 +1,9 @@
 """What Linux can say about the mount and the cached pages of an open file."""
 
 import ctypes
-import functools
 import struct
+
+from potluck.machine.linux import libc
 
 _AT_EMPTY_PATH, _AT_STATX_DONT_SYNC = 0x1000, 0x4000
 _STATX_MNT_ID_UNIQUE = 0x4000  # Since Linux 6.8.
@@ -26,24 +27,19 @@ _WHOLE_FILE = bytes(16)  # An offset and a length.
 _is_local: dict[int, bool] = {}  # By the mount's ID.
 
 
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
 def local_mount_id(fd: int) -> int | None:
     """Return a number that no other mount has until the next boot, for a file on a local disk.
 
     None for any other file, for one that is mapped without the page cache (DAX), and on older systems.
     """
-    statx, flags = getattr(_libc(), "statx", None), _AT_EMPTY_PATH | _AT_STATX_DONT_SYNC
+    statx, flags = getattr(libc(), "statx", None), _AT_EMPTY_PATH | _AT_STATX_DONT_SYNC
     if statx is None or statx(fd, b"", flags, _STATX_MNT_ID_UNIQUE, buffer := _Buffer()):
         return None
     filled, attributes, mount = _STATX.unpack_from(buffer)
     if not filled & _STATX_MNT_ID_UNIQUE or attributes & _STATX_ATTR_DAX:
         return None
     if mount not in _is_local:
-        _is_local[mount] = not _libc().fstatfs(fd, buffer) and struct.unpack_from("L", buffer)[0] in _LOCAL
+        _is_local[mount] = not libc().fstatfs(fd, buffer) and struct.unpack_from("L", buffer)[0] in _LOCAL
     return int(mount) if _is_local[mount] else None
 
 
@@ -52,6 +48,6 @@ def has_dirty_pages(fd: int) -> bool:
 
     Only those who could write to a file may count its pages. For others, the pages are written back now.
     """
-    if not _libc().syscall(_SYS_CACHESTAT, fd, _WHOLE_FILE, counts := _PageCounts(), 0):
+    if not libc().syscall(_SYS_CACHESTAT, fd, _WHOLE_FILE, counts := _PageCounts(), 0):
         return bool(counts[1])
-    return bool(_libc().sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _WRITE_AND_WAIT))
+    return bool(libc().sync_file_range(fd, ctypes.c_int64(0), ctypes.c_int64(0), _WRITE_AND_WAIT))

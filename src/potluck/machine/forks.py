@@ -89,6 +89,14 @@ class Descriptor:
         self._close.atexit = False
         reset_in_children(self)
 
+    def try_to_lock(self) -> bool:
+        """Lock the whole file. Return False if another holds its lock."""
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
     def close(self) -> None:
         self.fd = -1
         self._close()

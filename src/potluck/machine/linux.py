@@ -34,15 +34,15 @@ _strikes = 0
 
 
 @functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
+def libc() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
     span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-    libc.munmap.argtypes = span
-    libc.madvise.argtypes = [*span, ctypes.c_int]
-    libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
-    return libc
+    library.mmap.restype = ctypes.c_void_p
+    library.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    library.munmap.argtypes = span
+    library.madvise.argtypes = [*span, ctypes.c_int]
+    library.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+    return library
 
 
 def _last_error(call: str) -> OSError:
@@ -55,7 +55,7 @@ def unsupported() -> str | None:
     """Return why this system can't run Potluck's workers, or None if it can."""
     if sys.platform != "linux":
         return f"it needs Linux, and this is {sys.platform}"
-    if not hasattr(_libc(), "memfd_create"):
+    if not hasattr(libc(), "memfd_create"):
         return "the C library has no memfd_create"
     try:
         os.close(anonymous_file("potluck-probe", 0))
@@ -67,7 +67,7 @@ def unsupported() -> str | None:
 
 def anonymous_file(name: str, size: int) -> int:
     """Create a sparse file in memory, which goes with its last descriptor and mapping. Not in /dev/shm."""
-    fd: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
+    fd: int = libc().memfd_create(name.encode(), _MFD_CLOEXEC)
     if fd < 0:
         raise _last_error("memfd_create")
     try:
@@ -92,7 +92,7 @@ def has_address_limit() -> bool:
 def discard(fd: int, start: int, end: int) -> None:
     """Free a range's memory. From then on it reads as zeros, in every mapping."""
     mode = _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE
-    if start < end and _libc().fallocate(fd, mode, start, end - start):
+    if start < end and libc().fallocate(fd, mode, start, end - start):
         raise _last_error("fallocate")
 
 
@@ -106,25 +106,25 @@ def is_paused(pid: int) -> bool:
 
 def process_descriptor(pid: int) -> int | None:
     """Return a descriptor that turns readable when the process ends, or None if the kernel gives none."""
-    fd: int = _libc().syscall(_SYS_PIDFD_OPEN, pid, 0)
+    fd: int = libc().syscall(_SYS_PIDFD_OPEN, pid, 0)
     return fd if fd >= 0 else None
 
 
 def die_with_parent() -> None:
     """Have the kernel kill this process when the *thread* that started it ends."""
-    _libc().prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
+    libc().prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
 
 
 def keep_freed_memory() -> None:
     """Stop glibc from returning each batch's samples to the kernel and faulting them in again."""
-    if (mallopt := getattr(_libc(), "mallopt", None)) and not has_address_limit():
+    if (mallopt := getattr(libc(), "mallopt", None)) and not has_address_limit():
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 def return_freed_memory() -> None:
     """Have glibc give the kernel what `keep_freed_memory` has made it keep."""
-    if malloc_trim := getattr(_libc(), "malloc_trim", None):
+    if malloc_trim := getattr(libc(), "malloc_trim", None):
         malloc_trim(ctypes.c_size_t(0))
 
 
@@ -146,20 +146,19 @@ class Mapping:
     """
 
     def __init__(self, fd: int, size: int, *, writable: bool) -> None:
-        libc = _libc()
         reserved = size + HUGE_PAGE
-        base = libc.mmap(None, reserved, _PROT_NONE, _MAP_PRIVATE | _MAP_ANONYMOUS, -1, 0)
+        base = libc().mmap(None, reserved, _PROT_NONE, _MAP_PRIVATE | _MAP_ANONYMOUS, -1, 0)
         if base == _MAP_FAILED:
             raise _last_error("mmap")
         self.address: int = base + -base % HUGE_PAGE
         protection = _PROT_READ | (_PROT_WRITE if writable else 0)
-        if libc.mmap(self.address, size, protection, _MAP_SHARED | _MAP_FIXED, fd, 0) == _MAP_FAILED:
+        if libc().mmap(self.address, size, protection, _MAP_SHARED | _MAP_FIXED, fd, 0) == _MAP_FAILED:
             error = _last_error("mmap")
-            libc.munmap(base, reserved)
+            libc().munmap(base, reserved)
             raise error
-        libc.madvise(self.address, size, _MADV_DONTDUMP)
+        libc().madvise(self.address, size, _MADV_DONTDUMP)
         view = bytes_at(self.address, size)
-        weakref.finalize(view.obj, libc.munmap, base, reserved).atexit = False
+        weakref.finalize(view.obj, libc().munmap, base, reserved).atexit = False
         self.view = view if writable else view.toreadonly()
 
     def populate(self, fd: int, size: int) -> None:
@@ -181,16 +180,16 @@ class Mapping:
     def merge_pages(self, size: int) -> None:
         """Make huge pages of the small ones at the start, keeping their content. Best effort."""
         if _strikes < _HUGE_PAGE_STRIKES and size >= HUGE_PAGE:
-            _libc().madvise(self.address, size - size % HUGE_PAGE, _MADV_COLLAPSE)
+            libc().madvise(self.address, size - size % HUGE_PAGE, _MADV_COLLAPSE)
 
     def discard(self, start: int, end: int) -> None:
         """Free the pages that lie wholly within a range, in every process. Best effort."""
         start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
         if start < end:
-            _libc().madvise(self.address + start, end - start, _MADV_REMOVE)
+            libc().madvise(self.address + start, end - start, _MADV_REMOVE)
 
     def _fault_in(self, start: int, end: int) -> None:
-        _libc().madvise(self.address + start, end - start, _MADV_POPULATE_WRITE)
+        libc().madvise(self.address + start, end - start, _MADV_POPULATE_WRITE)
 
     def use_huge_page(self, fd: int, offset: int) -> bool:
         """Try to back the huge page at `offset` with one page. The caller owns it, and its content is lost.
@@ -202,6 +201,6 @@ class Mapping:
             return False
         os.pwrite(fd, b"\0", offset)  # The kernel won't collapse a range with no page in it.
         began = time.thread_time()
-        failed = _libc().madvise(self.address + offset, HUGE_PAGE, _MADV_COLLAPSE)
+        failed = libc().madvise(self.address + offset, HUGE_PAGE, _MADV_COLLAPSE)
         _strikes = _strikes + 1 if failed or time.thread_time() - began > _SLOW_HUGE_PAGE_S else 0
         return not failed

@@ -7,7 +7,6 @@ is replaced whole.
 import contextlib
 import math
 import os
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,9 +17,6 @@ import msgspec
 from potluck.machine.forks import Descriptor
 from potluck.machine.notices import say_once
 from potluck.machine.timeouts import timeouts
-
-if sys.platform != "win32":
-    import fcntl
 
 VERSION = 1
 MOST_ENTRIES = 256
@@ -157,7 +153,7 @@ class StoredResults:
         flags = os.O_RDWR | os.O_CREAT | os.O_CLOEXEC
         with contextlib.closing(Descriptor(os.open(self.path.with_suffix(".lock"), flags, 0o600))) as lock:
             deadline = time.monotonic() + (wait_s := timeouts.tunings_lock_s)
-            while not _try_to_lock(lock.fd):
+            while not lock.try_to_lock():
                 if time.monotonic() >= deadline:
                     raise TimeoutError(f"another process has held their lock for {wait_s:g} seconds")
                 time.sleep(0.005)
@@ -169,14 +165,6 @@ class StoredResults:
             yield
         except (OSError, _NewerError) as error:
             say_once(str(self.path), f"carrying on without the stored tunings in {self.path}: {error}.")
-
-
-def _try_to_lock(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _parse(content: bytes) -> list[_Entry]:

@@ -4,6 +4,7 @@ import _thread
 import contextlib
 import importlib
 import inspect
+import operator
 import os
 import re
 import sys
@@ -68,9 +69,7 @@ def with_loaders(target: str, arguments: Sequence[str], use: Callable[[list[Foun
 
 def _call(module: str, name: str, target: str) -> object:
     try:
-        value: Any = importlib.import_module(module)
-        for part in name.split("."):
-            value = getattr(value, part)
+        value = operator.attrgetter(name)(importlib.import_module(module))
         return value() if callable(value) else value
     except (Exception, SystemExit) as error:
         raise ValueError(f"{target} failed: {describe(error)}") from error

@@ -44,7 +44,7 @@ class TrialPlan:
 
 @dataclass
 class TrialMeasurement:
-    """What a trial's process measured."""
+    """What a trial's process measured. It has no batches if the loader is empty."""
 
     batches: int = 0
     samples: int = 0
@@ -64,10 +64,6 @@ class TrialFailure(NamedTuple):
 
     summary: str
     traceback: str
-
-
-class NoBatches:
-    """The reply of a trial whose loader gave no batch."""
 
 
 def run(loader: TorchLoader[Any], plan: TrialPlan, issued: c_int64, link: Connection) -> None:
@@ -109,15 +105,15 @@ class _TrialLoop:
             )
         self._batches = self._without_end()
 
-    def take(self) -> TrialMeasurement | NoBatches:
+    def take(self) -> TrialMeasurement:
         if self._indices is not None and self._indices.is_empty:
-            return NoBatches()
+            return self._measured
         if self._plan.most_batches is None:
             self._time()
         else:
             self._warm_up(self._plan.most_batches)
         self._measured.bytes_read = processes.bytes_read(os.getpid())
-        return self._measured if self._measured.batches else NoBatches()
+        return self._measured
 
     def _warm_up(self, most_batches: int) -> None:
         deadline = time.perf_counter() + self._plan.seconds

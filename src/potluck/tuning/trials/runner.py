@@ -20,7 +20,7 @@ from potluck.stored.tunings import Setting
 from potluck.tuning.search.history import Trial
 from potluck.tuning.trials import copies, measure
 from potluck.tuning.trials.isolation import IsolatedProcess
-from potluck.tuning.trials.measure import NoBatches, TrialFailure, TrialMeasurement, TrialPlan
+from potluck.tuning.trials.measure import TrialFailure, TrialMeasurement, TrialPlan
 from potluck.tuning.trials.memory_guard import NEAR, MemoryGuard
 from potluck.tuning.trials.trainer import Trainer
 
@@ -76,10 +76,12 @@ class TrialRunner:
             reply = self._serve(child, guard, plan.setting, deadline)
             guard.check_finally()
         if guard.tripped or not isinstance(reply, TrialMeasurement):
-            stopped = "memory" if guard.tripped else self._shortage_behind(reply, plan.setting)
+            stopped = "memory" if guard.tripped else _shortage_behind(reply, plan.setting)
             return TrialRun(
                 Trial(workers, prefetch, peak_memory=guard.peak, stopped=stopped), issued=issued.value
             )
+        if not reply.batches:
+            raise ValueError(f"There is nothing to tune: {_why_empty(self._loader)}.")
         figures = (reply.rate, reply.spread, reply.startup_s, guard.peak, reply.cpu, reply.waited)
         return TrialRun(Trial(workers, prefetch, *figures), reply, issued.value, guard.growth(plan.seconds))
 
@@ -109,18 +111,17 @@ class TrialRunner:
                 child.link.send(None)
         return None
 
-    def _shortage_behind(self, reply: object, setting: Setting) -> str:
-        """Name the resource whose shortage ended the trial. Raises for any other failure."""
-        if isinstance(reply, NoBatches):
-            raise ValueError(f"There is nothing to tune: {_why_empty(self._loader)}.")
-        assert isinstance(reply, TrialFailure)
-        for shortage, signs in _SHORTAGES.items():
-            if setting.workers and any(sign in reply.summary for sign in signs):
-                return shortage
-        message = f"With num_workers={setting.workers}, the loader failed: {reply.summary}"
-        if "re-initialize CUDA" in reply.summary:
-            message += " Trials run in forked processes, so a dataset that uses the GPU can't be tuned."
-        raise TrialError(message) from TrialTraceback("\n" + reply.traceback)
+
+def _shortage_behind(reply: object, setting: Setting) -> str:
+    """Name the resource whose shortage ended the trial. Raises for any other failure."""
+    assert isinstance(reply, TrialFailure)
+    for shortage, signs in _SHORTAGES.items():
+        if setting.workers and any(sign in reply.summary for sign in signs):
+            return shortage
+    message = f"With num_workers={setting.workers}, the loader failed: {reply.summary}"
+    if "re-initialize CUDA" in reply.summary:
+        message += " Trials run in forked processes, so a dataset that uses the GPU can't be tuned."
+    raise TrialError(message) from TrialTraceback("\n" + reply.traceback)
 
 
 def _death_of(child: IsolatedProcess) -> TrialFailure:
