@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,11 +16,11 @@ from potluck.server.dataset import DatasetJob
 from potluck.server.memory.allocator import SegmentAllocator
 from potluck.server.memory.budget import Segment
 from potluck.server.memory.pressure import Payers
-from potluck.server.profiles import Profiles
 from potluck.server.registry import Registry
 from potluck.server.shares import Demands
 
 _LONGEST_COMMAND = 200
+_MOST_ENDED = 32  # Jobs whose profiles are kept.
 _NEIGHBOURS_SHARE = 0.02  # Of a limit on the server, for the orders of jobs that are not under that limit.
 
 
@@ -31,6 +31,30 @@ class Peer:
     role: m.Join | m.Attach | None = None
     segment: Segment | None = None
     payers: Payers = frozenset([MACHINE])
+
+
+class Profiles:
+    """The latest profile of each job, and of the last few that have ended, for `top` and `report`."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, tuple[Profile, float]] = {}  # By the job's number, with when it came.
+        self._ended: deque[int] = deque()
+
+    def record(self, number: int, profile: Profile, now: float) -> None:
+        self._latest[number] = profile, now
+
+    def end(self, number: int) -> None:
+        if number in self._latest:
+            self._ended.append(number)
+        if len(self._ended) > _MOST_ENDED:
+            del self._latest[self._ended.popleft()]
+
+    def after(self, number: int, now: float) -> m.Profiled | m.Ack:
+        """Return the profile of the next job after this number. All at once need not fit in a frame."""
+        if (following := min((other for other in self._latest if other > number), default=None)) is None:
+            return m.Ack()
+        profile, at = self._latest[following]
+        return m.Profiled(following, profile, now - at, following in self._ended)
 
 
 class ServerState:

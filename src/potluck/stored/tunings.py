@@ -88,10 +88,6 @@ class _File(_Header):
     entries: list[_Entry]  # The newest last.
 
 
-class _NewerError(Exception):
-    pass
-
-
 class StoredResults:
     """The file of the best settings for full speed. One that only keeps a training step fed is not stored."""
 
@@ -121,7 +117,7 @@ class StoredResults:
             self._write([*kept, new][-MOST_ENTRIES:])
 
     def _read(self) -> list[_Entry]:
-        """Return the file's entries. Raises ValueError if it is damaged."""
+        """Return the file's entries. Raises ValueError if it is damaged, and OSError if it can't be used."""
         try:
             with self.path.open("rb") as file:
                 return _parse(file.read(_LONGEST_FILE))
@@ -163,7 +159,7 @@ class StoredResults:
     def _warning_on_errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, _NewerError) as error:
+        except OSError as error:
             say_once(str(self.path), f"carrying on without the stored tunings in {self.path}: {error}.")
 
 
@@ -171,7 +167,7 @@ def _parse(content: bytes) -> list[_Entry]:
     text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     try:
         if (version := msgspec.json.decode(text, type=_Header, strict=False).version) > VERSION:
-            raise _NewerError(f"a newer Potluck wrote them, in format {version}")
+            raise OSError(f"a newer Potluck wrote them, in format {version}")
         entries = msgspec.json.decode(text, type=_File, strict=False).entries
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None

@@ -17,10 +17,12 @@ from potluck.loader.autoscale.host import this_machine
 from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.config.requirements import unmet
 from potluck.loader.epoch.numbering import SampleNumbering
+from potluck.loader.epoch.seeding import generators_restored
 from potluck.loader.profile.recorder import identity_of
+from potluck.machine.sizes import format_size
 from potluck.stored.heat_maps import HeatMap, store_heat_map
 from potluck.stored.tunings import Setting, StoredResults
-from potluck.tuning import notes, result
+from potluck.tuning import result
 from potluck.tuning.options import TuneOptions
 from potluck.tuning.result import Tuning
 from potluck.tuning.search import strategies
@@ -35,6 +37,9 @@ from potluck.tuning.trials.trainer import Step, Trainer
 _ALWAYS_FINISHED = 2  # The first guess and the baseline, without which there would be nothing to report.
 _MOST_FAST_TRIALS = 40
 _TRIAL_OVERHEAD = 1.5
+_GROWING = 20e6  # Bytes a second for each worker.
+_COSTLY_START = 0.1  # Of an epoch.
+_STARVED = 0.1  # Of the trainer's time.
 
 
 def tune(
@@ -80,7 +85,8 @@ def tune(
     own = loader.device if isinstance(loader, DataLoader) else None
     trainer = Trainer(step, own if device is None else device, loader.pin_memory)
     conditions = TrialConditions(loader, trainer, options.cap(), trial_seconds)
-    with contextlib.closing(conditions), trainer.generators_kept():
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with contextlib.closing(conditions), generators_restored(), torch.random.fork_rng(gpus, bool(gpus)):
         return _Tuner(conditions, options, progress).run()
 
 
@@ -164,7 +170,7 @@ class _Tuner:
 
     def _result(self, best: Trial, interrupted: bool) -> Tuning:
         history = self._history
-        remarks = list(notes.about(best, self._loader, self._conditions, self._trainer.has_step))
+        remarks = list(notes_about(best, self._loader, self._conditions, self._trainer.has_step))
         if history.confirmed:
             remarks.append("A stored answer for a similar dataset was confirmed.")
         if interrupted or not history.explored:
@@ -187,3 +193,28 @@ class _Tuner:
     def _say(self, line: str) -> None:
         if self._progress and sys.stderr is not None:
             print(line, file=sys.stderr, flush=True)
+
+
+def notes_about(
+    best: Trial, loader: TorchLoader[Any], conditions: TrialConditions, has_step: bool
+) -> Iterator[str]:
+    """Yield what a user should know about a result, beyond its figures."""
+    yield conditions.describe()
+    if copies.is_stream(loader):
+        yield "An IterableDataset's output depends on the number of workers, so that was left as it is."
+    if conditions.needs_workers:
+        yield f"It was only tried with workers. {conditions.needs_workers}"
+    if dropped := copies.dropped_arguments(loader, best.setting):
+        yield f"Without workers, leave out {', '.join(['prefetch_factor', *dropped])}."
+    if has_step and best.waited > _STARVED:
+        yield f"No setting kept the step fed: it still waits for {best.waited:.0%} of the time."
+    if (growth := conditions.growth.get(best.setting, 0.0)) > _GROWING * max(1, best.num_workers):
+        yield (
+            f"Memory was still growing by {format_size(growth)} a second when the trial ended, so an "
+            "epoch may need more. Longer trials would show where it stops."
+        )
+    if best.num_workers and conditions.epoch_batches and not loader.persistent_workers:
+        epoch_s = conditions.epoch_batches * conditions.batch_samples / best.rate
+        first_batch_s = best.num_workers * conditions.batch_samples / best.rate
+        if best.startup_s - first_batch_s > _COSTLY_START * epoch_s:
+            yield f"An epoch takes {epoch_s:.2g} s, so start-up matters. Try persistent_workers=True."

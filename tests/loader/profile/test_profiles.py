@@ -14,7 +14,7 @@ from potluck import DataLoader
 from potluck.client import control
 from potluck.loader.profile import recorder
 from potluck.protocol.profile import MOST_MOMENTS, Profile
-from potluck.server.profiles import Profiles
+from potluck.server.state import Profiles
 from tests.support.processes import wait_until
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from potluck.server.memory.budget import NARROWEST_WINDOW, QUIET_S, WIDEST_WINDOW, Budget, Segment
-from potluck.server.memory.free_ranges import FreeRanges
+from potluck.server.memory.space import FreeRanges
 
 
 def full_budget(jobs, **held):

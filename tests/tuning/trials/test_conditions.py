@@ -17,7 +17,7 @@ import potluck
 from potluck.client import control
 from potluck.machine.memory import private_memory
 from potluck.stored.tunings import Machine, Setting, StoredResults, Traits
-from potluck.tuning import notes, tuner
+from potluck.tuning import tuner
 from potluck.tuning.search.history import Trial
 from potluck.tuning.search.space import SearchSpace
 from potluck.tuning.trials import memory_guard, processes
@@ -68,7 +68,7 @@ def test_memory_that_is_still_growing_is_pointed_out():
     result = tune(Torch(Sleepy()), max_workers=0)
     conditions = SimpleNamespace(describe=str, needs_workers=None, growth={result.best.setting: 90 * MB})
     assert "growing by 90 MB a second" in " ".join(
-        notes.about(result.best, result.loader(), conditions, False)
+        tuner.notes_about(result.best, result.loader(), conditions, False)
     )
 
 

@@ -5,7 +5,6 @@ use a GPU that its parent has used. They are given example batches that were fet
 copy between the two processes is added to what is measured.
 """
 
-import contextlib
 import itertools
 import math
 import time
@@ -17,7 +16,6 @@ import torch
 
 from potluck.loader.batches.structure import in_new_containers
 from potluck.loader.batches.transfer import PendingBatch, Transfer, resolved
-from potluck.loader.epoch.seeding import generators_restored
 from potluck.loader.workers.pinning import pin
 
 Step = Callable[[Any], object] | float | None
@@ -60,12 +58,6 @@ class Trainer:
         with ThreadPoolExecutor(1, "potluck-pinner") as pinner:  # It ends before the next trial forks.
             pinner.submit(self._stage, plain)
             self._train(self._delivered(staged, ahead=True))
-
-    @contextlib.contextmanager
-    def generators_kept(self) -> Iterator[None]:
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        with generators_restored(), torch.random.fork_rng(gpus, enabled=bool(gpus)):
-            yield
 
     def _staged(self, batch: Any) -> Any:
         return self._stage(batch) if self._stage else batch
