@@ -35,6 +35,7 @@ _strikes = 0
 
 @functools.cache
 def libc() -> ctypes.CDLL:
+    """Return the C library, with the signatures of the calls that take addresses or offsets."""
     library = ctypes.CDLL(None, use_errno=True)
     span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
     library.mmap.restype = ctypes.c_void_p
