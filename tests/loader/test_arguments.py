@@ -131,6 +131,15 @@ def test_a_bad_argument_gets_torchs_error(options):
     assert ours == (kind, text or ours[1])  # Some of torch 2.9's assertions have no text.
 
 
+@pytest.mark.parametrize("loader_class", BOTH)
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # From torch's `__del__`.
+def test_workers_that_are_set_later_without_a_prefetch_factor_get_torchs_error(loader_class):
+    loader = loader_class(range(4))
+    loader.num_workers = 1
+    with pytest.raises(TypeError, match="NoneType"):
+        iter(loader)
+
+
 def test_too_many_workers_warn_as_under_torch(monkeypatch):
     def warnings_of(cls):
         with warnings.catch_warnings(record=True) as caught:

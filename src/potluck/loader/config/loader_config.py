@@ -48,9 +48,9 @@ class LoaderConfig:
             "is_stream": isinstance(loader.dataset, IterableDataset),
             "batched": loader._auto_collation,
             "stated_length": loader._IterableDataset_len_called,
-            "num_workers": operator.index(loader.num_workers or 0),  # A float gets torch's error.
             "is_tuned": is_tuned(loader),
-            "prefetch_factor": loader.prefetch_factor or 0,
+            "num_workers": operator.index(loader.num_workers or 0),  # A float gets torch's error.
+            "prefetch_factor": loader.prefetch_factor if loader.num_workers else 0,  # So does None.
         }
         values |= {f.name: getattr(loader, f.name, None) for f in fields(cls) if f.name not in values}
         return cls(**values)
