@@ -45,6 +45,21 @@ def grown(batches, manual, count=3):
     return read_until(batches, lambda read: len(pids(read)) >= count, "all have worked")
 
 
+@pytest.mark.parametrize("end", [list, lambda batches: batches._shutdown_workers(), None])
+def test_the_memory_of_an_iterators_workers_is_forgotten_once_it_has_ended(manual, end):
+    loader = auto_loader(Made(wide, 8))
+    batches = iter(loader)
+    next(batches)
+    scaler = batches._autoscaler
+    assert scaler.controller.footprints.held > 0
+    if end:
+        end(batches)
+    else:
+        del batches
+    scaler.update(time.monotonic(), None, 1, is_applied=False)
+    assert scaler.controller.footprints.held == 0
+
+
 def test_the_others_carry_on_past_a_slow_sample_while_the_trainer_is_busy(manual):
     made, gate = multiprocessing.Value("i", 0), multiprocessing.Event()
 

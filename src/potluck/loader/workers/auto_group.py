@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any
 
 from potluck.context.counters import Counters
-from potluck.loader.workers import auto_worker
+from potluck.loader.workers.auto_worker import AutoWorker
 from potluck.loader.workers.deaths import WorkerDeath
 from potluck.loader.workers.group import QUICK_EXIT_S, WorkerGroup, WorkerHandle
 from potluck.loader.workers.messages import Ready, Retire, Retired, TaskResult, WorkerConfig, WorkerId
@@ -52,7 +52,7 @@ class AutoWorkerGroup(WorkerGroup):
         """Start a worker from this process, and return its serial."""
         worker_id = self._next_id()
         with self.queue.reader() as tasks:
-            self._start_directly(auto_worker.main, worker_id, [config], tasks)
+            self._start_directly(AutoWorker.main, worker_id, [config], tasks)
         return worker_id.serial
 
     def start_fork_server(self, config: WorkerConfig, tasks: socket.socket | None = None) -> None:

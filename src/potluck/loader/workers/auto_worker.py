@@ -11,28 +11,20 @@ from potluck.loader.workers import messages as m
 from potluck.loader.workers import task_queue
 from potluck.loader.workers.memory_probe import MemoryProbe
 from potluck.loader.workers.status import IDLE, TAKING
-from potluck.loader.workers.worker import Worker, run
+from potluck.loader.workers.worker import Worker
 from potluck.machine.fault_points import reach
-from potluck.protocol.wire import Wire, wait
+from potluck.protocol.wire import wait
 
 _WAKEUPS_READ = 64
 
 
-def main(
-    worker_id: m.WorkerId, configs: list[m.WorkerConfig], tasks: socket.socket, sock: socket.socket
-) -> None:
-    with tasks, contextlib.suppress(EOFError):
-        wire = Wire(sock).closed_in_children()
-        run(worker_id, lambda: _AutoWorker(worker_id, configs.pop(), wire, tasks))
-
-
-class _AutoWorker(Worker):
+class AutoWorker(Worker):
     """A worker that takes its tasks from the task queue, reports what each cost, and can be retired."""
 
     def __init__(
-        self, worker_id: m.WorkerId, config: m.WorkerConfig, wire: Wire, tasks: socket.socket
+        self, worker_id: m.WorkerId, config: m.WorkerConfig, tasks: socket.socket, sock: socket.socket
     ) -> None:
-        super().__init__(worker_id, config, wire)
+        super().__init__(worker_id, config, sock)
         tasks.setblocking(False)
         self._tasks, self._epoch = tasks, worker_id.epoch
         self._wakeup, self._waker = socket.socketpair()  # Readable when there is something in the inbox.
@@ -40,6 +32,10 @@ class _AutoWorker(Worker):
         self._timer.is_continuous = True
         self._cold = True  # Whether it has made no batch in this epoch.
         self._receiver: m.SampleReceiver | None = None
+
+    def run(self) -> None:
+        with self._tasks, contextlib.suppress(EOFError):  # The queue ends when the loader has gone.
+            super().run()
 
     def _serve(self) -> None:
         self._send(m.Ready(time.process_time()))

@@ -18,8 +18,10 @@ from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from potluck.loader.workers import auto_worker, launching, worker
+from potluck.loader.workers import launching
+from potluck.loader.workers.auto_worker import AutoWorker
 from potluck.loader.workers.messages import WorkerConfig, WorkerId
+from potluck.loader.workers.worker import Worker
 from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import process_descriptor
@@ -203,6 +205,6 @@ def _become_worker(
 ) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if tasks is None:
-        worker.main(worker_id, configs, sock)
+        Worker.main(worker_id, configs, sock)
     else:
-        auto_worker.main(worker_id, configs, tasks, sock)
+        AutoWorker.main(worker_id, configs, tasks, sock)

@@ -17,10 +17,11 @@ from potluck.context.counters import Counters
 from potluck.context.torch_internals import ExceptionWrapper
 from potluck.loader.batches.buffers import MappedBuffers
 from potluck.loader.batches.packing import unpack
-from potluck.loader.workers import fork_server, launching, throttle, worker
+from potluck.loader.workers import fork_server, launching, throttle
 from potluck.loader.workers import messages as m
 from potluck.loader.workers.deaths import WorkerDeath
 from potluck.loader.workers.status import NO_TASK, Position, StatusTable
+from potluck.loader.workers.worker import Worker
 from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor
 from potluck.machine.timeouts import timeouts
@@ -80,7 +81,7 @@ class WorkerGroup:
         """Start the worker with this number: from the fork server if that is usable, or else directly."""
         worker_id = m.WorkerId(number, number, number, *self.epoch)
         if not self._start_from_fork_server(worker_id):
-            self._start_directly(worker.main, worker_id, [config])
+            self._start_directly(Worker.main, worker_id, [config])
 
     def start_fork_server(self, config: m.WorkerConfig, tasks: socket.socket | None = None) -> None:
         # A module doesn't pickle, and the default start method is handed down anyway.

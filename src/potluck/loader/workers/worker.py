@@ -13,7 +13,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,27 +44,6 @@ from potluck.protocol.wire import Wire, wait
 _WATCH_S = 0.2
 _RETRY_S = 0.01
 _THROTTLED_S = 0.003
-
-
-def main(worker_id: m.WorkerId, configs: list[m.WorkerConfig], sock: socket.socket) -> None:
-    """Run a worker. The config comes in a list, so that the process object doesn't keep the dataset alive."""
-    run(worker_id, lambda: Worker(worker_id, configs.pop(), Wire(sock).closed_in_children()))
-
-
-def run(worker_id: m.WorkerId, make_worker: Callable[[], "Worker"]) -> None:
-    """Prepare this process and run a worker in it, until Ctrl-C or the loader's end."""
-    reach("worker forked")
-    gc.freeze()  # Collecting would visit, and so copy, every page of objects inherited from the trainer.
-    if worker_id.dies_with_parent:  # The listener can't act while a sample holds the interpreter's lock.
-        die_with_parent()
-    try:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        make_worker().run()
-    except (KeyboardInterrupt, Cancelled):
-        pass
-    finally:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        torch_worker._worker_info = None
 
 
 def act_as_worker(dataset: Any, number: int, count: int, base_seed: int, seed_offset: int) -> None:
@@ -101,8 +80,8 @@ def _sending() -> Iterator[None]:
 class Worker:
     """A worker that gets its own tasks. The main thread makes the batches; a listener reads the socket."""
 
-    def __init__(self, worker_id: m.WorkerId, config: m.WorkerConfig, wire: Wire) -> None:
-        self._id, self._config, self._wire = worker_id, config, wire
+    def __init__(self, worker_id: m.WorkerId, config: m.WorkerConfig, sock: socket.socket) -> None:
+        self._id, self._config, self._wire = worker_id, config, Wire(sock).closed_in_children()
         self._status = config.statuses[worker_id.number]
         self._buffers = WorkerBuffers(config.prefetch_factor)
         self._stacker = Stacker(self._buffers)
@@ -113,6 +92,25 @@ class Worker:
         self._start_error: NotedError | None = None  # The reply to every task of the epoch.
         self._end_of_stream = False
         self._idle_at = math.inf  # When it is to free its unused memory.
+
+    @classmethod
+    def main(cls, worker_id: m.WorkerId, configs: list[m.WorkerConfig], *sockets: socket.socket) -> None:
+        """Prepare this process and run a worker in it, until Ctrl-C or the loader's end.
+
+        The config comes in a list, so that the process object doesn't keep the dataset alive.
+        """
+        reach("worker forked")
+        gc.freeze()  # Collecting would visit, and so copy, every page of objects inherited from the trainer.
+        if worker_id.dies_with_parent:  # The listener can't act while a sample holds the interpreter's lock.
+            die_with_parent()
+        try:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            cls(worker_id, configs.pop(), *sockets).run()
+        except (KeyboardInterrupt, Cancelled):
+            pass
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            torch_worker._worker_info = None
 
     def run(self) -> None:
         threading.Thread(target=self._listen, name="potluck-listener", daemon=True).start()
