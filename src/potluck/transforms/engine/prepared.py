@@ -5,6 +5,7 @@ The libraries' classes and modules are taken to stay as they are during a batch.
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from potluck.context.counters import Counters
@@ -17,19 +18,15 @@ _SMALLEST_BATCH = 8  # Preparing a chain costs as much as reading it a few times
 _MOST_CHAINS = 16
 
 
+@dataclass(eq=False)
 class Prepared:
     """A chain whose first steps, those that have kernels, are already read. Later ones are read each time."""
 
-    def __init__(
-        self,
-        known: list[Examined],
-        later: Sequence[Any] = (),
-        start: int = 0,
-        holds: Callable[[], bool] | None = None,
-    ) -> None:
-        self.holds = holds  # Whether the steps are still as they were read. None if nothing can change them.
-        self.known, self._later, self._start = known, later, start
-        self._compiled: dict[str, CompiledChain | None] = {}
+    known: list[Examined]
+    _later: Sequence[Any] = ()
+    _start: int = 0
+    holds: Callable[[], bool] | None = None  # Whether the steps are as they were read. None if sealed.
+    _compiled: dict[str, CompiledChain | None] = field(default_factory=dict)
 
     @property
     def steps(self) -> Iterable[Examined]:
@@ -47,19 +44,11 @@ class Prepared:
         return self._compiled[mode]
 
 
+@dataclass
 class _TrackedChain:
-    def __init__(self, listed: Sequence[Any], runs_to_go: int) -> None:
-        self._listed = listed  # Kept, so that its `id` stays its own.
-        self._runs_to_go = runs_to_go
-        self._prepared: Prepared | None = None
-
-    def prepared(self) -> Prepared | None:
-        self._runs_to_go -= 1
-        if self._runs_to_go == 0:
-            self._prepared = _prepare(self._listed)
-        elif (prepared := self._prepared) and prepared.holds and not prepared.holds():
-            self._prepared = None  # It probably changes with every sample.
-        return self._prepared
+    listed: Sequence[Any]  # Kept, so that its `id` stays its own.
+    runs_to_go: int
+    prepared: Prepared | None = None
 
 
 def _prepare(listed: Sequence[Any]) -> Prepared | None:
@@ -88,4 +77,9 @@ class Chains:
                 return None
             # Wait for a later chain's second run: the dataset may be making a new one for each sample.
             tracked = self._tracked[id(listed)] = _TrackedChain(listed, 2 if self._tracked else 1)
-        return tracked.prepared()
+        tracked.runs_to_go -= 1
+        if tracked.runs_to_go == 0:
+            tracked.prepared = _prepare(listed)
+        elif (prepared := tracked.prepared) and prepared.holds and not prepared.holds():
+            tracked.prepared = None  # It probably changes with every sample.
+        return tracked.prepared

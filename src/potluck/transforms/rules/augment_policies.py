@@ -5,7 +5,8 @@ The names and strengths of the operations come from the step's own tables, read 
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from PIL import Image
 
@@ -23,10 +24,16 @@ _MOST_BINS = 1000
 _OTHER_NUMBERS = "its parameters are not plain numbers in range"
 
 
-class _Operation(NamedTuple):
+@dataclass
+class _Operation:
     name: str
-    magnitudes: Callable[[], list[float] | None]
+    make: Callable[..., Any]  # Gives a tensor of its magnitudes, or None if it has none.
     signed: bool
+
+    @functools.cached_property
+    def magnitudes(self) -> list[float] | None:
+        """Its magnitudes, listed on first use: each size of image may need only one operation's."""
+        return None if (values := self.make()) is None else list(map(float, values.tolist()))
 
 
 # All the operations, for an image of this height and width.
@@ -38,29 +45,14 @@ def _v1_operations(method: Any, *arguments: Any) -> list[_Operation]:
     """List a v1 policy's operations. `method` is its `_augmentation_space`, which doesn't use the step."""
     table = method(None, *arguments)
     return [
-        _Operation(name, _lazy_list(lambda values=values: values if values.ndim else None), signed)
+        _Operation(name, lambda values=values: values if values.ndim else None, signed)
         for name, (values, signed) in table.items()
     ]
 
 
 @functools.lru_cache(maxsize=128)
 def _v2_operations(table: tuple[Any, ...], *arguments: int) -> list[_Operation]:
-    return [
-        _Operation(name, _lazy_list(functools.partial(make, *arguments)), signed)
-        for name, (make, signed) in table
-    ]
-
-
-def _lazy_list(make: Callable[..., Any]) -> Callable[[], list[float] | None]:
-    """Return a function that lists the magnitudes on first use. Each size of image may need only one list."""
-    known: list[list[float] | None] = []
-
-    def magnitudes() -> list[float] | None:
-        if not known:
-            known.append(None if (values := make()) is None else list(map(float, values.tolist())))
-        return known[0]
-
-    return magnitudes
+    return [_Operation(name, functools.partial(make, *arguments), signed) for name, (make, signed) in table]
 
 
 def _space(step: Any, bins: Any, sized: bool) -> _Space | str:
@@ -100,13 +92,13 @@ def _op(
 
 def _apply_any(view: View, ops: AugmentOps, operations: list[_Operation], strength: int | None) -> None:
     """Apply a random operation with a random sign, at this strength or else a random one."""
-    name, magnitudes, signed = operations[draws.up_to(len(operations) - 1)]
+    operation = operations[draws.up_to(len(operations) - 1)]
     magnitude = 0.0
-    if (values := magnitudes()) is not None:
+    if (values := operation.magnitudes) is not None:
         magnitude = values[draws.up_to(len(values) - 1) if strength is None else strength]
-        if signed and (draws.happens_at_most(0.5) if ops.v2 else draws.up_to(1)):
+        if operation.signed and (draws.happens_at_most(0.5) if ops.v2 else draws.up_to(1)):
             magnitude = -magnitude
-    ops.apply(view, name, magnitude)
+    ops.apply(view, operation.name, magnitude)
 
 
 def rand_augment(step: Any) -> ViewOp | str:
@@ -138,7 +130,7 @@ def auto_augment(step: Any) -> ViewOp | str:
         negated = [] if v2 else [draws.up_to(1) == 0 for _ in policy]
         for number, (name, probability, strength) in enumerate(policy):
             if draws.happens_at_most(probability) if v2 else chosen[number]:
-                values = by_name[name].magnitudes()
+                values = by_name[name].magnitudes
                 magnitude = 0.0 if values is None else values[strength]
                 if by_name[name].signed and (draws.happens_at_most(0.5) if v2 else negated[number]):
                     magnitude = -magnitude
@@ -167,7 +159,4 @@ def op_checks(example: Any) -> Iterator[OpCheck]:
             raise ValueError(ops)
         for name, magnitude in (warps | tones if mode == "nearest" else warps).items():
             arguments: dict[str, Any] = {"name": name, "magnitude": magnitude}
-            yield (
-                functools.partial(ops.apply, **arguments),
-                functools.partial(ops.by_library, **arguments),
-            )
+            yield functools.partial(ops.apply, **arguments), functools.partial(ops.by_library, **arguments)

@@ -1,5 +1,6 @@
 """torchvision's changes of colour and tone, as operations on a view. `geometry.py` explains the functions."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,16 +11,8 @@ from PIL import ImageEnhance, ImageFilter
 from potluck.context.originals import Bypassed, PatchDetector
 from potluck.transforms import kernels
 from potluck.transforms.kernels import Shape, edits
-from potluck.transforms.rules import draws, tensor_colour
+from potluck.transforms.rules import draws, options, tensor_colour
 from potluck.transforms.rules.geometry import ViewOp
-from potluck.transforms.rules.options import (
-    OTHER_PROBABILITY,
-    are_numbers,
-    is_number,
-    is_probability,
-    is_range,
-    is_v2,
-)
 from potluck.transforms.views.tensor_ops import TensorOps
 from potluck.transforms.views.view import View
 
@@ -120,10 +113,10 @@ def color_jitter(step: Any) -> ViewOp | str:
         return PATCHED
     ranges = {number: getattr(step, name) for number, name in enumerate(_ADJUSTMENTS)}
     ranges = {number: bounds for number, bounds in ranges.items() if bounds is not None}
-    if not all(is_range(bounds) and bounds[1] <= kernels.MAX_BLEND_FACTOR for bounds in ranges.values()):
+    if not all(options.is_range(pair) and pair[1] <= kernels.MAX_BLEND_FACTOR for pair in ranges.values()):
         return "its ranges are not plain numbers"
     if (hue := step.hue) is not None:
-        if not (are_numbers(hue) and len(hue) == 2 and -0.5 <= hue[0] <= hue[1] <= 0.5):
+        if not (options.are_numbers(hue) and len(hue) == 2 and -0.5 <= hue[0] <= hue[1] <= 0.5):
             return "its ranges are not plain numbers"
         ranges[len(_ADJUSTMENTS)] = hue
     ranges, towards = {number: tuple(bounds) for number, bounds in ranges.items()}, [*_ADJUSTMENTS.values()]
@@ -145,11 +138,11 @@ def color_jitter(step: Any) -> ViewOp | str:
 
 def _sometimes(step: Any, operation: Callable[[View], None], by_item: bool = True) -> ViewOp | str:
     """Apply `operation` with the step's probability. `by_item` is whether v1 compares `rand(1).item()`."""
-    if not is_probability(p := step.p):
-        return OTHER_PROBABILITY
+    if not options.is_probability(p := step.p):
+        return options.OTHER_PROBABILITY
     if not is_intact():
         return PATCHED
-    happens = draws.happens_by_item if by_item and not is_v2(step) else draws.happens
+    happens = draws.happens_by_item if by_item and not options.is_v2(step) else draws.happens
 
     def op(view: View) -> str | None:
         if view.has_transparency:
@@ -161,12 +154,14 @@ def _sometimes(step: Any, operation: Callable[[View], None], by_item: bool = Tru
     return op
 
 
-def random_grayscale(step: Any) -> ViewOp | str:
-    return _sometimes(step, _make_grey, by_item=False)
+random_grayscale = functools.partial(_sometimes, operation=_make_grey, by_item=False)
+random_invert = functools.partial(_sometimes, operation=_invert)
+random_autocontrast = functools.partial(_sometimes, operation=autocontrast)
+random_equalize = functools.partial(_sometimes, operation=equalize)
 
 
 def random_solarize(step: Any) -> ViewOp | str:
-    if not is_number(threshold := step.threshold, -1e6, 1e6):
+    if not options.is_number(threshold := step.threshold, -1e6, 1e6):
         return "its threshold is not a plain number"
     return _sometimes(step, lambda view: _solarize(view, threshold))
 
@@ -177,19 +172,7 @@ def random_posterize(step: Any) -> ViewOp | str:
     return _sometimes(step, lambda view: _posterize(view, bits))
 
 
-def random_invert(step: Any) -> ViewOp | str:
-    return _sometimes(step, _invert)
-
-
-def random_autocontrast(step: Any) -> ViewOp | str:
-    return _sometimes(step, autocontrast)
-
-
-def random_equalize(step: Any) -> ViewOp | str:
-    return _sometimes(step, equalize)
-
-
 def random_adjust_sharpness(step: Any) -> ViewOp | str:
-    if not is_number(factor := step.sharpness_factor, 0, kernels.MAX_BLEND_FACTOR):
+    if not options.is_number(factor := step.sharpness_factor, 0, kernels.MAX_BLEND_FACTOR):
         return "its factor is not a plain number"
     return _sometimes(step, lambda view: sharpen(view, factor))

@@ -4,19 +4,12 @@ Each function reads a step's current parameters, and returns its operation or th
 An operation may still refuse an image, with a reason, but only before it has drawn any random number.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from potluck.transforms import kernels
-from potluck.transforms.rules import draws
-from potluck.transforms.rules.options import (
-    OTHER_PROBABILITY,
-    is_length,
-    is_probability,
-    is_range,
-    is_size,
-    is_v2,
-)
+from potluck.transforms.rules import draws, options
 from potluck.transforms.views.padding import Fill, read_border, read_fill, read_padding
 from potluck.transforms.views.view import View
 
@@ -35,21 +28,21 @@ def _filter(step: Any) -> int | None:
     if step.antialias is False:  # The library warns about it.
         return None
     if type(mode) is str:
-        return FILTERS.get(mode) if is_v2(step) else None
+        return FILTERS.get(mode) if options.is_v2(step) else None
     if type(mode) is int:
         return mode if mode in FILTERS.values() else None
     return FILTERS.get(mode._value_) if type(mode).__name__ == "InterpolationMode" else None
 
 
 def resize(step: Any) -> ViewOp | str:
-    size, limit, resample = step.size, step.max_size, _filter(step)
-    if resample is None:
+    size, limit = step.size, step.max_size
+    if (resample := _filter(step)) is None:
         return _OTHER_FILTER
-    if is_size(size) and limit is None:
+    if options.is_size(size) and limit is None:
         height, width = size
         return lambda view: view.resize(height, width, resample)
     side = size[0] if type(size) in (list, tuple) and len(size) == 1 else size
-    if not is_length(side) or not (limit is None or (type(limit) is int and limit > side)):
+    if not options.is_length(side) or not (limit is None or (type(limit) is int and limit > side)):
         return OTHER_SIZE
 
     def op(view: View) -> str | None:
@@ -66,15 +59,14 @@ def resize(step: Any) -> ViewOp | str:
 
 
 def random_resized_crop(step: Any) -> ViewOp | str:
-    resample = _filter(step)
-    if resample is None:
+    if (resample := _filter(step)) is None:
         return _OTHER_FILTER
-    if not is_size(step.size):
+    if not options.is_size(step.size):
         return OTHER_SIZE
-    if not (is_range(step.scale) and is_range(step.ratio) and step.ratio[0] > 1e-6):
+    if not (options.is_range(step.scale) and options.is_range(step.ratio) and step.ratio[0] > 1e-6):
         return "its scale or ratio is not a plain range"
     (height, width), scale, ratio = step.size, tuple(step.scale), tuple(step.ratio)
-    log_ratio = step._log_ratio.tolist() if is_v2(step) else draws.logarithms(*ratio)
+    log_ratio = step._log_ratio.tolist() if options.is_v2(step) else draws.logarithms(*ratio)
 
     def op(view: View) -> None:
         view.crop(*draws.resized_crop_box(view.height, view.width, scale, ratio, log_ratio))
@@ -84,7 +76,7 @@ def random_resized_crop(step: Any) -> ViewOp | str:
 
 
 def center_crop(step: Any) -> ViewOp | str:
-    if not is_size(step.size):
+    if not options.is_size(step.size):
         return OTHER_SIZE
     height, width = step.size
     return lambda view: crop_centre(view, height, width, (0,))
@@ -100,7 +92,7 @@ def crop_centre(view: View, height: int, width: int, fill: Fill) -> None:
 
 
 def pad(step: Any) -> ViewOp | str:
-    border, fill = read_border(step.padding, parsed=False), read_fill(step, is_v2(step))
+    border, fill = read_border(step.padding, parsed=False), read_fill(step, options.is_v2(step))
     if border is None or fill is None:
         return OTHER_PADDING
     (left, top, right, bottom), levels = border, 0 if isinstance(fill, str) else len(fill)
@@ -115,9 +107,9 @@ def pad(step: Any) -> ViewOp | str:
 
 
 def random_crop(step: Any) -> ViewOp | str:
-    if not is_size(step.size):
+    if not options.is_size(step.size):
         return OTHER_SIZE
-    (height, width), v2 = step.size, is_v2(step)
+    (height, width), v2 = step.size, options.is_v2(step)
     if (padding := read_padding(step, v2)) is None:
         return OTHER_PADDING
     levels = 0 if isinstance(padding.fill, str) else len(padding.fill)
@@ -144,15 +136,10 @@ def random_crop(step: Any) -> ViewOp | str:
     return op
 
 
-def _flip(probability: Any, horizontally: bool) -> ViewOp | str:
-    if not is_probability(probability):
-        return OTHER_PROBABILITY
+def _flip(horizontally: bool, step: Any) -> ViewOp | str:
+    if not options.is_probability(probability := step.p):
+        return options.OTHER_PROBABILITY
     return lambda view: view.flip(horizontally) if draws.happens(probability) else None
 
 
-def horizontal_flip(step: Any) -> ViewOp | str:
-    return _flip(step.p, horizontally=True)
-
-
-def vertical_flip(step: Any) -> ViewOp | str:
-    return _flip(step.p, horizontally=False)
+horizontal_flip, vertical_flip = functools.partial(_flip, True), functools.partial(_flip, False)

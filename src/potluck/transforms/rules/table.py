@@ -8,7 +8,7 @@ import torch
 
 from potluck.transforms.rules import augment_policies as policies
 from potluck.transforms.rules import blur, colour, containers, erasing, geometry, timm
-from potluck.transforms.views.lookup_table import dtype_parameters, no_parameters, normalize_parameters
+from potluck.transforms.views.lookup_table import dtype_parameters, normalize_parameters
 
 V1, V2, TIMM = "torchvision.transforms", "torchvision.transforms.v2", timm.MODULE
 
@@ -24,7 +24,7 @@ class StepRule:
     examples: list[Arguments] = field(default_factory=lambda: [{}])  # Checked against the library before use.
     op: Callable[[Any], geometry.ViewOp | str] | None = None
     # All that a pointwise step's result depends on, or None if that isn't plain data.
-    parameters: Callable[[Any], Hashable | None] = no_parameters
+    parameters: Callable[[Any], Hashable | None] = lambda step: ()
     makes_tensor: bool = False
     on_tensors: bool = False  # Whether v2's step also has a kernel for a uint8 tensor.
     may_refuse: bool = False  # Whether it may turn such a tensor down, which it can't inside a container.

@@ -67,7 +67,7 @@ def turn_hue(ops: TensorOps, factor: float) -> None:
 def make_grey(ops: TensorOps) -> None:
     ops.fits &= torch_rounds_once()
     ops.recolour(lambda buf, shape: edits.tensor_saturate(buf, shape, 0), "rgb_to_grayscale", 3)
-    ops.repeat_one_plane()
+    ops.is_copy, ops.layout = False, "planar"  # The library's result is a view that repeats one plane.
 
 
 def solarize(ops: TensorOps, threshold: float) -> None:

@@ -21,17 +21,14 @@ _OTHER_FILTER = "only bilinear and bicubic have kernels"
 _BYPASSED = Bypassed({(MODULE, None): ("center_crop_or_pad", "crop_or_pad")}, LIBRARIES | {"timm"})
 
 
-def _filter(mode: Any) -> int | None:
-    return geometry.FILTERS.get(mode._value_) if type(mode).__name__ == "InterpolationMode" else None
-
-
 def _filter_choice(step: Any) -> Callable[[], int] | None:
     """Return a function that gives the step's filter, and draws it if the step has several."""
     several = type(step.interpolation) in (list, tuple)
     modes = step.interpolation if several else [step.interpolation]
-    filters = [number for mode in modes if (number := _filter(mode))]
-    if not filters or len(filters) < len(modes):
+    names = [mode._value_ if type(mode).__name__ == "InterpolationMode" else None for mode in modes]
+    if not names or not all(name in geometry.FILTERS for name in names):
         return None
+    filters = [geometry.FILTERS[name] for name in names]
     return lambda: draws.python_random(step).choice(filters) if several else filters[0]
 
 

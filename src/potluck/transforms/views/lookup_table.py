@@ -24,10 +24,6 @@ _RAMP_HEIGHT, _RAMP_WIDTH = 8, 32
 _MOST_TABLES = 256
 
 
-def no_parameters(step: Any) -> Hashable | None:
-    return ()
-
-
 def dtype_parameters(step: Any) -> Hashable | None:
     return (step.dtype, bool(getattr(step, "scale", True))) if type(step.dtype) is torch.dtype else None
 

@@ -19,18 +19,11 @@ from potluck.transforms.views.view import View
 _FUNCTIONAL = "torchvision.transforms.v2.functional"
 _FILTERS = {kernels.BILINEAR: "bilinear", kernels.BICUBIC: "bicubic"}
 _KERNELS = ("resize", "crop", "center_crop", "resized_crop", "horizontal_flip", "vertical_flip")
-_COLOUR = (
-    "_blend",
-    "_rgb_to_grayscale_image",
-    "_rgb_to_hsv",
-    "_hsv_to_rgb",
-    "invert_image",
-    "to_dtype_image",
-)
+_TONES = ("_blend", "_rgb_to_grayscale_image", "_rgb_to_hsv", "_hsv_to_rgb", "invert_image", "to_dtype_image")
 _BYPASSED = Bypassed(
     {
         (f"{_FUNCTIONAL}._geometry", None): ("interpolate", *(f"{name}_image" for name in _KERNELS)),
-        (f"{_FUNCTIONAL}._color", None): _COLOUR,
+        (f"{_FUNCTIONAL}._color", None): _TONES,
     }
 )
 
@@ -102,9 +95,8 @@ class TensorOps:
 
     def flip(self, horizontally: bool) -> None:
         self.is_copy, self._has_gaps = True, False
-        self._record(
-            lambda view: view.flip(horizontally), "horizontal_flip" if horizontally else "vertical_flip"
-        )
+        function = "horizontal_flip" if horizontally else "vertical_flip"
+        self._record(lambda view: view.flip(horizontally), function)
 
     def recolour(
         self, kernel: Callable[[memoryview, Shape], None], function: str, *arguments: object
@@ -112,10 +104,6 @@ class TensorOps:
         """Record a colour change. `kernel` does in place what the library's `function` does to a copy."""
         self.is_copy, self._has_gaps, shape = True, False, (self.height, self.width, 3)
         self._record(lambda view: kernel(view.materialise(), shape), function, *arguments)
-
-    def repeat_one_plane(self) -> None:
-        """Record that the library's result is a view whose three channels are the same memory."""
-        self.is_copy, self.layout = False, "planar"
 
     def pad(self, *_: object) -> None:
         """Refuse to pad. Only `CenterCrop` asks, and before it has recorded anything."""
