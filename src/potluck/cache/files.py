@@ -18,7 +18,7 @@ from collections.abc import Callable
 
 import xxhash
 
-from potluck.cache.keys import derived_key, read_value
+from potluck.cache.front import derived_key, read_value
 from potluck.context.store import Store
 from potluck.machine import fault_points, filesystems
 from potluck.machine.forks import Descriptor

@@ -7,10 +7,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+import xxhash
+
 from potluck.context.counters import Counters
 from potluck.context.store import Held, Store
 
 T = TypeVar("T")
+
+
+def derived_key(identity: bytes, operation: str) -> bytes:
+    """Return the key of an operation's result on the input that has this hash, key or file identity.
+
+    `operation` names all that the result depends on besides that input.
+    """
+    return xxhash.xxh3_128_digest(identity + operation.encode())
 
 
 @dataclass(eq=False, slots=True)
@@ -70,6 +80,16 @@ def get(lookup: Lookup, use: Callable[[Held], T | None], keep_pin: bool = False)
     """Return `use(pooled value)`, or None for a miss. It neither waits for a value nor claims it."""
     held = lookup.store.find(lookup.key)
     return None if held is None else _use(lookup, held, use, keep_pin)
+
+
+def read_value(store: Store, key: bytes) -> bytes | None:
+    """Return a copy of a small value, or None if the pool lacks it. It is not counted as a hit."""
+    if (held := store.find(key)) is None:
+        return None
+    try:
+        return bytes(held.data)
+    finally:
+        held.release()
 
 
 def _use(lookup: Lookup, held: Held, use: Callable[[Held], T | None], keep_pin: bool) -> T | None:

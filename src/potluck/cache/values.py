@@ -53,8 +53,8 @@ def decode(data: memoryview) -> Any:
         value = reader.read(msgspec.msgpack.decode(reader.take(length)))
     except (msgspec.DecodeError, struct.error, LookupError, TypeError, RuntimeError, OverflowError) as error:
         raise ValueError(f"not an encoded value: {error}") from None
-    if reader.left:
-        raise ValueError(f"not an encoded value: {reader.left} bytes are left over")
+    if reader.rest:
+        raise ValueError(f"not an encoded value: {len(reader.rest)} bytes are left over")
     return value
 
 
@@ -139,11 +139,10 @@ class _Writer:
             return [kind.__name__, struct.pack("<dd", value.real, value.imag)]
         if kind is str:
             return ["str", value.encode(errors="surrogatepass")]
-        if kind is bytes or kind is bytearray:
-            return [
-                kind.__name__,
-                self._add(bytes(self._check_unseen(value) if kind is bytearray else value)),
-            ]
+        if kind is bytes:
+            return ["bytes", self._add(value)]
+        if kind is bytearray:
+            return ["bytearray", self._add(bytes(self._check_unseen(value)))]
         if kind is np.ndarray:
             return self._array(self._check_unseen(value))
         if kind is torch.Tensor or kind is getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None):
@@ -232,15 +231,13 @@ class _Writer:
 
 class _Reader:
     def __init__(self, data: memoryview) -> None:
-        self._data = data
-        self.left = len(data)
+        self.rest = data
 
     def take(self, size: int) -> memoryview:
-        if not 0 <= size <= self.left:
-            raise ValueError(f"not an encoded value: it needs {size} bytes where {self.left} are left")
-        start = len(self._data) - self.left
-        self.left -= size
-        return self._data[start : start + size]
+        if not 0 <= size <= len(rest := self.rest):
+            raise ValueError(f"not an encoded value: it needs {size} bytes where {len(rest)} are left")
+        self.rest = rest[size:]
+        return rest[:size]
 
     def read(self, header: Header) -> Any:
         if header is None or type(header) is bool:
@@ -260,9 +257,8 @@ class _Reader:
         if array.strides != tuple(strides):
             low, high = _byte_range(shape, strides, dtype.itemsize)
             array = np.ndarray(shape, dtype, np.empty(max(high - low, 1), np.uint8).data, -low, strides)
-        _fill(
-            _raw_elements(array, array.__array_interface__["data"][0], shape, strides, dtype.itemsize), packed
-        )
+        address = array.__array_interface__["data"][0]
+        _fill(_raw_elements(array, address, shape, strides, dtype.itemsize), packed)
         array.flags.writeable = writable
         return array
 

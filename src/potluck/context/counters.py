@@ -26,9 +26,7 @@ class Timing(NamedTuple):
     blocked_s: float
     queued_s: float
     slowest: tuple[float, str, str] | None  # The slowest sample's seconds, name and file.
-    cold: (
-        bool  # Whether it was the fetcher's first batch, which also pays for imports, checks and page faults.
-    )
+    cold: bool  # Whether it was the fetcher's first, which also pays for imports, checks and page faults.
 
 
 @dataclass

@@ -102,9 +102,5 @@ class Fetch:
             self.store.send_chains(chains, wait)
 
 
-def _end_fetch_in_child() -> None:
-    current.fetch = None
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_end_fetch_in_child)
+    os.register_at_fork(after_in_child=lambda: setattr(current, "fetch", None))

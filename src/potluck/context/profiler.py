@@ -153,9 +153,8 @@ class ChainProfiler:
                 record.kind = "random" if step.draws else "cheap" if cheap else "fixed"
             else:
                 reason = obstacle if place == len(prefix) or not prefix else _AFTER_UNKNOWN
-                record = self._records.setdefault(
-                    node, _Record(timed.name if timed else "", "private", None, reason)
-                )
+                name = timed.name if timed else ""
+                record = self._records.setdefault(node, _Record(name, "private", None, reason))
             if timed:
                 record.no_kernel = timed.no_kernel
                 record.add(timed.cost_s, timed.size)

@@ -18,8 +18,7 @@ import xxhash
 from potluck.cache import front
 from potluck.cache.arrays import Parts
 from potluck.cache.files import File
-from potluck.cache.front import Lookup
-from potluck.cache.keys import derived_key
+from potluck.cache.front import Lookup, derived_key
 from potluck.context.decode_history import Backoff
 from potluck.context.fetch import Fetch
 from potluck.context.store import Held, Store
@@ -143,9 +142,8 @@ class DecoderCall:
         return front.get_or_compute(lookup, use, compute)
 
     def _lookup(self, digest: bytes) -> Lookup:
-        return Lookup(
-            self._store, self._fetch.counters, derived_key(digest, self._settings), self._decoder.node
-        )
+        key = derived_key(digest, self._settings)
+        return Lookup(self._store, self._fetch.counters, key, self._decoder.node)
 
     def _get(self, digest: bytes) -> Any:
         return front.get(lookup := self._lookup(digest), partial(self._use, lookup))
@@ -180,10 +178,9 @@ class DecoderCall:
             return None
 
     def _note_shared(self, key: bytes, cost_s: float | None, size: int) -> None:
-        decoder, profiler = self._decoder, self._fetch.profiler
         self._fetch.report_decode(key)
-        self._fetch.history.backoffs.pop(decoder.name, None)
-        profiler.note_standalone(decoder.name, decoder.node, cost_s, size, None)
+        self._fetch.history.backoffs.pop(self._decoder.name, None)
+        self._fetch.profiler.note_standalone(self._decoder.name, self._decoder.node, cost_s, size, None)
 
 
 def as_file(content: bytes, read: Callable[[str], Any]) -> Any:

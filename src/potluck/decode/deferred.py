@@ -9,6 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from PIL import Image
@@ -17,7 +18,7 @@ from potluck.context.fetch import LayerState, current
 from potluck.context.store import Held
 from potluck.context.torch_internals import untraced
 from potluck.decode.record import DecodeRecord
-from potluck.transforms.views.view import LazyPixels, Pixels
+from potluck.transforms.views.view import LazyPixels
 
 _MOST_DEFERRED = 8  # Each may hold a pin, and every pin on the machine makes all the others slower.
 
@@ -48,25 +49,18 @@ class Deferred:
             return self._core
 
 
+@dataclass(eq=False, repr=False)
 class Decoded:
     """One image's packed pixels, or a function that gives them, and the Pillow images that share them."""
 
-    def __init__(
-        self,
-        mode: str,
-        size: tuple[int, int],
-        data: memoryview | Callable[[], memoryview],
-        held: Held | None = None,
-        record: DecodeRecord | None = None,
-        part: LazyPixels | None = None,
-    ) -> None:
-        self.mode, self.size = mode, size
-        self.record = record  # None unless the pixels are a file's, and have a key.
-        self._data = data
-        self._part = part
-        self._held = held
-        self._loaded: Image.Image | None = None
-        self._users: list[tuple[weakref.ref[Deferred], weakref.ref[Image.Image]]] = []
+    mode: str
+    size: tuple[int, int]
+    _data: memoryview | Callable[[], memoryview]
+    _held: Held | None = None
+    record: DecodeRecord | None = None  # None unless the pixels are a file's, and have a key.
+    part: LazyPixels | None = None  # Decodes only what a kernel needs, if that is possible.
+    _loaded: Image.Image | None = None
+    _users: list[tuple[weakref.ref[Deferred], weakref.ref[Image.Image]]] = field(default_factory=list)
 
     @staticmethod
     def of_loaded(image: Image.Image, record: DecodeRecord) -> "Decoded":
@@ -83,10 +77,6 @@ class Decoded:
             with _lock:
                 self._data = self._data if isinstance(self._data, memoryview) else self._data()
         return self._data
-
-    @property
-    def for_kernels(self) -> Pixels:
-        return self._part or self.data
 
     def publish_if_withheld(self) -> None:
         if self.record is not None:

@@ -13,18 +13,7 @@ from potluck.context.originals import PatchDetector
 from potluck.decode import png
 from potluck.decode.jpeg import choice
 
-_BITS = {
-    "1": 1,
-    "L": 8,
-    "P": 8,
-    "LA": 16,
-    "I;16": 16,
-    "RGB": 24,
-    "YCbCr": 24,
-    "RGBA": 32,
-    "CMYK": 32,
-    "I": 32,
-}
+_BITS = {"1": 1, "L": 8, "P": 8, "LA": 16, "I;16": 16, "RGB": 24, "YCbCr": 24, "RGBA": 32, "CMYK": 32}
 _OLDEST_PILLOW = 11  # The first release in which an image's storage is a property.
 _LOADING = ("load", "load_prepare", "load_read", "load_end")
 

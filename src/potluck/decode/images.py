@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import xxhash
 from PIL import Image
 
 from potluck.cache import front
 from potluck.cache.files import File
-from potluck.cache.front import Lookup
-from potluck.cache.keys import content_key, derived_key
+from potluck.cache.front import Lookup, derived_key
 from potluck.context.fetch import Fetch, active_fetch
 from potluck.context.file_names import is_plain_file, name_of
 from potluck.context.store import Held, Store
@@ -25,26 +25,20 @@ from potluck.transforms.views.view import CHANNELS, Pixels
 _METADATA_ALLOWANCE = 4 << 20  # A file that is far longer than its pixels is not read whole to be hashed.
 _UNREADABLE = "the file is unreadable, or mostly not an image"
 
-_pillow_load: Any = None
-
-
-def enable(pillow_load: Callable[[Any], object]) -> None:
-    """Allow pixels to be deferred, now that Pillow is patched. `pillow_load` is its original `load`."""
-    global _pillow_load
-    _pillow_load = pillow_load
+pillow_load: Any = None  # Pillow's original `load`. Its patch sets this, and until then nothing is deferred.
 
 
 def packed_pixels(image: Image.Image) -> Pixels | None:
     """Load the image, and return its pixels if they are still deferred."""
     if source := deferred_source(image):
-        return source.for_kernels
+        return source.part or source.data
     image.load()
     return None
 
 
 def deferred_source(image: Any) -> Decoded | None:
     """Return the image's deferred pixels, if it has any. An unloaded JPEG or PNG is loaded first."""
-    if (fetch := active_fetch()) is None or _pillow_load is None:
+    if (fetch := active_fetch()) is None or pillow_load is None:
         return None
     if type(image) in formats.FORMATS:
         load(image, fetch)
@@ -59,6 +53,10 @@ def load(image: Any, fetch: Fetch) -> str | None:
     if isinstance(form := formats.format_of(image), str):
         return form
     return _Loading(image, form, fetch).run()
+
+
+def _key_of(content: bytes, settings: str) -> bytes:
+    return derived_key(xxhash.xxh3_128_digest(content), settings)
 
 
 class _Loading:
@@ -77,21 +75,15 @@ class _Loading:
                 self._decode(content, None)
             return _UNREADABLE if content is None else None
         settings, (file, name) = formats.decode_settings(self._image, self._form), self._identify()
-        if (
-            file
-            and name
-            and (note := front.get(Lookup(store, self._fetch.counters, name, None), FileNote.of))
-        ):
-            name = None  # There is one note for a file, even if this job decodes it in another way.
-            if note.settings == settings_digest(settings) and self._load_from_note(
-                store, file, note, settings
-            ):
-                return None
+        note = front.get(Lookup(store, self._fetch.counters, name, None), FileNote.of) if name else None
+        if file and note and self._load_from_note(store, file, note, settings):
+            return None
         if (content := self._read(file)) is None:
             return _UNREADABLE
-        key = derived_key(file.digest(), settings) if file else content_key(content, settings)
+        key = derived_key(file.digest(), settings) if file else _key_of(content, settings)
         record, poolable = self._record(store, key, noted=False), self._form.may_pool(content)
-        if name and poolable and len(summary := self._form.summarise(content)) < NOTE_ROOM // 2:
+        # There is one note for a file, even if this job decodes it in another way.
+        if name and not note and poolable and len(summary := self._form.summarise(content)) < NOTE_ROOM // 2:
             header = self._header(content, settings) if self._fetch.skips_headers else None
             record.file_note = (name, FileNote(key, settings_digest(settings), summary, header))
         use = functools.partial(self._use, record, content)
@@ -128,12 +120,13 @@ class _Loading:
     def _header(self, content: bytes, settings: str) -> Header | None:
         """Parse the header of the bytes that were hashed. The file may have changed since it was opened."""
         image = plain_header(self._image) and formats.open_jpeg(content)  # So this gives no warning.
-        return (
-            plain_header(image) if image and formats.decode_settings(image, self._form) == settings else None
-        )
+        same = image and formats.decode_settings(image, self._form) == settings
+        return plain_header(image) if same else None
 
     def _load_from_note(self, store: Store, file: File, note: FileNote, settings: str) -> bool:
         """Load the image from its file's note, without reading the file. False if that can't be done."""
+        if note.settings != settings_digest(settings):
+            return False
         record, summary = self._record(store, note.key, noted=True), self._form.expand(note.summary)
         if front.get(record, functools.partial(self._use, record, summary), keep_pin=True):
             return True
@@ -142,7 +135,7 @@ class _Loading:
         except OSError:
             return False
         return read is not None and self._postpone(
-            record, summary, lambda: now if content_key(now := read(), settings) == note.key else None
+            record, summary, lambda: now if _key_of(now := read(), settings) == note.key else None
         )
 
     def _may_postpone(self, record: DecodeRecord) -> bool:
@@ -154,9 +147,8 @@ class _Loading:
         return self._reuse(record, content, Decoded(self._image.mode, self._image.size, later, record=record))
 
     def _use(self, record: DecodeRecord, content: bytes, held: Held) -> bool:
-        return self._reuse(
-            record, content, Decoded(self._image.mode, self._image.size, held.data, held, record)
-        )
+        decoded = Decoded(self._image.mode, self._image.size, held.data, held, record)
+        return self._reuse(record, content, decoded)
 
     def _reuse(self, record: DecodeRecord, content: bytes, decoded: Decoded) -> bool:
         self._fetch.profiler.note_decode(None, self._size)
@@ -176,7 +168,7 @@ class _Loading:
             self._give(decoded, content)
         else:
             with formats.reading(image, content):
-                _pillow_load(image)
+                pillow_load(image)
         self._fetch.counters.decoded += 1
         profiler.note_decode(None if began is None else time.thread_time() - began, self._size)
         if record is not None:

@@ -41,23 +41,20 @@ class PostponedDecode:
         fetch, current.fetch = current.fetch, None
         truncated, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, self._truncated
         try:
-            image = self._open(io.BytesIO(content))
+            file = io.BytesIO(content)
+            image = self._class(file) if self._parses else object.__new__(self._class)
+            vars(image).update(self._state, fp=file, filename="")
             return FORMATS[self._class].decode(image, content) or memoryview(image.tobytes())
         finally:
             current.fetch = fetch
             if truncated != self._truncated:
                 ImageFile.LOAD_TRUNCATED_IMAGES = truncated
 
-    def _open(self, file: io.BytesIO) -> Any:
-        image = self._class(file) if self._parses else object.__new__(self._class)
-        vars(image).update(self._state, fp=file, filename="")
-        return image
-
 
 def run_postponed(later: PostponedDecode, record: DecodeRecord, fetch: Fetch) -> memoryview:
     """Run a postponed decode because its pixels are needed, and take back the hit that it counted as."""
     pixels = later.run()
-    if current.fetch is fetch and fetch.store is not None:
+    if current.fetch is fetch:
         fetch.counters.decoded += 1
         record.count_hit(-1)
         record.offer(lambda: pixels)
@@ -77,9 +74,8 @@ class PartialDecode:
     @staticmethod
     def of(image: Any, content: bytes, history: DecodeHistory) -> "PartialDecode | None":
         """Postpone the decode of an unloaded image, or return None if it must be decoded now."""
-        if history.decodes_partly and choice.is_sound(image, content):
-            return PartialDecode(image, content, history)
-        return None
+        may_wait = history.decodes_partly and choice.is_sound(image, content)
+        return PartialDecode(image, content, history) if may_wait else None
 
     def part(self, box: Box) -> memoryview:
         """Return a buffer of the whole image's size, in which only the box is sure to be decoded."""

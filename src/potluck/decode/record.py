@@ -12,8 +12,7 @@ from typing import Any
 
 import msgspec
 
-from potluck.cache.front import Lookup
-from potluck.cache.keys import derived_key, read_value
+from potluck.cache.front import Lookup, derived_key, read_value
 from potluck.context.counters import Counters
 from potluck.context.store import Held, Store
 from potluck.protocol.chains import DECODE

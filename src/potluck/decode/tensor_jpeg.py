@@ -28,11 +28,8 @@ def _decode(content: bytes) -> torch.Tensor | None:
     if not baseline.is_sound(content, width, height, 3):
         return None
     pixels = torch.empty((height, width, 3), dtype=torch.uint8, device="cpu")
-    return (
-        pixels.permute(2, 0, 1)
-        if baseline.decode(content, width, height, 3, arrays.bytes_of(pixels))
-        else None
-    )
+    accepted = baseline.decode(content, width, height, 3, arrays.bytes_of(pixels))
+    return pixels.permute(2, 0, 1) if accepted else None
 
 
 @functools.cache

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from potluck.cache import front
-from potluck.cache.front import Lookup
-from potluck.cache.keys import derived_key, read_value
+from potluck.cache.front import Lookup, derived_key, read_value
 from potluck.cache.values import Unshareable, decode, encode
 from potluck.context.fetch import Fetch
 from potluck.context.store import Held, Store

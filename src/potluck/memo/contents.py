@@ -115,16 +115,14 @@ class ValueHasher:
     def _buffer(self, value: Any, kind: type) -> None:
         if issubclass(kind, np.memmap):
             raise Unshareable("it reaches a memory-mapped array; pass the path or a copy of the part")
-        if issubclass(kind, torch.Tensor):
-            self.tokens.append(buffers.tensor_token(value))
-        else:
-            self.tokens.append(buffers.array_token(np.asarray(value)))
-        self.buffers.append(value if issubclass(kind, torch.Tensor) else np.asarray(value))
+        is_tensor = issubclass(kind, torch.Tensor)
+        self.buffers.append(buffer := value if is_tensor else np.asarray(value))
+        self.tokens.append(buffers.tensor_token(buffer) if is_tensor else buffers.array_token(buffer))
         if kind is not torch.Tensor and kind is not np.ndarray:
             self.add(kind)
         self.add_named(classes.attributes(value).items())
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "SU":  # These may be paths.
-            self._container(np.asarray(value).reshape(-1).tolist(), list)
+            self._container(buffer.reshape(-1).tolist(), list)
 
     def _instance(self, value: Any, kind: type) -> None:
         unstable.check_class(kind)

@@ -37,6 +37,7 @@ class _Active(threading.local):
 
 
 active = _Active()
+_add_hook_once = functools.cache(sys.addaudithook)
 
 
 class SideEffectWatch:
@@ -49,7 +50,7 @@ class SideEffectWatch:
         self.imported_a_decoder = False  # Which then ran unpatched, and may have opened any file.
 
     def __enter__(self) -> None:
-        _install()
+        _add_hook_once(_hook)  # It can't be removed, so only a process that computes a shared call gets it.
         self._states, self._decoders = _generator_states(), _imported_decoders()
         self._caller = sys._getframe(1).f_globals
         active.watch = self
@@ -89,12 +90,6 @@ def _imported_decoders() -> list[bool]:
 def _hook(event: str, details: tuple[Any, ...]) -> None:
     if event in _EVENTS and (watch := active.watch) is not None:
         watch.on_event(event, details, sys._getframe(1))
-
-
-@functools.cache
-def _install() -> None:
-    """Add the audit hook. It can't be removed, so only a process that computes a shared call gets it."""
-    sys.addaudithook(_hook)
 
 
 def _generator_states() -> dict[str, object]:

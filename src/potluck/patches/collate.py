@@ -20,17 +20,12 @@ def install(stack: Stack) -> None:
     Only this thread of this process does. A dataset may run a loader of its own in another thread or in a
     forked child, which would take the same batch buffers.
     """
-    owner = _caller()
-    original = collate.default_collate_fn_map.get(torch.Tensor)
-    if original is not collate.collate_tensor_fn:
+    owner = os.getpid(), threading.get_ident()
+    if collate.default_collate_fn_map.get(torch.Tensor) is not collate.collate_tensor_fn:
         return
 
     def collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
-        stacked = stack(batch) if active_fetch() and _caller() == owner else None
+        stacked = stack(batch) if active_fetch() and (os.getpid(), threading.get_ident()) == owner else None
         return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map) if stacked is None else stacked
 
     collate.default_collate_fn_map[torch.Tensor] = collate_tensors
-
-
-def _caller() -> tuple[int, int]:
-    return os.getpid(), threading.get_ident()

@@ -21,7 +21,6 @@ def install(_: object) -> bool:
     load, copy, convert, storage = file_class.load, image_class.copy, image_class.convert, image_class.im
     if not all(map(is_original, (load, copy, convert))):
         return False  # Deferring would bypass someone else's patch.
-    images.enable(load)
 
     def im(self: Any) -> Any:
         if type(deferred := self._im) is Deferred:
@@ -58,6 +57,7 @@ def install(_: object) -> bool:
         return convert(self, mode, *args, **kwargs)
 
     image_class.im = property(im, storage.fset)
+    images.pillow_load = load
     image_class.copy, image_class.convert, file_class.load = patched_copy, patched_convert, patched_load
     _name_opened_files()
     return True

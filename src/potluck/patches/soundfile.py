@@ -57,10 +57,9 @@ class _Handlers:
             self._decoder.leave(fetch, UNUSUAL)
             return read(*args, **kwargs)
 
-        def decode(content: bytes) -> _Result | None:
+        def decode(content: bytes) -> Any:
             if path:
-                result: _Result | None = as_file(content, lambda copy: (*read(copy, **options), None))
-                return result
+                return as_file(content, lambda copy: (*read(copy, **options), None))
             samples, rate = read(copy := io.BytesIO(content), **options)
             return samples, rate, copy.tell()
 
@@ -72,9 +71,8 @@ class _Handlers:
         return samples, rate
 
     def _is_intact(self) -> bool:
-        return all(
-            is_original(getattr(self._module.SoundFile, name, None), {"soundfile"}) for name in _METHODS
-        )
+        methods = (getattr(self._module.SoundFile, name, None) for name in _METHODS)
+        return all(is_original(method, {"soundfile"}) for method in methods)
 
 
 def _options(bound: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -85,9 +83,8 @@ def _options(bound: dict[str, Any] | None) -> dict[str, Any] | None:
         if type(given := bound.get(name, whole)) is not type(whole) or given != whole:
             return None
     dtype, always_2d = bound.get("dtype", "float64"), bound.get("always_2d", False)
-    return (
-        {"dtype": dtype, "always_2d": always_2d} if type(dtype) is str and type(always_2d) is bool else None
-    )
+    plain = type(dtype) is str and type(always_2d) is bool
+    return {"dtype": dtype, "always_2d": always_2d} if plain else None
 
 
 def _is_at_start(file: Any) -> bool:

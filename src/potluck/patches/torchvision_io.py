@@ -37,9 +37,8 @@ _DIRECT_CALLS = {("read_file", "decode_image"), ("read_file", "read_image")}
 
 
 def install(module: Any) -> bool:
-    packets = {
-        name: getattr(torch.ops.image, name, None) for name in ("read_file", "decode_image", *_BY_FORMAT)
-    }
+    names = ("read_file", "decode_image", *_BY_FORMAT)
+    packets = {name: getattr(torch.ops.image, name, None) for name in names}
     if not all(type(packet) is torch._ops.OpOverloadPacket for packet in packets.values()):
         return False
     build = build_of(module, sys.modules["torchvision"].__version__, torch.__version__)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -42,8 +43,8 @@ def run(steps: Iterable[Examined], value: Any, fetch: Fetch, sealed: bool) -> An
     source, load = _source_of(value, fetch, load_now=loadable and bool(plan.look_up))
     keyed, image = source is not None or loadable, value
     done = skipped = 0
-    if source is not None and source.record is not None:
-        cached = _CachedRun(prefix, value, source.record, fetch, plan, meter)
+    if source is not None and (record := source.record) is not None:
+        cached = _CachedRun(prefix.points, value, record, record.key + info_names(value), fetch, plan, meter)
         value, done = cached.advance(len(prefix.points))
         skipped = cached.skipped
         if not cached.pooled:
@@ -101,25 +102,20 @@ def _raise_on_load(error: Exception, image: Image.Image) -> None:
     vars(image)["load"] = load
 
 
+@dataclass(eq=False, repr=False)
 class _CachedRun:
     """One image's way through the cacheable prefix of a chain."""
 
-    def __init__(
-        self,
-        prefix: CacheablePrefix,
-        image: Image.Image,
-        record: DecodeRecord,
-        fetch: Fetch,
-        plan: Plan,
-        meter: Meter | None,
-    ) -> None:
-        self._points, self._image, self._record = prefix.points, image, record
-        self._fetch, self._plan, self._meter = fetch, plan, meter
-        self._deferred = fetch.layers[DeferredDecodes]
-        self._origin = record.key + info_names(image)
-        self._draws = b""
-        self.skipped = 0  # How many steps a value from the pool replaced.
-        self.pooled = False  # Whether the pool now has a node of it, or was found to have no room for one.
+    _points: list[CachePoint]
+    _image: Image.Image
+    _record: DecodeRecord
+    _origin: bytes  # As in `node_values.key_of`.
+    _fetch: Fetch
+    _plan: Plan
+    _meter: Meter | None
+    _draws: bytes = b""
+    skipped: int = 0  # How many steps a value from the pool replaced.
+    pooled: bool = False  # Whether the pool now has a node of it, or was found to have no room for one.
 
     def advance(self, most: int) -> tuple[Any, int]:
         """Find or publish the latest node within `most` steps. Return its value and its step count."""
@@ -167,7 +163,11 @@ class _CachedRun:
             return None
         stored.restore_generator()
         if stored.mode:
-            value = self._defer(Decoded(stored.mode, stored.size, stored.body, held), stored.inherits)
+            decoded = Decoded(stored.mode, stored.size, stored.body, held)
+            self._fetch.layers[DeferredDecodes].add(decoded)
+            value = decoded.copy_of(self._image)
+            if not stored.inherits:
+                value.info = {}
         else:
             try:
                 value = values.decode(stored.body)
@@ -183,7 +183,7 @@ class _CachedRun:
             return value
         plain = type(value) is Image.Image and value.mode in CHANNELS and not value.palette
         if plain and ((inherits := value.info == self._image.info) or not value.info):
-            source = self._deferred.source_of(value)
+            source = self._fetch.layers[DeferredDecodes].source_of(value)
             pixels = source.data if source else memoryview(value.tobytes())
             lookup.publish(node_values.head_of_pixels(point, value.mode, value.size, inherits), pixels)
             value = value if source else self._wrap(value, value.size, pixels)
@@ -199,15 +199,8 @@ class _CachedRun:
         return value
 
     def _wrap(self, like: Image.Image, size: tuple[int, int], pixels: memoryview) -> Image.Image:
-        self._deferred.add(decoded := Decoded(like.mode, size, pixels))
+        self._fetch.layers[DeferredDecodes].add(decoded := Decoded(like.mode, size, pixels))
         return decoded.copy_of(like)
-
-    def _defer(self, decoded: Decoded, inherits: bool) -> Image.Image:
-        self._deferred.add(decoded)
-        image = decoded.copy_of(self._image)
-        if not inherits:
-            image.info = {}
-        return image
 
     def _info_digest(self) -> bytes:
         return xxhash.xxh3_64_digest(repr(self._image.info).encode(errors="replace"))

@@ -16,8 +16,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from potluck.cache import front
 from potluck.cache.files import File
-from potluck.cache.front import Lookup
-from potluck.cache.keys import derived_key
+from potluck.cache.front import Lookup, derived_key
 from potluck.context.fetch import Fetch
 from potluck.context.store import Held, Store
 from potluck.decode import formats
@@ -174,23 +173,20 @@ class FolderSource:
             if (sample := self._from_nodes(record, header, draws)) is not None:
                 record.node_is_pooled()
                 return sample
-            if not record.wants_pixels() and (later := PartialDecode.of(image, content, self._fetch.history)):
-                return self._from_decode(record, header, later.part, later.whole, draws)
-            pixels = choice.decode(image, content)
-            return (
-                None if pixels is None else self._from_decode(record, header, pixels, lambda: pixels, draws)
-            )
+            return self._from_decode(record, header, image, content, draws)
 
         return front.get_or_compute(record, use, decode)
 
     def _from_decode(
-        self,
-        record: DecodeRecord,
-        header: Header,
-        pixels: Pixels,
-        whole: Callable[[], memoryview],
-        draws: bytes,
+        self, record: DecodeRecord, header: Header, image: Any, content: bytes, draws: bytes
     ) -> Any:
+        pixels: Pixels
+        if not record.wants_pixels() and (later := PartialDecode.of(image, content, self._fetch.history)):
+            pixels, whole = later.part, later.whole
+        elif (decoded := choice.decode(image, content)) is not None:
+            pixels, whole = decoded, lambda: decoded
+        else:
+            return None
         self._fetch.counters.decoded += 1
         record.offer(whole)
         calls = {
@@ -232,8 +228,6 @@ class FolderSource:
         for done, point in enumerate(points, 1):
             if point.node in plan.look_up and (fetch.shares_draws or not point.random):
                 compiled = CompiledChain(self._steps[done:], _MODE, packed_pixels, fetch.counters)
-                last_draws = len(points) == len(self._steps) and not any(
-                    later.draws for later in points[done:]
-                )
+                last_draws = len(points) == len(self._steps) and not any(p.draws for p in points[done:])
                 self._nodes.insert(0, _Node(point, done, compiled, point.node in plan.publish, last_draws))
         self._to_publish = [node for node in self._nodes if node.published]

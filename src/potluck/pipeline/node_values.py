@@ -58,10 +58,8 @@ def head_of_value(point: CachePoint, info: bytes) -> bytes:
 def read(data: memoryview) -> NodeValue:
     channels, inherits, width, height, state_size, info = _HEAD.unpack_from(data)
     body = _HEAD.size + state_size
-    state = data[_HEAD.size : body]
-    return NodeValue(
-        _MODES[channels], inherits, (width, height), info if any(info) else b"", state, data[body:]
-    )
+    state, info = data[_HEAD.size : body], info if any(info) else b""
+    return NodeValue(_MODES[channels], inherits, (width, height), info, state, data[body:])
 
 
 def _generator_state() -> bytes:

@@ -12,9 +12,9 @@ from torch.utils.data import ConcatDataset, Subset
 
 from potluck.context.originals import PatchDetector, is_default_collate, is_original
 from potluck.pipeline.state import PipelineState
-from potluck.pipeline.step_keys import DETERMINISTIC, RANDOM, Token, Tokens
+from potluck.pipeline.step_keys import DETERMINISTIC, RANDOM, Token
 from potluck.pipeline.subsets import walk
-from potluck.transforms.engine.chain import Examined, examine, steps_of
+from potluck.transforms.engine.chain import examine, steps_of
 from potluck.transforms.engine.prepared import Prepared
 from potluck.transforms.rules.known import identify
 
@@ -39,19 +39,17 @@ def seal(dataset: Any, collate_fn: object, state: PipelineState) -> bool:
     sample, so kernels may write straight into the batch.
     """
     composes = {id(folder.transform): folder.transform for folder in _folders_of(dataset)}
-    if not (chains := {name: list(examine(compose.transforms)) for name, compose in composes.items()}):
+    if not (composes and is_default_collate(collate_fn)):
         return False
+    chains = {name: list(examine(compose.transforms)) for name, compose in composes.items()}
     examined = [step for steps in chains.values() for step in steps]
-    unfused = [step for step in examined if isinstance(step[1], str)]
-    if (unfused and not _have_tokens(unfused, state.tokens)) or not is_default_collate(collate_fn):
-        return False
+    if unfused := [step for step in examined if isinstance(step[1], str)]:
+        tokens = state.tokens
+        if not (tokens.settings_digest and all(type(tokens.of(step)) is Token for step in unfused)):
+            return False
     state.sealed_chains = {name: Prepared(steps) for name, steps in chains.items()}
     state.draws_only_from_torch = {type(step).__name__ for step, _ in examined} <= _TORCH_STEPS
     return True
-
-
-def _have_tokens(steps: list[Examined], tokens: Tokens) -> bool:
-    return bool(tokens.settings_digest) and all(type(tokens.of(step)) is Token for step in steps)
 
 
 def opens_jpeg_plainly() -> bool:
@@ -61,9 +59,8 @@ def opens_jpeg_plainly() -> bool:
     others_first = any(
         not getattr(Image.OPEN[name][0], "__module__", "").startswith("PIL.") for name in earlier
     )
-    return (
-        all(map(is_original, functions)) and _JPEG.intact() and not (others_first or "jpeg" in Image.DECODERS)
-    )
+    redirected = others_first or "jpeg" in Image.DECODERS
+    return all(map(is_original, functions)) and _JPEG.intact() and not redirected
 
 
 def _folders_of(dataset: Any) -> list[Any]:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
+from potluck.cache.values import Unshareable
 from potluck.context import settings
 from potluck.context.originals import Namespaces, is_hooked, is_original
 from potluck.transforms.engine.chain import Examined
@@ -54,10 +55,6 @@ class Token(NamedTuple):
     random: bool
 
 
-class _NotPlain(Exception):
-    pass
-
-
 class Tokens:
     """Makes the tokens of one batch's steps. The libraries' code is taken to stay as it is meanwhile."""
 
@@ -71,9 +68,8 @@ class Tokens:
         """The hash of what every step's result may depend on, or None if a library has been patched."""
         if not (self._original and libraries_intact()) or settings.has_torch_mode():
             return None
-        return xxhash.xxh3_128_digest(
-            f"{sys.modules['torchvision'].__version__}{settings.for_steps()}".encode()
-        )
+        version = sys.modules["torchvision"].__version__
+        return xxhash.xxh3_128_digest(f"{version}{settings.for_steps()}".encode())
 
     def of(self, examined: Examined) -> Token | str:
         """Return the step's token, or the reason why its results can't be shared."""
@@ -84,7 +80,7 @@ class Tokens:
         threads = torch.get_num_threads() if sums else ""
         try:
             return Token(xxhash.xxh3_128_digest(f"{self._step(step, 0)}{threads}".encode()), self._random)
-        except _NotPlain as reason:
+        except Unshareable as reason:
             return str(reason)
 
     def _step(self, step: object, depth: int) -> str:
@@ -92,11 +88,11 @@ class Tokens:
         name, ours = cls.__name__, cls.__module__.startswith(V1)
         random = name in RANDOM or (name in _RANDOM_IN_V2 and ".v2." in cls.__module__)
         if not ours or not (random or name in DETERMINISTIC):
-            raise _NotPlain("it may depend on anything; if it is pure, mark it with potluck.shared")
+            raise Unshareable("it may depend on anything; if it is pure, mark it with potluck.shared")
         if is_hooked(step):
-            raise _NotPlain("it has hooks")
+            raise Unshareable("it has hooks")
         if vars(step).get("antialias") is False:
-            raise _NotPlain("it warns each time that it runs")
+            raise Unshareable("it warns each time that it runs")
         self._random |= random
         if cls not in self._classes:
             self._classes[cls] = self._class(cls)
@@ -116,7 +112,7 @@ class Tokens:
         if cls in _ATOMS:
             return repr(value)
         if depth > _DEEPEST:
-            raise _NotPlain("its parameters are nested too deeply")
+            raise Unshareable("its parameters are nested too deeply")
         if cls is list or cls is tuple or cls is torch.nn.ModuleList:
             return f"{cls.__name__}[{','.join([self._data(item, depth + 1) for item in value])}]"
         if cls is dict:
@@ -139,4 +135,4 @@ class Tokens:
         if type(array) is np.ndarray and array.dtype.kind in "biuf" and array.nbytes <= _LARGEST_ARRAY:
             content = xxhash.xxh3_128_hexdigest(array.tobytes())
             return f"{type(value).__name__}:{array.dtype}{array.shape}{array.strides}{content}"
-        raise _NotPlain("it has been patched, or its parameters are not plain data")
+        raise Unshareable("it has been patched, or its parameters are not plain data")
