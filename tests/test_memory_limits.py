@@ -65,7 +65,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("limit_mib", "rounds", "library", "threads"),
     [
-        (2000, 3, "torch", os.cpu_count()),
+        (800, 3, "torch", os.cpu_count()),
         slow(800, 50, "torch", os.cpu_count()),
         slow(2000, 50, "torch", os.cpu_count()),
         slow(2000, 50, "torch", 64),
