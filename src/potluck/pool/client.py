@@ -11,32 +11,20 @@ from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import HUGE_PAGE, Mapping, has_address_limit
 from potluck.machine.timeouts import timeouts
+from potluck.pool import layout
 from potluck.pool.cleanup import clear, is_orphaned
-from potluck.pool.layout import (
-    BLOCK,
-    BUCKET,
-    MOST_MAPPED,
-    RECORD_HEAD,
-    SEGMENT_HEAD,
-    SLOT,
-    Layout,
-    record_size,
-    round_up,
-)
 from potluck.pool.locks import LEASES, PINS, Locks, claim_position
 
-_LAST_SLOT = BUCKET - SLOT.size
+_LAST_SLOT = layout.BUCKET - layout.SLOT.size
 
 
+@dataclass(eq=False, slots=True)
 class Pinned:
     """A value in the pool. `data` is read-only, and valid until `release`."""
 
-    __slots__ = ("_client", "_offset", "data")
-
-    def __init__(self, client: "PoolClient", offset: int, data: memoryview) -> None:
-        self._client: PoolClient | None = client
-        self._offset = offset
-        self.data = data
+    _client: "PoolClient | None"
+    _offset: int
+    data: memoryview
 
     def release(self) -> None:
         client, self._client = self._client, None
@@ -69,7 +57,7 @@ class PoolClient:
 
     def __init__(self, pool: Descriptor) -> None:
         self._pool = pool
-        self._layout = Layout(size := os.fstat(pool.fd).st_size)
+        self._layout = layout.Layout(size := os.fstat(pool.fd).st_size)
         if self._layout.size != size:
             raise OSError(errno.EINVAL, f"a file of {size:,} bytes is not a pool")
         self._tables = Mapping(pool.fd, self._layout.index, writable=True).view
@@ -77,7 +65,7 @@ class PoolClient:
         # Under `ulimit -v` the mapping would take the room of the user's code, so values are copied out.
         self._values = None if has_address_limit() else Mapping(pool.fd, size, writable=False)
         # Each stretch of the mapping that has been read takes a page table.
-        self._touched: set[int] | None = set() if self._values and size > MOST_MAPPED else None
+        self._touched: set[int] | None = set() if self._values and size > layout.MOST_MAPPED else None
         self._locks = Locks(pool.fd)
         self._pins: dict[int, int] = {}  # The kernel doesn't count a process's locks on one byte.
         self._claims: set[bytes] = set()
@@ -86,9 +74,9 @@ class PoolClient:
 
     def find(self, key: bytes) -> Pinned | None:
         # Through a mapping, merely looking would charge this job for each page of a large pool's index.
-        slots, position = os.pread(self._pool.fd, BUCKET, self._layout.bucket_of(key)), -1
+        slots, position = os.pread(self._pool.fd, layout.BUCKET, self._layout.bucket_of(key)), -1
         while 0 <= (position := slots.find(key, position + 1)) <= _LAST_SLOT:
-            _, offset, generation = SLOT.unpack_from(slots, position)
+            _, offset, generation = layout.SLOT.unpack_from(slots, position)
             if self._is_current(offset, generation) and (found := self._pin(key, offset, generation)):
                 return found
         return None
@@ -116,7 +104,7 @@ class PoolClient:
         if not self._layout.segments <= start < end <= self._layout.size:
             return
         if self._locks.share(LEASES + start, end - start):
-            self._lease = _Lease(start, end, generation, start + SEGMENT_HEAD.size)
+            self._lease = _Lease(start, end, generation, start + layout.SEGMENT_HEAD.size)
             if not self._is_current(end - 1, generation):
                 self.release_segment()
 
@@ -145,7 +133,7 @@ class PoolClient:
             thread.join(timeouts.pool_clear_s)
 
     def has_room(self, size: int) -> bool:
-        return self._lease is not None and self._lease.filled + record_size(size) <= self._lease.end
+        return self._lease is not None and self._lease.filled + layout.record_size(size) <= self._lease.end
 
     def has_slot(self, key: bytes) -> bool:
         return self._free_slot(key) is not None
@@ -153,50 +141,50 @@ class PoolClient:
     def publish(self, key: bytes, *parts: bytes | memoryview) -> None:
         """Copy a value in, if there is room. Writing by `pwrite` turns a lack of memory into an OSError."""
         lease, fd, size = self._lease, self._pool.fd, size_of(parts)
-        if lease is None or (end := lease.filled + record_size(size)) > lease.end:
+        if lease is None or (end := lease.filled + layout.record_size(size)) > lease.end:
             return
         offset, lease.filled = lease.filled, end
         self._prepare_pages(lease, offset)
-        position = offset + RECORD_HEAD.size
+        position = offset + layout.RECORD_HEAD.size
         for part in parts:
             position += _write(fd, memoryview(part), position)
         reach("value written", fd, position - size, size)
         # In this order, a writer that dies at any point leaves nothing that a reader would take.
-        os.pwrite(fd, SEGMENT_HEAD.pack(lease.generation, lease.filled, lease.huge_pages), lease.start)
-        os.pwrite(fd, RECORD_HEAD.pack(key, lease.generation, size), offset)
+        os.pwrite(fd, layout.SEGMENT_HEAD.pack(lease.generation, lease.filled, lease.huge_pages), lease.start)
+        os.pwrite(fd, layout.RECORD_HEAD.pack(key, lease.generation, size), offset)
         if (slot := self._free_slot(key)) is not None:
-            os.pwrite(fd, SLOT.pack(key, offset, lease.generation), slot)
+            os.pwrite(fd, layout.SLOT.pack(key, offset, lease.generation), slot)
 
     def _clear(self) -> None:  # As a method, it keeps the descriptor open while the thread runs.
         clear(self._pool.fd, self._layout)
 
     def _prepare_pages(self, lease: _Lease, offset: int) -> None:
         """Ask for the huge pages that a record enters first, where they lie wholly within the lease."""
-        untouched = lease.start if offset == lease.start + SEGMENT_HEAD.size else offset
-        for page in range(round_up(untouched, HUGE_PAGE), lease.filled, HUGE_PAGE):
+        untouched = lease.start if offset == lease.start + layout.SEGMENT_HEAD.size else offset
+        for page in range(layout.round_up(untouched, HUGE_PAGE), lease.filled, HUGE_PAGE):
             if self._values and page + HUGE_PAGE <= lease.end:
                 lease.huge_pages += self._values.use_huge_page(self._pool.fd, page)
 
     def _free_slot(self, key: bytes) -> int | None:
         start = self._layout.bucket_of(key)
-        slots = SLOT.iter_unpack(os.pread(self._pool.fd, BUCKET, start))
+        slots = layout.SLOT.iter_unpack(os.pread(self._pool.fd, layout.BUCKET, start))
         for number, (_, offset, generation) in enumerate(slots):
             if not generation or not self._is_current(offset, generation):
-                return start + number * SLOT.size
+                return start + number * layout.SLOT.size
         return None
 
     def _is_current(self, offset: int, generation: int) -> bool:
         inside = self._layout.segments <= offset < self._layout.size
-        return inside and self._generations[offset // BLOCK] == generation != 0
+        return inside and self._generations[offset // layout.BLOCK] == generation != 0
 
     def _pin(self, key: bytes, offset: int, generation: int) -> Pinned | None:
-        start = offset + RECORD_HEAD.size
+        start = offset + layout.RECORD_HEAD.size
         if start > self._layout.size or not self._locks.share(PINS + offset):
             return None
         self._pins[offset] = self._pins.get(offset, 0) + 1
         # The server invalidates and then looks for pins, so this check must follow the pin.
         if self._is_current(offset, generation):
-            found_key, found_generation, size = RECORD_HEAD.unpack(self._read(offset, start))
+            found_key, found_generation, size = layout.RECORD_HEAD.unpack(self._read(offset, start))
             end = start + size
             if (found_key, found_generation) == (key, generation) and self._is_current(end - 1, generation):
                 flags = self._tables[self._layout.read_flags_of(offset, end)]
@@ -217,7 +205,7 @@ class PoolClient:
     def _touch(self, touched: set[int], stretches: range) -> None:
         """Record what was read, and map the pool afresh past `MOST_MAPPED`: only that frees page tables."""
         touched.update(stretches)
-        if len(touched) * HUGE_PAGE > MOST_MAPPED:
+        if len(touched) * HUGE_PAGE > layout.MOST_MAPPED:
             touched.intersection_update(stretches)
             with contextlib.suppress(OSError):  # The old one still serves.
                 self._values = Mapping(self._pool.fd, self._layout.size, writable=False)

@@ -58,8 +58,7 @@ class PoolOwner:
 
     def is_unpinned(self, start: int, end: int) -> bool:
         """Return whether no value in the range is pinned. An invalidated range may then be reused."""
-        free = self._locks.exclude(PINS + start, end - start)
-        if free:
+        if free := self._locks.exclude(PINS + start, end - start):
             self._locks.unlock(PINS + start, end - start)
         return free
 

@@ -55,21 +55,21 @@ def _cpu_limits(demands: Sequence[Demand]) -> list[_Limit]:
         _Limit(len(cpus), frozenset(n for n, demand in enumerate(demands) if cpus.issuperset(demand.mask)))
         for cpus in masks | unions | {frozenset().union(*masks)}
     ]
-    return limits + [_Limit(*group) for group in _groups([demand.quotas for demand in demands])]
+    return limits + _named_limits([demand.quotas for demand in demands])
 
 
 def _memory_limits(demands: Sequence[Demand]) -> list[_Limit]:
     return [
         _Limit(max(0, _USABLE_MEMORY * (free + sum(demands[n].held for n in jobs)) - _LEAST_RESERVE), jobs)
-        for free, jobs in _groups([demand.free for demand in demands])
+        for free, jobs in _named_limits([demand.free for demand in demands])
     ]
 
 
-def _groups(reports: Sequence[Mapping[str, float]]) -> list[tuple[float, frozenset[int]]]:
+def _named_limits(reports: Sequence[Mapping[str, float]]) -> list[_Limit]:
     """Return, for each limit, its amount in the first report that has it, and which reports have it."""
     amounts = {name: amount for report in reversed(reports) for name, amount in report.items()}
     return [
-        (amount, frozenset(n for n, report in enumerate(reports) if name in report))
+        _Limit(amount, frozenset(n for n, report in enumerate(reports) if name in report))
         for name, amount in amounts.items()
     ]
 

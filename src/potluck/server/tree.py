@@ -204,12 +204,9 @@ class _Choice:
         """Correct the choice for redundant and required nodes. Return whether every chain meets one."""
         covered = all([self.prune(child) for child in node.children.values()]) and not node.ending  # noqa: C419
         successors = list(_nearest_published(node))
-        # With one heir the two would only compete for space, unless this one saves work in later epochs.
-        if (
-            covered
-            and len(successors) == 1
-            and (successors[0].kind == node.kind or self._kept_share(node) < 1)
-        ):
+        has_one_successor = covered and len(successors) == 1
+        # The two would only compete for space, unless this one saves work in later epochs.
+        if has_one_successor and (successors[0].kind == node.kind or self._kept_share(node) < 1):
             node.published = False
         elif node.kind == "function" or (node.step.node == DECODE and not covered):
             node.published = True

@@ -12,7 +12,6 @@ import pytest
 from potluck.client import job, store
 from potluck.machine.cgroups import MACHINE, Room
 from potluck.machine.sizes import Size
-from potluck.pool import client as client_module
 from potluck.pool import owner
 from potluck.pool.layout import BLOCK, segment_size
 from potluck.protocol import messages as m
@@ -226,7 +225,7 @@ def test_a_workers_page_tables_stay_within_their_bound(monkeypatch):
     def page_tables():
         return int(re.search(r"VmPTE:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
-    monkeypatch.setattr(client_module, "MOST_MAPPED", 64 * MB)
+    monkeypatch.setattr("potluck.pool.layout.MOST_MAPPED", 64 * MB)
     pool = ServerState(2000 * MB, "").allocator.pool
     client = client_of(pool)
     for number in range(400):

@@ -15,6 +15,8 @@ from potluck.cluster.relay.actors import Actor
 _MOST_BACKOFF_S = 60.0  # Of a node whose actors keep dying.
 _LOST_S = 60.0  # For which a late actor is kept, beyond the loader's patience.
 
+_StartTask = Callable[[Coroutine[Any, Any, None]], object]
+
 
 def refusal(node: nodes.ClusterNode, reason: str) -> str:
     return f"node {node.label} is left out, because {reason}."
@@ -23,12 +25,7 @@ def refusal(node: nodes.ClusterNode, reason: str) -> str:
 class ActorGroup:
     """One job's actors, and the nodes on which they may run."""
 
-    def __init__(
-        self,
-        own_node: str,
-        send: Callable[[m.Reply], None],
-        start: Callable[[Coroutine[Any, Any, None]], object],
-    ) -> None:
+    def __init__(self, own_node: str, send: Callable[[m.Reply], None], start: _StartTask) -> None:
         self._own_node, self._send, self._start = own_node, send, start
         self._job = os.urandom(8).hex()
         self._serials = itertools.count()
