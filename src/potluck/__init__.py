@@ -3,6 +3,8 @@
 Names are imported on first use, because the server and most commands must start without torch.
 """
 
+import importlib
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from potluck.integrations import install
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
 __all__ = ["DataLoader", "install", "shared", "tune"]
 __version__ = "0.1.0"
 
+_MODULES = {"DataLoader": "loader", "install": "integrations", "shared": "memo", "tune": "tuning.tuner"}
+
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
@@ -21,22 +25,9 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'potluck' has no attribute {name!r}")
+        module = importlib.import_module(f"potluck.{_MODULES[name]}")
         if name == "DataLoader":
-            from potluck.integrations import frameworks
-            from potluck.loader import DataLoader
-
-            frameworks.watch()
-            return DataLoader
-        if name == "install":
-            from potluck.integrations import install
-
-            return install
-        if name == "shared":
-            from potluck.memo import shared
-
-            return shared
-        if name == "tune":
-            from potluck.tuning.tuner import tune
-
-            return tune
-        raise AttributeError(f"module 'potluck' has no attribute {name!r}")
+            importlib.import_module("potluck.integrations.frameworks").watch()
+        return getattr(module, name)

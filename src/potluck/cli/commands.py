@@ -128,6 +128,7 @@ def verify(
     context_settings=_OPTIONS_FIRST,
 )
 def tune(
+    context: typer.Context,
     target: _Target,
     arguments: _Arguments = None,
     loader: Annotated[
@@ -163,22 +164,8 @@ def tune(
     from potluck.cli.tune import run_tune
 
     _unwind_on_signals()
-    tuning = run_tune(
-        target,
-        arguments or [],
-        loader,
-        as_json,
-        plot,
-        search=search,
-        step=step,
-        device=device,
-        memory=memory,
-        seconds=seconds,
-        trial_seconds=trial_seconds,
-        max_workers=max_workers,
-        max_prefetch=max_prefetch,
-    )
-    if tuning.interrupted:
+    parameters: dict[str, Any] = {**context.params, "arguments": arguments or [], "plot": plot}
+    if run_tune(**parameters).interrupted:
         raise typer.Exit(128 + signal.SIGINT)
 
 

@@ -76,9 +76,8 @@ def _bar(share: float, width: int) -> Text:
 
 
 def _job(job: JobStatus, profiled: Profiled | None) -> Iterator[Text]:
-    about = (
-        f"  pid {job.pid}, " + (f"{printable(profiled.profile.dataset)}, " if profiled else "") + job.share
-    )
+    dataset = f"{printable(profiled.profile.dataset)}, " if profiled else ""
+    about = f"  pid {job.pid}, {dataset}{job.share}"
     yield _line((f"{job.number:<3} ", "bold"), printable(job.command), (about, "dim"))
     if profiled is None:
         yield _line(f"    {job.epoch:<3} starting")

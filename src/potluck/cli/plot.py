@@ -1,20 +1,17 @@
 """`potluck tune --plot`: a tuning's heat map, drawn with matplotlib."""
 
-import importlib.util
 import math
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from potluck.stored.heat_maps import axes_of
 from potluck.stored.tunings import Setting
 from potluck.tuning.result import Tuning, format_rate
 from potluck.tuning.search.history import TrialHistory, setting_of
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-_SUFFIXES = (".png", ".svg", ".pdf")
 _FRAME = {"fill": False, "linewidth": 2.5, "clip_on": False, "zorder": 3}
 _BEST = {"edgecolor": "#d62728", "label": "best"}
 _BASELINE = {"edgecolor": "#222222", "label": "baseline", "linestyle": "--"}
@@ -22,19 +19,7 @@ _STOPPED, _SKIPPED = "#b0b0b0", "#e6e6e6"
 _MOST_INCHES = 60
 
 
-def check(path: Path) -> None:
-    """Raise if the plot can't be written. It is called before the trials, so that they don't run in vain."""
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib: pip install matplotlib")
-    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
-        raise ValueError(f"--plot needs a file ending in {', '.join(_SUFFIXES)}, but got {path}.")
-    if not path.parent.is_dir():
-        raise ValueError(f"--plot can't write {path.name}, because {path.parent} is not a folder.")
-
-
-def draw(tuning: Tuning) -> "Figure":
-    from matplotlib.figure import Figure
-
+def draw(tuning: Tuning) -> Figure:
     history = TrialHistory(tuning.trials)
     counts, depths = axes_of(history.cells(tuning.best.setting))
     # A loader without workers has no prefetch factor, so it gets a single cell.
@@ -63,7 +48,7 @@ def draw(tuning: Tuning) -> "Figure":
     return figure
 
 
-def _label(axes: "Axes", position: tuple[int, int], setting: Setting, history: TrialHistory) -> None:
+def _label(axes: Axes, position: tuple[int, int], setting: Setting, history: TrialHistory) -> None:
     summary, fastest, rate = history.summary(setting), history.fastest(), history.rate(setting)
     text = format_rate(rate) if rate else ""
     if history.is_too_large(setting):
@@ -74,7 +59,5 @@ def _label(axes: "Axes", position: tuple[int, int], setting: Setting, history: T
     axes.text(*position, text, ha="center", va="center", fontsize=8, color=colour)
 
 
-def _mark_cell(axes: "Axes", position: tuple[int, int], **style: Any) -> None:
-    from matplotlib.patches import Rectangle
-
+def _mark_cell(axes: Axes, position: tuple[int, int], **style: Any) -> None:
     axes.add_patch(Rectangle((position[0] - 0.5, position[1] - 0.5), 1, 1, **style))

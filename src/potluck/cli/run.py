@@ -27,7 +27,7 @@ def launch(
 ) -> NoReturn:
     """Replace this process with the program, in an environment that makes each Python install Potluck."""
     command = [*(_python("-m", target) if is_module else _command(target)), *arguments]
-    environment = {**os.environ, **installing.passed_on(os.environ), totals.LAUNCHED: str(os.getpid())}
+    environment = {**os.environ, **installing.passed_on(), totals.LAUNCHED: str(os.getpid())}
     if share:
         environment["POTLUCK_SHARE"] = share
     if tune:

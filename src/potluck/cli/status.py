@@ -48,10 +48,8 @@ def show_status(status: Status | None, console: Console) -> None:
     if not status.jobs:
         console.print("Jobs    none")
         return
-    figures = [
-        Column(name, justify="right")
-        for name in ("job", "pid", "share", "epoch", "samples", "decoded", "reused")
-    ]
+    names = ("job", "pid", "share", "epoch", "samples", "decoded", "reused")
+    figures = [Column(name, justify="right") for name in names]
     table = Table(*figures, Column("command", overflow="fold"), box=None, pad_edge=False)
     for job in status.jobs:
         counts = (f"{count:,}" for count in (job.epoch, job.samples, job.decoded, job.reused))

@@ -19,7 +19,7 @@ def patch(module: ModuleType) -> None:
     """Patch `accelerate.data_loader`. A missing name raises, with nothing patched."""
     adapter = module.DataLoaderAdapter
     patches = [
-        (adapter, "__init__", _constructor(adapter.__init__)),
+        (adapter, "__init__", resume.withheld(lambda _: True)(adapter.__init__)),
         (adapter, "_update_state_dict", _for_ours(adapter._update_state_dict, _note_batch)),
         (adapter, "state_dict", _for_ours(adapter.state_dict, _state_dict)),
         (adapter, "load_state_dict", _for_ours(adapter.load_state_dict, _load_state_dict)),
@@ -29,15 +29,6 @@ def patch(module: ModuleType) -> None:
         patches.append((cls, "__iter__", _for_ours(cls.__iter__, iterate)))
     for cls, name, patched in patches:
         setattr(cls, name, patched)
-
-
-def _constructor(original: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(original)
-    def construct(*arguments: Any, **named: Any) -> None:
-        with resume.withheld(lambda _: True):
-            original(*arguments, **named)
-
-    return construct
 
 
 def _for_ours(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -20,13 +19,13 @@ def install() -> None:
     This includes subclasses, names that were imported earlier, and the Python processes that this one starts.
     Loaders that exist already stay torch's. Calling it again does nothing.
     """
-    os.environ.update(passed_on(os.environ))
+    os.environ.update(passed_on())
     _install_here()
 
 
-def passed_on(environment: Mapping[str, str]) -> dict[str, str]:
+def passed_on() -> dict[str, str]:
     """Return the environment variables with which a new Python installs Potluck as it starts."""
-    paths = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
+    paths = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     return {"PYTHONPATH": os.pathsep.join([_STARTUP, *(path for path in paths if path != _STARTUP)])}
 
 

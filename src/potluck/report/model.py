@@ -101,10 +101,8 @@ class Model:
         waiting = (s.waited_s - s.start_s) / max(seconds - s.start_s, _INSTANT_S)
         if waiting < (_HICCUPS if s.workers and model.step_s > _QUICKER * model.feed_s else FED):
             return model
-        slowdown = (
-            max((seconds - model.start_s) / samples / model.feed_s, _LEAST_SLOWDOWN) if s.workers else 1.0
-        )
-        return replace(model, is_fed=False, slowdown=slowdown)
+        measured = (seconds - model.start_s) / samples / model.feed_s
+        return replace(model, is_fed=False, slowdown=max(measured, _LEAST_SLOWDOWN) if s.workers else 1.0)
 
     @property
     def start_s(self) -> float:

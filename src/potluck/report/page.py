@@ -111,14 +111,8 @@ def _verdict(profile: Profile, heading: str, name: str) -> Element:
 
 
 def _remedies(verdict: Verdict) -> Element | None:
-    items = [
-        tag(
-            "li",
-            tag("b", remedy.expected_gain, title="Samples a second, after this change alone"),
-            remedy.action,
-        )
-        for remedy in verdict.remedies
-    ]
+    hint = "Samples a second, after this change alone"
+    items = [tag("li", tag("b", one.expected_gain, title=hint), one.action) for one in verdict.remedies]
     return tag("div", tag("h3", "What to do, and the gain to expect"), tag("ul", *items)) if items else None
 
 

@@ -8,7 +8,6 @@ from potluck.machine.sizes import parse_size
 from potluck.stored.tunings import Machine
 from potluck.tuning.search.space import SearchSpace, most_useful_workers
 
-SEARCHES = ("fast", "grid")
 FAST_S = 25.0
 
 
@@ -24,7 +23,7 @@ class TuneOptions:
     max_prefetch: int
 
     def __post_init__(self) -> None:
-        if self.search not in SEARCHES:
+        if self.search not in ("fast", "grid"):
             raise ValueError(f"search must be 'fast' or 'grid', but got {self.search!r}.")
         if self.seconds is not None:
             _check_time("seconds", self.seconds)
