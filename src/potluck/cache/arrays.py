@@ -41,12 +41,8 @@ def unpack_array(data: memoryview) -> tuple[NDArray[Any], Any]:
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """Return a dense tensor's memory. `numpy()` would leave its storage unable to grow."""
-    interface = {
-        "data": (tensor.data_ptr(), False),
-        "shape": (tensor.nbytes,),
-        "typestr": "|u1",
-        "version": 3,
-    }
+    writable_memory = (tensor.data_ptr(), False)
+    interface = {"data": writable_memory, "shape": (tensor.nbytes,), "typestr": "|u1", "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).data
 
 

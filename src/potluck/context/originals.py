@@ -14,6 +14,7 @@ LIBRARIES = frozenset({"PIL", "potluck", "torch", "torchvision"})
 # What the libraries import for their own use. Mocks and partials are how patches are made.
 _IMPORTED = frozenset({*sys.stdlib_module_names, "torch", "numpy"}) - {"unittest", "functools"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_REDIRECTIONS = (*_HOOKS, "_compiled_call_impl")
 
 _original_collates: tuple[object, ...] = ()  # The last that passed the test, which every batch makes.
 
@@ -121,9 +122,7 @@ def is_hooked(step: object) -> bool:
     attributes = vars(step)
     if _HOOKS[0] not in attributes:
         return False
-    return bool(
-        any(map(attributes.get, _HOOKS)) or attributes.get("_compiled_call_impl") or has_global_hooks()
-    )
+    return any(map(attributes.get, _REDIRECTIONS)) or has_global_hooks()
 
 
 def is_default_collate(collate_fn: object) -> bool:

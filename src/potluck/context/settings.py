@@ -64,9 +64,8 @@ def keeps_subclasses() -> bool:
 def _installation(with_threads: bool) -> str:
     names = [name for name in os.environ if name.startswith(_VARIABLES)]
     variables = [(name, os.environ[name]) for name in sorted(names) if with_threads or "THREADS" not in name]
-    return repr(
-        (str(torch.__version__), np.__version__, PIL.__version__, torch._C._get_cpu_capability(), variables)
-    )
+    versions = (str(torch.__version__), np.__version__, PIL.__version__)
+    return repr((*versions, torch._C._get_cpu_capability(), variables))
 
 
 @functools.cache

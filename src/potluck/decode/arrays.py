@@ -78,6 +78,7 @@ class Decoder:
             backoff.length += backoff.to_skip
 
 
+@dataclass(eq=False, repr=False)
 class DecoderCall:
     """One call of a decoder, on a path, a descriptor or a buffer.
 
@@ -86,20 +87,17 @@ class DecoderCall:
     `quick` is tried before either, and gives None for the bytes that it leaves to them.
     """
 
-    def __init__(
-        self,
-        fetch: Fetch,
-        decoder: Decoder,
-        flags: object,
-        own: Callable[[], Any],
-        decode: Callable[[bytes], Any],
-        quick: Callable[[bytes], Any] = lambda _: None,
-    ) -> None:
-        assert fetch.store is not None
-        self._store: Store = fetch.store
-        self._fetch, self._decoder, self._own, self._decode = fetch, decoder, own, decode
-        self._quick = quick
-        self._settings = f"{decoder.name} {decoder.build} {flags!r}"
+    _fetch: Fetch
+    _decoder: Decoder
+    _flags: object
+    _own: Callable[[], Any]
+    _decode: Callable[[bytes], Any]
+    _quick: Callable[[bytes], Any] = lambda _: None
+
+    def __post_init__(self) -> None:
+        assert self._fetch.store is not None
+        self._store: Store = self._fetch.store
+        self._settings = f"{self._decoder.name} {self._decoder.build} {self._flags!r}"
 
     def of_path(self, path: str) -> Any:
         if (fd := _open_regular(path)) is None:

@@ -10,13 +10,8 @@ import torch
 
 from potluck.cache.values import Unshareable
 
-GENERATORS = (
-    random.Random,
-    np.random.RandomState,
-    np.random.Generator,
-    np.random.BitGenerator,
-    torch.Generator,
-)
+_NUMPY_GENERATORS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+GENERATORS = (random.Random, torch.Generator, *_NUMPY_GENERATORS)
 
 # These are also reached as methods of local variables, where only the name shows.
 _NAMES = {

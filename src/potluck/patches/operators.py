@@ -62,6 +62,4 @@ def _refusal(mode: int, head: bytes, size: int) -> str | None:
 
 def _is_bytes(data: Any) -> bool:
     plain = type(data) is torch.Tensor and data.is_cpu and data.layout is torch.strided and not data.is_nested
-    return bool(
-        plain and data.dtype is torch.uint8 and data.dim() == 1 and len(data) and data.is_contiguous()
-    )
+    return plain and data.dtype is torch.uint8 and data.dim() == 1 and len(data) > 0 and data.is_contiguous()

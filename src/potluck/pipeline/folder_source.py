@@ -157,9 +157,8 @@ class FolderSource:
             return None
         settings, size = formats.decode_settings(image, _JPEG), image.width * image.height * _CHANNELS
         self._fetch.report_decode(key := derived_key(file.digest(), settings))
-        record = DecodeRecord(
-            self._store, self._fetch.counters, key, size, size * _JPEG.seconds_per_byte, name is None
-        )
+        cost_s = size * _JPEG.seconds_per_byte
+        record = DecodeRecord(self._store, self._fetch.counters, key, size, cost_s, noted=name is None)
         record.file_note = (name, FileNote(key, settings_digest(settings), b"", header)) if name else None
 
         def use(held: Held) -> Any:
@@ -216,10 +215,7 @@ class FolderSource:
 
     def _has_simple_plan(self) -> bool:
         """Return whether the plan has at most one node, and kernels alone can compute it if it is due."""
-        nodes = self._nodes
-        return not nodes or (
-            len(nodes) == 1 and (nodes[0].steps <= self._whole.op_count or not nodes[0].published)
-        )
+        return len(self._nodes) <= 1 and all(node.steps <= self._whole.op_count for node in self._to_publish)
 
     def _follow(self, plan: Plan) -> None:
         self._plan, self._nodes, fetch = plan, [], self._fetch

@@ -101,10 +101,8 @@ class Tokens:
 
     def _class(self, cls: type) -> str:
         """Hash a step's class with its attributes, since scripts edit `RandAugment`'s table of operations."""
-        owners = [owner for owner in cls.__mro__ if owner.__module__.startswith(V1)]
-        members = [
-            (k, v) for owner in owners for k, v in vars(owner).items() if k == "__call__" or k[:2] != "__"
-        ]
+        namespaces = [vars(owner) for owner in cls.__mro__ if owner.__module__.startswith(V1)]
+        members = [(k, v) for own in namespaces for k, v in own.items() if k == "__call__" or k[:2] != "__"]
         return xxhash.xxh3_128_hexdigest(f"{cls.__module__}.{cls.__name__}{self._data(members, 0)}".encode())
 
     def _data(self, value: Any, depth: int) -> str:

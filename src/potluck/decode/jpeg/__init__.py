@@ -3,12 +3,7 @@
 This file wraps the C extension, and knows only bytes and sizes. `choice.py` decides when it is used.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from potluck.transforms.kernels import Box, Buffer
+from potluck.transforms.kernels import Box, Buffer
 
 try:
     import potluck.decode.jpeg._native as _native

@@ -39,9 +39,8 @@ class SmallImagePlan:
     ) -> "SmallImagePlan | None":
         """Return a plan for these steps, which are all operations on a view, or None for another recipe."""
         plan = SmallImagePlan(mode, size, table)
-        if not all(map(plan._add, steps)) or min(plan._height, plan._width) < 2:
-            return None
-        return plan if plan._lay_out() else None
+        suits = all(map(plan._add, steps)) and min(plan._height, plan._width) > 1
+        return plan if suits and plan._lay_out() else None
 
     def run(self, pixels: memoryview, slot: BatchSlot | None) -> torch.Tensor:
         top = left = 0
@@ -92,9 +91,8 @@ class SmallImagePlan:
         if height * width > min(_MOST_PIXELS, Image.MAX_IMAGE_PIXELS or _MOST_PIXELS):
             return False
         (rows, columns, channels), (left, top, _, _) = self._shape, self._border
-        self._canvas = padded(
-            memoryview(bytes(rows * columns * channels)), self._shape, self._border, self._fill
-        )
+        blank = memoryview(bytes(rows * columns * channels))
+        self._canvas = padded(blank, self._shape, self._border, self._fill)
         whole = np.ndarray((height, width, channels), np.uint8, self._canvas)
         self._inside = whole[top : top + rows, left : left + columns]
         self._view = View.over(self._mode, (width, height), self._canvas, lambda _: None)

@@ -79,11 +79,8 @@ class AugmentOps(NamedTuple):
 
     def by_library(self, image: Image.Image, name: str, magnitude: float) -> Any:
         step = self.step
-        if self.v2:
-            return step._apply_image_or_video_transform(
-                image, name, magnitude, step.interpolation, step._fill
-            )
-        return sys.modules[_V1_MODULE]._apply_op(image, name, magnitude, step.interpolation, step.fill)
+        apply = step._apply_image_or_video_transform if self.v2 else sys.modules[_V1_MODULE]._apply_op
+        return apply(image, name, magnitude, step.interpolation, step._fill if self.v2 else step.fill)
 
     def by_kernel(self, view: View, name: str, magnitude: float) -> bool:
         """Apply an operation with a kernel, or return False, having done nothing."""

@@ -35,9 +35,7 @@ class MixedContainer(str):
 
 
 def _has_plain_steps(step: Any) -> bool:
-    if hasattr(type(step), "transforms"):
-        return False
-    steps = getattr(step, "transforms", None)
+    steps = None if hasattr(type(step), "transforms") else getattr(step, "transforms", None)
     return type(steps) in (list, tuple, torch.nn.ModuleList) and bool(steps)
 
 

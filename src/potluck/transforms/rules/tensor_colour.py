@@ -54,9 +54,7 @@ def blend(ops: TensorOps, towards: int, factor: float) -> None:
         kernel = functools.partial(_change_contrast, factor=factor, layout=ops.layout)
         ops.recolour(kernel, "adjust_contrast", factor)
     else:
-        ops.recolour(
-            lambda buf, shape: edits.tensor_saturate(buf, shape, factor), "adjust_saturation", factor
-        )
+        ops.recolour(functools.partial(edits.tensor_saturate, factor=factor), "adjust_saturation", factor)
 
 
 def turn_hue(ops: TensorOps, factor: float) -> None:

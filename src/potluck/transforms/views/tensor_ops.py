@@ -81,9 +81,8 @@ class TensorOps:
         self._set_size(height, width)
 
     def resize(self, height: int, width: int, resample: int) -> None:
-        self.fits = self.fits and kernels.can_resize_like_torch(
-            self.height, self.width, height, width, resample
-        )
+        if self.fits:
+            self.fits = kernels.can_resize_like_torch(self.height, self.width, height, width, resample)
         if (height, width) != (self.height, self.width):
             # torch keeps the channels of a pixel together only if it finds them packed.
             self.is_copy, self.layout = True, "planar" if self._has_gaps else self.layout
