@@ -185,9 +185,8 @@ class AutoIterator(ParallelIterator):
         group.collect_exited()
         is_capped = self._persistent and not group.can_grow
         most = max(1, len(group.active)) if is_capped else autoscaler.most_workers
-        limits = autoscaler.update(
-            now, self._runtime.session.job, most, group.has_exactly(controller.workers)
-        )
+        is_applied = group.has_exactly(controller.workers)
+        limits = autoscaler.update(now, self._runtime.session.job, most, is_applied)
         held = controller.footprints.held
         self._memory_threshold = held + max(_GROWTH_SHARE * (limits.memory - held), _LEAST_GROWTH)
         if group.can_grow:

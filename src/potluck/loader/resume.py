@@ -168,10 +168,8 @@ def fitted(loader: DataLoader[Any], state: LoaderState) -> LoaderState:
             raise MismatchError(f"{words}: {then} in the state, {now} here")
     if state.shape.rank != shape.rank:
         state = _for_another_rank(state)
-    if state.shape.workers != shape.workers and state.base_seed is not None:
-        state = _for_other_workers(state)
-    elif state.shape.workers != shape.workers:
-        state = replace(state, marks={})
+    if state.shape.workers != shape.workers:
+        state = replace(state, marks={}) if state.base_seed is None else _for_other_workers(state)
     return replace(state, shape=shape)
 
 

@@ -177,9 +177,8 @@ class WorkerBuffers:
     def holder_of(self, storage: torch.UntypedStorage) -> Buffer | None:
         """Return the buffer that is this storage's memory, unless the loader has it from an earlier batch."""
         address = storage.data_ptr()
-        return next(
-            (b for b in self._buffers.values() if b.mapping.address == address and not b.in_loader), None
-        )
+        holders = (b for b in self._buffers.values() if b.mapping.address == address and not b.in_loader)
+        return next(holders, None)
 
     def free(self, numbers: list[int]) -> None:
         """Record that the loader has returned these buffers. No other method is for another thread."""

@@ -35,9 +35,7 @@ class Progress:
         self.taken: NDArray[np.bool_] | None = None
         self.finished = self.exhausted = False
         self.delivered = self.turn = self.prefix = self.issued = 0
-        self._window: dict[
-            int, tuple[Any, list[int]]
-        ] = {}  # From `prefix` on: indices, and the seeder's ids.
+        self._window: dict[int, tuple[Any, list[int]]] = {}  # From `prefix` on: indices and the seeder's ids.
         self._done: set[int] = set()
         self._at_anchor: Occurrences | None = None  # Kept once the prefix has passed the anchor.
 

@@ -56,9 +56,8 @@ class ReplacementIndices(Iterator[Any]):
     def for_task(self, number: int) -> Replacements:
         seed = xxhash.xxh3_64_intdigest(b"%d" % number, self._salt)
         known = self._recent if self._all is None else self._all
-        return Replacements(
-            known if type(known) is range else list(_some(known, seed)), seed, self._batch_first
-        )
+        offered = known if type(known) is range else list(_some(known, seed))
+        return Replacements(offered, seed, self._batch_first)
 
     def _read(self) -> Any:
         task = next(self._tasks)

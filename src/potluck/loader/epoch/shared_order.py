@@ -72,9 +72,8 @@ class SharedEpoch:
         return (chunk[start : start + size] for chunk in chunks for start in range(0, len(chunk), size))
 
     def _chunks(self) -> Iterator[list[Any]]:
-        items = list(
-            self._source if self._batch_size is None else itertools.chain.from_iterable(self._source)
-        )
+        source = self._source if self._batch_size is None else itertools.chain.from_iterable(self._source)
+        items = list(source)
         size = self._batch_size or 1
         size *= -(-_FEWEST_A_REQUEST // size)
         remaining = self._remaining_of(items) if size <= m.MOST_PROPOSED else None

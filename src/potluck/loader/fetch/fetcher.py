@@ -167,11 +167,10 @@ class Fetcher:
         fetch = self._new_fetch(indices, seeds, counters)
         try:
             with fetch:
-                samples = (
-                    self._from_stream(indices, fetch)
-                    if self._options.is_stream
-                    else self._from_map(indices, seeds, fetch)
-                )
+                if self._options.is_stream:
+                    samples = self._from_stream(indices, fetch)
+                else:
+                    samples = self._from_map(indices, seeds, fetch)
                 count = _count(samples, indices) if self._options.batched else 1
                 if seeds:
                     seed_all(seeds.batch ^ 1)

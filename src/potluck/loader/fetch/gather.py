@@ -90,9 +90,8 @@ def _is_plain(tensor: Any) -> bool:
 
 def _rows(tensor: torch.Tensor, index: torch.Tensor, allocate: Allocate | None) -> torch.Tensor:
     if allocate:
-        return torch.index_select(
-            tensor, 0, index, out=allocate((len(index), *tensor.shape[1:]), tensor.dtype)
-        )
+        shape = len(index), *tensor.shape[1:]
+        return torch.index_select(tensor, 0, index, out=allocate(shape, tensor.dtype))
     rows = tensor.index_select(0, index)
     # Outside a worker, images and clips that have their channels last may be stacked so.
     if tensor.ndim in (4, 5) and (strides := torch.stack([tensor[0]]).stride()) != rows.stride():

@@ -8,15 +8,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from potluck.context.fetch import Fetch
-from potluck.loader.epoch.failures import (
-    MOST_FAILURES,
-    NotedError,
-    SampleFailure,
-    Skips,
-    shown,
-    summary,
-    with_file,
-)
+from potluck.loader.epoch import failures
 from potluck.loader.epoch.replacements import Replacements
 
 
@@ -27,14 +19,14 @@ class SampleSkipper:
         self._fetch, self._replacements = fetch, replacements
         self._bad: set[str] = set()
         self.note: str | None = None  # For the exception that ends the batch.
-        self.skips: Skips | None = None
+        self.skips: failures.Skips | None = None
 
     def close(self) -> None:
         """Drop the fetch, which holds the batch. `note` and `skips` are read later."""
         del self._fetch
 
     def note_failure(self, sample: str, error: Exception) -> str:
-        sample = with_file(sample, error, self._fetch.last_file)
+        sample = failures.with_file(sample, error, self._fetch.last_file)
         self.note = f"Raised while loading {sample}."
         return sample
 
@@ -43,9 +35,9 @@ class SampleSkipper:
     ) -> tuple[Any, Any]:
         """Return a replacement index and its sample. `load` gets an index and the attempt's number."""
         assert self._replacements is not None
-        skips, file = self._record(f"index {shown(batch[place])}", error), self._fetch.last_file
+        skips, file = self._record(f"index {failures.shown(batch[place])}", error), self._fetch.last_file
         for attempt, index in enumerate(self._replacements.candidates(place, batch), 1):
-            if (name := f"index {shown(index)}") in self._bad:
+            if (name := f"index {failures.shown(index)}") in self._bad:
                 continue
             try:
                 sample = load(index, attempt)
@@ -63,7 +55,7 @@ class SampleSkipper:
         if inspect.isgenerator(stream):
             raise self._unskippable(error)
         skips, last = self._record(item_at(position), error), error
-        for failed in range(1, MOST_FAILURES + 1):
+        for failed in range(1, failures.MOST_FAILURES + 1):
             skips.replaced += 1
             self._fetch.last_file = None
             try:
@@ -85,14 +77,14 @@ class SampleSkipper:
         self.note = f'{self.note} on_error="skip" can\'t skip it: an exception ends a generator.'
         return error
 
-    def _record(self, name: str, error: Exception) -> Skips:
+    def _record(self, name: str, error: Exception) -> failures.Skips:
         sample = self.note_failure(name, error)
         if self.skips is None:
             info = get_worker_info()
             where = f"in DataLoader worker process {info.id}" if info else "in DataLoader"
-            self.skips = Skips(NotedError(where, self.note))
+            self.skips = failures.Skips(failures.NotedError(where, self.note))
         self._bad.add(name)
-        self.skips.failures.append(SampleFailure(name, sample, summary(error)))
+        self.skips.failures.append(failures.SampleFailure(name, sample, failures.summary(error)))
         return self.skips
 
 

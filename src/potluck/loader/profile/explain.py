@@ -22,17 +22,15 @@ class Explanation(str):
 def merge(known: Chains, reported: list[tuple[Note, ...]], replacing: bool) -> Chains:
     """Add a worker's chains, keeping known costs: one that took a node from the pool can't time it."""
     timed = {note.step.node: note for chain in known.values() for note in chain if note.step.cost_us}
+
+    def with_cost(note: Note) -> Note:
+        costed = note if note.step.cost_us else timed.get(note.step.node, note)
+        return costed._replace(published=note.published, not_shared=note.not_shared)
+
     merged = {} if replacing else dict(known)
     for chain in reported:
         if chain[-1].step.node in merged or len(merged) < MOST_CHAINS:
-            merged[chain[-1].step.node] = tuple(
-                note
-                if note.step.cost_us
-                else timed.get(note.step.node, note)._replace(
-                    published=note.published, not_shared=note.not_shared
-                )
-                for note in chain
-            )
+            merged[chain[-1].step.node] = tuple(map(with_cost, chain))
     return merged
 
 

@@ -198,9 +198,8 @@ class ProfileRecorder:
     def _note_moment(self, at: float) -> None:
         sums, moments, recent = self._sums, self._moments, self._recent
         waited_s, samples, epoch = min(sums["waited_s"], sums["seconds"]), sums["samples"], sums["epochs"]
-        moment = Moment(
-            at - self._first_began, sums["seconds"], int(samples), waited_s, self._workers, int(epoch)
-        )
+        elapsed_s = at - self._first_began
+        moment = Moment(elapsed_s, sums["seconds"], int(samples), waited_s, self._workers, int(epoch))
         recent.append(moment)
         while len(recent) > 2 and moment.at - recent[1].at >= _RECENT_S:
             recent.popleft()

@@ -86,10 +86,8 @@ def _parts(dataset: Any) -> list[Any]:
     waiting = [dataset]
     while waiting:
         for value in getattr(waiting.pop(), "__dict__", {}).values():
-            items = (
-                value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-            )
-            for item in items:
+            items = value if type(value) in (dict, list, tuple) else [value]
+            for item in items.values() if type(items) is dict else items:
                 if not (isinstance(item, IterableDataset) or is_hugging_face(item)):
                     break  # It may be a list of a million names.
                 if id(item) not in found:

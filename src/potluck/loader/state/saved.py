@@ -104,9 +104,8 @@ def from_dict(saved: object) -> LoaderState:
             "If a newer Potluck saved it, upgrade."
         )
     try:
-        names, state = msgspec.msgpack.decode(
-            zlib.decompress(saved["body"]), type=tuple[list[str], LoaderState]
-        )
+        body = zlib.decompress(saved["body"])
+        names, state = msgspec.msgpack.decode(body, type=tuple[list[str], LoaderState])
         return _with_own(state, {name: pickle.dumps(saved["own"][name]) for name in names})
     except (KeyError, TypeError, zlib.error, msgspec.DecodeError) as error:
         raise ValueError(f"This state is damaged ({type(error).__name__}: {error}).") from None
