@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import logging.handlers
 import mmap
 import os
 import select
@@ -14,7 +13,7 @@ import pytest
 import torch
 
 from tests.support.parity import describe
-from tests.support.processes import in_a_fork
+from tests.support.processes import collect_notices, forget_potluck, in_a_fork
 
 NOT_ON_MACOS = {
     os: ["memfd_create", "sched_getaffinity", "pidfd_open", "O_PATH", "posix_fadvise", "pipe2"],
@@ -67,9 +66,8 @@ def sandbox():
 
 
 def run_on(pretend):
-    for name in [name for name in sys.modules if name.partition(".")[0] == "potluck"]:
-        del sys.modules[name]
-    logging.getLogger("potluck").addHandler(said := logging.handlers.BufferingHandler(100))
+    forget_potluck()
+    said = collect_notices()
     pretend()
     import potluck
 
@@ -84,7 +82,7 @@ def run_on(pretend):
     assert all(callable(getattr(potluck, name)) for name in potluck.__all__)
     import potluck.cli.commands
 
-    return [record.getMessage() for record in said.buffer]
+    return said()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Waiting for conditions, and running scripts as users do."""
 
+import logging.handlers
 import multiprocessing
 import os
 import subprocess
@@ -43,6 +44,18 @@ def in_a_fork(function, *arguments):
     finally:
         child.kill()
         child.join()
+
+
+def collect_notices():
+    """For a fork, which `caplog` doesn't reach. Returns a function that gives what has been logged since."""
+    logging.getLogger("potluck").addHandler(handler := logging.handlers.BufferingHandler(100))
+    return lambda: [record.getMessage() for record in handler.buffer]
+
+
+def forget_potluck():
+    """For a fork. The next `import potluck` runs all of its modules afresh."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "potluck"]:
+        del sys.modules[name]
 
 
 def start_script(source, *arguments, **environment):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from potluck.loader.config.requirements import process_group
 from potluck.machine.timeouts import timeouts
 
 _CHUNK = 1 << 20  # The store refuses messages of over 8 MB.
@@ -20,7 +21,7 @@ def gather_on_first(content: bytes, moment: str, rank: int, ranks: int) -> list[
     so content that rank 0 never fetches does not pile up.
     """
     contents = [content if other == rank else None for other in range(ranks)]
-    if ranks == 1 or not (dist.is_available() and dist.is_initialized()):
+    if ranks == 1 or process_group() is None:
         return contents
     c10d: Any = dist.distributed_c10d
     store = c10d.PrefixStore("potluck", c10d._get_default_store())

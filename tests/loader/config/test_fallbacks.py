@@ -1,6 +1,5 @@
 """Where Potluck's own set-up can't work, the loader still gives torch's batches, and one line says why."""
 
-import logging.handlers
 import multiprocessing.context
 import os
 import pwd
@@ -18,7 +17,7 @@ from potluck.context.torch_internals import PRIVATE_NAMES
 from potluck.loader.config import requirements
 from tests.support.files import ROOT
 from tests.support.parity import assert_same, describe
-from tests.support.processes import in_a_fork
+from tests.support.processes import collect_notices, forget_potluck, in_a_fork
 
 
 class Threads(multiprocessing.context.ForkContext):
@@ -35,9 +34,9 @@ class Threads(multiprocessing.context.ForkContext):
 
 
 def epochs_of_threads(workers):
-    logging.getLogger("potluck").addHandler(said := logging.handlers.BufferingHandler(100))
+    said = collect_notices()
     loader = potluck.DataLoader(range(6), 2, num_workers=workers, multiprocessing_context=Threads())
-    return [torch.cat(list(loader)).tolist() for _ in range(2)], [r.getMessage() for r in said.buffer]
+    return [torch.cat(list(loader)).tolist() for _ in range(2)], said()
 
 
 @pytest.mark.parametrize("workers", [2, "auto"])
@@ -97,9 +96,8 @@ def other_arguments():
 
 def run_after(change):
     """Potluck is imported afresh, as it would be with that release of the library."""
-    for name in [name for name in sys.modules if name.partition(".")[0] == "potluck"]:
-        del sys.modules[name]
-    logging.getLogger("potluck").addHandler(said := logging.handlers.BufferingHandler(100))
+    forget_potluck()
+    said = collect_notices()
     change()
     import potluck
 
@@ -110,7 +108,7 @@ def run_after(change):
         epochs.append(describe([*loader, *loader, torch.rand(1)]))
     assert epochs[0] == epochs[1]
     assert all(callable(getattr(potluck, name)) for name in potluck.__all__)
-    return [record.getMessage() for record in said.buffer]
+    return said()
 
 
 @pytest.mark.parametrize(
@@ -149,11 +147,11 @@ def test_every_private_name_of_torch_in_the_source_is_checked():
 def changed_decoder(image_folder):
     from torchvision import datasets, io
 
-    logging.getLogger("potluck").addHandler(said := logging.handlers.BufferingHandler(100))
+    said = collect_notices()
     sys.modules["potluck.patches.registry"].waiting["torchvision.io"] = lambda io: io.renamed
     dataset = datasets.ImageFolder(image_folder, loader=io.decode_image)
     assert_same(lambda cls: cls(dataset, None))
-    return [record.getMessage() for record in said.buffer]
+    return said()
 
 
 def test_a_patch_that_no_longer_fits_leaves_the_library_alone(image_folder):

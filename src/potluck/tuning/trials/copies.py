@@ -7,11 +7,11 @@ import copy
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from potluck.loader import DataLoader
+from potluck.loader.config.requirements import process_group
 from potluck.loader.iterator import BaseIterator
 from potluck.stored.tunings import Setting
 
@@ -24,7 +24,7 @@ def check(loader: object) -> None:
         raise TypeError(f"tune() needs a DataLoader, torch's or Potluck's, but got {type(loader).__name__}.")
     if inner := [n for n, value in vars(loader).items() if isinstance(value, TorchLoader)]:
         raise ValueError(f"This {type(loader).__name__} only wraps another loader. Tune its `{inner[0]}`.")
-    if isinstance(loader.dataset, IterDataPipe) and dist.is_available() and dist.is_initialized():
+    if isinstance(loader.dataset, IterDataPipe) and process_group():
         raise ValueError(
             "A data pipe's loader talks to the other ranks. Tune it before init_process_group()."
         )
