@@ -30,6 +30,7 @@ _SLOW_HUGE_PAGE_S = 0.02
 _SMALL_PAGES_S = 0.0015  # For as much memory, until it has been measured.
 _HUGE_PAGE_WORTH = 1.5  # It is also cheaper to read and to free.
 _HUGE_PAGE_STRIKES = 8
+_DISCARD_TRIES, _DISCARD_PAUSE_S = 20, 0.001
 _strikes = 0
 
 
@@ -184,10 +185,23 @@ class Mapping:
             libc().madvise(self.address, size - size % HUGE_PAGE, _MADV_COLLAPSE)
 
     def discard(self, start: int, end: int) -> None:
-        """Free the pages that lie wholly within a range, in every process. Best effort."""
+        """Free the pages that lie wholly within a range, in every process. Best effort.
+
+        To free part of a huge page the kernel must split it, which fails silently while another process is
+        unmapping that page. So the call is repeated for as long as pages stay.
+        """
         start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
-        if start < end:
-            libc().madvise(self.address + start, end - start, _MADV_REMOVE)
+        for _ in range(_DISCARD_TRIES if start < end else 0):
+            if libc().madvise(self.address + start, end - start, _MADV_REMOVE):
+                return
+            if not self._has_pages(start, end):
+                return
+            time.sleep(_DISCARD_PAUSE_S)
+
+    def _has_pages(self, start: int, end: int) -> bool:
+        resident = ctypes.create_string_buffer((end - start) // mmap.PAGESIZE)
+        failed = libc().mincore(ctypes.c_void_p(self.address + start), ctypes.c_size_t(end - start), resident)
+        return not failed and b"\1" in resident.raw
 
     def _fault_in(self, start: int, end: int) -> None:
         libc().madvise(self.address + start, end - start, _MADV_POPULATE_WRITE)
