@@ -3,18 +3,22 @@
 import math
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torchvision import datasets, transforms
 
 import potluck
 from benchmarks.jobs import JobSpec, serve
+from benchmarks.recipes.multi_crop import MultiCrop
 from potluck.cli.demo import job
 from potluck.cli.demo.job_group import TimedEpoch
 
 
-def recipe(name: str) -> transforms.Compose:
+def recipe(name: str) -> Callable[[Any], Any]:
+    if name == "multi-crop":
+        return MultiCrop()
     crop, flip, *to_tensor = job.imagenet_recipe().transforms
     steps = {
         "imagenet": [crop, flip],
@@ -47,7 +51,7 @@ def timings(spec: JobSpec, images: datasets.ImageFolder) -> Iterator[TimedEpoch]
     for _ in range(spec.epochs):
         before = total
         for batch in loader:
-            total += len(batch[0])
+            total += len(batch[1])
             if not (goes_on := step(spec, start, total)):
                 break
         timing = TimedEpoch(began, time.monotonic(), total - before, total - before, 0, "")
