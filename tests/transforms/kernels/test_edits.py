@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageOps
 
 from potluck.transforms import kernels
 from potluck.transforms.kernels import edits
@@ -35,38 +35,6 @@ def random_images(count):
         yield r, Image.fromarray(levels * np.uint8(255 if high == 1 else 1))
 
 
-def turned(image, turn):
-    hue, *others = image.convert("HSV").split()
-    hue = hue.point([(level + turn) % 256 for level in range(256)])
-    return Image.merge("HSV", (hue, *others)).convert("RGB")
-
-
-@pytest.mark.exhaustive
-def test_the_hue_of_every_colour():
-    colours = np.empty((256, 256, 3), np.uint8)
-    colours[..., 1], colours[..., 2] = np.indices((256, 256))
-    for red in range(256):
-        colours[..., 0] = red
-        image, turn = Image.fromarray(colours), red * 7 % 256
-        assert not differing_paths(image, turned(image, turn), edits.turn_hue, turn), red
-
-
-@pytest.mark.exhaustive
-def test_every_turn_at_every_saturation_and_value():
-    high, low = np.tril_indices(256)
-    image = Image.fromarray(np.stack([high, low, low], axis=-1).astype(np.uint8)[None])
-    for turn in range(256):
-        assert not differing_paths(image, turned(image, turn), edits.turn_hue, turn), turn
-
-
-def test_hue_and_grey():
-    for r, image in random_images(150):
-        turn = r.randrange(256)
-        expected = turned(image, turn) if image.mode == "RGB" else image
-        assert not differing_paths(image, expected, edits.turn_hue, turn), image
-        assert not differing_paths(image, image.convert("L").convert(image.mode), edits.make_grey), image
-
-
 def test_every_threshold_and_number_of_bits():
     image = Image.frombytes("RGB", (257, 1), (bytes(range(256)) * 4)[: 257 * 3])
     for threshold in range(257):
@@ -81,13 +49,6 @@ def test_autocontrast_and_equalize():
     for _, image in random_images(400):
         assert not differing_paths(image, ImageOps.autocontrast(image), edits.spread, False), image
         assert not differing_paths(image, ImageOps.equalize(image), edits.spread, True), image
-
-
-def test_sharpness():
-    for r, image in random_images(300):
-        factor = r.choice([0, 1, r.random(), r.uniform(1, 3), kernels.MAX_BLEND_FACTOR])
-        expected = ImageEnhance.Sharpness(image).enhance(factor)
-        assert not differing_paths(image, expected, edits.sharpen, factor), (image, factor)
 
 
 def random_matrix(r):

@@ -13,6 +13,7 @@ import pytest
 
 from potluck.decode import jpeg as baseline
 from potluck.transforms import kernels
+from potluck.transforms.kernels.colour import CONVERSIONS
 from tests.support.files import picture
 
 native = pytest.importorskip("potluck.transforms.kernels._native")
@@ -55,9 +56,22 @@ def render(r):
     return [source, *geometry, out, planar, table, order, PATH]
 
 
-def blend(r):
-    _, pixels, shape = image(r)
-    return [pixels, shape[2], r.randrange(3), r.choice([r.uniform(0, 3), 1000]), PATH]
+def factor(r):
+    return r.choice([r.uniform(-3, 3), 1000, -1000])
+
+
+def radius(r):
+    return r.choice([0, r.uniform(0, 2), r.uniform(0, 127), 127])
+
+
+def with_bytes(r, count, *others):
+    """An image, as many bytes as `count` asks for given its shape, and the other arguments."""
+    return [*(arguments := image(r)), noise(r, count(arguments[2])), *others]
+
+
+def convert(r):
+    mode, new_mode = r.choice(sorted(CONVERSIONS))
+    return [*image(r, [len(mode)]), mode, new_mode]
 
 
 def warping(r):
@@ -112,8 +126,17 @@ def tensor_greys(r):
 ENTRY_POINTS = {
     native.render: render,
     native.rounds_clearly: lambda r: [side(r), side(r), resample(r)],
-    native.blend: blend,
-    native.sharpen: lambda r: [*image(r), r.choice([r.uniform(0, 3), 1000])],
+    native.gaussian_blur: lambda r: [*image(r), radius(r), radius(r)],
+    native.box_blur: lambda r: [*image(r), radius(r), radius(r)],
+    native.unsharp_mask: lambda r: [*image(r), radius(r), r.choice([150, -100_000]), r.randint(-1, 9)],
+    native.filter_3x3: lambda r: [*image(r), r.uniform(0.1, 9), factor(r), tuple(map(factor, [r] * 9))],
+    native.sharpen: lambda r: [*image(r), factor(r)],
+    native.enhance: lambda r: [*image(r), r.randrange(3), factor(r)],
+    native.fade: lambda r: with_bytes(r, lambda shape: shape[2], factor(r)),
+    native.blend: lambda r: with_bytes(r, math.prod, factor(r)),
+    native.point: lambda r: with_bytes(r, lambda shape: 256 * shape[2]),
+    native.convert: convert,
+    native.histogram: image,
     native.turn_hue: lambda r: [*image(r), r.randrange(256)],
     native.make_grey: image,
     native.fold: lambda r: [*image(r), r.randint(0, 256), r.randrange(256)],

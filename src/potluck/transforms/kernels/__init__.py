@@ -144,7 +144,9 @@ def render(
 
 def blend(pixels: Buffer, channels: int, towards: int, factor: float) -> None:
     """Apply Pillow's `ImageEnhance` to packed pixels, in place. A factor of 1 changes nothing."""
-    _native.blend(pixels, channels, towards, factor, path)
+    count = memoryview(pixels).nbytes // channels
+    rows = next(n for n in range(1, count + 1) if count % n == 0 and count // n <= _native.MAX_SIDE)
+    _native.enhance(path, pixels, (rows, count // rows, channels), towards, factor)
 
 
 def paths() -> list[str]:

@@ -64,13 +64,6 @@ enum { TOWARDS_BLACK, TOWARDS_MEAN_GREY, TOWARDS_OWN_GREY };
 
 /* Every kernel returns false if it had no memory, and has then changed nothing. */
 
-/* blend.c. Factors are from 0 to MAX_BLEND_FACTOR. */
-bool blend(Isa isa, uint8_t *pixels, size_t count, int channels, int towards, float factor);
-bool sharpen(Isa isa, Pixels image, float factor);
-
-/* hue.c */
-bool turn_hue(Isa isa, Pixels image, uint8_t turn);
-
 /* tensor_colour.c. Each takes three channels. A factor is from 0 to MAX_BLEND_FACTOR, a dull level from 0 to
  * 255 and a turn from -0.5 to 0.5. */
 bool tensor_greys(Isa isa, Pixels image, float *greys);
@@ -79,7 +72,6 @@ bool tensor_saturate(Isa isa, Pixels image, double factor);
 bool tensor_turn_hue(Isa isa, Pixels image, float turn);
 
 /* tones.c */
-bool make_grey(Isa isa, Pixels image);
 /* Levels below `threshold`, which is 0 to 256, keep the bits of `mask`. The others are inverted. */
 bool fold(Isa isa, Pixels image, int threshold, uint8_t mask);
 bool spread(Isa isa, Pixels image, bool equalize);

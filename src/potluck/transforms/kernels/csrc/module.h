@@ -16,6 +16,7 @@ bool get_buffer(const char *name, PyObject *object, bool writable, long long ite
                 Py_buffer *view);
 const Path *find_path(const char *name);
 
+extern PyMethodDef colour_methods[];
 extern PyMethodDef edit_methods[];
 
 #endif

@@ -1,106 +1,10 @@
 /* The Python entry points of the kernels that work in place. Each checks all that its kernel relies on. */
-#include "module.h"
-
-#include "edits.h"
-
-/* The arguments that come first: the name of a path, the pixels and their shape. */
-typedef struct {
-    const char *path_name;
-    PyObject *object;
-    Pixels image;
-    Isa isa;
-    Py_buffer view;
-} Call;
-
-#define CALL_FORMAT "sO(O&O&O&)"
-#define CALL_FIELDS(call)                                                                                   \
-    &call.path_name, &call.object, bounded, &call.image.height, bounded, &call.image.width, bounded,        \
-        &call.image.channels
-
-static bool begin(Call *call)
-{
-    Pixels *image = &call->image;
-    const Path *path = find_path(call->path_name);
-    if (!path)
-        return false;
-    if (!image->height || !image->width || (image->channels != 1 && image->channels != 3))
-        return REFUSE("The kernel takes at least one pixel of 1 or 3 channels, not the shape (%d, %d, %d).",
-                      image->height, image->width, image->channels);
-    long long samples = (long long)image->height * image->width * image->channels;
-    if (!get_buffer("pixels", call->object, true, samples, 1, &call->view))
-        return false;
-    call->isa = path->isa;
-    image->data = call->view.buf;
-    return true;
-}
-
-/* Runs `kernel` without the GIL if the call is `valid`, and returns from the entry point. */
-#define FINISH(call, valid, kernel)                                                                         \
-    do {                                                                                                    \
-        bool checked = (valid), done = false;                                                               \
-        if (checked) {                                                                                      \
-            Py_BEGIN_ALLOW_THREADS                                                                          \
-            done = (kernel);                                                                                \
-            Py_END_ALLOW_THREADS                                                                            \
-        }                                                                                                   \
-        PyBuffer_Release(&call.view);                                                                       \
-        return done ? Py_NewRef(Py_None) : checked ? PyErr_NoMemory() : NULL;                               \
-    } while (0)
+#include "module_call.h"
 
 static bool check_factor(double factor)
 {
     return (factor >= 0 && factor <= MAX_BLEND_FACTOR) ||
            REFUSE("A blend takes a factor from 0 to %d.", MAX_BLEND_FACTOR);
-}
-
-static bool check_blend(Call *call, int channels, int towards)
-{
-    const Path *path = find_path(call->path_name);
-    if (!path)
-        return false;
-    call->isa = path->isa;
-    if ((channels != 1 && channels != 3) || call->view.len % channels)
-        return REFUSE("A blend takes whole pixels of 1 or 3 channels, not %zd bytes with %d.", call->view.len,
-                      channels);
-    return (towards >= TOWARDS_BLACK && towards <= TOWARDS_OWN_GREY) ||
-           REFUSE("There is no blend with the number %d.", towards);
-}
-
-static PyObject *py_blend(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    Call call = {0};
-    int channels, towards;
-    float factor;
-    if (!PyArg_ParseTuple(args, "w*iifs:blend", &call.view, &channels, &towards, &factor, &call.path_name))
-        return NULL;
-    FINISH(call, check_blend(&call, channels, towards) && check_factor(factor),
-           blend(call.isa, call.view.buf, (size_t)(call.view.len / channels), channels, towards, factor));
-}
-
-static PyObject *py_sharpen(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    Call call = {0};
-    float factor;
-    if (!PyArg_ParseTuple(args, CALL_FORMAT "f:sharpen", CALL_FIELDS(call), &factor))
-        return NULL;
-    FINISH(call, begin(&call) && check_factor(factor), sharpen(call.isa, call.image, factor));
-}
-
-static PyObject *py_turn_hue(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    Call call = {0};
-    uint8_t turn;
-    if (!PyArg_ParseTuple(args, CALL_FORMAT "b:turn_hue", CALL_FIELDS(call), &turn))
-        return NULL;
-    FINISH(call, begin(&call), turn_hue(call.isa, call.image, turn));
-}
-
-static PyObject *py_make_grey(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    Call call = {0};
-    if (!PyArg_ParseTuple(args, CALL_FORMAT ":make_grey", CALL_FIELDS(call)))
-        return NULL;
-    FINISH(call, begin(&call), make_grey(call.isa, call.image));
 }
 
 static PyObject *py_fold(PyObject *Py_UNUSED(module), PyObject *args)
@@ -266,10 +170,6 @@ static PyObject *py_sums_match(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 PyMethodDef edit_methods[] = {
-    {"blend", py_blend, METH_VARARGS, "kernels.blend, followed by the name of a path."},
-    {"sharpen", py_sharpen, METH_VARARGS, "The name of a path, and the arguments of edits.sharpen."},
-    {"turn_hue", py_turn_hue, METH_VARARGS, "The name of a path, and the arguments of edits.turn_hue."},
-    {"make_grey", py_make_grey, METH_VARARGS, "The name of a path, and the arguments of edits.make_grey."},
     {"fold", py_fold, METH_VARARGS, "The name of a path, and the arguments of edits.fold."},
     {"spread", py_spread, METH_VARARGS, "The name of a path, and the arguments of edits.spread."},
     {"tensor_greys", py_tensor_greys, METH_VARARGS, "The name of a path, and see edits.tensor_greys."},

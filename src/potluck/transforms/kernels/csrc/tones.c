@@ -1,15 +1,5 @@
-/* Greyscale, and the operations of Pillow's ImageOps that map each level to another. */
+/* The operations of Pillow's ImageOps that map each level to another. */
 #include "edits.h"
-
-LOOP bool make_grey_loop(Pixels image)
-{
-    uint8_t *rgb = image.data;
-    for (size_t i = 0, count = image.channels == 3 ? pixel_count(image) : 0; i < count; i++)
-        rgb[3 * i] = rgb[3 * i + 1] = rgb[3 * i + 2] = luma(rgb + 3 * i);
-    return true;
-}
-
-BUILD_FOR_EACH_ISA(make_grey, (Pixels image), (image))
 
 LOOP bool fold_loop(Pixels image, int threshold, uint8_t mask)
 {
