@@ -92,7 +92,7 @@ def test_a_file_is_decoded_again_when_only_its_note_is_left(same_through, folder
 
 @either_plan
 def test_without_kernels(same_through, folder_of, monkeypatch, choose):
-    monkeypatch.setattr(kernels, "_pass_order", lambda: None)
+    monkeypatch.setattr(kernels, "_pass_order", lambda resample: None)
     assert kernels.unavailable()
     stats = same_through(HarshStore(choose), folder_of({"a.jpg": JPEG}), epochs=3)
     assert (stats.reused, stats.fused) == (2, 0)

@@ -1,6 +1,5 @@
 """The kernels that work in place against Pillow, on every path that this CPU can run."""
 
-import math
 import random
 
 import numpy as np
@@ -49,45 +48,3 @@ def test_autocontrast_and_equalize():
     for _, image in random_images(400):
         assert not differing_paths(image, ImageOps.autocontrast(image), edits.spread, False), image
         assert not differing_paths(image, ImageOps.equalize(image), edits.spread, True), image
-
-
-def random_matrix(r):
-    angle, shear = r.uniform(-4, 4), r.choice([r.uniform(-1, 1), 0.1, 0.25, -0.5])
-    cos, sin, shift = math.cos(angle), math.sin(angle), r.uniform(-20, 40)
-    return r.choice(
-        [
-            (cos, sin, shift, -sin, cos, r.uniform(-20, 40)),
-            (1, shear, 0, 0, 1, 0),
-            (1, 0, 0, shear, 1, 0),
-            (1, 0, r.randint(-9, 9), 0, 1, r.randint(-9, 9)),
-            (-1, 0, r.randint(0, 50), 0, -1, r.randint(0, 50)),
-            [r.uniform(-2, 2) for _ in range(6)],
-        ]
-    )
-
-
-@pytest.mark.parametrize("resample", [edits.NEAREST, kernels.BILINEAR, kernels.BICUBIC])
-def test_warps(resample):
-    for r, image in random_images(500):
-        matrix, fill = random_matrix(r), tuple(r.choices(range(256), k=3))
-        expected = image.transform(
-            image.size, Image.AFFINE, matrix, resample, fillcolor=fill[: len(image.mode)]
-        )
-        assert not differing_paths(image, expected, edits.warp, matrix, resample, fill), (image, matrix)
-
-
-@pytest.mark.parametrize(
-    ("matrix", "resample"),
-    [
-        ((1, 0, 0.5, 0, 1, 0), edits.NEAREST),
-        ((2, 0, 0, 0, 1, 0), edits.NEAREST),
-        ((1, 0.5, 32_000, 0, 1, 0), edits.NEAREST),
-        ((1, 0.5, 0, math.nan, 1, 0), kernels.BILINEAR),
-        ((1, 0.5, 0, 0, math.inf, 0), kernels.BICUBIC),
-        ((1, 0.5, 0, 0, 1, 0), 1),
-    ],
-)
-def test_warps_without_a_kernel_are_refused(matrix, resample):
-    assert not edits.can_warp(2, 2, matrix, resample)
-    with pytest.raises(ValueError, match="no warp"):
-        edits.warp(bytearray(4), (2, 2, 1), matrix, resample, (0, 0, 0))

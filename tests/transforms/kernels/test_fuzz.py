@@ -52,8 +52,33 @@ def render(r):
     size, (flip_x, flip_y, planar, floats, order) = (side(r), side(r)), r.choices([False, True], k=5)
     window, table = box_in(r, *size), np.arange(256 * shape[2], dtype=np.float32) if floats else None
     out = np.zeros(window[2] * window[3] * shape[2], np.float32 if floats else np.uint8)
-    geometry = [shape, box_in(r, *shape[:2]), size, resample(r), window, flip_x, flip_y]
-    return [source, *geometry, out, planar, table, order, PATH]
+    box = box_in(r, *shape[:2])
+    how, part = r.choice(
+        [(resample(r), None), (r.randrange(8), None), (r.randrange(8), part_of(r, *box[2:]))]
+    )
+    return [source, shape, box, size, how, window, flip_x, flip_y, out, planar, table, part, order, PATH]
+
+
+def part_of(r, height, width):
+    (left, right), (top, bottom) = (sorted(r.uniform(0, end) for _ in range(2)) for end in (width, height))
+    return left, top, right, bottom
+
+
+def place(r):
+    _, pixels, shape = image(r, [1, 2, 3, 4])
+    return [pixels, shape, (side(r), side(r)), r.randint(-30, 30), r.randint(-30, 30), r.randbytes(shape[2])]
+
+
+def warp(r):
+    arguments, reach = image(r), r.choice([1, 1, 40, 200])
+    matrix = tuple(r.choice([0, 1, *[r.uniform(-reach, reach)] * 3]) for _ in range(6))
+    matrix += r.choice([(), (r.uniform(-0.005, 1), r.uniform(-0.005, 0.005))])
+    return [*arguments, (side(r), side(r)), matrix, r.choice([0, 2, 3]), r.randbytes(arguments[2][2])]
+
+
+def reduce(r):
+    top, left, rows, columns = box_in(r, *(arguments := image(r))[2][:2])
+    return [*arguments, (side(r), side(r)), (left, top, left + columns, top + rows)]
 
 
 def factor(r):
@@ -72,11 +97,6 @@ def with_bytes(r, count, *others):
 def convert(r):
     mode, new_mode = r.choice(sorted(CONVERSIONS))
     return [*image(r, [len(mode)]), mode, new_mode]
-
-
-def warping(r):
-    reach = r.choice([1, 1, 40, 200])
-    return [tuple(r.uniform(-reach, reach) for _ in range(6)), r.choice([0, 2, 3])]
 
 
 def blur(r):
@@ -125,6 +145,12 @@ def tensor_greys(r):
 
 ENTRY_POINTS = {
     native.render: render,
+    native.can_resize: lambda r: [side(r), side(r), side(r), side(r), r.randrange(8), part_of(r, 2, 2)],
+    native.place: place,
+    native.can_warp: lambda r: warp(r)[2:6],
+    native.warp: warp,
+    native.transpose: lambda r: [*image(r), r.randint(2, 6)],
+    native.reduce: reduce,
     native.rounds_clearly: lambda r: [side(r), side(r), resample(r)],
     native.gaussian_blur: lambda r: [*image(r), radius(r), radius(r)],
     native.box_blur: lambda r: [*image(r), radius(r), radius(r)],
@@ -145,8 +171,6 @@ ENTRY_POINTS = {
     native.tensor_fade: lambda r: [*image(r, [3]), r.choice([r.uniform(0, 3), 1000]), r.uniform(0, 255)],
     native.tensor_saturate: lambda r: [*image(r, [3]), r.choice([r.uniform(0, 3), 1000])],
     native.tensor_turn_hue: lambda r: [*image(r, [3]), r.uniform(-0.5, 0.5)],
-    native.can_warp: lambda r: [side(r), side(r), *warping(r)],
-    native.warp: lambda r: [*image(r), *warping(r), tuple(r.randbytes(3))],
     native.blur: blur,
     native.sums_match: sums_match,
     decoder.decode: decode,

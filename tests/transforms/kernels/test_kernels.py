@@ -9,6 +9,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,6 +24,7 @@ pytestmark = pytest.mark.skipif(not kernels.paths(), reason="the C extension is 
 
 TABLE = np.random.default_rng(0).standard_normal((3, 256), dtype=np.float32)
 MAX_SIDE = 2**20
+FILTERS = [int(resample) for resample in Image.Resampling]
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Case:
     flip_y: bool = False
     planar: bool = False
     floats: bool = False
+    part: kernels.Part | None = None
 
     def pixels(self, seed=0):
         noise = np.random.default_rng(seed).integers(0, 256, self.shape, dtype=np.uint8)
@@ -44,7 +48,8 @@ class Case:
     def by_pillow(self, pixels):
         channels = self.shape[2]
         image = Image.fromarray(pixels if channels == 3 else pixels[..., 0])
-        image = image.crop(corners(self.box)).resize(self.size[::-1], self.resample)
+        image = image.crop(corners(self.box))
+        image = image._new(image.im.resize(self.size[::-1], self.resample, self.part or (0, 0, *image.size)))
         image = image.crop(corners(self.window))
         if self.flip_x:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
@@ -58,7 +63,7 @@ class Case:
     def render(self, source, out):
         table = TABLE[: self.shape[2]] if self.floats else None
         geometry = (self.shape, self.box, self.size, self.resample, self.window)
-        kernels.render(source, *geometry, self.flip_x, self.flip_y, out, self.planar, table)
+        kernels.render(source, *geometry, self.flip_x, self.flip_y, out, self.planar, table, self.part)
 
     def check(self, seed=0):
         pixels = self.pixels(seed)
@@ -86,6 +91,18 @@ def random_box(rng, height, width):
     return rng.randint(0, height - rows), rng.randint(0, width - columns), rows, columns
 
 
+def random_part(rng, height, width, size):
+    def ends(side, new_side):
+        start = rng.randint(0, max(0, side - new_side))
+        as_long = (start, min(start + new_side, side))
+        halves = sorted(half / 2 for half in rng.sample(range(2 * side + 1), 2))
+        anywhere = sorted(rng.uniform(0, side) for _ in range(2))
+        return rng.choice([(0, side), as_long, halves, anywhere, anywhere, (side - 0.01, side)])
+
+    (top, bottom), (left, right) = ends(height, size[0]), ends(width, size[1])
+    return left, top, right, bottom
+
+
 def random_case(rng, limits=(4, 20, 70, 200)):
     def side():
         return rng.randint(1, rng.choice(limits))
@@ -94,7 +111,9 @@ def random_case(rng, limits=(4, 20, 70, 200)):
     box = random_box(rng, *shape[:2])
     size = tuple(old if rng.random() < 0.2 else side() for old in box[2:])
     options = (rng.random() < 0.5 for _ in range(4))
-    return Case(shape, box, size, rng.choice((BILINEAR, BICUBIC)), random_box(rng, *size), *options)
+    resample = rng.choice([BILINEAR, BICUBIC, *FILTERS])
+    part = random_part(rng, *box[2:], size) if rng.random() < 0.5 else None
+    return Case(shape, box, size, resample, random_box(rng, *size), *options, part)
 
 
 @pytest.fixture(params=kernels.paths())
@@ -114,12 +133,15 @@ def unchecked():
 @pytest.mark.usefixtures("path", "unchecked")
 def test_available_with_the_installed_pillow():
     assert kernels.unavailable() is None
+    assert [resample for resample in range(-1, 16) if kernels.can_resize(8, 8, 4, 4, resample)] == sorted(
+        FILTERS
+    )
 
 
 @pytest.mark.usefixtures("path")
 def test_random_cases_equal_pillow():
     rng = random.Random(1)
-    for seed in range(3000):
+    for seed in range(5000):
         random_case(rng).check(seed)
 
 
@@ -149,8 +171,15 @@ def test_both_sides_of_the_pass_order_rule():
 )
 def test_extreme_sizes(sizes):
     assert kernels.can_resize(*sizes)
-    for channels, resample in ((1, BILINEAR), (3, BICUBIC)):
+    for channels, resample in ((1, BILINEAR), (3, BICUBIC), (3, kernels.NEAREST), (1, kernels.LANCZOS)):
         whole_image(*sizes, channels, resample).check(1)
+
+
+@pytest.mark.parametrize("resample", [kernels.LANCZOS, kernels.HAMMING])
+def test_estimated_sines_over_many_weights(resample):
+    """Enough weights that some are too close to a tie for an estimate."""
+    for width in range(3001, 3021):
+        whole_image(8, width, 8, 1777, 1, resample).check(width)
 
 
 @pytest.mark.usefixtures("path")
@@ -251,7 +280,12 @@ def good_arguments():
         ("size", (0, 4), "leaves the resized image"),
         ("size", (5, MAX_SIDE + 1), "from 0 to"),
         ("size", (10**30, 4), "from 0 to"),
-        ("resample", 0, "BILINEAR"),
+        ("resample", 8, "filter 8"),
+        ("part", (0, 0, 7.5, 6), "leaves the box"),
+        ("part", (0, -0.5, 7, 6), "leaves the box"),
+        ("part", (2, 0, 2 + 1e-9, 6), "is empty"),
+        ("part", (0, 0, float("nan"), 6), "is empty"),
+        ("part", (0, 0, 7), "4 numbers"),
         ("window", (2, 1, 4, 3), "leaves the resized image"),
         ("window", (1, 2, 4, 3), "leaves the resized image"),
         ("window", (1, 1, 4, 0), "is empty"),
@@ -281,6 +315,8 @@ def test_buffers_are_released_after_a_refusal():
 def test_sizes_past_the_limits():
     assert not kernels.can_resize(0, 5, 5, 5)
     assert not kernels.can_resize(5, 5, 5, MAX_SIDE + 1)
+    assert not kernels.can_resize(5, 5, 5, 5, BILINEAR, (0, 0, 5.1, 5))
+    assert kernels.can_resize(5, 5, 5, 5, BILINEAR, (0, 0, 5 + 1e-9, 5))  # It is 5 in single precision.
 
 
 def test_an_unknown_path_is_refused():
@@ -288,37 +324,56 @@ def test_an_unknown_path_is_refused():
         kernels.blend(bytearray(3), 3, kernels.TOWARDS_BLACK, 0.5)
 
 
-def pretend_pass_order(monkeypatch, vertical_first):
-    resize = Image.Image.resize
+def pretend_resize(monkeypatch, resize):
+    """Make `resize(core, size, resample, part)` stand for Pillow's C in images that are made from bytes."""
+    frombytes = Image.frombytes
 
-    def in_two_calls(image, size, resample):
-        vertical = vertical_first(image.height, image.width, size[1], size[0])
-        between = (image.width, size[1]) if vertical else (size[0], image.height)
-        return resize(resize(image, between, resample), size, resample)
+    def pretending(*arguments):
+        image = frombytes(*arguments)
+        return SimpleNamespace(im=SimpleNamespace(resize=partial(resize, image.im)), _new=image._new)
 
-    monkeypatch.setattr(Image.Image, "resize", in_two_calls)
+    monkeypatch.setattr(Image, "frombytes", pretending)
+
+
+def in_order(vertical_first, core, size, resample, part):
+    (width, height), (left, top, right, bottom) = core.size, part
+    if vertical_first(height, width, size[1], size[0]):
+        core = core.resize((width, size[1]), resample, (0, top, width, bottom))
+        return core.resize(size, resample, (left, 0, right, size[1]))
+    core = core.resize((size[0], height), resample, (left, 0, right, height))
+    return core.resize(size, resample, (0, top, size[0], bottom))
 
 
 @pytest.mark.usefixtures("path", "unchecked")
-@pytest.mark.parametrize("rule", kernels._PASS_ORDERS)
-def test_follows_the_pass_order_of_other_pillow_releases(monkeypatch, rule):
-    pretend_pass_order(monkeypatch, rule)
-    assert kernels._pass_order() is rule
-    rng = random.Random(4)
-    for seed in range(200):
-        random_case(rng).check(seed)
+@pytest.mark.parametrize("reorders", [False, True])
+def test_follows_the_pass_order_of_other_pillow_releases(monkeypatch, reorders):
+    def rule(height, width, new_height, new_width):
+        return reorders and height - new_height > max(0, 2 * (width - new_width))
+
+    pretend_resize(monkeypatch, partial(in_order, rule))
+    assert kernels._pass_order(BILINEAR) is kernels._pass_order(BICUBIC) is reorders
 
 
 @pytest.mark.usefixtures("unchecked")
 def test_an_unknown_pass_order_is_a_reason(monkeypatch):
-    pretend_pass_order(monkeypatch, lambda height, width, new_height, new_width: new_height < height)
+    pretend_resize(monkeypatch, partial(in_order, lambda height, width, new_height, _: new_height < height))
     assert "different pixels from Pillow" in kernels.unavailable()
 
 
 @pytest.mark.usefixtures("unchecked")
+def test_a_filter_that_differs_leaves_the_others_in_use(monkeypatch):
+    def resize(core, size, resample, part):
+        return core.resize(size, BICUBIC if resample == kernels.LANCZOS else resample, part)
+
+    pretend_resize(monkeypatch, resize)
+    assert kernels.unavailable() is None
+    assert kernels.can_resize(8, 8, 4, 4, kernels.HAMMING)
+    assert not kernels.can_resize(8, 8, 4, 4, kernels.LANCZOS)
+
+
+@pytest.mark.usefixtures("unchecked")
 def test_different_pixels_are_a_reason(monkeypatch):
-    resize = Image.Image.resize
-    monkeypatch.setattr(Image.Image, "resize", lambda image, size, _: resize(image, size, BILINEAR))
+    pretend_resize(monkeypatch, lambda core, size, _, part: core.resize(size, kernels.BOX, part))
     assert "different pixels from Pillow" in kernels.unavailable()
     assert not kernels.can_resize(8, 8, 4, 4)
     with pytest.raises(RuntimeError, match="different pixels from Pillow"):

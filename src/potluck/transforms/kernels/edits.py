@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Sequence
 
 from potluck.transforms import kernels
-from potluck.transforms.kernels import Buffer, Shape
+from potluck.transforms.kernels import Buffer, Shape, geometry
 
 with contextlib.suppress(ImportError):  # Then `kernels.unavailable` says so, and nothing here is called.
     import potluck.transforms.kernels._native as _native
@@ -63,13 +63,14 @@ def tensor_turn_hue(pixels: Buffer, shape: Shape, turn: float) -> None:
 
 
 def can_warp(height: int, width: int, matrix: Sequence[float], resample: int) -> bool:
-    """Whether `warp` is exact: not past coordinate 32,000, nor for a `NEAREST` scale or subpixel shift."""
-    return _native.can_warp(height, width, matrix, resample)
+    """Whether `warp` is exact."""
+    return geometry.can_warp((height, width, 3), (height, width), matrix, resample)
 
 
 def warp(pixels: Buffer, shape: Shape, matrix: Sequence[float], resample: int, fill: Sequence[int]) -> None:
     """Apply a same-size affine `Image.transform`. `fill` has three levels; a grey image takes the first."""
-    _native.warp(kernels.path, pixels, shape, matrix, resample, fill)
+    warped = geometry.warp(pixels, shape, shape[:2], matrix, resample, bytes(fill[: shape[2]]))
+    memoryview(pixels).cast("B")[:] = warped  # type: ignore[arg-type]
 
 
 def blur(pixels: Buffer, shape: Shape, across: Buffer, down: Buffer) -> None:

@@ -12,7 +12,6 @@
 #include "avx512.h"
 
 enum {
-    QUAD = 4,
     MOST_QUADS = 8,
     MOST_GROUPS = 1024,
 };
@@ -30,35 +29,26 @@ typedef struct {
     __m512i vectors[]; /* for each group, which bytes are its first four taps; then its quads' Digits */
 } Plan;
 
-/* The low, middle and high digits of up to four weights, in the first three lanes. */
-WIDE __m128i digits_of(const int32_t *weights, int count)
-{
-    const __m128i bias = _mm_set1_epi32(0x808080);
-    __m128i whole = _mm_maskz_loadu_epi32(count < QUAD ? (1 << count) - 1 : 15, weights);
-    return _mm_shuffle_epi8(_mm_xor_si128(_mm_add_epi32(whole, bias), bias),
-                            _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, Z, Z, Z, Z));
-}
-
 /* Returns how many bytes the group's first four taps span. */
 WIDE int plan_group(const Weights *weights, int channels, Plan *plan, int group)
 {
-    int32_t *lanes = (int32_t *)(plan->vectors + group * (1 + 3 * plan->quads));
-    int last = weights->outputs * channels - 1, start = weights->first[group * LANES / channels], at = 0;
+    __m512i *next = plan->vectors + group * (1 + DIGITS * plan->quads);
+    int pixel = group * LANES / channels, start = weights->first[pixel];
+    /* For each lane, its sample counted from `pixel`, and so its pixel and channel. */
+    __m512i samples = _mm512_add_epi32(_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
+                                       _mm512_set1_epi32(group * LANES % channels));
+    __m512i times = _mm512_set1_epi32(channels);
+    __m512i pixels = channels == 3 ? _mm512_mulhi_epu16(samples, _mm512_set1_epi32(0x10000 / 3 + 1)) : samples;
+    __m512i first = _mm512_permutexvar_epi32(pixels, _mm512_loadu_si512(weights->first + pixel));
+    __m512i skipped = _mm512_sub_epi32(_mm512_sub_epi32(first, _mm512_set1_epi32(start)), pixels);
+    __m512i at = _mm512_add_epi32(samples, _mm512_mullo_epi32(skipped, times));
+    *next++ = _mm512_add_epi8(_mm512_mullo_epi32(at, _mm512_set1_epi32(0x01010101)),
+                              _mm512_set1_epi32(channels * 0x03020100));
     plan->offsets[group] = start * channels;
-    for (int lane = 0; lane < LANES; lane++) {
-        int sample = group * LANES + lane < last ? group * LANES + lane : last, pixel = sample / channels;
-        at = (weights->first[pixel] - start) * channels;
-        lanes[lane] = (int32_t)((uint32_t)(at + sample % channels) * 0x01010101u + channels * 0x03020100u);
-        for (int quad = 0; quad < plan->quads; quad++) {
-            __m128i digits = digits_of(weights->whole + pixel * weights->stride + QUAD * quad,
-                                       weights->stride - QUAD * quad);
-            int32_t *to = lanes + (1 + 3 * quad) * LANES + lane;
-            to[0] = _mm_extract_epi32(digits, 0);
-            to[LANES] = _mm_extract_epi32(digits, 1);
-            to[2 * LANES] = _mm_extract_epi32(digits, 2);
-        }
-    }
-    return at + QUAD * channels;
+    const uint32_t *digits = weights->digits + pixel;
+    for (int i = 0; i < DIGITS * plan->quads; i++, digits += weights->digit_pitch)
+        *next++ = _mm512_permutexvar_epi32(pixels, _mm512_loadu_si512(digits));
+    return (weights->first[(group * LANES + LANES - 1) / channels] - start + QUAD) * channels;
 }
 
 static AVX512 void prepare(Weights *weights, int channels)
@@ -178,9 +168,10 @@ static AVX512 void vertical(const Weights *weights, int index, const uint8_t *co
     const uint8_t *padded[QUAD * MOST_QUADS];
     Digits digits[MOST_QUADS];
     for (int quad = 0, tap = 0; quad < quads; quad++) {
-        __m128i three = digits_of(weights->whole + (size_t)index * weights->stride + tap, taps - tap);
-        digits[quad] = (Digits){_mm512_broadcastd_epi32(three), _mm512_broadcastd_epi32(_mm_srli_si128(three, 4)),
-                                _mm512_broadcastd_epi32(_mm_srli_si128(three, 8))};
+        size_t pitch = weights->digit_pitch;
+        const uint32_t *own = weights->digits + quad * DIGITS * pitch + index;
+        digits[quad] = (Digits){_mm512_set1_epi32(own[0]), _mm512_set1_epi32(own[pitch]),
+                                _mm512_set1_epi32(own[2 * pitch])};
         for (int i = 0; i < QUAD; i++, tap++)
             padded[tap] = rows[tap < taps ? tap : 0];
     }

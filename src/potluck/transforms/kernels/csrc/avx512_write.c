@@ -17,11 +17,19 @@ AVX512 void avx512_prepare_write(OutRow *out)
 {
     if (!suits(out))
         return;
-    const uint8_t *bytes = (const uint8_t *)out->table;
-    for (int c = 0; c < 3; c++)
-        for (int level = 0; level < LEVELS; level++)
-            for (int byte = 0; byte < 4; byte++)
-                out->split[c][byte][level] = bytes[(c * LEVELS + level) * 4 + byte];
+    /* Sixteen floats, as their first bytes, then their second bytes, and so on. */
+    const __m512i by_byte = _mm512_add_epi8(
+        _mm512_broadcast_i32x4(_mm_setr_epi8(0, 4, 8, 12, 16, 20, 24, 28, 32, 36, 40, 44, 48, 52, 56, 60)),
+        _mm512_mullo_epi32(_mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3),
+                           _mm512_set1_epi32(0x01010101)));
+    for (int c = 0; c < 3; c++) {
+        uint8_t(*split)[LEVELS] = out->split[c];
+        for (int level = 0; level < LEVELS; level += LANES) {
+            __m512i bytes = _mm512_permutexvar_epi8(by_byte, _mm512_loadu_si512(out->table + c * LEVELS + level));
+            store_lanes(split[0] + level, split[1] + level, _mm512_castsi512_si256(bytes));
+            store_lanes(split[2] + level, split[3] + level, _mm512_extracti64x4_epi64(bytes, 1));
+        }
+    }
 }
 
 /* Where the red of each of 64 pixels is, in the order that the unpacking below turns into theirs. */

@@ -1,4 +1,4 @@
-/* Kernels that change packed pixels in place: colours, filters and warps. None of them knows Python.
+/* Kernels that change packed pixels in place: colours and filters. None of them knows Python.
  *
  * They are plain loops that the compiler vectorises, built once for each instruction set. */
 #ifndef POTLUCK_EDITS_H
@@ -75,19 +75,6 @@ bool tensor_turn_hue(Isa isa, Pixels image, float turn);
 /* Levels below `threshold`, which is 0 to 256, keep the bits of `mask`. The others are inverted. */
 bool fold(Isa isa, Pixels image, int threshold, uint8_t mask);
 bool spread(Isa isa, Pixels image, bool equalize);
-
-/* warp.c. The matrix takes a place in the result to one in the source. */
-typedef struct {
-    double matrix[6];
-    int filter;
-    uint8_t fill[3];
-} Warp;
-
-enum { NEAREST = 0 };
-
-/* Whether Pillow would use the arithmetic that `warp` has. If so, every coordinate also fits an int. */
-bool can_warp(int height, int width, const Warp *how);
-bool warp(Isa isa, Pixels image, const Warp *how);
 
 /* blur.c. An odd number of weights, none negative, with a sum of about 1 at most, and fewer than twice the
  * image's side. */

@@ -15,10 +15,11 @@
 #define AVX512_FEATURES "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni"
 #endif
 
+/* Pillow's numbers. */
+enum { NEAREST, LANCZOS, BILINEAR, BICUBIC, BOX, HAMMING, MKS2013, MKS2021, FILTERS };
+
 enum {
-    BILINEAR = 2,
-    BICUBIC = 3,
-    LIKE_TORCH = 16, /* Added to a filter, for the coarser weights with which torch resizes bytes. */
+    LIKE_TORCH = 16, /* Added to BILINEAR or BICUBIC, for the coarser weights with which torch resizes bytes. */
     /* Keeps an offset within a row, and a sum of rounded weights times 255, inside 32 bits. */
     MAX_SIDE = 1 << 20,
     WEIGHT_BITS = 22,
@@ -29,20 +30,37 @@ enum {
     /* How far past the end of a row `horizontal` may write, and how far past its last padded tap read. */
     ROW_SLACK = 32,
     READ_SLACK = 128,
-    /* `horizontal` may work on this many outputs at once, so weights are padded to a multiple of it. */
+    /* `horizontal` may work on GROUP outputs at once. Weights are padded to a multiple of BATCH. */
     GROUP = 4,
+    BATCH = 16,
+    QUAD = 4,
+    DIGITS = 3,
 };
+
+typedef enum { ISA_PORTABLE, ISA_AVX2, ISA_AVX512 } Isa;
 
 typedef struct {
     int top, left, height, width;
 } Box;
+
+/* A resize along one axis, of the inputs between `from` and `to`. Pillow has those in single precision. */
+typedef struct {
+    int size, new_size;
+    float from, to;
+} Axis;
+
+static inline double step_of(Axis axis)
+{
+    return (double)(axis.to - axis.from) / axis.new_size;
+}
 
 /* A request whose every field module.c has checked. */
 typedef struct {
     const uint8_t *source;
     int source_height, source_width, channels;
     Box box;
-    int height, width, filter;
+    Axis x, y; /* within the box */
+    int filter;
     Box window;
     bool flip_x, flip_y, planar, vertical_first;
     void *out;
@@ -64,13 +82,17 @@ typedef struct {
     int32_t *first, *taps;
     int32_t *whole;   /* [output][stride] */
     SplitPair *split; /* [output][stride / 2] */
-    void *plan;       /* from malloc, if the path's `prepare` made one */
+    /* [quad of taps][digit][output], each a signed byte of four weights. Only made for AVX-512. */
+    uint32_t *digits;
+    size_t digit_pitch;
+    void *block; /* from malloc, for all of the above */
+    void *plan;  /* from malloc, if the path's `prepare` made one */
 } Weights;
 
-/* Weights for outputs [start, start + outputs) of a resize from `size` to `new_size`. False: no memory. */
-bool weights_init(Weights *weights, int filter, int size, int new_size, int start, int outputs);
+/* Weights for outputs [start, start + outputs), with any filter but NEAREST. False: no memory. */
+bool weights_init(Weights *weights, Isa isa, int filter, Axis axis, int start, int outputs);
 /* Whether every weight of a LIKE_TORCH filter is clear of a tie, which torch's builds might round either way. */
-bool rounds_clearly(int filter, int size, int new_size);
+bool rounds_clearly(Isa isa, int filter, int size, int new_size);
 /* Also accepts zeroed weights. */
 void weights_free(Weights *weights);
 
@@ -83,8 +105,6 @@ typedef struct {
     bool stream; /* the result is too large to be worth keeping in the cache */
     uint8_t split[3][sizeof(float)][LEVELS]; /* the table byte by byte, if `prepare_write` wants it so */
 } OutRow;
-
-typedef enum { ISA_PORTABLE, ISA_AVX2, ISA_AVX512 } Isa;
 
 typedef struct {
     const char *name;
@@ -106,6 +126,21 @@ typedef struct {
     /* Comes before `write`. May be NULL. */
     void (*prepare_write)(OutRow *out);
 } Path;
+
+static inline int min(int a, int b)
+{
+    return a < b ? a : b;
+}
+
+static inline int max(int a, int b)
+{
+    return a > b ? a : b;
+}
+
+static inline size_t whole_lines(size_t bytes)
+{
+    return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+}
 
 /* The first start of a cache line at or after `block`. */
 static inline void *on_a_line(void *block)

@@ -13,7 +13,8 @@ static const Path *const PATHS[] = {
 
 int bounded(PyObject *object, void *result)
 {
-    Py_ssize_t value = PyNumber_AsSsize_t(object, NULL);
+    int overflow; /* which gives -1 */
+    long value = PyLong_AsLongAndOverflow(object, &overflow);
     if (value == -1 && PyErr_Occurred())
         return false;
     if (value < 0 || value > MAX_SIDE)
@@ -23,7 +24,68 @@ int bounded(PyObject *object, void *result)
     return true;
 }
 
-static bool check_box(const char *name, const Box *box, const char *image, int height, int width)
+bool has_arguments(Py_ssize_t count, Py_ssize_t expected)
+{
+    if (count != expected)
+        PyErr_Format(PyExc_TypeError, "The kernel takes %zd arguments, not %zd.", expected, count);
+    return count == expected;
+}
+
+static PyObject *tuple_of(PyObject *sequence, int count)
+{
+    PyObject *tuple = PyTuple_CheckExact(sequence) ? Py_NewRef(sequence) : PySequence_Tuple(sequence);
+    if (tuple && PyTuple_GET_SIZE(tuple) != count) {
+        PyErr_Format(PyExc_ValueError, "The kernel takes %d numbers here, not %R.", count, sequence);
+        Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+bool read_sizes(PyObject *sequence, int count, int *sizes)
+{
+    PyObject *tuple = tuple_of(sequence, count);
+    bool read = tuple != NULL;
+    for (int i = 0; read && i < count; i++)
+        read = bounded(PyTuple_GET_ITEM(tuple, i), sizes + i);
+    Py_XDECREF(tuple);
+    return read;
+}
+
+bool read_doubles(PyObject *sequence, int count, double *values)
+{
+    PyObject *tuple = tuple_of(sequence, count);
+    bool read = tuple != NULL;
+    for (int i = 0; read && i < count; i++)
+        read = (values[i] = PyFloat_AsDouble(PyTuple_GET_ITEM(tuple, i))) != -1.0 || !PyErr_Occurred();
+    Py_XDECREF(tuple);
+    return read;
+}
+
+static bool read_box(PyObject *sequence, Box *box)
+{
+    int numbers[4];
+    if (!read_sizes(sequence, 4, numbers))
+        return false;
+    *box = (Box){numbers[0], numbers[1], numbers[2], numbers[3]};
+    return true;
+}
+
+static bool read_flag(PyObject *object, bool *flag)
+{
+    int truth = PyObject_IsTrue(object);
+    *flag = truth > 0;
+    return truth >= 0;
+}
+
+PyObject *false_if_refused(void)
+{
+    if (!PyErr_ExceptionMatches(PyExc_ValueError) && !PyErr_ExceptionMatches(PyExc_OverflowError))
+        return NULL;
+    PyErr_Clear();
+    Py_RETURN_FALSE;
+}
+
+bool check_box(const char *name, const Box *box, const char *image, int height, int width)
 {
     if (box->height > 0 && box->width > 0 && box->top + box->height <= height &&
         box->left + box->width <= width)
@@ -35,18 +97,43 @@ static bool check_box(const char *name, const Box *box, const char *image, int h
 
 static bool check_filter(int filter)
 {
-    int shape = filter & ~LIKE_TORCH;
-    return shape == BILINEAR || shape == BICUBIC ||
-           REFUSE("The kernel resamples with BILINEAR (2) or BICUBIC (3), not %d.", filter);
+    return filter < FILTERS || filter == BILINEAR + LIKE_TORCH || filter == BICUBIC + LIKE_TORCH ||
+           REFUSE("The kernel has no filter with the number %d.", filter);
 }
 
-static bool check_geometry(const Request *request)
+static bool check_axis(const Axis *axis)
 {
+    return (axis->new_size && axis->from >= 0 && axis->from < axis->to && axis->to <= axis->size) ||
+           REFUSE("The size or the part is empty, or the part leaves the box.");
+}
+
+/* Completes two axes that have their sizes. */
+static bool read_part(PyObject *part, int filter, Axis *x, Axis *y)
+{
+    double corners[4] = {0, 0, x->size, y->size};
+    if (part != Py_None && filter & LIKE_TORCH)
+        return REFUSE("torch's filters resize the whole box, not a part.");
+    if (part != Py_None && !read_doubles(part, 4, corners))
+        return false;
+    x->from = (float)corners[0], y->from = (float)corners[1], x->to = (float)corners[2], y->to = (float)corners[3];
+    return check_filter(filter) && check_axis(x) && check_axis(y);
+}
+
+/* Reads a shape, a box, a size, a filter and a window. */
+static bool read_geometry(PyObject *const *args, PyObject *part, Request *request)
+{
+    int shape[3], size[2];
+    if (!read_sizes(args[0], 3, shape) || !read_box(args[1], &request->box) || !read_sizes(args[2], 2, size) ||
+        !bounded(args[3], &request->filter) || !read_box(args[4], &request->window))
+        return false;
+    request->source_height = shape[0], request->source_width = shape[1], request->channels = shape[2];
+    request->x = (Axis){.size = request->box.width, .new_size = size[1]};
+    request->y = (Axis){.size = request->box.height, .new_size = size[0]};
     if (request->channels != 1 && request->channels != 3)
         return REFUSE("The kernel takes 1 or 3 channels, not %d.", request->channels);
-    return check_filter(request->filter) &&
-           check_box("box", &request->box, "source", request->source_height, request->source_width) &&
-           check_box("window", &request->window, "resized image", request->height, request->width);
+    return check_box("box", &request->box, "source", shape[0], shape[1]) &&
+           check_box("window", &request->window, "resized image", size[0], size[1]) &&
+           read_part(part, request->filter, &request->x, &request->y);
 }
 
 bool get_buffer(const char *name, PyObject *object, bool writable, long long items, size_t item_size,
@@ -76,15 +163,18 @@ const Path *find_path(const char *name)
     return NULL;
 }
 
-static bool render_without_gil(const Request *request, const Path *path)
+bool read_path(PyObject *name, const Path **path)
 {
-    bool done;
-    Py_BEGIN_ALLOW_THREADS
-    done = render(request, path);
-    Py_END_ALLOW_THREADS
-    if (!done)
-        PyErr_NoMemory();
-    return done;
+    const char *text = PyUnicode_AsUTF8(name);
+    return text && (*path = find_path(text));
+}
+
+static Isa fastest_isa(void)
+{
+    const Path *const *path = PATHS;
+    while (!(*path)->supported())
+        path++;
+    return (*path)->isa;
 }
 
 static bool render_buffers(Request *request, const Path *path, PyObject *source, PyObject *out,
@@ -102,7 +192,11 @@ static bool render_buffers(Request *request, const Path *path, PyObject *source,
         request->source = source_view.buf;
         request->out = out_view.buf;
         request->table = table_view.buf;
-        done = render_without_gil(request, path);
+        PyThreadState *thread = release_gil((size_t)(source_samples + out_samples));
+        done = render(request, path);
+        take_gil(thread);
+        if (!done)
+            PyErr_NoMemory();
     }
     PyBuffer_Release(&source_view);
     PyBuffer_Release(&out_view);
@@ -110,38 +204,43 @@ static bool render_buffers(Request *request, const Path *path, PyObject *source,
     return done;
 }
 
-#define BOX_FIELDS(box) bounded, &box.top, bounded, &box.left, bounded, &box.height, bounded, &box.width
-
-static PyObject *py_render(PyObject *Py_UNUSED(module), PyObject *args)
+/* When Pillow 13 runs the vertical pass first. A width that grows counts as shrinking by a negative amount. */
+static bool height_shrinks_most(Axis x, Axis y)
 {
-    Request request = {0};
-    PyObject *source, *out, *table;
-    int flip_x, flip_y, planar, vertical_first;
-    const char *path_name;
-    if (!PyArg_ParseTuple(args, "O(O&O&O&)(O&O&O&O&)(O&O&)O&(O&O&O&O&)ppOpOps:render", &source,
-                          bounded, &request.source_height, bounded, &request.source_width,
-                          bounded, &request.channels, BOX_FIELDS(request.box),
-                          bounded, &request.height, bounded, &request.width, bounded, &request.filter,
-                          BOX_FIELDS(request.window), &flip_x, &flip_y, &out, &planar, &table,
-                          &vertical_first, &path_name))
-        return NULL;
-    request.flip_x = flip_x;
-    request.flip_y = flip_y;
-    request.planar = planar;
-    request.vertical_first = vertical_first;
-    const Path *path = find_path(path_name);
-    if (!path || !check_geometry(&request) || !render_buffers(&request, path, source, out, table))
-        return NULL;
-    Py_RETURN_NONE;
+    return y.size - y.new_size > max(0, 2 * (x.size - x.new_size));
 }
 
-static PyObject *py_rounds_clearly(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *py_render(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    Request request;
+    const Path *path;
+    bool reorders;
+    if (!has_arguments(count, 14) || !read_geometry(args + 1, args[11], &request) ||
+        !read_flag(args[6], &request.flip_x) || !read_flag(args[7], &request.flip_y) ||
+        !read_flag(args[9], &request.planar) || !read_flag(args[12], &reorders) || !read_path(args[13], &path))
+        return NULL;
+    request.vertical_first = reorders && request.filter < LIKE_TORCH && height_shrinks_most(request.x, request.y);
+    return render_buffers(&request, path, args[0], args[8], args[10]) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_can_resize(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    Axis x, y;
+    int filter;
+    if (!has_arguments(count, 6))
+        return NULL;
+    bool fits = bounded(args[0], &y.size) && bounded(args[1], &x.size) && bounded(args[2], &y.new_size) &&
+                bounded(args[3], &x.new_size) && bounded(args[4], &filter) && read_part(args[5], filter, &x, &y);
+    return fits ? Py_NewRef(Py_True) : false_if_refused();
+}
+
+static PyObject *py_rounds_clearly(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
     int size, new_size, filter;
-    if (!PyArg_ParseTuple(args, "O&O&O&:rounds_clearly", bounded, &size, bounded, &new_size, bounded, &filter) ||
-        !check_filter(filter))
+    if (!has_arguments(count, 3) || !bounded(args[0], &size) || !bounded(args[1], &new_size) ||
+        !bounded(args[2], &filter) || !check_filter(filter | LIKE_TORCH))
         return NULL;
-    return PyBool_FromLong(size && new_size && rounds_clearly(filter, size, new_size));
+    return PyBool_FromLong(size && new_size && rounds_clearly(fastest_isa(), filter, size, new_size));
 }
 
 static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
@@ -159,8 +258,9 @@ static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)
 }
 
 static PyMethodDef methods[] = {
-    {"render", py_render, METH_VARARGS, "kernels.render, followed by the pass order and the name of a path."},
-    {"rounds_clearly", py_rounds_clearly, METH_VARARGS, "For one axis, see kernels.can_resize_like_torch."},
+    {"render", FAST(py_render), "kernels.render, then whether Pillow reorders its passes, and a path's name."},
+    {"can_resize", FAST(py_can_resize), "Whether render takes these arguments of kernels.can_resize."},
+    {"rounds_clearly", FAST(py_rounds_clearly), "For one axis, see kernels.can_resize_like_torch."},
     {"paths", py_paths, METH_NOARGS, "The paths that this CPU can run, fastest first."},
     {NULL, NULL, 0, NULL},
 };
@@ -176,6 +276,7 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntConstant(module, "MAX_SIDE", MAX_SIDE) < 0 ||
+                   PyModule_AddFunctions(module, geometry_methods) < 0 ||
                    PyModule_AddFunctions(module, edit_methods) < 0 ||
                    PyModule_AddFunctions(module, colour_methods) < 0))
         Py_CLEAR(module);

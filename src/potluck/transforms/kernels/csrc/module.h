@@ -16,7 +16,31 @@ bool get_buffer(const char *name, PyObject *object, bool writable, long long ite
                 Py_buffer *view);
 const Path *find_path(const char *name);
 
+/* For entry points that take their arguments as an array, which is several times quicker than a format. */
+#define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
+bool has_arguments(Py_ssize_t count, Py_ssize_t expected);
+/* These take a sequence of exactly `count` numbers. Sizes are bounded. */
+bool read_sizes(PyObject *sequence, int count, int *sizes);
+bool read_doubles(PyObject *sequence, int count, double *values);
+bool read_path(PyObject *name, const Path **path);
+bool check_box(const char *name, const Box *box, const char *image, int height, int width);
+/* Turns a ValueError or an OverflowError into the answer False. */
+PyObject *false_if_refused(void);
+
+/* Lets other threads run, unless the work on so few bytes takes less time than a switch of threads. */
+static inline PyThreadState *release_gil(size_t bytes)
+{
+    return bytes < 16 * 1024 ? NULL : PyEval_SaveThread();
+}
+
+static inline void take_gil(PyThreadState *thread)
+{
+    if (thread)
+        PyEval_RestoreThread(thread);
+}
+
 extern PyMethodDef colour_methods[];
+extern PyMethodDef geometry_methods[];
 extern PyMethodDef edit_methods[];
 
 #endif

@@ -81,33 +81,6 @@ static PyObject *py_tensor_turn_hue(PyObject *Py_UNUSED(module), PyObject *args)
            tensor_turn_hue(call.isa, call.image, (float)turn));
 }
 
-#define WARP_FORMAT "(dddddd)i"
-#define WARP_FIELDS(how)                                                                                    \
-    &how.matrix[0], &how.matrix[1], &how.matrix[2], &how.matrix[3], &how.matrix[4], &how.matrix[5], &how.filter
-
-static PyObject *py_can_warp(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    int height, width;
-    Warp how;
-    if (!PyArg_ParseTuple(args, "O&O&" WARP_FORMAT ":can_warp", bounded, &height, bounded, &width,
-                          WARP_FIELDS(how)))
-        return NULL;
-    return PyBool_FromLong(can_warp(height, width, &how));
-}
-
-static PyObject *py_warp(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    Call call = {0};
-    Warp how;
-    if (!PyArg_ParseTuple(args, CALL_FORMAT WARP_FORMAT "(bbb):warp", CALL_FIELDS(call), WARP_FIELDS(how),
-                          &how.fill[0], &how.fill[1], &how.fill[2]))
-        return NULL;
-    FINISH(call,
-           begin(&call) && (can_warp(call.image.height, call.image.width, &how) ||
-                            REFUSE("The kernel has no warp with this matrix and filter; ask can_warp().")),
-           warp(call.isa, call.image, &how));
-}
-
 /* An "O&" converter. It copies the weights, so no other thread can change them once they are checked. */
 static int blur_taps(PyObject *object, void *result)
 {
@@ -176,8 +149,6 @@ PyMethodDef edit_methods[] = {
     {"tensor_fade", py_tensor_fade, METH_VARARGS, "The name of a path, and see edits.tensor_fade."},
     {"tensor_saturate", py_tensor_saturate, METH_VARARGS, "The name of a path, and see edits.tensor_saturate."},
     {"tensor_turn_hue", py_tensor_turn_hue, METH_VARARGS, "The name of a path, and see edits.tensor_turn_hue."},
-    {"can_warp", py_can_warp, METH_VARARGS, "See edits.can_warp."},
-    {"warp", py_warp, METH_VARARGS, "The name of a path, and the arguments of edits.warp."},
     {"blur", py_blur, METH_VARARGS, "The name of a path, and the arguments of edits.blur."},
     {"sums_match", py_sums_match, METH_VARARGS, "The name of a path, and the arguments of edits.sums_match."},
     {NULL, NULL, 0, NULL},

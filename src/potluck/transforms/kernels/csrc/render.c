@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernel.h"
+#include "geometry.h"
 
 enum {
     /* The hardware prefetcher loses track of a crop, whose rows are short and apart. */
@@ -17,7 +17,7 @@ enum {
 typedef struct {
     const Request *request;
     const Path *path;
-    bool resize_x, resize_y;
+    bool nearest, resize_x, resize_y; /* the last two are passes with weights */
     Weights x, y;
 
     /* The part of the source that the window depends on. */
@@ -34,18 +34,8 @@ typedef struct {
     int ring_rows;
     const uint8_t **rows; /* the vertical pass's inputs */
 
-    OutRow out;
+    OutRow out; /* last, because its tables need no zeroing */
 } Run;
-
-static inline int min(int a, int b)
-{
-    return a < b ? a : b;
-}
-
-static inline size_t whole_lines(size_t bytes)
-{
-    return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
-}
 
 static inline const uint8_t *input_row(const Run *run, int row)
 {
@@ -160,20 +150,54 @@ static void horizontal_then_vertical(Run *run)
     }
 }
 
+static void pick_rows(Run *run, const Picker *picker, const int32_t *rows)
+{
+    static const Fill black;
+    for (int row = 0; row < run->request->window.height; row++) {
+        if (rows[row] < 0)
+            fill_bytes(&black, run->narrow[0], (size_t)run->out.width * run->out.channels);
+        else if (row == 0 || rows[row] != rows[row - 1])
+            pick_row(picker, input_row(run, rows[row]), &black, run->narrow[0]);
+        write_row(run, row, run->narrow[0]);
+    }
+}
+
+static bool nearest_only(Run *run)
+{
+    const Request *request = run->request;
+    const Box *window = &request->window;
+    int32_t *columns = malloc(((size_t)window->width + window->height) * sizeof(int32_t));
+    if (!columns)
+        return false;
+    int32_t *rows = columns + window->width;
+    find_nearest(request->x.from, step_of(request->x), request->x.size, window->left, window->width, columns);
+    find_nearest(request->y.from, step_of(request->y), request->y.size, window->top, window->height, rows);
+    Picker picker;
+    bool ready = picker_init(&picker, run->path->isa, columns, window->width, request->channels, request->x.size);
+    if (ready)
+        pick_rows(run, &picker, rows);
+    picker_free(&picker);
+    free(columns);
+    return ready;
+}
+
 static bool plan_input(Run *run)
 {
     const Request *request = run->request;
     const Box *box = &request->box, *window = &request->window;
     Box needed = *window;
+    needed.left += (int)request->x.from;
+    needed.top += (int)request->y.from;
+    if (run->nearest)
+        needed = (Box){0, 0, box->height, box->width};
     if (run->resize_x) {
-        if (!weights_init(&run->x, request->filter, box->width, request->width, window->left, window->width))
+        if (!weights_init(&run->x, run->path->isa, request->filter, request->x, window->left, window->width))
             return false;
         needed.left = run->x.origin;
         needed.width = run->x.span;
     }
     if (run->resize_y) {
-        if (!weights_init(&run->y, request->filter, box->height, request->height, window->top,
-                          window->height))
+        if (!weights_init(&run->y, run->path->isa, request->filter, request->y, window->top, window->height))
             return false;
         needed.top = run->y.origin;
         needed.height = run->y.span;
@@ -191,13 +215,11 @@ static void plan_output(Run *run)
 {
     const Request *request = run->request;
     size_t pixels = (size_t)request->window.height * request->window.width;
-    run->out = (OutRow){
-        .plane = request->planar && request->channels > 1 ? pixels : 0,
-        .table = request->table,
-        .width = request->window.width,
-        .channels = request->channels,
-        .stream = request->table && pixels * request->channels * sizeof(float) >= STREAM_MIN_BYTES,
-    };
+    run->out.plane = request->planar && request->channels > 1 ? pixels : 0;
+    run->out.table = request->table;
+    run->out.width = request->window.width;
+    run->out.channels = request->channels;
+    run->out.stream = request->table && pixels * request->channels * sizeof(float) >= STREAM_MIN_BYTES;
 }
 
 /* Returns the block to free, or NULL. It is zeroed because padded taps read bytes that nothing wrote. */
@@ -227,13 +249,16 @@ static void *allocate_scratch(Run *run)
     return block;
 }
 
-static void run_passes(Run *run)
+static bool run_passes(Run *run)
 {
+    bool done = true;
     if (run->resize_x && run->path->prepare)
         run->path->prepare(&run->x, run->request->channels);
     if (run->path->prepare_write)
         run->path->prepare_write(&run->out);
-    if (run->resize_x && run->resize_y)
+    if (run->nearest)
+        done = nearest_only(run);
+    else if (run->resize_x && run->resize_y)
         (run->request->vertical_first ? vertical_then_horizontal : horizontal_then_vertical)(run);
     else if (run->resize_x)
         horizontal_only(run);
@@ -243,23 +268,37 @@ static void run_passes(Run *run)
         copy_only(run);
     if (run->path->finish)
         run->path->finish();
+    return done;
+}
+
+/* Whether each output lies on an input, the next after the last. */
+static bool only_crops(Axis axis)
+{
+    return axis.from == (int)axis.from && axis.to - axis.from == axis.new_size;
+}
+
+/* Pillow skips the pass along an axis that it leaves whole. */
+static bool is_whole(Axis axis)
+{
+    return only_crops(axis) && axis.size == axis.new_size;
 }
 
 bool render(const Request *request, const Path *path)
 {
-    Run run = {
-        .request = request,
-        .path = path,
-        .resize_x = request->width != request->box.width,
-        .resize_y = request->height != request->box.height,
-    };
+    Run run;
+    memset(&run, 0, offsetof(Run, out));
+    run.request = request;
+    run.path = path;
+    if (!only_crops(request->x) || !only_crops(request->y)) {
+        run.nearest = request->filter == NEAREST;
+        run.resize_x = !run.nearest && !is_whole(request->x);
+        run.resize_y = !run.nearest && !is_whole(request->y);
+    }
     plan_output(&run);
     void *scratch = plan_input(&run) ? allocate_scratch(&run) : NULL;
-    bool allocated = scratch != NULL;
-    if (allocated)
-        run_passes(&run);
+    bool done = scratch && run_passes(&run);
     free(scratch);
     weights_free(&run.x);
     weights_free(&run.y);
-    return allocated;
+    return done;
 }

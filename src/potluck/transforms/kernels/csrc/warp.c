@@ -1,156 +1,344 @@
-/* Pillow's affine transform onto an image of the same size: shears, shifts and rotations.
+/* Pillow's affine and perspective transforms.
  *
- * Pillow finds nearest neighbours in 16.16 fixed point and interpolates in double precision. Every expression
- * here has to round as its counterpart does. */
+ * Pillow finds an affine transform's nearest neighbours in 16.16 fixed point, and does all else in double
+ * precision. Every expression here has to round as its counterpart does.
+ *
+ * A row is made in chunks, by a loop for each stage, so that the arithmetic has a pixel in each vector lane:
+ * find where the pixels fall, fetch their taps, interpolate, and store. No stage has a case for the edges,
+ * because the source is first copied into a frame. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "edits.h"
+#include "geometry.h"
 
 enum {
     FRACTION_BITS = 16,
+    ONE = 1 << FRACTION_BITS,
     FARTHEST = 32000, /* A coordinate that leaves room in the other 16 bits for one more step. */
     MARGIN = 2,       /* How far outside the image a cubic's taps reach. */
+    MOST_TAPS = 4,
+    FETCH_SLACK = 16,
+    CHUNK = 128,
 };
 
-/* One pixel's channels and a spare lane. */
-typedef double Colour __attribute__((vector_size(32)));
-typedef int32_t Whole __attribute__((vector_size(16)));
+/* The source with its outermost pixels repeated around it, and below that a square of the fill. */
+typedef struct {
+    const uint8_t *origin; /* the source's first pixel */
+    int32_t pitch, fill;   /* `fill` is the offset of a pixel whose taps are all in that square */
+    int width, height;
+} Frame;
 
-static bool is_near(const double *row, int height, int width)
+typedef struct {
+    _Alignas(CACHE_LINE) int32_t offsets[CHUNK]; /* of the pixel at or before each place */
+    double right[CHUNK], down[CHUNK];            /* how far past that pixel the place is */
+    uint64_t taps[MOST_TAPS][2 * CHUNK];         /* for each row of taps, one or two words a pixel */
+    uint32_t colours[CHUNK];
+} Chunk;
+
+static size_t frame_bytes(Pixels source)
 {
-    return fabs(row[0]) * (width + 1) + fabs(row[1]) * (height + 1) + fabs(row[2]) < FARTHEST;
+    size_t rows = source.height + 2 * MARGIN + MOST_TAPS;
+    return rows * (source.width + 2 * MARGIN) * source.channels + FETCH_SLACK;
 }
 
-static bool moves_whole_pixels(double scale, double shift)
+static bool only_scales(const Warp *how)
 {
-    return fabs(scale) == 1.0 && shift == floor(shift);
+    return !how->perspective && how->filter == NEAREST && how->matrix[1] == 0 && how->matrix[3] == 0;
 }
 
-bool can_warp(int height, int width, const Warp *how)
+static bool is_near(const double *row, Pixels out)
+{
+    return fabs(row[0]) * (out.width + 1) + fabs(row[1]) * (out.height + 1) + fabs(row[2]) < FARTHEST;
+}
+
+LOOP double depth_at(const double *m, double column, double row)
+{
+    return m[6] * column + m[7] * row + 1;
+}
+
+bool can_warp(Pixels source, Pixels out, const Warp *how)
 {
     const double *m = how->matrix;
-    if (!is_near(m, height, width) || !is_near(m + 3, height, width))
+    /* Together these rule out a coordinate that is not a number, for which Pillow's result is undefined. */
+    for (int i = 0; i < 8; i++)
+        if (!(fabs(m[i]) < 1e100))
+            return false;
+    if (depth_at(m, m[6] < 0 ? out.width - 0.5 : 0.5, m[7] < 0 ? out.height - 0.5 : 0.5) <= 0)
+        return false;
+    if (frame_bytes(source) > INT32_MAX)
         return false;
     if (how->filter != NEAREST)
         return how->filter == BILINEAR || how->filter == BICUBIC;
-    /* Pillow has other arithmetic for a matrix that only scales and shifts. */
-    return m[1] != 0 || m[3] != 0 || (moves_whole_pixels(m[0], m[2]) && moves_whole_pixels(m[4], m[5]));
+    return how->perspective || only_scales(how) || (is_near(m, out) && is_near(m + 3, out));
 }
 
-static inline int32_t fixed(double value)
-{
-    return (int32_t)floor(value * (1 << FRACTION_BITS) + 0.5);
-}
-
-LOOP void pick_nearest(const uint8_t *source, Pixels image, size_t channels, const Warp *how)
+static bool scale(Isa isa, Pixels source, Pixels out, const Warp *how)
 {
     const double *m = how->matrix;
-    int32_t across = fixed(m[0]), down = fixed(m[3]);
-    int32_t row_x = fixed(m[2] + m[0] * 0.5 + m[1] * 0.5), row_y = fixed(m[5] + m[3] * 0.5 + m[4] * 0.5);
-    uint8_t *out = image.data;
-    for (int row = 0; row < image.height; row++, row_x += fixed(m[1]), row_y += fixed(m[4])) {
-        int32_t at_x = row_x, at_y = row_y;
-        for (int column = 0; column < image.width; column++, at_x += across, at_y += down, out += channels) {
-            uint32_t x = (uint32_t)(at_x >> FRACTION_BITS), y = (uint32_t)(at_y >> FRACTION_BITS);
-            bool inside = x < (uint32_t)image.width && y < (uint32_t)image.height;
-            memcpy(out, inside ? source + ((size_t)y * image.width + x) * channels : how->fill, channels);
-        }
+    int32_t *columns = malloc(((size_t)out.width + out.height) * sizeof(int32_t));
+    if (!columns)
+        return false;
+    int32_t *rows = columns + out.width;
+    find_nearest(m[2], m[0], source.width, 0, out.width, columns);
+    find_nearest(m[5], m[4], source.height, 0, out.height, rows);
+    Picker picker;
+    bool ready = picker_init(&picker, isa, columns, out.width, out.channels, source.width);
+    for (int y = 0; ready && y < out.height; y++) {
+        uint8_t *to = out.data + y * row_length(out);
+        if (rows[y] < 0)
+            fill_bytes(&how->fill, to, row_length(out));
+        else
+            pick_row(&picker, source.data + rows[y] * row_length(source), &how->fill, to);
+    }
+    picker_free(&picker);
+    free(columns);
+    return ready;
+}
+
+/* An affine transform in fixed point: where the first pixel falls, and the steps along a row and a column. */
+typedef struct {
+    int32_t x, y, x_across, y_across, x_down, y_down;
+} Steps;
+
+static int32_t fixed(double value)
+{
+    return (int32_t)floor(value * ONE + 0.5);
+}
+
+static Steps steps_of(const double *m)
+{
+    return (Steps){fixed(m[2] + m[0] * 0.5 + m[1] * 0.5), fixed(m[5] + m[3] * 0.5 + m[4] * 0.5),
+                   fixed(m[0]), fixed(m[3]), fixed(m[1]), fixed(m[4])};
+}
+
+/* A shear along the rows only moves each of them. */
+static void shift_rows(Pixels source, Pixels out, Steps steps, const Fill *fill)
+{
+    for (int y = 0; y < out.height; y++, steps.x += steps.x_down, steps.y += steps.y_down) {
+        Pixels row = {out.data + y * row_length(out), 1, out.width, out.channels};
+        place(source, row, -(steps.x >> FRACTION_BITS), -(steps.y >> FRACTION_BITS), fill);
     }
 }
 
-static inline int clamp(int value, int size)
+LOOP Frame make_frame(Pixels source, size_t channels, const Fill *fill, uint8_t *to)
 {
-    return value < 0 ? 0 : value < size ? value : size - 1;
-}
-
-/* Copies the image into the middle of a larger one, with its outermost pixels repeated around it. */
-static void frame(Pixels image, uint8_t *framed)
-{
-    size_t channels = (size_t)image.channels, length = row_length(image);
-    for (int y = -MARGIN; y < image.height + MARGIN; y++, framed += length + 2 * MARGIN * channels) {
-        const uint8_t *row = image.data + clamp(y, image.height) * length;
-        memcpy(framed + MARGIN * channels, row, length);
+    size_t length = row_length(source), pitch = length + 2 * MARGIN * channels;
+    Frame frame = {to + MARGIN * (pitch + channels), (int32_t)pitch, 0, source.width, source.height};
+    for (int y = -MARGIN; y < source.height + MARGIN; y++, to += pitch) {
+        const uint8_t *row = source.data + min(max(y, 0), source.height - 1) * length;
+        memcpy(to + MARGIN * channels, row, length);
         for (size_t x = 0; x < MARGIN; x++) {
-            memcpy(framed + x * channels, row, channels);
-            memcpy(framed + (MARGIN + x) * channels + length, row + length - channels, channels);
+            memcpy(to + x * channels, row, channels);
+            memcpy(to + (MARGIN + x) * channels + length, row + length - channels, channels);
+        }
+    }
+    fill_bytes(fill, to, MOST_TAPS * pitch + FETCH_SLACK);
+    frame.fill = (int32_t)(to + pitch + channels - frame.origin);
+    return frame;
+}
+
+/* The loops below run to a multiple of BATCH, past the end of the row. Unsigned numbers may wrap there. */
+#define EACH_PIXEL for (int i = 0; i < (count + BATCH - 1) / BATCH * BATCH; i++)
+
+LOOP void locate_fixed(Frame frame, uint32_t channels, Steps steps, uint32_t left, uint32_t row, int count,
+                       Chunk *restrict chunk)
+{
+    uint32_t at_x = steps.x + left * steps.x_across + row * steps.x_down;
+    uint32_t at_y = steps.y + left * steps.y_across + row * steps.y_down;
+    EACH_PIXEL {
+        uint32_t x = (int32_t)at_x >> FRACTION_BITS, y = (int32_t)at_y >> FRACTION_BITS;
+        bool inside = (x < (uint32_t)frame.width) & (y < (uint32_t)frame.height);
+        chunk->offsets[i] = inside ? (int32_t)(y * frame.pitch + x * channels) : frame.fill;
+        at_x += steps.x_across, at_y += steps.y_across;
+    }
+}
+
+LOOP uint64_t bits_of(double value)
+{
+    uint64_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+LOOP double from_bits(uint64_t bits)
+{
+    double value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+enum { BETWEEN_COLUMNS = 1, BETWEEN_ROWS = 2 };
+
+/* Returns the axes on which some place is between two pixels. On the others, one tap is the whole answer. */
+LOOP int locate(Frame frame, int channels, const double *m, bool perspective, bool nearest, int left, int y,
+                int count, Chunk *restrict chunk)
+{
+    const double row = y + 0.5, width = frame.width, height = frame.height, back = nearest ? 0.0 : 0.5;
+    uint64_t any_right = 0, any_down = 0;
+    EACH_PIXEL {
+        double column = left + i + 0.5;
+        double x = m[0] * column + m[1] * row + m[2], y = m[3] * column + m[4] * row + m[5];
+        if (perspective)
+            x /= depth_at(m, column, row), y /= depth_at(m, column, row);
+        bool inside = (x >= 0.0) & (x < width) & (y >= 0.0) & (y < height);
+        x = inside ? x - back : 0.0, y = inside ? y - back : 0.0;
+        double whole_x = floor(x), whole_y = floor(y), offset = whole_y * frame.pitch + whole_x * channels;
+        chunk->offsets[i] = (int32_t)(inside ? offset : frame.fill);
+        if (!nearest) {
+            any_right |= bits_of(chunk->right[i] = x - whole_x);
+            any_down |= bits_of(chunk->down[i] = y - whole_y);
+        }
+    }
+    return (any_right ? BETWEEN_COLUMNS : 0) | (any_down ? BETWEEN_ROWS : 0);
+}
+
+/* Copies `count` pixels that are each followed by a readable byte. */
+#define STORE_PIXELS(from)                                                                                  \
+    do {                                                                                                    \
+        _Pragma("GCC unroll 8") for (int i = 0; i < count - 1; i++)                                         \
+            memcpy(out + i * channels, (from), channels == 3 ? 4 : 1);                                      \
+        int i = count - 1;                                                                                  \
+        memcpy(out + i * channels, (from), channels);                                                       \
+    } while (0)
+
+LOOP int words_for(int across, size_t channels)
+{
+    return across * channels > sizeof(uint64_t) ? 2 : 1;
+}
+
+LOOP void fetch(Frame frame, size_t channels, int across, int down, int count, Chunk *restrict chunk)
+{
+    const uint8_t *first = frame.origin - (down == 4 ? frame.pitch : 0) - (across == 4 ? channels : 0);
+    size_t words = words_for(across, channels);
+    for (int start = 0; start < count; start += BATCH) {
+#pragma GCC unroll 16
+        for (size_t i = start; i < (size_t)start + BATCH; i++) {
+            const uint8_t *from = first + chunk->offsets[i];
+            for (ptrdiff_t y = 0; y < down; y++)
+                memcpy(chunk->taps[y] + i * words, from + y * frame.pitch, words * sizeof(uint64_t));
         }
     }
 }
 
-/* These are macros because a function that returns a wide vector has another ABI in each build. */
-#define COLOUR_AT(from) __builtin_convertvector(((Whole){(from)[0], (from)[1], (from)[2], (from)[3]}), Colour)
-#define LINEAR(v, t) ((v)[0] + ((v)[1] - (v)[0]) * (t))
-#define CUBIC(v, t)                                                                                         \
-    ((v)[1] + (t) * (((v)[2] - (v)[0]) + (t) * ((2 * ((v)[0] - (v)[1]) + (v)[2] - (v)[3]) +                 \
-                                                (t) * ((v)[1] - (v)[0] - (v)[2] + (v)[3]))))
-
-/* `from` is the first of `taps` by `taps` pixels. */
-LOOP void interpolate(const uint8_t *from, size_t pitch, size_t channels, int taps, double right, double down,
-                      uint8_t *out)
+/* A level plus `bias(channel)`, a power of two so large that the level can stay where it is in the word. That
+ * needs no shift or conversion, and the bias cancels exactly in a difference of levels. */
+LOOP double bias(size_t channel)
 {
-    Colour rows[4], row[4];
-    for (int y = 0; y < taps; y++) {
-        for (int x = 0; x < taps; x++)
-            row[x] = COLOUR_AT(from + y * pitch + x * channels);
-        rows[y] = taps == 2 ? LINEAR(row, right) : CUBIC(row, right);
-    }
-    Whole levels = __builtin_convertvector(taps == 2 ? LINEAR(rows, down) : CUBIC(rows, down), Whole);
-    if (taps == 4)
-        levels = (levels & (levels > 0)) | (levels > 255);
-    for (size_t c = 0; c < channels; c++)
-        out[c] = (uint8_t)levels[c];
+    return 0x1p52 / (1 << 8 * channel);
 }
 
-LOOP void resample(const uint8_t *framed, Pixels image, size_t channels, int taps, const Warp *how)
+LOOP double biased_level(uint64_t pixel, size_t channel)
 {
-    const Warp own = *how; /* Or it would be read again after each byte that is written. */
-    const double *m = own.matrix, width = image.width, height = image.height;
-    size_t pitch = (image.width + 2 * MARGIN) * channels;
-    const uint8_t *origin = framed + (MARGIN + 1 - taps / 2) * (pitch + channels);
-    uint8_t *out = image.data;
-    for (double row = 0.5; row < height; row++) {
-        for (double column = 0.5; column < width; column++, out += channels) {
-            double x = m[0] * column + m[1] * row + m[2], y = m[3] * column + m[4] * row + m[5];
-            if (x < 0.0 || x >= width || y < 0.0 || y >= height) {
-                memcpy(out, own.fill, channels);
-                continue;
-            }
-            x -= 0.5, y -= 0.5;
-            double left = floor(x), top = floor(y);
-            const uint8_t *from = origin + ((ptrdiff_t)top * (ptrdiff_t)pitch + (ptrdiff_t)left * (ptrdiff_t)channels);
-            interpolate(from, pitch, channels, taps, x - left, y - top, out);
+    return from_bits((pixel & 255ull << 8 * channel) | bits_of(bias(channel)));
+}
+
+/* Interpolates one channel along a row of taps. Sums of levels are exact, so their order is free. */
+LOOP double along_row(const uint64_t *words, size_t channels, size_t channel, int taps, double t)
+{
+    double a = biased_level(words[0], channel), b = biased_level(words[0] >> 8 * channels, channel);
+    if (taps < 4)
+        return taps == 1 ? a - bias(channel) : (a - bias(channel)) + (b - a) * t;
+    uint64_t third = channels == 3 ? words[0] >> 48 | words[1] << 16 : words[0] >> 16;
+    uint64_t fourth = channels == 3 ? words[1] >> 8 : words[0] >> 24;
+    double c = biased_level(third, channel), both = (a - b) + (c - biased_level(fourth, channel));
+    return (b - bias(channel)) + t * ((c - a) + t * ((both + (a - b)) - t * both));
+}
+
+LOOP double along_column(const double *v, int taps, double t)
+{
+    if (taps < 4)
+        return taps == 1 ? v[0] : v[0] + (v[1] - v[0]) * t;
+    double fall = v[0] - v[1];
+    return v[1] + t * ((v[2] - v[0]) + t * ((2 * fall + v[2] - v[3]) + t * (v[3] - (fall + v[2]))));
+}
+
+LOOP void interpolate(Frame frame, size_t channels, int across, int down, int count, Chunk *restrict chunk)
+{
+    fetch(frame, channels, across, down, count, chunk);
+    EACH_PIXEL {
+        uint32_t colour = 0;
+#pragma GCC unroll 3
+        for (size_t c = 0; c < channels; c++) {
+            double rows[MOST_TAPS];
+#pragma GCC unroll 4
+            for (int y = 0; y < down; y++)
+                rows[y] = along_row(chunk->taps[y] + i * words_for(across, channels), channels, c, across,
+                                    chunk->right[i]);
+            int32_t level = (int32_t)along_column(rows, down, chunk->down[i]);
+            colour |= (uint32_t)(across == 4 || down == 4 ? min(max(level, 0), 255) : level) << 8 * c;
         }
+        chunk->colours[i] = colour;
     }
 }
 
-LOOP void warp_channels(uint8_t *scratch, Pixels image, size_t channels, const Warp *how)
+LOOP void interpolate_between(int axes, Frame frame, size_t channels, int taps, int count, Chunk *chunk)
 {
-    if (how->filter == NEAREST) {
-        pick_nearest(memcpy(scratch, image.data, pixel_count(image) * channels), image, channels, how);
+    if (axes == BETWEEN_COLUMNS)
+        interpolate(frame, channels, taps, 1, count, chunk);
+    else if (axes == BETWEEN_ROWS)
+        interpolate(frame, channels, 1, taps, count, chunk);
+    else
+        interpolate(frame, channels, taps, taps, count, chunk);
+}
+
+LOOP void warp_chunk(Frame frame, size_t channels, const Warp *how, Steps steps, int left, int y, int count,
+                     uint8_t *restrict out)
+{
+    Chunk chunk;
+    const double *m = how->matrix;
+    int axes = 0;
+    if (how->filter != NEAREST)
+        axes = how->perspective ? locate(frame, channels, m, true, false, left, y, count, &chunk)
+                                : locate(frame, channels, m, false, false, left, y, count, &chunk);
+    else if (how->perspective)
+        locate(frame, channels, m, true, true, left, y, count, &chunk);
+    else
+        locate_fixed(frame, channels, steps, left, y, count, &chunk);
+    if (!axes) {
+        STORE_PIXELS(frame.origin + chunk.offsets[i]);
         return;
     }
-    frame(image, scratch);
     if (how->filter == BILINEAR)
-        resample(scratch, image, channels, 2, how);
+        interpolate_between(axes, frame, channels, 2, count, &chunk);
     else
-        resample(scratch, image, channels, 4, how);
+        interpolate_between(axes, frame, channels, 4, count, &chunk);
+    STORE_PIXELS(chunk.colours + i);
 }
 
-LOOP bool warp_loop(Pixels image, const Warp *how)
+LOOP void warp_channels(Pixels source, Pixels out, size_t channels, const Warp *how, Steps steps, void *scratch)
 {
-    size_t bytes = (size_t)(image.height + 2 * MARGIN) * (image.width + 2 * MARGIN) * image.channels;
-    uint8_t *scratch = malloc(bytes + sizeof(int32_t));
+    const Warp own = *how; /* Or it would be read again after each byte that is written. */
+    Frame frame = make_frame(source, channels, &how->fill, scratch);
+    for (int y = 0; y < out.height; y++)
+        for (int left = 0; left < out.width; left += CHUNK)
+            warp_chunk(frame, channels, &own, steps, left, y, min(CHUNK, out.width - left),
+                       out.data + y * row_length(out) + left * channels);
+}
+
+LOOP bool warp_framed_loop(Pixels source, Pixels out, const Warp *how, Steps steps)
+{
+    uint8_t *scratch = malloc(frame_bytes(source));
     if (!scratch)
         return false;
-    memset(scratch + bytes, 0, sizeof(int32_t)); /* The last pixel's spare lanes. */
-    if (image.channels == 3)
-        warp_channels(scratch, image, 3, how);
+    if (source.channels == 3)
+        warp_channels(source, out, 3, how, steps, scratch);
     else
-        warp_channels(scratch, image, 1, how);
+        warp_channels(source, out, 1, how, steps, scratch);
     free(scratch);
     return true;
 }
 
-BUILD_FOR_EACH_ISA(warp, (Pixels image, const Warp *how), (image, how))
+BUILD_FOR_EACH_ISA(warp_framed, (Pixels source, Pixels out, const Warp *how, Steps steps),
+                   (source, out, how, steps))
+
+bool warp(Isa isa, Pixels source, Pixels out, const Warp *how)
+{
+    if (only_scales(how))
+        return scale(isa, source, out, how);
+    Steps steps = how->filter == NEAREST && !how->perspective ? steps_of(how->matrix) : (Steps){0};
+    if (steps.x_across != ONE || steps.y_across != 0)
+        return warp_framed(isa, source, out, how, steps);
+    shift_rows(source, out, steps, &how->fill);
+    return true;
+}
