@@ -55,6 +55,7 @@ class Decoder:
     is_whole: Callable[[bytes], bool]  # Given all the bytes. False if the library would warn or give a part.
     pack: Callable[[Any], Parts | None]
     unpack: Callable[[memoryview], Any]
+    needs_pool: bool = True  # False if its calls have a `quick`, which saves time without one.
 
     @cached_property
     def node(self) -> bytes:
@@ -62,9 +63,9 @@ class Decoder:
         return DECODE + xxhash.xxh3_64_digest(self.name.encode())[:2]
 
     def should_inspect(self, fetch: Fetch) -> bool:
-        """Return whether to try the pool for this call: not during a back-off or a shared function."""
+        """Return whether to make a `DecoderCall` of this call: not during a back-off or a shared function."""
         if (backoff := fetch.history.backoffs.get(self.name)) is None or not backoff.to_skip:
-            return fetch.store is not None and fetch.on_open is None
+            return (fetch.store is not None or not self.needs_pool) and fetch.on_open is None
         backoff.to_skip -= 1  # Not through `leave`: the call itself may take microseconds.
         fetch.counters.left_alone[backoff.label] += 1
         return False
@@ -95,8 +96,6 @@ class DecoderCall:
     _quick: Callable[[bytes], Any] = lambda _: None
 
     def __post_init__(self) -> None:
-        assert self._fetch.store is not None
-        self._store: Store = self._fetch.store
         self._settings = f"{self._decoder.name} {self._decoder.build} {self._flags!r}"
 
     def of_path(self, path: str) -> Any:
@@ -113,38 +112,48 @@ class DecoderCall:
             size = (file := File(fd)).size
             reason = _UNREADABLE if size > _LONGEST else self._decoder.refusal(os.pread(fd, HEAD, 0), size)
             if not reason:
-                if file.proof and (value := self._get(file.pooled_digest(self._store))) is not None:
+                if (value := self._get(file.pooled_digest)) is not None:
                     return value
-                content, digest = file.read(), file.digest()
+                content = file.read()
         except OSError:  # The library meets the same fault, and reports it in its own way.
             reason = _UNREADABLE
-        return self._leave(reason) if reason else self._of_content(content, digest)
+        return self._leave(reason) if reason else self._on_miss(content, file.digest)
 
     def of_buffer(self, buffer: bytes | memoryview) -> Any:
         if reason := self._decoder.refusal(bytes(buffer[:HEAD]), len(buffer)):
             return self._leave(reason)
         content = bytes(buffer)  # Another thread or process may write to a buffer.
-        return self._of_content(content, xxhash.xxh3_128_digest(content))
+        digest = xxhash.xxh3_128_digest(content)
+        value = self._get(lambda _: digest)
+        return self._on_miss(content, lambda: digest) if value is None else value
 
-    def _of_content(self, content: bytes, digest: bytes) -> Any:
-        if (value := self._get(digest)) is not None:
-            return value
+    def _get(self, digest_in: Callable[[Store], bytes]) -> Any:
+        if (store := self._fetch.store) is None:
+            return None
+        return front.get(lookup := self._lookup(store, digest_in(store)), partial(self._use, lookup))
+
+    def _on_miss(self, content: bytes, digest: Callable[[], bytes]) -> Any:
+        if (store := self._fetch.store) is None:
+            return self._without_pool(content)
         if not self._decoder.is_whole(content):
             return self._leave("the file is incomplete or animated")
         # Nobody should wait for this worker's images while it waits.
         self._fetch.layers[DeferredDecodes].release_unused()
-        lookup = self._lookup(digest)
+        lookup = self._lookup(store, digest())
         lookup.size = self._fetch.profiler.size_of(self._decoder.node) or len(content)
         lookup.cost_s = len(content) * _SECONDS_PER_BYTE
         use, compute = partial(self._use, lookup), partial(self._compute, lookup, content)
         return front.get_or_compute(lookup, use, compute)
 
-    def _lookup(self, digest: bytes) -> Lookup:
-        key = derived_key(digest, self._settings)
-        return Lookup(self._store, self._fetch.counters, key, self._decoder.node)
+    def _without_pool(self, content: bytes) -> Any:
+        if (value := _attempt(self._quick, content)) is None:
+            return self._leave("there is no pool, and Potluck's JPEG decoder does not take the file")
+        self._fetch.counters.decoded += 1
+        self._fetch.history.backoffs.pop(self._decoder.name, None)
+        return value
 
-    def _get(self, digest: bytes) -> Any:
-        return front.get(lookup := self._lookup(digest), partial(self._use, lookup))
+    def _lookup(self, store: Store, digest: bytes) -> Lookup:
+        return Lookup(store, self._fetch.counters, derived_key(digest, self._settings), self._decoder.node)
 
     def _leave(self, reason: str) -> Any:
         self._decoder.leave(self._fetch, reason)
@@ -157,8 +166,8 @@ class DecoderCall:
     def _compute(self, lookup: Lookup, content: bytes) -> Any:
         wanted = lookup.has_room()
         began = time.thread_time() if self._fetch.profiler.times_node(self._decoder.node) else None
-        if (value := self._quick(content)) is None:
-            value = self._attempt(content) if wanted else self._own()
+        if (value := _attempt(self._quick, content)) is None:
+            value = _attempt(self._decode, content) if wanted else self._own()
         cost_s = None if began is None else time.thread_time() - began
         if value is None or not (parts := self._decoder.pack(value)):
             self._decoder.leave(self._fetch, "the file is damaged, or its result can't be stored")
@@ -169,16 +178,17 @@ class DecoderCall:
         self._note_shared(lookup.key, cost_s, len(parts[1]))
         return value
 
-    def _attempt(self, content: bytes) -> Any:
-        try:
-            return self._decode(content)
-        except Exception:  # The caller's own call follows, and raises it with the right file's name.
-            return None
-
     def _note_shared(self, key: bytes, cost_s: float | None, size: int) -> None:
         self._fetch.report_decode(key)
         self._fetch.history.backoffs.pop(self._decoder.name, None)
         self._fetch.profiler.note_standalone(self._decoder.name, self._decoder.node, cost_s, size, None)
+
+
+def _attempt(decode: Callable[[bytes], Any], content: bytes) -> Any:
+    try:
+        return decode(content)
+    except Exception:  # The caller's own call follows, and raises it with the right file's name.
+        return None
 
 
 def as_file(content: bytes, read: Callable[[str], Any]) -> Any:

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import simplejpeg
 import torch
 
 from potluck.cache import arrays
@@ -21,12 +20,9 @@ def decode(operator: Any, flags: tuple[Any, ...], content: bytes) -> torch.Tenso
 
 
 def _decode(content: bytes) -> torch.Tensor | None:
-    try:
-        height, width, *_ = simplejpeg.decode_jpeg_header(content)
-    except (ValueError, RuntimeError, KeyError):
+    if (header := baseline.read_header(content)) is None or header[2] != 3:
         return None
-    if not baseline.is_sound(content, width, height, 3):
-        return None
+    width, height = header[:2]
     pixels = torch.empty((height, width, 3), dtype=torch.uint8, device="cpu")
     accepted = baseline.decode(content, width, height, 3, arrays.bytes_of(pixels))
     return pixels.permute(2, 0, 1) if accepted else None

@@ -13,6 +13,7 @@ from potluck.context.fetch import Fetch
 from potluck.context.file_names import path_of
 from potluck.decode import media
 from potluck.decode.arrays import UNUSUAL, Decoder, DecoderCall, as_file, build_of
+from potluck.decode.opencv_jpeg import OpenCvJpeg
 from potluck.patches import stand_ins
 
 EXAMPLES: dict[str, Callable[[Any, str], Any]] = {
@@ -40,9 +41,11 @@ class _Handlers:
         limits = sorted(item for item in os.environ.items() if item[0].startswith("OPENCV_"))
         build = build_of(cv2, cv2.__version__, cv2.getBuildInformation(), limits)
         self._cv2, self._takes_paths = cv2, _takes_paths(cv2)
+        self._limits_sizes = any(name.startswith("OPENCV_IO_MAX_") for name, _ in limits)
+        self._jpeg_decoders: dict[tuple[str, object], OpenCvJpeg] = {}  # By function and flags.
+        storage = (media.image_refusal, media.is_whole_image, arrays.pack_array, _unpack)
         self._files, self._buffers = (
-            Decoder(name, build, media.image_refusal, media.is_whole_image, arrays.pack_array, _unpack)
-            for name in ("cv2.imread", "cv2.imdecode")
+            Decoder(name, build, *storage, needs_pool=False) for name in ("cv2.imread", "cv2.imdecode")
         )
 
     def imread(self, fetch: Fetch, imread: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -59,7 +62,7 @@ class _Handlers:
         def decode(content: bytes) -> Any:
             return as_file(content, lambda copy: imread(copy, flags[0]))
 
-        return DecoderCall(fetch, self._files, flags, lambda: imread(*args, **kwargs), decode).of_path(path)
+        return self._call(fetch, self._files, flags, lambda: imread(*args, **kwargs), decode).of_path(path)
 
     def imdecode(self, fetch: Fetch, imdecode: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._buffers.should_inspect(fetch):
@@ -72,8 +75,15 @@ class _Handlers:
         def decode(content: bytes) -> Any:
             return imdecode(np.frombuffer(content, np.uint8), flags[0])
 
-        call = DecoderCall(fetch, self._buffers, flags, lambda: imdecode(*args, **kwargs), decode)
+        call = self._call(fetch, self._buffers, flags, lambda: imdecode(*args, **kwargs), decode)
         return call.of_buffer(bound["buf"].data.cast("B"))
+
+    def _call(self, fetch: Fetch, decoder: Decoder, flags: object, own: Any, decode: Any) -> DecoderCall:
+        if self._limits_sizes:
+            return DecoderCall(fetch, decoder, flags, own, decode)
+        if (key := (decoder.name, flags)) not in self._jpeg_decoders:
+            self._jpeg_decoders[key] = OpenCvJpeg(self._cv2, decode)
+        return DecoderCall(fetch, decoder, flags, own, decode, self._jpeg_decoders[key].decode)
 
     def _key_of(self, flags: object) -> tuple[int, bool] | None:
         """Return what decides the result, or None for GDAL, which also reads neighbouring files."""

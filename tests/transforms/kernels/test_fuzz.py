@@ -131,11 +131,14 @@ def jpeg(r):
 def decode(r):
     _, width, height, channels = arguments = jpeg(r)
     top, left, rows, columns = r.choice([(0, 0, height, width), box_in(r, height, width)])
-    return [
-        *arguments,
-        np.zeros(width * height * channels, np.uint8),
-        (top, left, top + rows, left + columns),
-    ]
+    layout = r.choice([None, "L", "RGB", "BGR"])
+    out = np.zeros(width * height * (len(layout) if layout else channels), np.uint8)
+    return [*arguments, out, (top, left, top + rows, left + columns), layout]
+
+
+def read_header(r):
+    content, exif = jpeg(r)[0].tobytes(), b"\xff\xe1\0" + bytes([r.randrange(12)]) + r.randbytes(6)
+    return [content[:2] + r.choice([b"", exif, b"\xff\xe1\0\4ab" * 2]) + content[2:]]
 
 
 def tensor_greys(r):
@@ -175,6 +178,7 @@ ENTRY_POINTS = {
     native.sums_match: sums_match,
     decoder.decode: decode,
     decoder.is_sound: jpeg,
+    decoder.read_header: read_header,
 }
 
 

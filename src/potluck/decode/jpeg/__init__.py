@@ -23,14 +23,27 @@ def unavailable() -> str | None:
     return None if _native.supported() else "Potluck's JPEG decoder needs an x86-64 CPU with AVX2 and BMI2."
 
 
+def read_header(content: bytes) -> tuple[int, int, int, bytes] | None:
+    """Return a file's width, height, channels and APP1 (EXIF) segments, or None if `decode` declines it."""
+    return None if _import_error else _native.read_header(content)
+
+
 def decode(
-    content: Buffer, width: int, height: int, channels: int, out: Buffer, box: Box | None = None
+    content: Buffer,
+    width: int,
+    height: int,
+    channels: int,
+    out: Buffer,
+    box: Box | None = None,
+    layout: str | None = None,
 ) -> bool:
     """Write the file's packed RGB or grey pixels to `out`; or decline, leaving anything there.
 
     If Pillow opens an accepted file, it decodes it without error to the same pixels. (Metadata such as EXIF
     is skipped here, not judged.) Accepted files have one sequential 8-bit Huffman scan, are grey or YCbCr at
     4:4:4, 4:2:2 or 4:2:0, show no damage, and have the given size.
+
+    A `layout` of "L", "RGB" or "BGR" converts the pixels as libjpeg does: a colour file's "L" is its luma.
 
     With a `box`, only that part of `out` is written. Damage that comes after it in the file goes unseen, so
     only `is_sound` tells that Pillow would not raise.
@@ -40,7 +53,7 @@ def decode(
     """
     top, left, down, across = box or (0, 0, height, width)
     part = (top, left, top + down, left + across)
-    return _import_error is None and _native.decode(content, width, height, channels, out, part)
+    return _import_error is None and _native.decode(content, width, height, channels, out, part, layout)
 
 
 def is_sound(content: Buffer, width: int, height: int, channels: int) -> bool:

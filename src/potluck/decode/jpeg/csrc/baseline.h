@@ -51,7 +51,17 @@ typedef struct {
     int top, left, bottom, right; /* the last two just outside */
 } Part;
 
+/* The samples of each pixel that is written, whatever the file has. The grey of a colour file is its luma. */
+typedef enum { GREY, RGB, BGR } Layout;
+
+static inline int channels_of(Layout layout)
+{
+    return layout == GREY ? 1 : 3;
+}
+
 bool read_headers(const uint8_t *file, size_t size, Frame *frame);
+/* Copies the APP1 segments of a file whose headers have been read, unless `out` is NULL. Returns their size. */
+size_t copy_app1_segments(const uint8_t *file, const Frame *frame, uint8_t *out);
 
 /* At least `size` bytes, aligned to 64, or NULL. They are zeros, or as an earlier call left them. */
 void *take_scratch(size_t size);
@@ -59,9 +69,9 @@ void return_scratch(void *scratch);
 
 #ifdef HAVE_DECODER
 
-/* `out` has room for width * height * channels bytes, and holds nothing of use if the file is declined. Only
+/* `out` has room for the whole image in `layout`, and holds nothing of use if the file is declined. Only
  * `part` of it is written, and the scan is read no further than that takes. */
-AVX2 bool decode_frame(const Frame *frame, Part part, uint8_t *out);
+AVX2 bool decode_frame(const Frame *frame, Part part, Layout layout, uint8_t *out);
 /* Whether libjpeg decodes the file without an error, whatever its scan's bits mean. */
 AVX2 bool is_sound(const Frame *frame);
 
@@ -86,8 +96,9 @@ enum { ROW_MARGIN = 64 };
  * each input row and the one after it are overwritten. */
 AVX2 void upsample_across(uint8_t *row, int count, uint8_t *out);
 AVX2 void upsample_both_ways(uint8_t *nearer, uint8_t *farther, int count, uint8_t *out);
-/* Writes exactly 3 * width bytes. */
-AVX2 void convert_to_rgb(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int width, uint8_t *out);
+/* Writes exactly 3 * width bytes, as RGB or BGR. */
+AVX2 void convert_colours(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int width, Layout layout,
+                          uint8_t *out);
 
 #endif
 #endif

@@ -109,28 +109,33 @@ INLINE void store_interleaved(__m256i red, __m256i green, __m256i blue, uint8_t 
     _mm256_storeu_si256((__m256i *)(out + 64), _mm256_permute2x128_si256(parts[1], parts[2], 0x31));
 }
 
-INLINE void convert_32(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, uint8_t *out)
+INLINE void convert_32(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, Layout layout, uint8_t *out)
 {
     __m256i zero = _mm256_setzero_si256(), low[3], high[3];
     convert_words(_mm256_unpacklo_epi8(load(y), zero), _mm256_unpacklo_epi8(load(cb), zero),
                   _mm256_unpacklo_epi8(load(cr), zero), low);
     convert_words(_mm256_unpackhi_epi8(load(y), zero), _mm256_unpackhi_epi8(load(cb), zero),
                   _mm256_unpackhi_epi8(load(cr), zero), high);
-    store_interleaved(_mm256_packus_epi16(low[0], high[0]), _mm256_packus_epi16(low[1], high[1]),
-                      _mm256_packus_epi16(low[2], high[2]), out);
+    __m256i red = _mm256_packus_epi16(low[0], high[0]), blue = _mm256_packus_epi16(low[2], high[2]);
+    __m256i green = _mm256_packus_epi16(low[1], high[1]);
+    if (layout == BGR)
+        store_interleaved(blue, green, red, out);
+    else
+        store_interleaved(red, green, blue, out);
 }
 
-AVX2 void convert_to_rgb(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int width, uint8_t *out)
+AVX2 void convert_colours(const uint8_t *y, const uint8_t *cb, const uint8_t *cr, int width, Layout layout,
+                          uint8_t *out)
 {
     if (width < 32) {
         uint8_t pixels[3 * 32];
-        convert_32(y, cb, cr, pixels);
+        convert_32(y, cb, cr, layout, pixels);
         memcpy(out, pixels, 3 * width);
         return;
     }
     for (int next = 0; next < width; next += 32) {
         int x = next < width - 32 ? next : width - 32; /* The last vector overlaps the one before it. */
-        convert_32(y + x, cb + x, cr + x, out + 3 * x);
+        convert_32(y + x, cb + x, cr + x, layout, out + 3 * x);
     }
 }
 

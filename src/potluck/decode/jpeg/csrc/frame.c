@@ -7,6 +7,7 @@
 enum {
     MAX_MCU_BLOCKS = 6,
     CHROMA_REACH = 2, /* in pixels: upsampling looks at the next sample of chroma */
+    NEUTRAL_CHROMA = 128,
 };
 
 /* Starts the scratch memory, so that the next file finds the tables of the last. */
@@ -24,6 +25,7 @@ typedef struct {
 
 typedef struct {
     const Frame *frame;
+    Layout layout;
     int mcus_across, mcus_down, mcu_blocks;
     Part pixels, mcus;               /* those that are wanted, and those that they depend on */
     Twins twins[MAX_MCU_BLOCKS];     /* of two MCUs: luma in rows, then chroma */
@@ -138,7 +140,8 @@ INLINE bool transform_two_mcus(Decoder *decoder, int mcu_x, int mcu_y)
     const Frame *frame = decoder->frame;
     Twins *twins = decoder->twins;
     bool exact = true;
-    for (int c = 0; c < frame->channels; c++) {
+    int wanted = decoder->layout == GREY ? 1 : frame->channels;
+    for (int c = 0; c < wanted; c++) {
         const Plane *plane = &decoder->planes[c];
         int across = c ? 1 : frame->across, down = c ? 1 : frame->down;
         for (int y = 0; y < down; y++) {
@@ -147,6 +150,8 @@ INLINE bool transform_two_mcus(Decoder *decoder, int mcu_x, int mcu_y)
                 exact &= inverse_dct(twins++, &decoder->quantisers[c], out + 16 * x, plane->stride);
         }
     }
+    if (wanted < frame->channels)
+        memset(twins, 0, 2 * sizeof *twins);
     return exact;
 }
 
@@ -172,6 +177,8 @@ INLINE const uint8_t *chroma_row(const Decoder *decoder, int c, int y)
     /* One sample more on each side, since the first and the last are treated as the image's edges. */
     int all = divide_up(frame->width, 2), first = clamp(decoder->pixels.left / 2 - 1, all);
     int count = clamp(divide_up(decoder->pixels.right, 2) + 1, all) - first;
+    if (frame->channels == 1)
+        return memset(out, NEUTRAL_CHROMA, frame->width);
     if (frame->across == 1)
         return row_of(plane, y);
     if (frame->down == 1) {
@@ -190,11 +197,12 @@ INLINE void write_row(const Decoder *decoder, int y, uint8_t *image)
     const Frame *frame = decoder->frame;
     int left = decoder->pixels.left, width = decoder->pixels.right - left;
     const uint8_t *luma = row_of(&decoder->planes[0], y) + left;
-    uint8_t *out = image + ((size_t)y * frame->width + left) * frame->channels;
-    if (frame->channels == 1)
+    uint8_t *out = image + ((size_t)y * frame->width + left) * channels_of(decoder->layout);
+    if (decoder->layout == GREY)
         memcpy(out, luma, width);
     else
-        convert_to_rgb(luma, chroma_row(decoder, 1, y) + left, chroma_row(decoder, 2, y) + left, width, out);
+        convert_colours(luma, chroma_row(decoder, 1, y) + left, chroma_row(decoder, 2, y) + left, width,
+                        decoder->layout, out);
 }
 
 INLINE bool decode_rows(Decoder *decoder, uint8_t *out)
@@ -234,9 +242,9 @@ static Part mcus_for(const Frame *frame, Part pixels)
     };
 }
 
-AVX2 bool decode_frame(const Frame *frame, Part part, uint8_t *out)
+AVX2 bool decode_frame(const Frame *frame, Part part, Layout layout, uint8_t *out)
 {
-    Decoder decoder = {.frame = frame, .pixels = part, .mcus = mcus_for(frame, part)};
+    Decoder decoder = {.frame = frame, .layout = layout, .pixels = part, .mcus = mcus_for(frame, part)};
     Tables *tables = start(&decoder);
     if (!tables)
         return false;

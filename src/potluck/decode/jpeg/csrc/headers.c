@@ -10,6 +10,7 @@ enum {
     DQT = 0xDB,
     DRI = 0xDD,
     APP0 = 0xE0,
+    APP1 = 0xE1,
     APP2 = 0xE2,
     APP14 = 0xEE,
     APP15 = 0xEF,
@@ -183,4 +184,18 @@ bool read_headers(const uint8_t *file, size_t size, Frame *frame)
         at += 2 + length;
     }
     return true;
+}
+
+size_t copy_app1_segments(const uint8_t *file, const Frame *frame, uint8_t *out)
+{
+    size_t size = 0;
+    for (const uint8_t *at = file + 2, *next; at < frame->scan; at = next) {
+        next = at + 2 + two_bytes(at + 2);
+        if (at[1] != APP1)
+            continue;
+        if (out)
+            memcpy(out + size, at, next - at);
+        size += next - at;
+    }
+    return size;
 }

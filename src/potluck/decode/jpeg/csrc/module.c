@@ -15,7 +15,8 @@ static bool supported(void)
 }
 
 /* With no `out`, only says whether the file is sound. */
-static bool decode(const Py_buffer *file, int width, int height, int channels, Part part, uint8_t *out)
+static bool decode(const Py_buffer *file, int width, int height, int channels, Part part, Layout layout,
+                   uint8_t *out)
 {
     Frame frame;
     if (!supported() || !read_headers(file->buf, file->len, &frame))
@@ -23,9 +24,9 @@ static bool decode(const Py_buffer *file, int width, int height, int channels, P
     if (frame.width != width || frame.height != height || frame.channels != channels)
         return false;
 #ifdef HAVE_DECODER
-    return out ? decode_frame(&frame, part, out) : is_sound(&frame);
+    return out ? decode_frame(&frame, part, layout, out) : is_sound(&frame);
 #else
-    (void)part, (void)out;
+    (void)part, (void)layout, (void)out;
     return false;
 #endif
 }
@@ -52,18 +53,36 @@ static bool check_part(Part part, int width, int height)
     return false;
 }
 
+/* With no name, the layout is the file's own. */
+static bool find_layout(const char *name, int channels, Layout *layout)
+{
+    static const char *const NAMES[] = {[GREY] = "L", [RGB] = "RGB", [BGR] = "BGR"};
+    if (!name)
+        name = NAMES[channels == 1 ? GREY : RGB];
+    for (*layout = GREY; *layout <= BGR; ++*layout)
+        if (strcmp(name, NAMES[*layout]) == 0)
+            return true;
+    PyErr_Format(PyExc_ValueError, "The layout is \"L\", \"RGB\" or \"BGR\", not \"%s\".", name);
+    return false;
+}
+
 static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_buffer file, out;
     int width, height, channels;
     Part part;
-    if (!PyArg_ParseTuple(args, "y*iiiw*(iiii):decode", &file, &width, &height, &channels, &out, &part.top,
-                          &part.left, &part.bottom, &part.right))
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(args, "y*iiiw*(iiii)|z:decode", &file, &width, &height, &channels, &out, &part.top,
+                          &part.left, &part.bottom, &part.right, &name))
         return NULL;
-    bool valid = check_size(&out, width, height, channels) && check_part(part, width, height), accepted = false;
+    Layout layout;
+    bool accepted = false;
+    bool valid = find_layout(name, channels, &layout) &&
+                 check_size(&out, width, height, name ? channels_of(layout) : channels) &&
+                 check_part(part, width, height);
     if (valid) {
         Py_BEGIN_ALLOW_THREADS
-        accepted = decode(&file, width, height, channels, part, out.buf);
+        accepted = decode(&file, width, height, channels, part, layout, out.buf);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&file);
@@ -77,9 +96,29 @@ static PyObject *py_is_sound(PyObject *Py_UNUSED(module), PyObject *args)
     int width, height, channels;
     if (!PyArg_ParseTuple(args, "y*iii:is_sound", &file, &width, &height, &channels))
         return NULL;
-    bool sound = decode(&file, width, height, channels, (Part){0}, NULL);
+    bool sound = decode(&file, width, height, channels, (Part){0}, GREY, NULL);
     PyBuffer_Release(&file);
     return PyBool_FromLong(sound);
+}
+
+/* A block of 64 samples takes two bits at least, so a file that claims more pixels than this is damaged. */
+enum { MOST_PIXELS_PER_BYTE = 256 };
+
+static PyObject *py_read_header(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *content; /* Bytes, since the segments must not change between the readings. */
+    if (!PyArg_ParseTuple(args, "S:read_header", &content))
+        return NULL;
+    const uint8_t *file = (const uint8_t *)PyBytes_AS_STRING(content);
+    Frame frame;
+    if (!supported() || !read_headers(file, PyBytes_GET_SIZE(content), &frame) ||
+        (int64_t)frame.width * frame.height / MOST_PIXELS_PER_BYTE > frame.end - frame.scan)
+        Py_RETURN_NONE;
+    PyObject *app1 = PyBytes_FromStringAndSize(NULL, copy_app1_segments(file, &frame, NULL));
+    if (!app1)
+        return NULL;
+    copy_app1_segments(file, &frame, (uint8_t *)PyBytes_AS_STRING(app1));
+    return Py_BuildValue("iiiN", frame.width, frame.height, frame.channels, app1);
 }
 
 static PyObject *py_supported(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
@@ -88,8 +127,9 @@ static PyObject *py_supported(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
 }
 
 static PyMethodDef methods[] = {
-    {"decode", py_decode, METH_VARARGS, "See baseline.decode."},
-    {"is_sound", py_is_sound, METH_VARARGS, "See baseline.is_sound."},
+    {"decode", py_decode, METH_VARARGS, "See jpeg.decode."},
+    {"is_sound", py_is_sound, METH_VARARGS, "See jpeg.is_sound."},
+    {"read_header", py_read_header, METH_VARARGS, "See jpeg.read_header."},
     {"supported", py_supported, METH_NOARGS, "Whether this CPU can run the decoder."},
     {NULL, NULL, 0, NULL},
 };
