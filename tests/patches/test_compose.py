@@ -213,7 +213,7 @@ def test_a_hook_on_a_chain_within_the_chain(same):
 def test_a_patched_function_that_kernels_would_bypass(same, monkeypatch, owner, name, replacement):
     monkeypatch.setattr(owner, name, replacement)
     stats = same(lambda: v1.Compose(recipe(v1)))
-    assert (stats.fused, stats.reused, left_alone(stats, "have been patched")) == (0, 24, 4 * SAMPLES)
+    assert (stats.fused, stats.reused, left_alone(stats, "have been patched")) == (SAMPLES, 24, 4 * SAMPLES)
 
 
 def test_another_default_type(same):

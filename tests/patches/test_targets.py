@@ -38,7 +38,7 @@ def test_boxes_and_masks_in_ragged_batches(root, workers):
         v2.ToDtype(torch.float32, scale=True),
     ]
     stats = same(Annotated(root, v2.Compose(steps), wrap=True), workers, collate_fn=ragged)
-    assert (stats.fused, left_alone(stats, "single input")) == (0, 2 * COUNT)
+    assert (stats.fused, left_alone(stats, "single input")) == (2 * COUNT, 2 * COUNT)
 
 
 def test_an_image_and_its_target_as_one_input(root, workers):

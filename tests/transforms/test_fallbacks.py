@@ -38,7 +38,7 @@ def test_a_kernel_with_one_wrong_bit_is_not_used(run_unchecked, monkeypatch, wor
 
     monkeypatch.setattr(kernels, "render", slightly_wrong)
     stats = run_unchecked(workers)
-    assert (stats.fused, stats.reused) == (0, 24)
+    assert (stats.fused, stats.reused) == (48, 24)  # Only `Normalize`, whose kernel is another.
     assert left_alone(stats, "RandomResizedCrop: its kernel differs") == 48
 
 

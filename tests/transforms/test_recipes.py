@@ -132,7 +132,7 @@ def test_an_unknown_step_that_changes_the_container_around_it(t):
 @both_versions
 def test_steps_after_an_erasure_see_it(t):
     chain = t.Compose([v1.ToTensor(), t.RandomErasing(1), t.Normalize([0.4], [0.2]), t.RandomErasing(1)])
-    assert compare(chain, picture(0)).fused == 1
+    assert compare(chain, picture(0)).fused == 2
 
 
 @both_versions

@@ -1,8 +1,9 @@
 """The fetch in progress: the making of one batch in one thread, during which the patches are active."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
@@ -31,6 +32,16 @@ def active_fetch() -> "Fetch | None":
     if torch.compiler.is_dynamo_compiling() or (fetch := current.fetch) is None:
         return None
     return None if eval_frame.get_eval_frame_callback() is not None else fetch
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Switch the patches off in this thread, as a check against a library's own code needs."""
+    fetch, current.fetch = current.fetch, None
+    try:
+        yield
+    finally:
+        current.fetch = fetch
 
 
 class LayerState:

@@ -15,7 +15,12 @@ _EVAL_FRAME, _UTILS = "torch._C._dynamo.eval_frame", "torch.utils.data._utils"
 
 # Each name, with the arguments of a harmless trial call, or None if it is only looked up.
 PRIVATE_NAMES: dict[str, tuple[Any, ...] | None] = {
+    "torch.Tensor._use_count": None,
+    "torch._C.DisableTorchFunctionSubclass": (),
+    "torch._C.DispatchKeySet.raw_repr": None,
+    "torch._C._are_functorch_transforms_active": (),
     "torch._C._autograd._profiler_enabled": (),
+    "torch._C._dispatch_keys": None,
     "torch._C._get_cpu_capability": (),
     "torch._C._get_fp32_precision_getter": ("mkldnn", "conv"),
     "torch._C._get_mkldnn_deterministic": (),
@@ -25,9 +30,11 @@ PRIVATE_NAMES: dict[str, tuple[Any, ...] | None] = {
     "torch._C._len_torch_dispatch_stack": (),
     "torch._C._len_torch_function_stack": (),
     "torch._C._set_worker_signal_handlers": None,
+    "torch._C._storage_Use_Count": None,
     "torch._ops.OpOverload": None,
     "torch._ops.OpOverloadPacket": None,
     "torch._utils.ExceptionWrapper": None,
+    "torch.autograd.forward_ad._current_level": None,
     "torch.jit._builtins._register_builtin": None,
     "torch.multiprocessing._set_thread_name": None,
     "torch.nn.modules.module._global_forward_hooks": None,

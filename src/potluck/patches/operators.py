@@ -8,17 +8,12 @@ import torch
 
 from potluck.cache import arrays
 from potluck.context.fetch import Fetch
-from potluck.context.settings import has_torch_mode
+from potluck.context.plain_tensors import is_unobserved
 from potluck.decode import media
 from potluck.decode.arrays import UNUSUAL, Decoder, DecoderCall
 
 _MODES, _UNCHANGED, _GREYS, _ALPHAS = range(5), 0, (1, 2), (2, 4)  # As both libraries number them.
 _PALETTE = b"\3"  # A PNG's colour type, which follows its bit depth.
-
-
-def is_unobserved() -> bool:
-    """Whether no mode, tracer or default device would see an operator run."""
-    return not (has_torch_mode() or torch._C._get_tracing_state())
 
 
 class Operator:

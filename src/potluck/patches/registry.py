@@ -8,7 +8,7 @@ from typing import Any
 
 from potluck.machine import forks
 from potluck.machine.notices import say_once
-from potluck.patches import compose, folders, pillow
+from potluck.patches import compose, folders, pillow, tensors
 from potluck.patches.decoders import DECODERS
 from potluck.transforms.rules.table import V1, V2
 
@@ -18,6 +18,8 @@ waiting: dict[str, Callable[[Any], bool]] = {
     "torchvision.datasets.folder": folders.install,
     V1: functools.partial(compose.install, "__call__"),
     V2: functools.partial(compose.install, "forward"),
+    f"{V1}._functional_tensor": tensors.install_v1,
+    f"{V2}.functional._misc": tensors.install_v2,
     **{row.module: row.install for row in DECODERS},
 }
 

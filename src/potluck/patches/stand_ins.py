@@ -85,8 +85,13 @@ def redirect(module: ModuleType, name: str, handler: Handler) -> None:
     function, hook = vars(module)[name], f"_potluck_{name}"
     original = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
     original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
-    function.__globals__[hook] = StandIn(original, handler, function.__module__, hook)
-    function.__wrapped__ = original  # For `inspect`.
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        fetch = active_fetch()
+        return original(*args, **kwargs) if fetch is None else handler(fetch, original, args, kwargs)
+
+    function.__globals__[hook] = call
+    function.__wrapped__ = original  # For `inspect`, and so for `torch.jit.script`.
     function.__code__ = _forward.__code__.replace(co_name=name, co_names=(hook,))
 
 

@@ -16,9 +16,10 @@ import torch
 from potluck.context.fetch import Fetch
 from potluck.context.file_names import path_of
 from potluck.context.originals import is_original
+from potluck.context.plain_tensors import is_unobserved
 from potluck.decode import tensor_jpeg
 from potluck.decode.arrays import build_of
-from potluck.patches.operators import Operator, is_unobserved
+from potluck.patches.operators import Operator
 from potluck.patches.stand_ins import Handler, StandIn
 
 EXAMPLES: dict[str, Callable[[Any, str], Any]] = {

@@ -146,6 +146,23 @@ def tensor_greys(r):
     return [*arguments, np.zeros(height * width, np.float32)]
 
 
+def tensor_pass(r, item_size, out_size):
+    channels, pixels = r.randint(1, 4), r.choice([side(r), side(r) * side(r)])
+    return [PATH, noise(r, pixels * channels * item_size), noise(r, pixels * channels * out_size), channels]
+
+
+def normalize(r):
+    _, source, _, channels = arguments = tensor_pass(r, 4, 4)
+    source.view(np.float32)[:] = source[::4]
+    mean, std = (np.array([r.uniform(0.1, 9) for _ in range(channels)], np.float32) for _ in range(2))
+    return [*arguments, r.random() < 0.5, mean, std]
+
+
+def copy_planes(r):
+    size = r.choice([1, 2, 4, 8])
+    return [*tensor_pass(r, size, size), size, r.random() < 0.5]
+
+
 ENTRY_POINTS = {
     native.render: render,
     native.can_resize: lambda r: [side(r), side(r), side(r), side(r), r.randrange(8), part_of(r, 2, 2)],
@@ -174,6 +191,9 @@ ENTRY_POINTS = {
     native.tensor_fade: lambda r: [*image(r, [3]), r.choice([r.uniform(0, 3), 1000]), r.uniform(0, 255)],
     native.tensor_saturate: lambda r: [*image(r, [3]), r.choice([r.uniform(0, 3), 1000])],
     native.tensor_turn_hue: lambda r: [*image(r, [3]), r.uniform(-0.5, 0.5)],
+    native.unit_floats: lambda r: [*tensor_pass(r, 1, 4), r.random() < 0.5],
+    native.normalize: normalize,
+    native.copy_planes: copy_planes,
     native.blur: blur,
     native.sums_match: sums_match,
     decoder.decode: decode,

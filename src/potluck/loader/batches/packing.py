@@ -21,10 +21,13 @@ import xxhash
 from potluck.loader.batches.buffers import Buffer, BufferChanges, MappedBuffers, TensorLocation, WorkerBuffers
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import bytes_at
+from potluck.transforms import kernels
+from potluck.transforms.kernels import tensors
 
 SMALL = 16 << 10
 
 _LARGE = 1 << 20
+_UNCACHED = 256 << 10
 _LONGEST_PICKLE = 48 << 10  # Several replies must fit the socket, or a worker would wait for a busy trainer.
 _ALIGNMENT = 64
 _IN_MESSAGE = 0  # In place of a buffer's number.
@@ -65,6 +68,14 @@ class _Span:
 
 def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
     return bytes_at(storage.data_ptr(), storage.nbytes()) if storage.nbytes() else memoryview(bytearray())
+
+
+def _copy_to_buffer(source: memoryview, out: memoryview) -> None:
+    """Copy bytes to a batch buffer, and keep many out of the cache, since this process won't read them."""
+    if len(source) >= _UNCACHED and kernels.path:
+        tensors.copy_planes(source, out, 1, 1, stream=True)
+    else:
+        out[:] = source
 
 
 def _own_storage(content: bytes | memoryview) -> torch.UntypedStorage:
@@ -205,7 +216,7 @@ def _store(
         home, offset, buffer = span.storage, span.start, buffers.holder_of(span.storage)
         if buffer is None and span.size >= _LARGE and buffers.can_allocate(span.size):
             (home, buffer), offset = buffers.allocate(span.size), 0
-            _bytes_of(home)[:] = span.content()
+            _copy_to_buffer(span.content(), _bytes_of(home))
         if buffer is not None:
             homes.setdefault(buffer, home)
             places[span] = TensorLocation(buffer.number, offset, span.size)
@@ -221,7 +232,7 @@ def _store(
         home, buffer = buffers.allocate(shared_size)
         homes[buffer], memory, number = home, _bytes_of(home), buffer.number
     for span, offset in offsets.items():
-        memory[offset : offset + span.size] = span.content()
+        _copy_to_buffer(span.content(), memory[offset : offset + span.size])
         places[span] = TensorLocation(number, offset, span.size)
     return places, list(homes), content or number
 

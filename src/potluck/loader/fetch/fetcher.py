@@ -12,6 +12,7 @@ from potluck.client.store import PoolStore, Ticket
 from potluck.context.counters import Counters
 from potluck.context.decode_history import DecodeHistory
 from potluck.context.fetch import Fetch
+from potluck.context.originals import is_default_collate
 from potluck.loader.batches.stacking import Stacker
 from potluck.loader.epoch.failures import Skips, shown
 from potluck.loader.epoch.replacements import Replacements
@@ -248,6 +249,7 @@ class Fetcher:
             return dataset[within(subsets, index)]
 
         samples, at, premade = [], self.place, self.premade
+        stacker = None if premade else self._early_stacker(indices)
         for place, index in enumerate(self.clock.each(indices, fetch)):
             at[0] = place
             if self.cancelled:
@@ -267,8 +269,16 @@ class Fetcher:
                     raise
                 load = functools.partial(load_instead, place)
                 samples.append(skipper.replace(error, place, list(indices), load)[1])
+            if stacker and not stacker.move_in(samples, place, len(indices)):
+                stacker = None
         at[0] = WHOLE
         return samples
+
+    def _early_stacker(self, indices: Any) -> Stacker | None:
+        """Return the stacker if samples may move into the batch one by one: no user code collates."""
+        options = self._options
+        several = self._stacker and options.collates and type(indices) is list and len(indices) > 1
+        return self._stacker if several and is_default_collate(options.collate_fn) else None
 
     def _load_together(
         self, subsets: list[Any], dataset: Any, indices: Any, seeds: Seeds | None, fetch: Fetch
@@ -317,11 +327,20 @@ class Fetcher:
         if not self._options.batched:
             return self._next_item(fetch)
         samples = []
+        # A stream that is shorter than one batch must not get the memory for a whole one.
+        stacker = self._early_stacker(places) if self._position else None
         try:
             for _ in self.clock.each(places, fetch):
                 if self.cancelled:
                     raise Cancelled
                 samples.append(self._next_item(fetch))
+                # One behind, since a generator refers to its last item until it has made the next.
+                if (
+                    stacker
+                    and len(samples) > 1
+                    and not stacker.move_in(samples, len(samples) - 2, len(places))
+                ):
+                    stacker = None
         except StopIteration:
             tracker.ended = True
             if not samples or self._options.drop_last:

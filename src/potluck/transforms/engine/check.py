@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torchvision.transforms import functional
 
 from potluck.context.counters import Counters
+from potluck.context.fetch import suspended
 from potluck.transforms.engine.pending import Pending, StepSpec, read
 from potluck.transforms.rules.augment_policies import OpCheck
 from potluck.transforms.rules.containers import Choice
@@ -96,6 +97,7 @@ def _start() -> tuple[Image.Image, Pending]:
     return image, Pending(View(image, lambda source: memoryview(source.tobytes())), Counters())
 
 
+@suspended()
 def _agree(step: Any, rule: StepRule, seed: int, on_bytes: bool = False) -> bool:
     """Whether the step gives the same result, and makes the same draws, with and without its kernel."""
     start, pending = _start()

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from potluck.context.fetch import suspended
 from potluck.context.settings import keeps_subclasses
 from potluck.machine.linux import bytes_at
 from potluck.transforms.views.view import CHANNELS, View
@@ -91,6 +92,7 @@ def latest_lookups(channels: int, most: int) -> list[memoryview]:
     return [lookup for lookup in lookups if len(lookup) == channels][:most]
 
 
+@suspended()
 def _build_table(mode: str, steps: Sequence[Callable[[Any], Any]]) -> LookupTable | None:
     channels = CHANNELS[mode]
     levels = np.arange(256, dtype=np.uint8)

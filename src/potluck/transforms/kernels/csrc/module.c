@@ -276,6 +276,7 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntConstant(module, "MAX_SIDE", MAX_SIDE) < 0 ||
+                   PyModule_AddFunctions(module, tensor_methods) < 0 ||
                    PyModule_AddFunctions(module, geometry_methods) < 0 ||
                    PyModule_AddFunctions(module, edit_methods) < 0 ||
                    PyModule_AddFunctions(module, colour_methods) < 0))

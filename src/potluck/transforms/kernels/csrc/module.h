@@ -42,5 +42,6 @@ static inline void take_gil(PyThreadState *thread)
 extern PyMethodDef colour_methods[];
 extern PyMethodDef geometry_methods[];
 extern PyMethodDef edit_methods[];
+extern PyMethodDef tensor_methods[];
 
 #endif
