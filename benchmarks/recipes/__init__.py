@@ -20,7 +20,7 @@ class Recipe(NamedTuple):
 
     build: Callable[[Path, Path], Loading]
     package: str  # The one that it needs installed.
-    files: int  # So many that an epoch of torch's loader takes about eight seconds on two cores.
+    files: int  # So many that an epoch of torch's loader takes five to nine seconds on two cores.
     targets: dict[str, float]  # Potluck's rate over torch's, for each pool.
 
 

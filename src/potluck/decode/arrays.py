@@ -112,6 +112,8 @@ class DecoderCall:
             size = (file := File(fd)).size
             reason = _UNREADABLE if size > _LONGEST else self._decoder.refusal(os.pread(fd, HEAD, 0), size)
             if not reason:
+                if not file.proof:
+                    file.read()  # Or a long file would be read for its hash, and again for its decode.
                 if (value := self._get(file.pooled_digest)) is not None:
                     return value
                 content = file.read()

@@ -35,7 +35,7 @@ class OpenCvJpeg:
 
     @cached_property
     def _layouts(self) -> dict[int, str]:
-        """For files of 1 and of 3 channels, the layout in which both decoders agree, if there is one."""
+        """For files of 1 and of 3 channels, the layout in which both decoders agree; or nothing."""
         found = {}
         for channels in (1, 3):
             files = [content for content, mode, _ in choice.samples() if len(mode) == channels]
@@ -43,16 +43,12 @@ class OpenCvJpeg:
             for layout in ("L", "RGB", "BGR"):
                 if all(map(_is_same, (_decode(content, layout) for content in files), expected)):
                     found[channels] = layout
-        return found
-
-    @cached_property
-    def _upright(self) -> tuple[bytes, Any]:
-        content = choice.samples()[-1][0]
-        return content, self._library(content)
+        return found if len(found) == 2 else {}
 
     def _turn_for(self, exif: bytes) -> tuple[bool, int | None] | None:
         """Return how OpenCV turns a sample file that has these APP1 segments."""
-        content, upright = self._upright
+        content, mode, _ = choice.samples()[-1]
+        upright = _decode(content, self._layouts[len(mode)])
         turned = self._library(content[:2] + exif + content[2:])
         return next((turn for turn in _TURNS if _is_same(self._turned(upright, *turn), turned)), None)
 

@@ -81,9 +81,8 @@ class _Handlers:
     def _call(self, fetch: Fetch, decoder: Decoder, flags: object, own: Any, decode: Any) -> DecoderCall:
         if self._limits_sizes:
             return DecoderCall(fetch, decoder, flags, own, decode)
-        if (key := (decoder.name, flags)) not in self._jpeg_decoders:
-            self._jpeg_decoders[key] = OpenCvJpeg(self._cv2, decode)
-        return DecoderCall(fetch, decoder, flags, own, decode, self._jpeg_decoders[key].decode)
+        quick = self._jpeg_decoders.setdefault((decoder.name, flags), OpenCvJpeg(self._cv2, decode))
+        return DecoderCall(fetch, decoder, flags, own, decode, quick.decode)
 
     def _key_of(self, flags: object) -> tuple[int, bool] | None:
         """Return what decides the result, or None for GDAL, which also reads neighbouring files."""
