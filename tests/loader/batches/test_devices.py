@@ -74,7 +74,7 @@ def test_each_batch_is_copied_once_waited_for_and_recorded(calls, workers):
 def test_the_next_batch_is_copied_ahead_and_is_not_counted_as_delivered(calls):
     loader, another = (potluck.DataLoader(Made(wide), num_workers=1, device="cuda") for _ in range(2))
     batches = iter(loader)
-    wait_until(lambda: batches._pinners[0]._pinned.qsize() == 2, "two batches are staged")
+    wait_until(lambda: batches._pinners[0]._received.qsize() == 2, "two batches are staged")
     next(batches)
     assert calls[-1] == ("copy", 1)
     another.load_state_dict(loader.state_dict())

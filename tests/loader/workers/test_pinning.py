@@ -88,9 +88,55 @@ def test_a_thread_pins_copies_and_the_buffers_are_reused(pinned):
     assert not pinning_threads()
 
 
-def test_a_failure_to_pin_is_that_batchs_error(pinned, monkeypatch):
+def large(index):
+    return torch.full((1 << 18,), float(index))
+
+
+def test_large_batches_are_pinned_at_the_same_time_and_keep_their_order(pinned, monkeypatch):
+    def pin_memory(tensor, *_):
+        if (index := int(tensor[0, 0])) % 2:
+            has_begun[index].set()
+        else:
+            assert has_begun[index + 1].wait(30)
+        return tensor + 1
+
+    has_begun = [threading.Event() for _ in range(20)]
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    loader = potluck.DataLoader(Made(large, 20), num_workers=1, pin_memory=True, in_order=False)
+    assert [batch.unique().tolist() for batch in loader] == [[n + 1] for n in range(20)]
+    assert not pinning_threads()
+
+
+class PinsItself:
+    def __init__(self, samples):
+        self.samples = samples
+
+    def pin_memory(self):
+        return threading.get_ident()
+
+
+def test_the_users_own_pinning_runs_on_one_thread(pinned):
+    loader = potluck.DataLoader(
+        Made(large, 20),
+        num_workers=2,
+        pin_memory=True,
+        collate_fn=lambda samples: {"x": [PinsItself(samples)]},
+    )
+    assert len({batch["x"][0] for batch in loader}) == 1
+
+
+def test_an_abandoned_epoch_of_large_batches_leaves_no_thread(pinned):
+    batches = iter(potluck.DataLoader(Made(large, 40), num_workers=2, pin_memory=True))
+    assert [int(next(batches).max()) for _ in range(10)] == list(range(1, 11))
+    assert len(pinning_threads()) > 2
+    del batches
+    assert not pinning_threads()
+
+
+@pytest.mark.parametrize("make", [wide, large])
+def test_a_failure_to_pin_is_that_batchs_error(pinned, monkeypatch, make):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: 1 / int(tensor.max()))
-    assert_same(lambda cls: cls(Made(wide, 3), num_workers=1, pin_memory=True), errors=True)
+    assert_same(lambda cls: cls(Made(make, 3), num_workers=1, pin_memory=True), errors=True)
 
 
 def test_a_dead_worker_is_replaced(pinned, tmp_path, caplog):
