@@ -58,7 +58,7 @@ def seconds_per_image(sample: list[Path]) -> float:
     return (time.perf_counter() - began) / len(sample) + 0.002  # Converting, normalising and collating.
 
 
-def write_synthetic(folder: Path, count: int, scenes: int = 40) -> list[Path]:
+def write_synthetic(folder: Path, count: int, scenes: int = 40, quality: int = 95) -> list[Path]:
     """Write JPEGs the size of ImageNet's. A few scenes repeat, made distinct by trailing bytes."""
     folder.mkdir(exist_ok=True)
     files = [folder / f"{number:06}.jpg" for number in range(count)]
@@ -66,7 +66,7 @@ def write_synthetic(folder: Path, count: int, scenes: int = 40) -> list[Path]:
         if path.exists():
             continue
         if number < scenes:
-            _scene(np.random.default_rng(number)).save(path, quality=95, subsampling="4:4:4")
+            _scene(np.random.default_rng(number)).save(path, quality=quality, subsampling="4:4:4")
         else:
             path.write_bytes(files[number % scenes].read_bytes() + str(number).encode())
     return files
