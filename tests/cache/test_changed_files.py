@@ -28,8 +28,6 @@ from tests.support.image_datasets import Files, encode, rgb
 from tests.support.mounts import mounted, mounted_by_fuse
 from tests.support.stores import HarshStore, fetching, last_node, no_node
 
-pytestmark = pytest.mark.usefixtures("untimed")
-
 CHAIN = v1.Compose([v1.Resize((20, 20)), v1.PILToTensor()])
 PHOTO = Path("class", "photo.jpg")
 READERS = {

@@ -15,8 +15,6 @@ from tests.support.image_datasets import Files, encode, everything, padded, rgb,
 from tests.support.parity import describe
 from tests.support.stores import HarshStore, fetching, last_node, no_node
 
-pytestmark = pytest.mark.usefixtures("untimed")
-
 SIZE = 200_000
 CHAIN = v1.Compose([v1.Resize((20, 20)), v1.PILToTensor()])
 both_formats = pytest.mark.parametrize("kind", ["JPEG", "PNG"])

@@ -86,7 +86,7 @@ def warm_store(paths):
     store = HarshStore()
     with fetching(store):
         for path in paths:
-            rgb(path)
+            rgb(path).tobytes()
     return store
 
 
@@ -110,7 +110,7 @@ def test_kept_images_outlive_their_pins(paths, warm_store):
     with fetching(warm_store) as counters:
         kept = []
         for path in paths * 10:
-            image = Image.open(path)
+            (image := Image.open(path)).tobytes()
             kept += [image.copy(), image]
             assert warm_store.pins <= 8
     assert (counters.reused, warm_store.pins) == (40, 0)
@@ -168,8 +168,7 @@ def test_threads_inside_getitem(paths):
             return list(handed_over), threads.submit(rgb, path).result()
 
     stats = same_on_files(paths, threaded)
-    assert stats.decoded + stats.reused == 2 * len(paths) * 13  # Those threads use the libraries' own code.
-    assert stats.fused == 0
+    assert stats.decoded + stats.reused == 2 * len(paths) * 13  # Those threads load with Pillow's own code.
 
 
 def pixels_seen_by_a_child(image, once_forked=lambda: None):
@@ -189,7 +188,8 @@ def pixels_seen_by_a_child(image, once_forked=lambda: None):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_fork_inside_getitem(paths):
-    assert same_on_files(paths, lambda path: pixels_seen_by_a_child(rgb(path))).reused == len(paths)
+    same_on_files(paths, rgb, epochs=1)
+    assert same_on_files(paths, lambda path: pixels_seen_by_a_child(rgb(path))).reused >= len(paths)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -208,6 +208,7 @@ def test_a_fork_while_another_thread_is_fetching(paths, warm_store):
     def fetch():
         with fetching(warm_store):
             kept.append(rgb(paths[0]))
+            kept[0].tobytes()
             loaded.set()
             forked.wait(60)
 

@@ -52,10 +52,10 @@ def drafted(path):
 def holding_only_nodes(paths, opener=from_path):
     store = HarshStore(last_node, withhold_decodes=True)
     with fetching(store):
-        CHAIN(Image.open(io.BytesIO(encode(picture(9), "JPEG"))))
+        CHAIN(Image.open(io.BytesIO(encode(picture(9), "JPEG")))).tobytes()
         store.values.clear()
         for path in paths:
-            CHAIN(opener(path))
+            CHAIN(opener(path)).tobytes()
     assert max(map(len, store.values.values())) < 1000
     return store
 
@@ -85,13 +85,13 @@ def test_a_withheld_decode_is_published_before_the_dataset_edits_it(same_through
     assert same_through(store, Files(paths, from_path)).reused == len(paths)
 
 
-def test_kept_images_hold_few_descriptors_and_outlast_their_files(paths):
+def test_kept_images_hold_no_descriptors_and_outlast_their_files(paths):
     expected, store, kept = describe([from_path(path) for path in paths * 5]), holding_only_nodes(paths), []
     with fetching(store):
         for path in paths * 5:
             store.drop_values_over(1000)
             kept.append(from_path(path))
-            assert len(open_files(paths)) <= 8
+            assert open_files(paths) == []
     assert (open_files(paths), store.pins, store.claims) == ([], 0, set())
     for path in paths:
         path.write_bytes(b"")
@@ -103,17 +103,19 @@ def test_a_fetch_that_fails_lets_go_of_everything(paths):
     with contextlib.suppress(KeyboardInterrupt), fetching(store):
         images = [from_path(path) for path in paths]
         small = [CHAIN(image) for image in images[:-1]]
-        assert all([open_files(paths), store.pins, store.claims])
+        images[0].tobytes()
+        images.append(from_path(paths[0]))
+        assert store.pins
         raise KeyboardInterrupt
     assert (open_files(paths), store.pins, store.claims) == ([], 0, set())
     assert small == [CHAIN(from_path(path)) for path in paths[:-1]]
 
 
-def test_a_worker_holds_no_claim_while_it_loads_another_file(paths):
+def test_a_lazy_image_holds_no_claim(paths):
     store = holding_only_nodes(paths[:1])
     with fetching(store):
         held = [(from_path(path), len(store.claims)) for path in paths[1:]]
-    assert [claims for _, claims in held] == [1] * len(paths[1:])
+    assert [claims for _, claims in held] == [0] * len(paths[1:])
 
 
 def test_the_setting_for_truncated_files_is_the_one_at_loading(tmp_path, settle, monkeypatch):
@@ -180,7 +182,7 @@ def test_a_file_that_is_overwritten_meanwhile_never_gives_its_new_pixels(paths):
         paths[0].write_bytes(padded(encode(picture(5), "JPEG")))
         result = outcome(image.tobytes)
         del image
-    assert result == expected or "colour.jpg was overwritten" in result[0][2]
+    assert result == expected
 
 
 def test_an_overwritten_file_costs_no_other_image_its_pixels_or_its_pin(paths):

@@ -18,7 +18,7 @@ from potluck.pool.layout import GENERATION, Layout
 from tests.faults.jobs import PATIENCE_S
 
 _IN_SECOND_BATCH = 5  # So that a worker has made a batch, and some draws, before it is hurt.
-_PIXELS = 10_000  # Bytes. Smaller values are notes.
+_PIXELS = 700  # Bytes. Smaller values are notes.
 
 # The server's process knows nothing of the tests, so this is source. Whoever comes first takes the name.
 _WAIT = """

@@ -2,7 +2,6 @@
 
 import linecache
 
-from potluck.cache.files import File
 from potluck.client.store import PoolStore
 from potluck.memo.paths import KeyedFiles
 from potluck.memo.watch import IGNORED_MODULES, SideEffectWatch
@@ -24,12 +23,6 @@ def test_a_file_that_the_call_reads_counts(tmp_path):
 def test_a_file_that_python_reads_for_a_traceback_does_not_count(tmp_path):
     (path := tmp_path / "file").write_text("text")
     assert side_effect_of(linecache.getlines, str(path)) is None
-
-
-def test_a_file_that_is_reopened_for_a_deferred_decode_does_not_count(tmp_path):
-    (path := tmp_path / "file").write_text("text")
-    with path.open() as file:
-        assert side_effect_of(File.later_reader, File(file.fileno())) is None
 
 
 def test_the_client_is_ignored_under_its_real_name():

@@ -10,7 +10,8 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import potluck
-from potluck.decode import images
+from potluck.patches import pillow, pillow_callers, registry
+from potluck.pipeline.images import LazyImages
 from potluck.transforms import kernels
 from tests.support.image_datasets import rgb, same_on_files
 from tests.support.processes import run_script
@@ -24,7 +25,7 @@ def test_nothing_of_potluck_runs_between_two_batches(image_folder, monkeypatch):
     first, _ = next(batches)
     assert loader.stats().fused == 4
 
-    monkeypatch.delattr(images, "load")
+    monkeypatch.delattr(LazyImages, "load")
     monkeypatch.delattr(kernels, "render")
     for chain in chains:
         image = rgb(loader.dataset.samples[0][0])
@@ -32,6 +33,13 @@ def test_nothing_of_potluck_runs_between_two_batches(image_folder, monkeypatch):
         assert pickle.loads(pickle.dumps(chain))(image).equal(first[0])
     assert (loader.stats().decoded, loader.stats().fused) == (4, 4)
     assert list(inspect.signature(Image.Image.convert).parameters)[:3] == ["self", "mode", "matrix"]
+
+
+def test_every_listed_function_of_pillow_works_with_lazy_storage():
+    registry.install()
+    assert [
+        f for f, _ in pillow_callers._CALLS if id(inspect.unwrap(f).__code__) not in pillow._callers
+    ] == []
 
 
 def test_a_patch_made_after_the_first_fetch_holds(image_folder, monkeypatch):

@@ -6,7 +6,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from tests.support.image_datasets import Annotated, left_alone
+from tests.support.image_datasets import Annotated
 from tests.support.parity import assert_same
 
 COUNT = 8
@@ -38,13 +38,13 @@ def test_boxes_and_masks_in_ragged_batches(root, workers):
         v2.ToDtype(torch.float32, scale=True),
     ]
     stats = same(Annotated(root, v2.Compose(steps), wrap=True), workers, collate_fn=ragged)
-    assert (stats.fused, left_alone(stats, "single input")) == (2 * COUNT, 2 * COUNT)
+    assert (stats.fused, stats.left_alone) == (2 * 2 * COUNT, {})
 
 
 def test_an_image_and_its_target_as_one_input(root, workers):
     chain = v2.Compose([v2.RandomCrop(40, padding=3), v2.RandomVerticalFlip(), v2.PILToTensor()])
     stats = same(Annotated(root, lambda *pair: chain(pair), wrap=False), workers)
-    assert (stats.fused, left_alone(stats, "not a Pillow image")) == (0, 3 * 2 * COUNT)
+    assert stats.fused == 2 * 2 * COUNT
 
 
 def test_a_palette_mask_that_replays_the_images_draws(root, workers):
@@ -59,4 +59,4 @@ def test_a_palette_mask_that_replays_the_images_draws(root, workers):
         return image, np.array(mask), torch.tensor(mask.getpalette())
 
     stats = same(Annotated(root, transforms, wrap=False), workers)
-    assert (stats.fused, left_alone(stats, "only RGB and greyscale")) == (2 * COUNT, 2 * 2 * COUNT)
+    assert (stats.fused, stats.left_alone) == (2 * 2 * COUNT, {})

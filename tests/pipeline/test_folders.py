@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 
 from potluck.context.fetch import current
 from potluck.transforms import kernels
-from potluck.transforms.rules.table import V1, V2
+from potluck.transforms.shortcuts.table import V1, V2
 from tests.support.files import picture, real_data
 from tests.support.image_datasets import Files, encode, padded, rgb, write_files, write_odd_images
 from tests.support.parity import assert_same
@@ -33,7 +33,7 @@ either_plan = pytest.mark.parametrize("choose", [no_node, first_node])
 
 
 @pytest.fixture
-def folder_of(tmp_path, settle, untimed):
+def folder_of(tmp_path, settle):
     def write(contents, chain=CHAIN):
         (root := tmp_path / "folder" / "class").mkdir(parents=True)
         settle(write_files(root, {name: padded(content) for name, content in contents.items()}))
@@ -107,7 +107,7 @@ def test_another_loader_function_runs(same_through, folder_of, noted):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_most_samples_of_a_real_job_go_unparsed(tmp_path, settle, monkeypatch, workers):
+def test_the_samples_of_a_real_job_go_unparsed(tmp_path, settle, monkeypatch, workers):
     def spy(path, mode):
         with count.get_lock():
             count.value += bool(current.fetch)
@@ -123,7 +123,7 @@ def test_most_samples_of_a_real_job_go_unparsed(tmp_path, settle, monkeypatch, w
     dataset.samples *= 20
     stats = assert_same(lambda cls: cls(dataset, 8, shuffle=True, num_workers=workers)).stats()
     assert (stats.fused, stats.decoded + stats.reused) == (160, 160)
-    assert 0 < count.value < 80
+    assert count.value == 0
 
 
 @either_plan
@@ -151,7 +151,7 @@ def test_the_limit_on_pixels_holds(same_through, folder_of, noted, parsed, monke
 
 def test_a_header_that_warns_does_so_each_time(same_through, folder_of):
     dataset = folder_of({"a.jpg": encode(picture(0), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\x09\0")})
-    (store := HarshStore()).has_plan = True
+    store = HarshStore()
     with pytest.warns(UserWarning, match="EXIF") as caught:
         assert same_through(store, dataset, epochs=3).reused == 2
     assert len(caught) == 2 * 3

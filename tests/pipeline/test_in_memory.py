@@ -13,11 +13,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import potluck
-from potluck.context.fetch import current
-from potluck.pipeline.state import PipelineState
-from potluck.transforms.engine.compiled_chain import CompiledChain
-from potluck.transforms.engine.small_images import SmallImagePlan
-from potluck.transforms.rules.table import V1, V2
+from potluck.pipeline.chains.readings import Readings
+from potluck.transforms.shortcuts.table import V1, V2
 from tests.support.parity import assert_same, seed_everything
 from tests.support.random_steps import MODULES, TENSOR_MAKERS, pad, pick, random_chain
 
@@ -59,21 +56,17 @@ class Own(torch.utils.data.Dataset):
         return self.chain(Image.fromarray(COLOUR["data"][index])), index
 
 
-def spy(monkeypatch, owner, name, runs):
-    method = getattr(owner, name)
-
-    def noting(*arguments):
-        runs.append(bool(current.fetch.layers[PipelineState].sealed_chains))
-        return method(*arguments)
-
-    monkeypatch.setattr(owner, name, noting)
-    return runs
-
-
 @pytest.fixture
 def short(monkeypatch):
-    """For each image in this process that goes one of the short ways, whether its dataset is sealed."""
-    return spy(monkeypatch, SmallImagePlan, "run", spy(monkeypatch, CompiledChain, "run_on", []))
+    """For each run in this process that starts with its steps already read, whether its dataset is sealed."""
+    runs, begin_run = [], Readings.begin_run
+
+    def noting(readings):
+        begin_run(readings)
+        runs.extend([readings.is_sealed] * bool(readings.by_step))
+
+    monkeypatch.setattr(Readings, "begin_run", noting)
+    return runs
 
 
 def same(make_dataset, workers=0, collate_fn=None, **how):
@@ -86,7 +79,7 @@ def same(make_dataset, workers=0, collate_fn=None, **how):
 @pytest.mark.parametrize("name", CLASSES)
 def test_torchvisions_classes_are_sealed(short, name):
     assert same(lambda: Subset(torchvisions(name, recipe()), LABELS[::-1])).fused == COUNT
-    assert short == [True] * (COUNT - 8)
+    assert short == [True] * COUNT
 
 
 @pytest.mark.parametrize("t", [v1, v2], ids=["v1", "v2"])
@@ -120,7 +113,7 @@ class Rows:
 def test_the_users_code_in_torchvisions_class_unseals_it(short, change):
     vars(dataset := torchvisions("CIFAR10", recipe())).update(change)
     same(lambda: dataset)
-    assert short == [False] * (COUNT - 8)
+    assert short == [False] * (COUNT - 2)
 
 
 def mirror(*arguments):
@@ -196,7 +189,7 @@ def test_random_chains(short):
 
 
 def random_shifts(r):
-    """Mostly the recipes that `SmallImagePlan` takes, and those that just miss."""
+    """The usual recipes for small images, with all their options."""
     module = r.choice([V1, V2])
     t, sides = MODULES[module], r.choice([r.randint(0, 4), [2, 1], [1, 2, 3, 4]])
     fill = {name: value for name, value in pad(r).items() if name != "padding"}
@@ -212,20 +205,19 @@ def random_shifts(r):
 
 
 @pytest.mark.filterwarnings("ignore:The transform `ToTensor")
-def test_random_borders_crops_and_flips(monkeypatch):
-    runs, cases = spy(monkeypatch, SmallImagePlan, "run", []), 90
+def test_random_borders_crops_and_flips():
+    fused, cases = 0, 90
     for seed in range(cases):
         chain = random_shifts(random.Random(seed))
         dataset = torchvisions(["MNIST", "CIFAR10"][seed % 2], chain) if seed % 3 else Own(chain)
-        same(lambda dataset=dataset: dataset, errors=None, seed=seed)
-    assert len(runs) > cases / 4 * (COUNT - 9)
+        fused += same(lambda dataset=dataset: dataset, errors=None, seed=seed).fused
+    assert fused > cases / 2 * COUNT
 
 
-def test_images_of_other_sizes_and_modes_among_them(monkeypatch):
+def test_images_of_other_sizes_and_modes_among_them():
     def chain(image):
         turn = next(turns) % 6
         return inner(image.convert("L") if turn == 4 else image.resize((20, 9)) if turn == 5 else image)
 
-    runs, inner, turns = spy(monkeypatch, SmallImagePlan, "run", []), recipe(), itertools.count()
+    inner, turns = recipe(), itertools.count()
     assert same(lambda: Own(chain), collate_fn=list).fused == COUNT
-    assert len(runs) == 9

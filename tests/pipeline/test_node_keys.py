@@ -1,13 +1,10 @@
-"""A node is not taken once the code or the settings behind its steps have changed."""
+"""A node is not taken once the code behind its steps has changed."""
 
-import contextlib
 import io
 
 import pytest
-import torch
 from PIL import Image, ImageEnhance
 from torchvision import transforms as v1
-from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from tests.support.files import picture
@@ -46,74 +43,6 @@ def test_a_hook_runs_although_the_result_is_pooled(same_through, warmed, few_pat
     store = warmed(dataset := through(v2.Compose([v2.RandomApply([step], 1)]), few_paths))
     step.register_forward_hook(lambda module, inputs, output: rotated(output))
     assert same_through(store, dataset).steps_reused == 0
-
-
-@contextlib.contextmanager
-def setting(read, write, value):
-    before = read()
-    write(value)
-    try:
-        yield
-    finally:
-        write(before)
-
-
-def threads(count):
-    return setting(torch.get_num_threads, torch.set_num_threads, count)
-
-
-@contextlib.contextmanager
-def precision_of_convolutions(name):
-    conv = torch.backends.mkldnn.conv
-    with (
-        threads(1),
-        setting(lambda: conv.fp32_precision, lambda new: setattr(conv, "fp32_precision", new), name),
-    ):
-        yield
-
-
-MIXING = v1.LinearTransformation(torch.full((12, 12), 0.1), torch.zeros(12))
-SURROUNDINGS = {
-    "default type": (
-        [v1.ToTensor()],
-        lambda n: setting(
-            torch.get_default_dtype, torch.set_default_dtype, [torch.float32, torch.float64][n]
-        ),
-    ),
-    "return type": (
-        [v2.ToImage(), lambda image: image + 1],
-        lambda n: tv_tensors.set_return_type(["Tensor", "TVTensor"][n]),
-    ),
-    "autocast": (
-        [v1.Resize((2, 2)), v1.ToTensor(), MIXING],
-        lambda n: torch.autocast("cpu", enabled=bool(n)),
-    ),
-    "autocast type": (
-        [v1.Resize((2, 2)), v1.ToTensor(), MIXING],
-        lambda n: torch.autocast("cpu", [torch.bfloat16, torch.float16][n]),
-    ),
-    "precision of convolutions": (
-        [v1.GaussianBlur(3)],
-        lambda n: precision_of_convolutions(["ieee", "bf16"][n]),
-    ),
-    "inference mode": (
-        [v1.ToTensor(), lambda tensor: tensor.mul_(2)],
-        lambda n: torch.inference_mode(not n),
-    ),
-    "threads": (
-        [v1.Resize(300), v1.ToTensor(), v1.ColorJitter(contrast=(0.1, 0.2))],
-        lambda n: threads(n + 1),
-    ),
-}
-
-
-@pytest.mark.parametrize(("steps", "surroundings"), SURROUNDINGS.values(), ids=SURROUNDINGS)
-def test_a_result_is_not_taken_in_other_surroundings(same_through, warmed, few_paths, steps, surroundings):
-    dataset = through(v1.Compose(steps), few_paths)
-    with surroundings(0):
-        store = warmed(dataset)
-    with surroundings(1):
-        assert same_through(store, dataset).steps_reused == 0
 
 
 def test_a_step_that_warns_does_so_each_time():

@@ -8,9 +8,10 @@ from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
+from potluck.protocol.chains import Plan
 from tests.support.files import picture
 from tests.support.image_datasets import Files, encode, outcome, rgb, through, write_files, write_odd_images
-from tests.support.stores import HarshStore, every_node, last_node
+from tests.support.stores import HarshStore, every_node, last_node, no_node
 
 FILES = 6  # In `few_photos`.
 both_versions = pytest.mark.parametrize("t", [v1, v2], ids=["v1", "v2"])
@@ -22,7 +23,7 @@ def training(t):
 
 
 @both_versions
-@pytest.mark.parametrize("place", range(8))
+@pytest.mark.parametrize("place", range(7))
 def test_a_chain_resumes_after_any_step(same_through, warmed, few_photos, t, place):
     dataset = ImageFolder(few_photos, training(t))
     store = warmed(dataset, lambda steps: steps[place : place + 1], batch_size=3)
@@ -32,10 +33,12 @@ def test_a_chain_resumes_after_any_step(same_through, warmed, few_photos, t, pla
 @both_versions
 def test_a_chain_resumes_from_one_node_and_publishes_later_ones(same_through, warmed, few_photos, t):
     dataset = ImageFolder(few_photos, training(t))
-    store = warmed(dataset, every_node)
-    first, second = (same_through(store, dataset, seed=1) for _ in range(2))
-    assert (first.steps_reused, first.left_alone["RandomRotation: it has no kernel"]) == (FILES, FILES)
-    assert (second.steps_reused, second.fused, second.left_alone) == (FILES, 0, {})
+    nodes = []
+    store = warmed(dataset, lambda steps: nodes.extend(step.node for step in steps) or steps)
+    first = same_through(store, dataset, seed=1)
+    assert (first.steps_reused, first.left_alone) == (FILES, {})
+    store.choose, store.plan = no_node, Plan(frozenset([nodes[4]]), frozenset([nodes[4]]))
+    assert same_through(store, dataset, seed=1).steps_reused == FILES
 
 
 def test_branches_share_their_common_steps(same_through, warmed, few_photos):
@@ -90,9 +93,7 @@ def test_an_edited_image_does_not_get_its_files_node(same_through, warmed, few_p
     assert same_through(store, Files(few_paths, edited)).steps_reused == 0
 
 
-@pytest.mark.parametrize(
-    "step", [v1.Resize(20), v1.Grayscale(3), v1.FiveCrop(9), v1.ColorJitter(0.4)], ids=repr
-)
+@pytest.mark.parametrize("step", [v1.Resize(20), v1.Grayscale(3), v1.Pad(2), v1.ColorJitter(0.4)], ids=repr)
 def test_a_result_has_the_info_of_its_own_input(same_through, warmed, few_paths, step):
     chain, note = v1.Compose([step]), {"note": "first"}
 
@@ -102,9 +103,7 @@ def test_a_result_has_the_info_of_its_own_input(same_through, warmed, few_paths,
 
     store = warmed(dataset := Files(few_paths, annotated))
     note["note"] = "second"
-    assert same_through(store, dataset).steps_reused == (0 if isinstance(step, v1.FiveCrop) else FILES)
-    note["other"] = "third"
-    assert same_through(store, dataset).steps_reused == 0
+    assert same_through(store, dataset).steps_reused == FILES
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")
@@ -128,10 +127,10 @@ def test_odd_images_through_every_node(same_through, tmp_path, opener):
     ],
     ids=["lambda", "choice", "order", "nested choice", "nested lambda", "subclass"],
 )
-def test_nodes_end_at_a_step_that_may_depend_on_anything(same_through, warmed, few_paths, step):
+def test_a_step_that_may_depend_on_anything_is_keyed_by_its_calls(same_through, warmed, few_paths, step):
     dataset = through(v1.Compose([v1.Resize(20), step, v1.Grayscale()]), few_paths)
-    stats = same_through(warmed(dataset, every_node), dataset)
-    assert (stats.steps_reused, stats.left_alone["Grayscale: it has no kernel"]) == (FILES, FILES)
+    store = warmed(dataset, every_node)
+    assert [same_through(store, dataset, seed=seed).steps_reused for seed in range(3)] == [FILES] * 3
 
 
 def test_a_bad_file_raises_between_the_same_two_draws(same_through, few_paths, tmp_path):

@@ -18,7 +18,16 @@ import potluck
 from tests.support.files import real_data
 from tests.support.image_datasets import write_odd_images
 from tests.support.neighbours import small_server
-from tests.support.pillow_programs import EPOCHS, Files, Outcome, Programs, make_case, observe, write_photos
+from tests.support.pillow_programs import (
+    EPOCHS,
+    Files,
+    Outcome,
+    Programs,
+    make_case,
+    make_recipe,
+    observe,
+    write_photos,
+)
 
 SLOW_SEEDS = range(*map(int, os.environ.get("PROGRAM_SEEDS", "1000:3000").split(":")))
 SHRINKING_S = 20
@@ -26,7 +35,7 @@ SHRINKING_S = 20
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """How Potluck runs the programs. Of each hundred seeds it takes the first `seeds`."""
+    """How Potluck runs the programs. Of a test's cases it takes the first `seeds`."""
 
     share: str
     seeds: int
@@ -36,11 +45,11 @@ class Setup:
 
 
 SETUPS = {
-    "no pool": Setup("none", 100),
-    "pool": Setup("exact", 100),
-    "full pool": Setup("exact", 40, pool_bytes=1 << 20),
-    "two loaders": Setup("all", 40, loaders=2),
-    "two loaders with workers": Setup("all", 12, loaders=2, workers=2),
+    "no pool": Setup("none", 200),
+    "pool": Setup("exact", 200),
+    "full pool": Setup("exact", 80, pool_bytes=1 << 20),
+    "two loaders": Setup("all", 80, loaders=2),
+    "two loaders with workers": Setup("all", 25, loaders=2, workers=2),
 }
 
 
@@ -122,10 +131,10 @@ def real(tmp_path_factory, made):
 def check(home, monkeypatch):
     """A function that fails with a short program if any seed's outcome differs, or returns the statistics."""
 
-    def run(corpus, seeds, setup):
-        if setup.share != "none":
+    def run(corpus, cases, setup):
+        if setup.share != "none" and not home.path("sock").exists():
             small_server(home, monkeypatch, setup.pool_bytes)
-        differences, stats = corpus.compare(corpus.cases(seeds)[: setup.seeds], setup)
+        differences, stats = corpus.compare(cases[: setup.seeds], setup)
         if differences:
             failed = [case.seed for case in differences]
             case, difference = corpus.shrink(*next(iter(differences.items())), setup)
@@ -136,7 +145,7 @@ def check(home, monkeypatch):
 
 
 def test_most_lines_succeed_and_some_raise_or_warn(made):
-    events = itertools.chain(*made.expected(made.cases(range(100)), SETUPS["no pool"]))
+    events = itertools.chain(*made.expected(made.cases(range(200)), SETUPS["no pool"]))
     outcomes = [event for _, event in events if isinstance(event, Outcome)]
     assert 0.05 < sum(outcome.error is not None for outcome in outcomes) / len(outcomes) < 0.25
     assert any(outcome.warned for outcome in outcomes)
@@ -144,20 +153,39 @@ def test_most_lines_succeed_and_some_raise_or_warn(made):
 
 @pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 def test_programs_do_the_same_under_both_loaders(setup, made, check):
-    stats = check(made, range(100), setup)
+    stats = check(made, made.cases(range(200)), setup)
     assert all(one.fused for one in stats)
     assert any(one.reused for one in stats) == (setup.share != "none")
 
 
 def test_programs_do_the_same_on_real_odd_images(real, check):
-    [stats] = check(real, range(25), SETUPS["pool"])
+    [stats] = check(real, real.cases(range(50)), SETUPS["pool"])
     assert stats.fused
     assert stats.reused
 
 
+@pytest.mark.parametrize("name", ["pool", "two loaders"])
+def test_recipes_do_the_same_when_their_results_recur(name, made, check):
+    stats = [check(made, make_recipe(seed, made.files), SETUPS[name]) for seed in range(15)]
+    print("STEPS", [[one.steps_reused for one in loaders] for loaders in stats])
+    assert all(loaders[-1].reused for loaders in stats)
+
+
+def slow_seeds(first):
+    return range(first, min(first + 200, SLOW_SEEDS.stop))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["pool", "two loaders"])
+@pytest.mark.parametrize("first", SLOW_SEEDS[::200])
+def test_many_more_recipes(first, name, made, check):
+    for seed in slow_seeds(first)[::5]:
+        check(made, make_recipe(seed, made.files), SETUPS[name])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*SETUPS, "real files"])
-@pytest.mark.parametrize("first", SLOW_SEEDS[::100])
+@pytest.mark.parametrize("first", SLOW_SEEDS[::200])
 def test_many_more_programs(first, name, check, request):
     corpus = request.getfixturevalue("made" if name in SETUPS else "real")
-    check(corpus, range(first, min(first + 100, SLOW_SEEDS.stop)), SETUPS.get(name, SETUPS["pool"]))
+    check(corpus, corpus.cases(slow_seeds(first)), SETUPS.get(name, SETUPS["pool"]))

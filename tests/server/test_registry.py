@@ -130,20 +130,32 @@ def test_a_job_takes_its_groups_round_or_the_next_if_it_has_had_that_one():
     assert rounds == [m.Round(11, number) for number in (0, 0, 1, 2, 3, 3, 4, 4)]
 
 
-@pytest.mark.parametrize(
-    ("share", "found", "ruled_out"), [("exact", 0, True), ("exact", 9, False), ("order", 0, False)]
-)
-def test_jobs_with_one_seed_go_back_to_the_decode_if_their_draws_turn_out_to_differ(share, found, ruled_out):
-    registry, jitter = registry_of("ab"), node_of("RandomResizedCrop ColorJitter")
+def sighted(node, operations):
+    return m.Report(decoded=4, sightings=[(node, bytes([file]), operations) for file in range(4)])
+
+
+@pytest.mark.parametrize("draws", [(b"x", b"x"), (b"x", b"y")], ids=["same", "different"])
+def test_jobs_with_one_seed_go_back_to_the_decode_if_their_draws_turn_out_to_differ(draws):
+    registry, steps = registry_of("ab"), "RandomResizedCrop ColorJitter"
+    for name in "ab":
+        registry.begin_epoch(name, m.EpochBegan(length=100_000, rng_id="one seed"), 0)
+        registry.observe(name, [chain_of(steps)])
+    assert registry.jobs["a"].plan.withhold_decodes
+    for name, drawn in zip("ab", draws, strict=True):
+        for node in (node_of("RandomResizedCrop"), node_of(steps)):
+            registry.count(name, sighted(node, drawn), 0)
+    assert [bool(job.plan.publish) for job in registry.jobs.values()] == [draws[0] == draws[1]] * 2
+
+
+@pytest.mark.parametrize(("steps", "recurs"), [("ColorJitter", True), ("Resize", False)])
+def test_the_keys_of_a_later_epoch_overrule_a_workers_guess(steps, recurs):
+    registry, plans = registry_of("a"), []
     for epoch in range(2):
-        for name in "ab":
-            registry.begin_epoch(name, m.EpochBegan(share, length=100_000, rng_id=f"epoch {epoch}"), 0)
-            registry.observe(name, [chain_of("RandomResizedCrop ColorJitter")])
-        assert registry.jobs["a"].plan.withhold_decodes == (not (epoch and ruled_out))
-        for _ in range(600):
-            registry.count("a", m.Report(decoded=10), 0)
-            registry.count("b", m.Report(0, 10 - found, found, {jitter: found}), 0)
-        assert [job.plan == Plan() for job in registry.jobs.values()] == [ruled_out] * 2
+        registry.begin_epoch("a", m.EpochBegan(length=SIZE, rng_id=str(epoch)), 0)
+        registry.observe("a", [chain_of(steps)])
+        registry.count("a", sighted(node_of(steps), bytes([0 if recurs else epoch])), 0)
+        plans.append(node_of(steps) in registry.jobs["a"].plan.publish)
+    assert plans == [not recurs, recurs]
 
 
 def test_surveys_with_nothing_new_are_not_planned_for():

@@ -83,7 +83,7 @@ def test_any_sequence_of_requests_is_answered_or_refused(seed):
         state.disconnect(peer)
     assert not state.in_use
     answers = {None, m.Welcome, m.Ack, m.Round, m.ProposedSamples, m.SegmentLease, m.PoolFull, m.Status}
-    assert replies - {m.Advice} == answers | {Plan, m.PoolFailure, m.Stopping}
+    assert replies - {m.Advice, Plan} == answers | {m.PoolFailure, m.Stopping}
 
 
 def test_a_plan_reaches_the_workers_that_are_there_and_those_that_come_later():

@@ -91,7 +91,8 @@ def test_only_news_calls_for_a_rebuild():
     assert not tree.observe("a", [chain_of(VALIDATION)])
     assert any(tree.observe("a", [chain_of(VALIDATION, 1.5)]) for _ in range(5))
     tree.rebuild(AMPLE)
-    assert tree.observe("a", [chain_of("Resize")])
+    assert not tree.observe("a", [chain_of("Resize")])  # It is the start of a chain that the job has.
+    assert tree.observe("a", [chain_of("Resize Pad")])
 
 
 def test_a_reused_node_saves_the_steps_before_it():
@@ -155,7 +156,8 @@ def test_any_history_leaves_a_tree_of_just_the_current_chains(seed):
             tree.observe(name, [chain := any_chain(chance)])
             if name in chains:
                 earlier = set() if name in outdated else chains[name]
-                chains[name] = earlier | {tuple(step.node for step in chain)}
+                known = earlier | {tuple(step.node for step in chain)}
+                chains[name] = {one for one in known if not any(one[-1] in other[:-1] for other in known)}
                 outdated.discard(name)
         plans = tree.rebuild(chance.choice([0, TIGHT, AMPLE]))
         check(tree, plans, chains, lucks)

@@ -42,7 +42,7 @@ def test_explain_lists_each_step_with_its_cost_and_what_became_of_it(root, serve
     assert re.search(rf"\d µs +3\d.* kB +shared, reused {stats.reused} times", row(text, "decode"))
     assert "fused; not shared (no other job makes the same draws" in row(text, "RandomResizedCrop")
     assert "left alone (it has no kernel); not shared (" in row(text, "mine")
-    assert "it follows a step that is not shared" in row(text, "ToTensor")
+    assert "copying it costs more than it saves" in row(text, "ToTensor")
     assert repr(text) == text
 
 

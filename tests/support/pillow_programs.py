@@ -32,6 +32,7 @@ from torchvision.transforms import v2
 from tests.support.files import picture
 
 EPOCHS = 3
+LARGE_PHOTOS = 8
 IMAGES = "abcde"  # The variables that hold images.
 LARGE = 60_000  # An image of more pixels is made smaller before anything else is done to it.
 
@@ -265,7 +266,7 @@ OTHER_CALLS = options("""
 EDITS = options("""
     3* {a}.paste({other}, {corner}) | 2* {a}.paste({colour}, {box}) | 2* {a}.paste({twin}, None, {mask})
     {a}.paste({colour}, mask={mask}) | {other}.paste({a}, {corner}, {mask})
-    3* {a}.thumbnail({size}, {resample})
+    3* {a}.thumbnail({size}, {resample}) | {a}.info.clear()
     3* canvas = Image.new({a}.mode, {size}, {colour}); canvas.paste({a}, {corner}); {out} = canvas
     canvas = Image.new({mode}, {size}); canvas.paste({a}, {corner}, {mask}); {out} = canvas
     3* {a}.putpixel({point}, {colour}) | {a}.putalpha({level}) | {a}.putalpha({mask})
@@ -274,8 +275,6 @@ EDITS = options("""
     {a}.thumbnail({size}, reducing_gap={gap}) | 2* ImageOps.exif_transpose({a}, in_place=True)
     {a}.getexif()[274] = {n(1, 8)}; ImageOps.exif_transpose({a}, in_place=True)
     2* {a}.info['transparency'] = {pixel} | {a}.info.pop('transparency', None) | {a}.info['note'] = {level}
-    {a}.info.clear() | {a}.apply_transparency() | {a}.palette.getcolor(({level}, 3, 4), {a})
-    {a}.palette.palette = noise({n(0, 9)}, 768).tobytes(); {a}.palette.dirty = {n(0, 1)}
     {a}.alpha_composite({other}.convert('RGBA')) | {a}.close() | 2* {a}.load() | {a}.readonly = 1
     see({a}.draft({mode}, {size})) | 2* ImageDraw.Draw({a}).rectangle({inside}, {colour})
     4* pixels = {a}.load() | 3* draw = ImageDraw.Draw({a}) | 3* enhancer = ImageEnhance.{enhance}({a})
@@ -286,6 +285,11 @@ EDITS = options("""
     numbers = [1, 0, 9, 8]; {out} = {a}.resize({size}, {resample}, numbers); numbers[2] = 3
     Image.MAX_IMAGE_PIXELS = {one(300, 1500, 2500, 9000)}
     3* kept[{key}] = {a} | 4* {new} = kept.get({key}, {a}) | del {a}
+""")
+PALETTE_EDITS = options("""
+    2* {a}.putpalette({palette}) | {a}.apply_transparency() | {a}.palette.getcolor(({level}, 3, 4), {a})
+    {a}.palette.palette = noise({n(0, 9)}, 768).tobytes(); {a}.palette.dirty = {n(0, 1)}
+    {a}.info['transparency'] = {one(pixel, bytes(range(0, 250, 9)))} | {a}.putpixel({point}, (9, {level}, 7))
 """)
 EXITS = options("""
     3* array = np.asarray({a}) | 3* array = np.array({a}) | array = np.asarray({a}, np.float32)
@@ -395,6 +399,8 @@ def choose_template(draw, run, a, failed):
         return "{out} = {a}.convert('RGB')"
     if (held := [name for name in LATER_USES if name in run.variables]) and draw.random() < 0.25:
         return draw.choice(LATER_USES[draw.choice(held)])
+    if image.mode == "P" and draw.random() < 0.15:
+        return draw.choice(PALETTE_EDITS)
     [templates] = draw.choices([COMMON_CALLS, OTHER_CALLS, EDITS, EXITS], [56, 14, 19, 11])
     return ("{out} = " if templates in (COMMON_CALLS, OTHER_CALLS) else "") + draw.choice(templates)
 
@@ -462,6 +468,31 @@ def make_case(seed, files):
     second = vary(first) if draw.random() < 0.4 else fresh(draw.randint(3, 18))
     epochs = [(write(first), write(vary(second) if draw.random() < 0.5 else second)) for _ in range(EPOCHS)]
     return Case(seed, tuple(epochs))
+
+
+def make_recipe(seed, files):
+    """Cases that make the same calls on each photo, as a real dataset does, so that results recur.
+
+    The lines up to some place are fixed. The rest get new arguments for each sample, as augmentation does.
+    """
+    draw = random.Random(seed)
+    calls = ["{a} = " + draw.choice(COMMON_CALLS) for _ in range(draw.randint(1, 5))]
+    templates = [draw.choice(SHRINKS), *calls, draw.choice(ENDINGS)]
+    if draw.random() < 0.5:
+        templates.insert(draw.randint(1, len(calls)), draw.choice(EDITS))
+    fixed, mode = draw.randint(1, len(templates)), draw.choice(["RGB", "RGB", "L"])
+
+    def write(name):
+        lines = [f"a = Image.open(files[{name!r}]).convert({mode!r})"]
+        with Run(files, {}) as run:
+            for place, template in enumerate(templates):
+                run.execute(lines[-1])
+                arguments = f"{seed} {place}" if place < fixed else draw.random()
+                lines.append(Choices(arguments, run, "a", "a", "a").fill_in(template))
+        return tuple(lines)
+
+    pairs = [(f"large{number}.jpg", f"large{number + 1}.jpg") for number in range(0, LARGE_PHOTOS, 2)]
+    return tuple(Case(seed, tuple(tuple(map(write, pair)) for _ in range(EPOCHS))) for pair in pairs)
 
 
 # What programs can call.
@@ -655,6 +686,8 @@ def write_photos(root):
     for number, size in enumerate([(64, 48), (83, 61), (45, 70), (150, 110)]):
         picture(number, *size).save(file := io.BytesIO(), "JPEG", quality=95, subsampling=(2 + number) % 3)
         contents[f"photo{number}.jpg"] = file.getvalue()
+    for number in range(LARGE_PHOTOS):
+        contents[f"large{number}.jpg"] = saved(picture(20 + number, 300, 210 + number // 4), "JPEG")
     contents |= {
         "truncated.jpg": contents["photo1.jpg"][:2000],
         "truncated.png": contents["photo.png"][:5000],

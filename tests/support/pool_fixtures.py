@@ -31,20 +31,11 @@ def only_decodes_pooled(replace_in_fetchers):
 
 
 @pytest.fixture
-def untimed(replace_in_fetchers):
-    """Stop timing samples once there is a plan. A timed sample's file is always parsed."""
-    from tests.support.stores import ProfilerUntilPlanned
-
-    replace_in_fetchers("new_profiler", ProfilerUntilPlanned)
-
-
-@pytest.fixture
 def same_through(replace_in_fetchers, monkeypatch):
     """A function that compares the two loaders, with a `HarshStore` for the pool, and returns the stats."""
     from tests.support.parity import assert_same
 
     monkeypatch.setenv("POTLUCK_MEMORY", "0")  # So that no server is started.
-    replace_in_fetchers("count_threads", lambda: 1)  # Idle threads outlast other tests.
 
     def run(store, dataset, batch_size=1, collate_fn=None, epochs=1, **how):
         replace_in_fetchers("open_store", lambda ticket: store)

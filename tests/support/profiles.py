@@ -57,7 +57,7 @@ def made(*, workers=2, cpus=8, step_ms=0.1, blocked_ms=0, decode_ms=1, steps=(),
 
 
 def join(home, name, profile):
-    """A job on the running server, with a worker that has has_plan its steps. It stays while the links do."""
+    """A job on the running server, with a worker that has reported its steps. It stays while the links do."""
     loader, worker = ServerConnection(home), ServerConnection(home)
     loader.send(m.Join(name, "9:", profile.pid, profile.command, 512 * MB, f"{512 * MB} bytes"))
     loader.send(profile)

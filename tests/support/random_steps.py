@@ -6,7 +6,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
-from potluck.transforms.rules.table import RULES, TIMM, V1, V2
+from potluck.transforms.shortcuts.table import RULES, TIMM, V1, V2
 
 MODULES = {V1: v1, V2: v2, TIMM: v1}  # Whose `Compose` a step goes into.
 
@@ -135,6 +135,7 @@ OPTIONS = {
     "RandomVerticalFlip": flip,
     "ColorJitter": color_jitter,
     **dict.fromkeys(["RandomGrayscale", "RandomInvert", "RandomAutocontrast", "RandomEqualize"], often),
+    "Grayscale": lambda r: {"num_output_channels": r.choice([1, 3, 3, 3])},
     "RandomSolarize": lambda r: {"threshold": r.choice([0, 128, 256, r.uniform(-9, 300)])} | often(r),
     "RandomPosterize": lambda r: {"bits": r.randint(1, 8)} | often(r),
     "RandomAdjustSharpness": lambda r: {"sharpness_factor": r.choice([0, 2, r.uniform(0, 3)])} | often(r),

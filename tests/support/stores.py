@@ -90,16 +90,19 @@ class StoreWithoutProfiles(PoolStore):
 
 
 class ProfilerUntilPlanned(ChainProfiler):
-    """Times runs only until a `HarshStore` has made its plan."""
+    """Times nothing once a `HarshStore` has made its plan. What is timed is decoded whole."""
 
-    def may_skip_run(self):
-        return getattr(current.fetch.store, "has_plan", True)
+    def start_run(self):
+        return super().start_run() and self.times_decode()
+
+    def times_decode(self):
+        return not getattr(current.fetch.store, "has_plan", True)
 
 
 @contextlib.contextmanager
 def fetching(store=None, skips_headers=False):
     """Activate the patches without a loader, and yield the counters."""
     registry.install()
-    fetch = Fetch(store, Counters(), environment.new_profiler(), DecodeHistory(), True, skips_headers)
+    fetch = Fetch(store, Counters(), environment.new_profiler(), DecodeHistory(), skips_headers)
     with fetch:
         yield fetch.counters

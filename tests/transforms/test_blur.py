@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 
 from potluck.transforms import kernels
 from potluck.transforms.kernels import edits
-from potluck.transforms.rules import blur
+from potluck.transforms.shortcuts import blur
 from tests.support.files import picture
 from tests.support.image_datasets import left_alone
 from tests.support.kernel_paths import forced_path

@@ -5,7 +5,7 @@ import random
 import torch
 from torchvision import transforms as v1
 
-from potluck.transforms.rules import draws
+from potluck.transforms.shortcuts import draws
 
 
 def test_crop_boxes_of_small_and_vast_images():

@@ -9,7 +9,7 @@ from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
-from potluck.transforms.rules.table import RULES, V1, V2
+from potluck.transforms.shortcuts.table import RULES, V1, V2
 from tests.support.files import picture
 from tests.support.image_datasets import encode, left_alone, outcome
 from tests.support.parity import describe
@@ -69,7 +69,7 @@ def test_each_rule(rule, module, cases):
             steps.append(pick(TENSOR_MAKERS, module, r))
         counters = compare(MODULES[module].Compose(steps), source(r), seed)
         assert not left_alone(counters, "differs")
-        whole += counters.fused > 0 and not counters.left_alone
+        whole += not counters.left_alone and (counters.fused > 0 or not rule.op)
     assert whole > cases / 3
 
 
@@ -129,9 +129,9 @@ def test_a_bad_file_raises_between_the_same_two_draws(t):
     ],
     ids=str,
 )
-def test_options_without_a_kernel_keep_the_librarys_result_error_or_warning(t, name, options):
+def test_options_without_a_shortcut_keep_the_librarys_result_error_or_warning(t, name, options):
     step = getattr(t, name)(**options)
-    assert left_alone(compare(t.Compose([step, t.PILToTensor()]), picture(0).copy), f"{name}: ") == 1
+    assert not left_alone(compare(t.Compose([step, t.PILToTensor()]), picture(0).copy), "differs")
 
 
 def test_every_level_keeps_each_versions_own_rounding_and_strides():

@@ -10,12 +10,12 @@ from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
+from potluck.pipeline.chains import check
 from potluck.transforms import kernels
-from potluck.transforms.engine import check
 from potluck.transforms.kernels import edits
-from potluck.transforms.rules import tensor_colour
-from potluck.transforms.rules.draws import as_float32
-from potluck.transforms.rules.table import RULES, V2
+from potluck.transforms.shortcuts import tensor_colour
+from potluck.transforms.shortcuts.draws import as_float32
+from potluck.transforms.shortcuts.table import RULES, V2
 from tests.support.files import picture
 from tests.support.image_datasets import left_alone, outcome
 from tests.support.kernel_paths import forced_path
@@ -139,7 +139,7 @@ def test_a_contrast_that_torch_rounds_in_two_ways():
 
 @pytest.mark.parametrize("rule", ON_TENSORS, ids=lambda rule: rule.name)
 def test_each_step_passes_its_check_on_tensors(rule):
-    assert check.matches_on_tensors(getattr(v2, rule.name)(**rule.examples[0]), rule)
+    assert check.matches_library(getattr(v2, rule.name)(**rule.examples[0]), rule) == (True, True)
 
 
 def test_blends_are_left_to_a_torch_that_rounds_otherwise(monkeypatch):
@@ -181,7 +181,8 @@ def test_a_weight_on_a_tie_is_left_to_the_library():
     ],
 )
 def test_other_tensors_and_options_keep_the_librarys_code(steps, change):
-    assert compare(v2.Compose(steps), lambda: change(v2.functional.pil_to_tensor(picture(0)))).fused == 0
+    tensor = v2.functional.pil_to_tensor(picture(0))
+    assert compare(v2.Compose(steps), lambda: change(tensor.clone())).fused == 0
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -14,14 +14,12 @@ import os
 import stat
 import time
 from collections import deque
-from collections.abc import Callable
 
 import xxhash
 
 from potluck.cache.front import derived_key, read_value
 from potluck.context.store import Store
 from potluck.machine import fault_points, filesystems
-from potluck.machine.forks import Descriptor
 from potluck.machine.timeouts import timeouts
 
 _SMALLEST = 8 << 10  # Hashing a file of this size costs no more than examining its status.
@@ -72,16 +70,6 @@ class File:
             self._check_unchanged(as_hashed and len(content) == self.size)
             self._content = content
         return self._content
-
-    def later_reader(self) -> Callable[[], bytes]:
-        """Return a function that reads the content later, even after the file is closed or deleted.
-
-        The file is opened anew, because a duplicate would keep the owner's `flock`.
-        """
-        if (content := self._content) is not None:
-            return lambda: content
-        kept, size = Descriptor(os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY | os.O_CLOEXEC)), self.size
-        return lambda: os.pread(kept.fd, size, 0) if kept.fd >= 0 else b""
 
     def _digest_in_chunks(self) -> bytes:
         """Hash a large file, or one in /proc, whose size is given as 0."""

@@ -7,8 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from potluck.machine.linux import bytes_at
-from potluck.transforms import kernels
-from potluck.transforms.views import lookup_table
+from potluck.transforms import kernels, lookup_table
 
 _MOST_TRIED = 4  # Of the latest tables.
 

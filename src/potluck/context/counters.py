@@ -44,6 +44,7 @@ class Counters:
     hits: Counter[bytes] = field(default_factory=Counter)  # Values taken from the pool, by node.
     warnings: set[str] = field(default_factory=set)
     sample_digests: list[tuple[int, bytes]] = field(default_factory=list)  # Sample number, key prefix.
+    sightings: dict[tuple[bytes, bytes], bytes] = field(default_factory=dict)  # By node and file.
     chains: list[tuple[Note, ...]] = field(default_factory=list)  # The worker's profile, if it changed.
 
     def warn(self, text: str) -> None:

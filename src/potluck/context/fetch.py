@@ -73,14 +73,13 @@ class Fetch:
     counters: Final[Counters]
     profiler: Final[ChainProfiler]
     history: Final[DecodeHistory]
-    shares_draws: Final[bool] = False  # Whether the results of random steps may be shared.
     skips_headers: Final[bool] = False  # Whether a file that the pool knows need not be parsed.
-    reseeds: Final[bool] = False  # Whether the generator is seeded afresh after each sample.
     layers: Final[_Layers] = field(default_factory=_Layers)
 
     outer: "Fetch | None" = None  # The fetch that this one interrupts, if a dataset runs a loader.
     sample: int | None = None  # The current sample's number, if its digest is to be reported.
     last_file: str | None = None  # The last file that a decoder was given. The fetcher resets it.
+    in_step: bool = False  # Whether a `Compose` is running one of its steps.
     on_open: Callable[[Any], None] | None = None  # Tells a running shared function what C libraries open.
 
     def __enter__(self) -> None:
@@ -108,9 +107,14 @@ class Fetch:
 
     def send_profile(self, wait: bool) -> None:
         """Send the chain profile to the server, which replies with a plan."""
-        if self.store is not None and self.profiler.is_conclusive():
+        if self.store is not None:
             chains = [tuple(note.step for note in chain) for chain in self.profiler.notes(None)]
             self.store.send_chains(chains, wait)
+
+    def send_new_places(self) -> None:
+        """Get a plan at once if the chains have grown, so that the next sample follows it."""
+        if self.profiler.has_new_places():
+            self.send_profile(wait=True)
 
 
 if hasattr(os, "register_at_fork"):

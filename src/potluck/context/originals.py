@@ -1,18 +1,15 @@
 """Noticing that a library's code has been patched or hooked, since a fast path would bypass the change."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from operator import attrgetter
-from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from types import BuiltinFunctionType, FunctionType
 
 from torch.nn.modules import module as nn
 
 from potluck.context.torch_internals import torch_collate
 
 LIBRARIES = frozenset({"PIL", "potluck", "torch", "torchvision"})
-# What the libraries import for their own use. Mocks and partials are how patches are made.
-_IMPORTED = frozenset({*sys.stdlib_module_names, "torch", "numpy"}) - {"unittest", "functools"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _REDIRECTIONS = (*_HOOKS, "_compiled_call_impl")
 
@@ -68,48 +65,6 @@ class Bypassed:
                     owner = getattr(module, cls) if cls else module
                     detectors[name, cls] = PatchDetector(owner, functions, self._libraries)
         return all([detector.intact() for detector in list(detectors.values())])  # noqa: C419 (a generator is slower)
-
-
-class Namespaces:
-    """Tells whether every function is original in some modules, their classes, and one whole package."""
-
-    def __init__(self, modules: Iterable[str], package: str) -> None:
-        self._modules, self._package = modules, package
-        self._module_count = 0
-        self._namespaces: list[Mapping[str, Any]] = []
-        self._members: list[object] = []  # Kept alive, so that no `id` is used again.
-        self._verdict: tuple[list[int], bool] = ([], False)
-
-    def intact(self) -> bool:
-        if len(sys.modules) != self._module_count:
-            self._module_count, self._namespaces = len(sys.modules), list(self._find())
-        members = [member for namespace in self._namespaces for member in list(namespace.values())]
-        if (identities := list(map(id, members))) != self._verdict[0]:
-            self._members, self._verdict = members, (identities, not any(map(_is_patch, members)))
-        return self._verdict[1]
-
-    def _find(self) -> Iterator[Mapping[str, Any]]:
-        """Yield the namespaces to check. Scanning `sys.modules` would make a fork copy many pages."""
-        for module in filter(None, map(sys.modules.get, self._modules)):
-            yield vars(module)
-            classes = (cls for cls in list(vars(module).values()) if isinstance(cls, type))
-            yield from (vars(cls) for cls in classes if cls.__module__ == module.__name__)
-        yield from map(vars, _modules_under(sys.modules.get(self._package)))
-
-
-def _modules_under(package: ModuleType | None) -> Iterator[ModuleType]:
-    if package is not None:
-        yield package
-        for name, part in list(vars(package).items()):
-            if isinstance(part, ModuleType) and part.__name__ == f"{package.__name__}.{name}":
-                yield from _modules_under(part)
-
-
-def _is_patch(member: object, trusted: Set[str] = LIBRARIES | _IMPORTED) -> bool:
-    if type(member) is FunctionType:
-        return not is_original(member, trusted)
-    is_instance = callable(member) and not isinstance(member, type)
-    return is_instance and type(member).__module__.partition(".")[0] not in _IMPORTED
 
 
 def has_global_hooks() -> bool:

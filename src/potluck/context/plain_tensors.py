@@ -3,6 +3,7 @@
 import functools
 import sys
 import weakref
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -47,7 +48,7 @@ def is_unshared(tensor: torch.Tensor) -> bool:
     return _references(tensor) in _fewest_references()
 
 
-def _references(tensor: torch.Tensor) -> tuple[object, ...]:
+def _references(tensor: Any) -> tuple[object, ...]:
     """Count what refers to a tensor from C++ or weakly, and in any way to its storage and its base."""
     storage, base = tensor.untyped_storage(), tensor._base
     return (

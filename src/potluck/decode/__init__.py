@@ -1,5 +1,5 @@
 """Decoding files through the pool.
 
-Start with `images.py` for Pillow's JPEG and PNG, whose pixels are deferred, and with `arrays.py` for the
-decoders that return an array at once. `jpeg/` is Potluck's own JPEG decoder.
+Start with `images.py` for Pillow's JPEG and PNG, which become the sources of lazy images, and with
+`arrays.py` for the decoders that return an array at once. `jpeg/` is Potluck's own JPEG decoder.
 """

@@ -22,7 +22,6 @@ from potluck.cache.front import Lookup, derived_key
 from potluck.context.decode_history import Backoff
 from potluck.context.fetch import Fetch
 from potluck.context.store import Held, Store
-from potluck.decode.deferred import DeferredDecodes
 from potluck.decode.media import HEAD
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import anonymous_file
@@ -139,8 +138,6 @@ class DecoderCall:
             return self._without_pool(content)
         if not self._decoder.is_whole(content):
             return self._leave("the file is incomplete or animated")
-        # Nobody should wait for this worker's images while it waits.
-        self._fetch.layers[DeferredDecodes].release_unused()
         lookup = self._lookup(store, digest())
         lookup.size = self._fetch.profiler.size_of(self._decoder.node) or len(content)
         lookup.cost_s = len(content) * _SECONDS_PER_BYTE

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +36,8 @@ class Format:
 
 def _library(*names: str) -> str:
     versions = [str(getattr(vars(Image)["core"], name, None)) for name in names]
-    return " ".join(["Pillow", PIL.__version__, *versions])
+    build = os.path.getsize(vars(Image)["core"].__file__)  # Equal wheels in two environments still share.
+    return " ".join(["Pillow", PIL.__version__, str(build), *versions])
 
 
 FORMATS: dict[type, Format] = {

@@ -5,36 +5,22 @@ says that bytes with this key have decoded without error. Either one lets a deco
 pixels are needed, which they aren't if a later node is in the pool.
 """
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
 from potluck.cache.front import Lookup, derived_key, read_value
-from potluck.context.counters import Counters
-from potluck.context.store import Held, Store
+from potluck.context.fetch import Fetch
+from potluck.context.store import Held
 from potluck.protocol.chains import DECODE
 
 NOTE_ROOM = 4 << 10
 
 
-class Header(msgspec.Struct, array_like=True):
-    """What a folder source needs from the header of an RGB JPEG that Pillow opens without a warning."""
-
-    size: tuple[int, int]
-    info_names: bytes
-
-
-def info_names(image: Any) -> bytes:
-    return repr(list(image.info)).encode(errors="replace")
-
-
-def plain_header(image: Any) -> Header | None:
-    """Return a freshly opened image's header, or None if it has EXIF or frames, whose parsing can warn."""
+def plain_size(image: Any) -> tuple[int, int] | None:
+    """Return a freshly opened RGB JPEG's size. None if it has EXIF or frames, whose parsing can warn."""
     quiet = image.format == "JPEG" and image._exif is None and "mp" not in image.info
-    return Header(image.size, info_names(image)) if quiet and image.mode == "RGB" else None
+    return image.size if quiet and image.mode == "RGB" else None
 
 
 def settings_digest(settings: str) -> bytes:
@@ -47,7 +33,7 @@ class FileNote(msgspec.Struct, array_like=True):
     key: bytes  # Of its decode.
     settings: bytes  # The hash of that decode's settings.
     summary: bytes  # What its format needs of the file besides the pixels.
-    header: Header | None
+    plain_size: tuple[int, int] | None
 
     @staticmethod
     def of(held: Held) -> "FileNote":
@@ -57,78 +43,57 @@ class FileNote(msgspec.Struct, array_like=True):
 _FILE_NOTES = msgspec.msgpack.Decoder(FileNote)
 
 
-class DecodeRecord(Lookup):
-    """The lookup of one image's decoded pixels, with the notes that are still to be published about them.
+class DecodeRecord:
+    """One load of a file: its key, how it is counted and measured, and the notes still to be published."""
 
-    Where the server's plan *withholds* decodes, the pixels stay out of the pool and the claim is kept, in the
-    expectation that a later node will be published instead. Other threads may call only `needed`.
-    """
+    file_note: tuple[bytes, FileNote] | None = None  # With its key, until it is published.
+    layout: object = None
+    is_known_clean = False  # Whether the pool already says that these bytes decode without error.
+    _was_decoded = _was_reused = False
 
-    def __init__(
-        self, store: Store, counters: Counters, key: bytes, nbytes: int, cost_s: float, noted: bool
-    ) -> None:
-        """Start the lookup. `noted` says that the key came from a file note, so no clean note is needed."""
-        room = NOTE_ROOM + (0 if store.plan.withhold_decodes else nbytes)
-        super().__init__(store, counters, key, DECODE, room, cost_s)
-        self._nbytes = nbytes
-        self._clean_note = None if noted else derived_key(key, "decodes cleanly")  # Until the pool has it.
-        self.file_note: tuple[bytes, FileNote] | None = None  # With its key, until it is published.
-        self._withheld = False
-        self._publisher: int | None = threading.get_ident()  # The thread that may publish withheld pixels.
+    def __init__(self, fetch: Fetch, key: bytes | None, nbytes: int, cost_s: float) -> None:
+        self.fetch, self.key, self._nbytes, self._cost_s = fetch, key, nbytes, cost_s
+        profiler = fetch.profiler
+        self.is_timed = profiler.start_run()
+        self.is_sampled = key is not None and profiler.samples(key)
+        profiler.decode.note_size(nbytes)
+        profiler.changed |= self.is_timed
+        if key is not None:
+            fetch.report_decode(key)
 
-    def is_known_clean(self) -> bool:
-        """Whether the pool says that these bytes have decoded without error."""
-        if self._clean_note and read_value(self.store, self._clean_note):
-            self._clean_note = None
-        return self._clean_note is None
+    def lookup(self) -> Lookup:
+        assert self.fetch.store is not None
+        assert self.key is not None
+        room = self._nbytes + NOTE_ROOM
+        return Lookup(self.fetch.store, self.fetch.counters, self.key, None, room, self._cost_s)
 
-    def wants_pixels(self) -> bool:
-        """Whether all of the pixels would be published as soon as they were decoded."""
-        return not self.store.plan.withhold_decodes and self._fits()
+    def count(self, decoded: bool) -> None:
+        """Count the file once: as decoded if it ever is, and otherwise as reused."""
+        counters, reused = self.fetch.counters, not (decoded or self._was_decoded)
+        counters.decoded += decoded and not self._was_decoded
+        if change := reused - self._was_reused:
+            counters.reused += change
+            counters.hits[DECODE] += change
+        self._was_decoded, self._was_reused = not reused, reused
 
-    def offer(self, pixels: Callable[[], memoryview], may_withhold: bool = True) -> None:
-        """Publish the decoded pixels, unless the plan withholds them or there is no room."""
-        self._withheld = may_withhold and self.store.plan.withhold_decodes
-        if not self._withheld:
-            if self._fits():
-                self.publish(pixels())
-                self.publish_file_note()
-            self.unclaim()
+    def finds_clean_note(self) -> bool:
+        assert self.fetch.store is not None
+        self.is_known_clean = self.is_known_clean or bool(read_value(self.fetch.store, self._clean_key()))
+        return self.is_known_clean
 
-    def needed(self, pixels: Callable[[], memoryview]) -> None:
-        """Publish withheld pixels after all, because something other than a later node uses them."""
-        if self._withheld and threading.get_ident() == self._publisher:
-            self.offer(pixels, may_withhold=False)
-
-    @contextlib.contextmanager
-    def making_node(self) -> Iterator[None]:
-        """Keep withheld pixels out of the pool while steps use them to make a later node."""
-        publisher, self._publisher = self._publisher, None
-        try:
-            yield
-        finally:
-            self._publisher = publisher
-
-    def node_is_pooled(self) -> None:
-        """Publish the notes, which tell those who wait for the decode that they can do without it."""
-        if self._clean_note:  # Even beside a file note, which is lost when the file's identity changes.
-            self.store.publish(self._clean_note, b"\1")
-            self._clean_note = None
-        self.publish_file_note()
-        self.unclaim()
-
-    def drop(self) -> None:
-        """Give up withheld pixels for good, so that `finish` ends the claim."""
-        self._withheld = False
-
-    def publish_file_note(self) -> None:
+    def publish_notes(self, with_clean_note: bool = False) -> None:
+        assert self.fetch.store is not None
+        if with_clean_note:  # Even beside a file note, which is lost when the file's identity changes.
+            self.fetch.store.publish(self._clean_key(), b"\1")
         if self.file_note is not None:
-            self.store.publish(self.file_note[0], msgspec.msgpack.encode(self.file_note[1]))
+            self.fetch.store.publish(self.file_note[0], msgspec.msgpack.encode(self.file_note[1]))
             self.file_note = None
 
-    def finish(self) -> None:
-        if not self._withheld:
-            self.unclaim()
+    def note_pooled_step(self, was_found: bool) -> None:
+        if was_found:
+            self.count(decoded=False)
+        self.publish_notes()
 
-    def _fits(self) -> bool:
-        return self.store.would_take(self.key, self._nbytes + NOTE_ROOM)
+    def _clean_key(self) -> bytes:
+        assert self.key is not None
+        return derived_key(self.key, "decodes cleanly")

@@ -9,7 +9,6 @@ import xxhash
 from PIL import Image
 
 from potluck.cache.values import Unshareable, extent
-from potluck.decode.images import deferred_source
 from potluck.machine.linux import bytes_at
 
 
@@ -39,8 +38,7 @@ def image_token(image: Any) -> tuple[object, ...]:
     # Loading it here would change what `draft` and `thumbnail` do, and where a damaged file raises.
     if getattr(image, "tile", None) or getattr(image, "fp", None) is not None:
         raise Unshareable("it is given an image that is still tied to its file; convert it or pass the path")
-    source = deferred_source(image)
-    digest = xxhash.xxh3_128_digest(source.data if source else image.tobytes())
+    digest = xxhash.xxh3_128_digest(image.tobytes())
     palette = image.palette and (image.palette.mode, bytes(image.palette.palette))
     inner = image.getpalette(None) if image.mode in ("P", "PA") else None
     levels = bytes(iter(image.im)) if image.mode == "1" else None  # Packing loses levels other than 255.

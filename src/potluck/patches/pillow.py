@@ -1,66 +1,128 @@
-"""The patches of Pillow. The classes themselves are patched, because a subclass would break `==`."""
+"""The patches of Pillow, which make its images lazy. Classes are patched, as a subclass would break `==`.
+
+Pillow reaches an image's pixels through the `im` property. Its patch gives lazy storage to those of Pillow's
+own functions that `pillow_callers.py` lists, and real storage to everyone else.
+"""
 
 import functools
 import sys
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageFile
 
-from potluck.context.fetch import active_fetch
+from potluck.context.fetch import Fetch, active_fetch
 from potluck.context.file_names import name_of
 from potluck.context.originals import is_original
-from potluck.decode import images
-from potluck.decode.deferred import Deferred
-from potluck.decode.images import deferred_source
+from potluck.patches import pillow_callers, stand_ins
 from potluck.patches.webp import Still
+from potluck.pipeline import storage
+from potluck.pipeline.images import LazyImages, bytes_of
+from potluck.pipeline.storage import LazyStorage
+from potluck.transforms.operations import calls
+from potluck.transforms.operations.packing import core
+from potluck.transforms.operations.recording import Recording
+
+_FILTER = Image.Image.filter.__code__ if is_original(Image.Image.filter) else None
+_STORAGE = type(core.new("L", (1, 1)))
+
+# By the `id` of a function's code: whether it gets Pillow's own storage wrapped too, and not as it is.
+_callers: dict[int, bool] = {}
 
 
 def install(_: object) -> bool:
     image_class: Any = Image.Image
     file_class: Any = ImageFile.ImageFile
-    load, copy, convert, storage = file_class.load, image_class.copy, image_class.convert, image_class.im
-    if not all(map(is_original, (load, copy, convert))):
-        return False  # Deferring would bypass someone else's patch.
+    load, tobytes, real_im = file_class.load, image_class.tobytes, image_class.im.fget
+    if not all(map(is_original, (load, image_class.load, tobytes, real_im))):
+        return False  # Postponing a decode would bypass someone else's patch.
 
     def im(self: Any) -> Any:
-        if type(deferred := self._im) is Deferred:
-            core = deferred.core()
-            if self._im is deferred:
-                self._im = core
-        return storage.fget(self)
+        held = self._im
+        if (fetch := active_fetch()) and (
+            wraps := _callers.get(id((frame := sys._getframe(1)).f_code))
+        ) is not None:
+            is_lazy = type(held) is LazyStorage and held.recording and held.owner.fetch is fetch
+            if (is_lazy or wraps) and (frame.f_code is not _FILTER or _has_pillows_filter(frame)):
+                return held if is_lazy else _wrapped(real(self), fetch)
+        return real(self)
+
+    def real(image: Any) -> Any:
+        if type(held := image._im) is LazyStorage:
+            handed_out = held.hand_out()
+            if image._im is held:
+                image._im = handed_out
+        return real_im(image)
 
     @functools.wraps(load)
     def patched_load(self: Any) -> Any:
         if (
-            (fetch := active_fetch())
-            and (refusal := images.load(self, fetch))
+            getattr(self, "_im", True) is None
+            and self.tile
+            and (fetch := active_fetch())
+            and (refusal := fetch.layers[LazyImages].load(self))
             and type(vars(self).get("_decoder")) is not Still  # A WebP's frame has been through the pool.
         ):
             fetch.counters.leave(f"decoding {self.format}", refusal)
-        return load(self)  # Its result gives access to the pixels, so they are copied into the image here.
+        return load(self)
 
-    @functools.wraps(copy)
-    def patched_copy(self: Any) -> Any:
-        source = deferred_source(self)
-        return source.copy_of(self) if source else copy(self)
+    @functools.wraps(tobytes)
+    def patched_tobytes(self: Any, *args: Any, **kwargs: Any) -> Any:
+        content = None if args or kwargs else bytes_of(self)
+        return tobytes(self, *args, **kwargs) if content is None else content
 
-    @functools.wraps(convert)
-    def patched_convert(self: Any, mode: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if (
-            active_fetch()
-            and not (args or kwargs)
-            and mode == self.mode
-            and type(self).copy is patched_copy  # Pillow would call it, and it may have been replaced.
-            and (source := deferred_source(self))
-        ):
-            return source.copy_of(self)
-        return convert(self, mode, *args, **kwargs)
-
-    image_class.im = property(im, storage.fset)
-    images.pillow_load = load
-    image_class.copy, image_class.convert, file_class.load = patched_copy, patched_convert, patched_load
+    image_class.im = property(im, image_class.im.fset)
+    file_class.load, image_class.tobytes, LazyImages.pillow_load = patched_load, patched_tobytes, load
+    core.fill, core.new, core.blend = _making_blanks(core.fill), _making_blanks(core.new), storage.blend
+    if is_original(Image.fromarray):
+        stand_ins.redirect(Image, "fromarray", _from_array)
     _name_opened_files()
+    pillow_callers.admit(_callers)
     return True
+
+
+def _wrapped(held: Any, fetch: Fetch) -> Any:
+    return LazyStorage(fetch.layers[LazyImages], None, real=held) if type(held) is _STORAGE else held
+
+
+def _has_pillows_filter(frame: FrameType) -> bool:
+    """Whether `Image.filter` will pass the storage to Pillow's own code, and not to a user's filter."""
+    given = frame.f_locals.get("filter")
+    return is_original(getattr(type(given), "filter", None)) and "filter" not in getattr(
+        given, "__dict__", ()
+    )
+
+
+def _making_blanks(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap one of the two functions with which `Image.new` makes storage."""
+
+    def make(*arguments: Any) -> Any:
+        if (fetch := active_fetch()) and id(sys._getframe(1).f_code) in _callers:
+            try:
+                blank = calls.fill(*arguments)
+            except calls.REFUSALS:
+                pass
+            else:
+                palette = original("P", (1, 1), *arguments[2:]) if blank.mode == "P" else None
+                return LazyStorage(fetch.layers[LazyImages], blank, palette)
+        return original(*arguments)
+
+    return make
+
+
+def _from_array(fetch: Fetch, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Start a recording from a copy of an RGB array. Other images may share their array's memory."""
+    array = args[0] if args and not kwargs and args[1:] in ((), (None,)) else None
+    if type(array) is not np.ndarray or array.shape[2:] != (3,) or array.dtype != np.uint8:
+        return original(*args, **kwargs)
+    height, width, _ = array.shape
+    if not (0 < width <= calls.LONGEST >= height > 0 and pillow_callers.MAKES_FROM_ARRAYS.intact()):
+        return original(*args, **kwargs)
+    images = fetch.layers[LazyImages]
+    images.note_source(recording := Recording.of_pixels("RGB", (width, height), memoryview(array.tobytes())))
+    return images.image_of(recording, None)
 
 
 def _name_opened_files() -> None:

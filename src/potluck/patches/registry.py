@@ -8,14 +8,15 @@ from typing import Any
 
 from potluck.machine import forks
 from potluck.machine.notices import say_once
-from potluck.patches import compose, folders, pillow, tensors
+from potluck.patches import compose, folders, pillow, tensors, torchvision_images
 from potluck.patches.decoders import DECODERS
-from potluck.transforms.rules.table import V1, V2
+from potluck.transforms.shortcuts.table import V1, V2
 
 # The patches that are not yet installed, by the name of the module that each is given.
 waiting: dict[str, Callable[[Any], bool]] = {
     "PIL.ImageFile": pillow.install,
     "torchvision.datasets.folder": folders.install,
+    f"{V1}.functional": torchvision_images.install,
     V1: functools.partial(compose.install, "__call__"),
     V2: functools.partial(compose.install, "forward"),
     f"{V1}._functional_tensor": tensors.install_v1,

@@ -1,5 +1,4 @@
-"""Running a dataset's chain of steps, starting from the latest result that the pool holds.
+"""Lazy images: recording what a dataset does to a Pillow image, and carrying it out when pixels are needed.
 
-Start with `cached_run.py`. `folder_source.py` and `repeats.py` are the fast paths for `ImageFolder` and for
-small images, and `sealing.py` recognises the datasets that run no user code.
+Start with `storage.py`, which records, and `runner.py`, which computes. `chains/` runs a `Compose`.
 """

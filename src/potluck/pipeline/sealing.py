@@ -1,4 +1,4 @@
-"""Recognising sealed datasets: those in which no user code runs."""
+"""Recognising sealed datasets: those in which no user code runs, since every step has a shortcut."""
 
 import itertools
 import sys
@@ -11,16 +11,15 @@ from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import ConcatDataset, Subset
 
 from potluck.context.originals import PatchDetector, is_default_collate, is_original
+from potluck.pipeline.chains.reading import name_of, steps_of
+from potluck.pipeline.chains.readings import Readings
 from potluck.pipeline.state import PipelineState
-from potluck.pipeline.step_keys import DETERMINISTIC, RANDOM, Token
 from potluck.pipeline.subsets import walk
-from potluck.transforms.engine.chain import examine, steps_of
-from potluck.transforms.engine.prepared import Prepared
-from potluck.transforms.rules.known import identify
+from potluck.transforms.shortcuts.known import identify
 
 _GETTERS = ("__getitem__", "__getitems__")
 _MOST_PARTS = 64  # Each is looked at for every batch.
-_TORCH_STEPS = (DETERMINISTIC | RANDOM) - {"RandomApply"}  # That may hold a step that draws from `random`.
+_DRAWING_FROM_PYTHON = frozenset({"RandomChoice", "RandomOrder"})
 _FOLDERS = "torchvision.datasets.folder"
 _IN_MEMORY = {  # torchvision's classes that make an image of a row of `data`, and where they keep the labels.
     **dict.fromkeys(("CIFAR10", "CIFAR100", "USPS"), "targets"),
@@ -33,7 +32,7 @@ _JPEG = PatchDetector(JpegImageFile, ("_open", "load", "load_prepare", "load_rea
 
 
 def seal(dataset: Any, collate_fn: object, state: PipelineState) -> bool:
-    """Return whether the dataset is sealed, and if so, prepare its chains in `state`.
+    """Return whether the dataset is sealed, and if so, read its chains into `state`.
 
     Nothing can change a sealed dataset's steps during a batch, so each is read once. And nothing can keep a
     sample, so kernels may write straight into the batch.
@@ -41,14 +40,12 @@ def seal(dataset: Any, collate_fn: object, state: PipelineState) -> bool:
     composes = {id(folder.transform): folder.transform for folder in _folders_of(dataset)}
     if not (composes and is_default_collate(collate_fn)):
         return False
-    chains = {name: list(examine(compose.transforms)) for name, compose in composes.items()}
-    examined = [step for steps in chains.values() for step in steps]
-    if unfused := [step for step in examined if isinstance(step[1], str)]:
-        tokens = state.tokens
-        if not (tokens.settings_digest and all(type(tokens.of(step)) is Token for step in unfused)):
-            return False
-    state.sealed_chains = {name: Prepared(steps) for name, steps in chains.items()}
-    state.draws_only_from_torch = {type(step).__name__ for step, _ in examined} <= _TORCH_STEPS
+    chains = {name: (compose, Readings(is_sealed=True)) for name, compose in composes.items()}
+    found = [reading for compose, readings in chains.values() for reading in readings.read_all([compose])]
+    if any(reading.refusal for reading in found):
+        return False
+    state.readings.update(chains)
+    state.draws_only_from_torch = _DRAWING_FROM_PYTHON.isdisjoint(name_of(reading.step) for reading in found)
     return True
 
 

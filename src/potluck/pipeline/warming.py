@@ -5,23 +5,23 @@ from typing import Any
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
-from potluck.context.counters import Counters
 from potluck.decode.jpeg import choice
-from potluck.pipeline.step_keys import Tokens
+from potluck.pipeline.chains.readings import Readings
 from potluck.pipeline.subsets import walk
-from potluck.transforms import kernels
-from potluck.transforms.engine.chain import examine
-from potluck.transforms.engine.compiled_chain import CompiledChain
-from potluck.transforms.rules.known import identify
+from potluck.transforms import kernels, lookup_table
+from potluck.transforms.shortcuts.known import identify
 
 
 def warm_up(dataset: Any) -> None:
     """Check the dataset's chains, without running user code. Each worker checks any that this misses."""
     kernels.unavailable()
-    if steps := [value for value in _attributes(dataset) if identify(value)]:
-        for step in steps:  # Compiling a chain builds its lookup table.
-            CompiledChain(list(examine([step])), "RGB", lambda _: None, Counters())
-        Tokens()
+    for chain in filter(identify, _attributes(dataset)):
+        pointwise = [reading for reading in Readings().read_all([chain]) if reading.parameters]
+        if pointwise and pointwise[0].makes_tensor:
+            steps, parameters = zip(
+                *((reading.step, reading.parameters) for reading in pointwise), strict=True
+            )
+            lookup_table.table_for("RGB", steps, parameters)
         Image.preinit()
         choice.check_decoders()
 

@@ -10,10 +10,13 @@ MOST_CHAINS = 16  # For each job. A dataset that changes a parameter for every s
 NodeId = Annotated[bytes, msgspec.Meta(max_length=8)]
 DECODE = b"decode"
 
-# What a step's result depends on besides its input: nothing; the job's random draws; or something unknown.
-# A `cheap` one depends on nothing, but a kernel makes it again as fast as it could be copied. A `function`
-# is one that the user has decorated with `potluck.shared`, and is always published.
-Kind = Literal["fixed", "cheap", "random", "private", "function"]
+# What a step's result seems to depend on besides its input: nothing (`fixed`), the job's draws (`random`), or
+# either of those (`unknown`). A `cheap` step records no operation, and a `private` one has a result with no
+# key. A `function` is one that the user has decorated with `potluck.shared`, and is always published.
+Kind = Literal["fixed", "random", "unknown", "cheap", "private", "function"]
+
+# A node, the start of a sampled file's key, and the start of the hash of that file's operations up to there.
+Sighting = tuple[NodeId, NodeId, NodeId]
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -24,6 +27,7 @@ class Step(msgspec.Struct, frozen=True):
     kind: Kind
     cost_us: Annotated[float, msgspec.Meta(ge=0, le=1e12)] | None  # None until it has been timed.
     size: Annotated[int, msgspec.Meta(ge=0, le=1 << 50)] | None
+    own_us: Annotated[float, msgspec.Meta(ge=0, le=1e12)] = 0.0  # The part of the cost that no pool spares.
 
 
 Chain = Annotated[tuple[Step, ...], msgspec.Meta(min_length=1, max_length=LONGEST_CHAIN)]

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from potluck.protocol.chains import MOST_CHAINS, Chain, NodeId, Plan
+from potluck.protocol.chains import MOST_CHAINS, Chain, NodeId, Plan, Sighting
 from potluck.protocol.profile import Profile
 from potluck.protocol.wire import ProtocolError
 
-VERSION = 5  # Raise it when a message, the pool's layout or the form of a value changes between two releases.
+VERSION = 6  # Raise it when a message, the pool's layout or the form of a value changes between two releases.
 RELEASE_ID = f"v{VERSION}-{sys.modules['potluck'].__version__}"  # In the socket's name, so that no two meet.
 
 MAX_FRAME = 1 << 20
@@ -90,6 +90,7 @@ class Report(Message, frozen=True):
     reused: Increment = 0
     hits: dict[NodeId, Increment] = {}
     digests: list[tuple[Count, NodeId]] = []  # Samples, each with the start of its file's key.
+    sightings: list[Sighting] = []
 
 
 class ChainProfiles(Message, frozen=True):

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 
 _FEWEST_FILES = 100  # For each job, before their decodes say anything.
 _WASTEFUL = 1.5  # Decodes of each file, at which shared order is worth suggesting.
-_MOST_TRIED = 5000  # Files. Jobs that make the same draws have met by then, unless they are too far apart.
-_FEWEST_MATCHES = 0.01
 
 
 @dataclass(eq=False)
@@ -36,9 +34,6 @@ class DatasetJob:
     plan: Plan = field(default_factory=Plan)
     advised: bool = False
     counted_from: tuple[int, int] = (0, 0)  # Its decodes and reuses when the jobs last changed.
-    tried: int = 0  # Files that it has loaded this epoch while it published random results.
-    matched: int = 0  # And the random results that it found.
-    draws_differ: bool = False  # It seemed to make the same draws as others, and didn't.
 
 
 class Dataset:
@@ -68,10 +63,8 @@ class Dataset:
         """Start a job's epoch. Under "all", return the group's round, or the next if the job has had that."""
         if job.epoch.share == "exact" or not job.epoch.shuffles:
             self.leave_order(job)
-        job.tried = job.matched = 0
         if job.epoch.share != "all":
-            rng_id = job.name if job.draws_differ else job.epoch.rng_id
-            self.tree.begin_epoch(job.name, rng_id, job.epoch.weight)
+            self.tree.begin_epoch(job.name, job.epoch.rng_id, job.epoch.weight)
             return None
         seed, unused = job.epoch.seed, job.epoch.round
         if self._round is None or (self._round.seed == seed and self._round.number < unused):
@@ -79,26 +72,12 @@ class Dataset:
         self.tree.begin_epoch(job.name, f"{self._round.seed} {self._round.number}", job.epoch.weight)
         return self._round
 
-    def finds_draws_differ(self, job: DatasetJob, report: m.Report) -> bool:
-        """Return whether jobs with one seed turn out to draw differently, and must share earlier nodes.
-
-        Without a seed for each sample, one more random step or another subset puts them out of step for good.
-        """
-        shared_draws = self.tree.shared_draws
-        if job.epoch.share != "exact" or job.name not in shared_draws:
-            return False
-        job.tried += report.decoded + report.reused
-        job.matched += sum(report.hits.get(node, 0) for node in shared_draws[job.name])
-        if job.tried <= min(job.epoch.length * job.epoch.weight / 4, _MOST_TRIED):
-            return False
-        group = [other for other in self.jobs.values() if other.epoch.rng_id == job.epoch.rng_id]
-        if sum(other.matched for other in group) >= _FEWEST_MATCHES * job.tried:
-            return False
-        for other in group:
-            other.draws_differ = True
-            self.tree.stop_sharing_draws(other.name)
-        self._count_afresh()
-        return True
+    def note_sightings(self, job: DatasetJob, report: m.Report) -> bool:
+        """Take in a report's sampled keys, and return whether to plan again."""
+        changed = self.tree.note_sightings(job.name, report.sightings)
+        if changed and job.name in self.tree.shared_draws:
+            self._count_afresh()  # Its draws may have turned out to be its own.
+        return changed
 
     def begin_order(self, job: DatasetJob, size: int, samples: bytearray) -> None:
         """Add a job's epoch to the shared order. If it can't be used, the job keeps its own order."""

@@ -74,7 +74,7 @@ class Registry:
         status.samples += report.samples
         status.decoded += report.decoded
         status.reused += report.reused
-        if dataset.finds_draws_differ(self.jobs[name], report):
+        if dataset.note_sightings(self.jobs[name], report):
             self._replan(dataset)
         if other := dataset.digests.contradicted(name, report.digests):
             self._reassign(dataset, max(name, other, key=list(dataset.jobs).index), now)
@@ -125,7 +125,7 @@ class Registry:
                 depth=depth,
                 name=node.step.name,
                 jobs=[self.jobs[name].status.number for name in node.jobs],
-                cost_us=node.stats.cost_us,
+                cost_us=None if node.stats.cost_us is None else node.stats.cost_us + node.stats.own_us,
                 size=node.stats.size,
                 published=node.published,
                 reused=node.stats.reused,

@@ -1,4 +1,4 @@
-"""The known steps of torchvision and timm, run through C kernels that give the library's exact results.
+"""Operations on pixels, with C kernels that give the libraries' exact results.
 
-Start with `rules/table.py`, the list of steps, and then `engine/chain.py`, which runs a chain of them.
+Start with `operations/table.py`. `shortcuts/` records the same operations for some of torchvision's steps.
 """

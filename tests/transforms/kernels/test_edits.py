@@ -34,16 +34,6 @@ def random_images(count):
         yield r, Image.fromarray(levels * np.uint8(255 if high == 1 else 1))
 
 
-def test_every_threshold_and_number_of_bits():
-    image = Image.frombytes("RGB", (257, 1), (bytes(range(256)) * 4)[: 257 * 3])
-    for threshold in range(257):
-        assert not differing_paths(image, ImageOps.solarize(image, threshold), edits.fold, threshold, 255)
-    for bits in range(1, 9):
-        assert not differing_paths(
-            image, ImageOps.posterize(image, bits), edits.fold, 256, 256 - (256 >> bits)
-        )
-
-
 def test_autocontrast_and_equalize():
     for _, image in random_images(400):
         assert not differing_paths(image, ImageOps.autocontrast(image), edits.spread, False), image

@@ -185,7 +185,6 @@ ENTRY_POINTS = {
     native.histogram: image,
     native.turn_hue: lambda r: [*image(r), r.randrange(256)],
     native.make_grey: image,
-    native.fold: lambda r: [*image(r), r.randint(0, 256), r.randrange(256)],
     native.spread: lambda r: [*image(r), r.random() < 0.5],
     native.tensor_greys: tensor_greys,
     native.tensor_fade: lambda r: [*image(r, [3]), r.choice([r.uniform(0, 3), 1000]), r.uniform(0, 255)],

@@ -17,7 +17,7 @@ import pytest
 from PIL import Image
 
 from potluck.transforms import kernels
-from potluck.transforms.kernels import BICUBIC, BILINEAR, Box
+from potluck.transforms.kernels import BICUBIC, BILINEAR, Box, edits
 from tests.support.kernel_paths import forced_path
 
 pytestmark = pytest.mark.skipif(not kernels.paths(), reason="the C extension is not built")
@@ -321,7 +321,7 @@ def test_sizes_past_the_limits():
 
 def test_an_unknown_path_is_refused():
     with pytest.raises(ValueError, match="path"), forced_path("abacus"):
-        kernels.blend(bytearray(3), 3, kernels.TOWARDS_BLACK, 0.5)
+        edits.spread(bytearray(3), (1, 1, 3), False)
 
 
 def pretend_resize(monkeypatch, resize):

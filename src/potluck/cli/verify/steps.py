@@ -19,8 +19,8 @@ from torch.utils.data import get_worker_info
 from potluck.cli.verify.fields import fields_of
 from potluck.cli.verify.passes import run_pass
 from potluck.client.home import Home
-from potluck.transforms.engine.chain import steps_of
-from potluck.transforms.rules.table import V1, V2
+from potluck.pipeline.chains.reading import steps_of
+from potluck.transforms.shortcuts.table import V1, V2
 
 _Log = dict[tuple[int, int], list[int]]  # Digests, by chain and worker.
 

@@ -11,7 +11,7 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image, JpegImagePlugin
 
-from potluck.context.fetch import current
+from potluck.context.fetch import suspended
 from potluck.decode import jpeg
 from potluck.transforms.kernels import Box
 
@@ -39,12 +39,15 @@ def is_sound(image: Any, content: bytes) -> bool:
     return (
         type(image) is JpegImagePlugin.JpegImageFile
         and _is_ordinary(image)
-        and agrees_with_pillow(by_potluck)
-        and jpeg.is_sound(content, *image.size, len(image.mode))
+        and has_sound_bytes(content, image.mode, image.size)
     )
 
 
-def decode_part(content: bytes, mode: str, size: tuple[int, int], box: Box) -> memoryview | None:
+def has_sound_bytes(content: bytes, mode: str, size: tuple[int, int]) -> bool:
+    return agrees_with_pillow(by_potluck) and jpeg.is_sound(content, *size, len(mode))
+
+
+def decode_part(content: bytes, mode: str, size: tuple[int, int], box: Box | None) -> memoryview | None:
     """Decode a box of a sound file into a buffer of the whole image's size. Return None if it is damaged."""
     out = _room_for(mode, size)
     return out.data if jpeg.decode(content, *size, len(mode), out, box) else None
@@ -111,11 +114,8 @@ def agrees_with_pillow(decoder: _Decoder) -> bool:
 def samples() -> list[tuple[bytes, str, bytes]]:
     """Return a file of each ordinary kind, with its mode and Pillow's pixels."""
     kinds = [("RGB", name) for name in _LUMA_SAMPLINGS.values()] + [("L", "4:4:4")]
-    fetch, current.fetch = current.fetch, None
-    try:
+    with suspended():
         return [_sample(mode, subsampling) for mode, subsampling in kinds]
-    finally:
-        current.fetch = fetch
 
 
 def _sample(mode: str, subsampling: str) -> tuple[bytes, str, bytes]:

@@ -1,6 +1,5 @@
 """The parts of a fetcher's surroundings that can be replaced, as tests do to run without a server."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,11 +13,10 @@ def _open_pool(ticket: Ticket | None) -> PoolStore | None:
 
 @dataclass(slots=True)
 class FetchEnvironment:
-    """How a fetcher opens its store, makes each epoch's profiler and counts the process's threads."""
+    """How a fetcher opens its store and makes each epoch's profiler."""
 
     open_store: Callable[[Ticket | None], PoolStore | None] = _open_pool
     new_profiler: Callable[[], ChainProfiler] = ChainProfiler
-    count_threads: Callable[[], int] = threading.active_count
 
 
 environment = FetchEnvironment()

@@ -34,7 +34,7 @@ from potluck.protocol.messages import Report
 WHOLE = -1  # The place of a task that is in none of its samples, as while it collates.
 
 _PROFILE_INTERVAL_S = 0.5
-_MOST_DIGESTS = 256
+_MOST_DIGESTS, _MOST_SIGHTINGS = 256, 4096
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ class Fetcher:
             counters.fused += len(indices)
             return batch, len(indices)
         registry.install()
-        fetch = self._new_fetch(indices, seeds, counters)
+        fetch = self._new_fetch(indices, counters)
         try:
             with fetch:
                 if self._options.is_stream:
@@ -183,21 +183,12 @@ class Fetcher:
                 self.skipper.close()
             self._report(fetch)
 
-    def _new_fetch(self, indices: Any, seeds: Seeds | None, counters: Counters) -> Fetch:
+    def _new_fetch(self, indices: Any, counters: Counters) -> Fetch:
         is_list = self._options.batched and type(indices) is list
-        state = PipelineState(len(indices) if is_list else 0)
+        state = PipelineState()
         sealed = is_list and seal(self._dataset, self._options.collate_fn, state)
-        # Another thread's draws could come between a generator's state and the steps that it stands for.
-        alone = environment.count_threads() <= (2 if self._stacker else 1)
-        fetch = Fetch(
-            self._store,
-            counters,
-            self._profiler,
-            self.history,
-            shares_draws=alone or bool(seeds and seeds.common),
-            skips_headers=sealed and self._store is not None and opens_jpeg_plainly(),
-            reseeds=sealed and seeds is not None and not hasattr(unwrapped(self._dataset)[1], "__getitems__"),
-        )
+        skips_headers = sealed and self._store is not None and opens_jpeg_plainly()
+        fetch = Fetch(self._store, counters, self._profiler, self.history, skips_headers)
         fetch.layers[PipelineState] = state
         if self._store:
             self._store.refresh()
@@ -225,7 +216,12 @@ class Fetcher:
                 fetch.send_profile(wait=False)
         if store and (counters.decoded or counters.reused):
             digests = counters.sample_digests[:_MOST_DIGESTS]
-            store.report(Report(0, counters.decoded, counters.reused, dict(counters.hits), digests))
+            sightings = [(*where, operations) for where, operations in counters.sightings.items()][
+                :_MOST_SIGHTINGS
+            ]
+            store.report(
+                Report(0, counters.decoded, counters.reused, dict(counters.hits), digests, sightings)
+            )
 
     def _from_map(self, indices: Any, seeds: Seeds | None, fetch: Fetch) -> Any:
         if WHOLE in self.premade:

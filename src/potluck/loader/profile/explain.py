@@ -80,6 +80,8 @@ def _sharing(chain: tuple[Note, ...], position: int, hits: int) -> str:
         return f"not shared ({note.not_shared})"
     if later := next((other for other in chain[position + 1 :] if other.published), None):
         return f"shared through {later.step.name}{reused}"
-    if note.step.kind != "cheap" and any(earlier.step.kind == "random" for earlier in chain[: position + 1]):
+    if note.step.kind != "cheap" and any(
+        earlier.step.kind in ("random", "unknown") for earlier in chain[: position + 1]
+    ):
         return f"not shared (no other job makes the same draws, or copying costs more){reused}"
     return f"not shared (copying it costs more than it saves){reused}"

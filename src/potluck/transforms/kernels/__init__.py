@@ -1,8 +1,8 @@
 """C kernels that equal Pillow bit for bit. Start with `render`, which fuses crop, resize, flip and convert.
 
 This package owns the C extension and the check that it equals the installed Pillow. It knows buffers and
-sizes, and nothing of torch, steps or keys. `edits.py` has the kernels that work in place, and `geometry.py`
-those that make a new image.
+sizes, and nothing of torch, steps or keys. `colour.py` and `geometry.py` have the kernels of Pillow's other
+operations, and `edits.py` and `tensors.py` those of torchvision's.
 """
 
 from __future__ import annotations
@@ -27,8 +27,7 @@ Size = tuple[int, int]  # height, width
 Part = tuple[float, float, float, float]  # left, top, right, bottom
 NEAREST, LANCZOS, BILINEAR, BICUBIC, BOX, HAMMING, MKS2013, MKS2021 = range(8)  # Pillow's numbers.
 LIKE_TORCH = 16  # Added to BILINEAR or BICUBIC, for the pixels of torch's antialiased resize of bytes.
-TOWARDS_BLACK, TOWARDS_MEAN_GREY, TOWARDS_OWN_GREY = range(3)  # Brightness, contrast and saturation.
-MAX_BLEND_FACTOR = 1000
+MAX_SIDE = 1 << 20
 
 try:
     import potluck.transforms.kernels._native as _native
@@ -125,13 +124,6 @@ def render(
     _native.render(
         source, shape, box, size, resample, window, flip_x, flip_y, out, planar, table, part, order, path
     )
-
-
-def blend(pixels: Buffer, channels: int, towards: int, factor: float) -> None:
-    """Apply Pillow's `ImageEnhance` to packed pixels, in place. A factor of 1 changes nothing."""
-    count = memoryview(pixels).nbytes // channels
-    rows = next(n for n in range(1, count + 1) if count % n == 0 and count // n <= _native.MAX_SIDE)
-    _native.enhance(path, pixels, (rows, count // rows, channels), towards, factor)
 
 
 def paths() -> list[str]:

@@ -5,36 +5,14 @@ releases the GIL, and raises `ValueError` when its arguments don't fit together.
 """
 
 import contextlib
-from collections.abc import Sequence
 
 from potluck.transforms import kernels
-from potluck.transforms.kernels import Buffer, Shape, geometry
+from potluck.transforms.kernels import Buffer, Shape
 
 with contextlib.suppress(ImportError):  # Then `kernels.unavailable` says so, and nothing here is called.
     import potluck.transforms.kernels._native as _native
 
-NEAREST = 0
 MAX_BLUR_TAPS = 127
-
-
-def sharpen(pixels: Buffer, shape: Shape, factor: float) -> None:
-    """Apply `ImageEnhance.Sharpness`."""
-    _native.sharpen(kernels.path, pixels, shape, factor)
-
-
-def turn_hue(pixels: Buffer, shape: Shape, turn: int) -> None:
-    """Convert to HSV, add `turn` (0 to 255) to the hue, and convert back. Even 0 changes colours."""
-    _native.turn_hue(kernels.path, pixels, shape, turn)
-
-
-def make_grey(pixels: Buffer, shape: Shape) -> None:
-    """Set every channel to what `convert("L")` gives."""
-    _native.make_grey(kernels.path, pixels, shape)
-
-
-def fold(pixels: Buffer, shape: Shape, threshold: int, mask: int) -> None:
-    """Posterize and solarize: levels below `threshold` (0 to 256) keep the bits of `mask`; others invert."""
-    _native.fold(kernels.path, pixels, shape, threshold, mask)
 
 
 def spread(pixels: Buffer, shape: Shape, equalize: bool) -> None:
@@ -60,17 +38,6 @@ def tensor_saturate(pixels: Buffer, shape: Shape, factor: float) -> None:
 def tensor_turn_hue(pixels: Buffer, shape: Shape, turn: float) -> None:
     """Apply v2's `adjust_hue` to an RGB tensor."""
     _native.tensor_turn_hue(kernels.path, pixels, shape, turn)
-
-
-def can_warp(height: int, width: int, matrix: Sequence[float], resample: int) -> bool:
-    """Whether `warp` is exact."""
-    return geometry.can_warp((height, width, 3), (height, width), matrix, resample)
-
-
-def warp(pixels: Buffer, shape: Shape, matrix: Sequence[float], resample: int, fill: Sequence[int]) -> None:
-    """Apply a same-size affine `Image.transform`. `fill` has three levels; a grey image takes the first."""
-    warped = geometry.warp(pixels, shape, shape[:2], matrix, resample, bytes(fill[: shape[2]]))
-    memoryview(pixels).cast("B")[:] = warped  # type: ignore[arg-type]
 
 
 def blur(pixels: Buffer, shape: Shape, across: Buffer, down: Buffer) -> None:

@@ -72,8 +72,6 @@ bool tensor_saturate(Isa isa, Pixels image, double factor);
 bool tensor_turn_hue(Isa isa, Pixels image, float turn);
 
 /* tones.c */
-/* Levels below `threshold`, which is 0 to 256, keep the bits of `mask`. The others are inverted. */
-bool fold(Isa isa, Pixels image, int threshold, uint8_t mask);
 bool spread(Isa isa, Pixels image, bool equalize);
 
 /* blur.c. An odd number of weights, none negative, with a sum of about 1 at most, and fewer than twice the

@@ -7,17 +7,6 @@ static bool check_factor(double factor)
            REFUSE("A blend takes a factor from 0 to %d.", MAX_BLEND_FACTOR);
 }
 
-static PyObject *py_fold(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    Call call = {0};
-    int threshold;
-    uint8_t mask;
-    if (!PyArg_ParseTuple(args, CALL_FORMAT "O&b:fold", CALL_FIELDS(call), bounded, &threshold, &mask))
-        return NULL;
-    FINISH(call, begin(&call) && (threshold <= LEVELS || REFUSE("The threshold %d is over 256.", threshold)),
-           fold(call.isa, call.image, threshold, mask));
-}
-
 static PyObject *py_spread(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Call call = {0};
@@ -143,7 +132,6 @@ static PyObject *py_sums_match(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 PyMethodDef edit_methods[] = {
-    {"fold", py_fold, METH_VARARGS, "The name of a path, and the arguments of edits.fold."},
     {"spread", py_spread, METH_VARARGS, "The name of a path, and the arguments of edits.spread."},
     {"tensor_greys", py_tensor_greys, METH_VARARGS, "The name of a path, and see edits.tensor_greys."},
     {"tensor_fade", py_tensor_fade, METH_VARARGS, "The name of a path, and see edits.tensor_fade."},

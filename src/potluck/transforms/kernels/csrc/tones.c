@@ -1,18 +1,6 @@
 /* The operations of Pillow's ImageOps that map each level to another. */
 #include "edits.h"
 
-LOOP bool fold_loop(Pixels image, int threshold, uint8_t mask)
-{
-    uint8_t *levels = image.data, first = (uint8_t)threshold, inverts = threshold < LEVELS ? 255 : 0;
-    for (size_t i = 0, count = image.height * row_length(image); i < count; i++) {
-        uint8_t inverted = levels[i] >= first ? inverts : 0;
-        levels[i] = (levels[i] ^ inverted) & (mask | inverted);
-    }
-    return true;
-}
-
-BUILD_FOR_EACH_ISA(fold, (Pixels image, int threshold, uint8_t mask), (image, threshold, mask))
-
 /* Makes the darkest level black and the brightest white. */
 static void plan_stretch(int darkest, int brightest, uint8_t *table)
 {

@@ -1,0 +1,104 @@
+"""Fusing crops, a resize and flips into one call of a kernel, and finding the region that they read."""
+
+import math
+
+import numpy as np
+
+from potluck.transforms import kernels
+from potluck.transforms.kernels import Box
+from potluck.transforms.operations.recording import Recording
+from potluck.transforms.operations.table import CROP, FLIP, RESIZE
+
+FUSED = (CROP, RESIZE, FLIP)
+FUSED_MODES = {"L": 1, "P": 1, "RGB": 3}
+
+# How far a filter reaches to each side, in pixels, where nothing shrinks.
+_REACH = {kernels.BILINEAR: 1.0, kernels.BICUBIC: 2.0}
+_WIDEST_REACH = 5.0
+
+
+class Fusion:
+    """Pending operations on an image: a crop to a box, a resize, a crop to a window and flips, in order."""
+
+    is_empty = True
+    _box: Box | None = None  # Until there is a resize.
+    _resample = kernels.BILINEAR
+    _part: tuple[float, float, float, float] | None = None  # Of the box, if the resize takes only that.
+    _top = _left = 0
+    _flip_x = _flip_y = False
+
+    def __init__(self, start: Recording) -> None:
+        self._width, self._height = start.size
+        self._shape = (self._height, self._width, FUSED_MODES[start.mode])
+        self._size = (self._height, self._width)
+
+    def add(self, recording: Recording) -> bool:
+        """Add the recording's last operation, or return False if it doesn't fit that order or the kernel."""
+        operation = recording.operation
+        if operation is CROP:
+            left, top, width, height = recording.arguments
+            self._top += self._height - height - top if self._flip_y else top
+            self._left += self._width - width - left if self._flip_x else left
+            self._height, self._width = height, width
+        elif operation is FLIP:
+            self._flip_y ^= recording.arguments[0] == 1
+            self._flip_x ^= recording.arguments[0] == 0
+        elif operation is RESIZE and not (self._box or self._flip_x or self._flip_y):
+            (width, height), resample, part = recording.arguments
+            if not kernels.can_resize(self._height, self._width, height, width, resample, part):
+                return False
+            self._box = (self._top, self._left, self._height, self._width)
+            self._size, self._resample, self._part = (height, width), resample, part
+            self._top, self._left, self._height, self._width = 0, 0, height, width
+        else:
+            return False
+        self.is_empty = False
+        return True
+
+    def region(self) -> Box:
+        """Return the part of the image on which the result depends."""
+        if self._box is None:
+            return self._top, self._left, self._height, self._width
+        top, left, height, width = self._box
+        x, y, right, bottom = self._part or (0, 0, width, height)
+        reach = _REACH.get(self._resample, _WIDEST_REACH)
+        down, rows = _inputs(self._top, self._height, y, (bottom - y) / self._size[0], reach, height)
+        across, columns = _inputs(self._left, self._width, x, (right - x) / self._size[1], reach, width)
+        return top + down, left + across, rows, columns
+
+    def render(
+        self,
+        pixels: memoryview,
+        out: memoryview | None,
+        planar: bool = False,
+        table: memoryview | None = None,
+    ) -> memoryview:
+        """Write the result to `out`, as `kernels.render` does, or else to new memory. Return that."""
+        shape, window = self._shape, (self._top, self._left, self._height, self._width)
+        if out is None:
+            out = np.empty(self._height * self._width * shape[2], np.uint8).data
+        box, size, resample = self._box or (0, 0, shape[0], shape[1]), self._size, self._resample
+        kernels.render(
+            pixels,
+            shape,
+            box,
+            size,
+            resample,
+            window,
+            self._flip_x,
+            self._flip_y,
+            out,
+            planar,
+            table,
+            self._part,
+        )
+        return out
+
+
+def _inputs(
+    start: int, count: int, offset: float, scale: float, reach: float, length: int
+) -> tuple[int, int]:
+    """Return the first input, and the number of inputs, that some outputs of a resize read on one axis."""
+    margin = reach * max(scale, 1) + 1
+    first = min(max(0, math.floor(offset + start * scale - margin)), length - 1)
+    return first, min(length, math.ceil(offset + (start + count) * scale + margin)) - first

@@ -1,1 +1,0 @@
-"""Running a chain of steps through the kernels. Start with `chain.py`; the other runners speed it up."""

@@ -1,1 +1,0 @@
-"""Images and tensors whose operations are recorded, and run later in one kernel. Start with `view.py`."""
