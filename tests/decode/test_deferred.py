@@ -241,3 +241,16 @@ def test_an_image_used_after_its_file_was_closed(paths):
         return rgb(path), [outcome(CHAIN, late) for late in (image, other, verified)]
 
     assert same_on_files(paths, too_late).reused == len(paths)
+
+
+def test_images_that_the_collation_drops_are_never_decoded(paths):
+    loader = potluck.DataLoader(Files(paths[:2], rgb), 2, collate_fn=len)
+    assert (list(loader), loader.stats().decoded) == ([2], 0)
+
+
+def test_each_jpeg_has_quantization_tables_of_its_own(paths):
+    def tables(path):
+        (found := Image.open(path).quantization)[0][0] += 1
+        return found
+
+    same_on_files(paths[:2], tables)

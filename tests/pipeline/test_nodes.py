@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
@@ -178,3 +178,12 @@ def test_a_step_may_still_draft_an_image_that_no_step_has_read(same_through, war
 
     stats = same_through(warmed(through(v1.Compose([v1.Resize(20)]), few_paths)), Files(few_paths, use))
     assert stats.decoded + stats.reused == FILES
+
+
+@pytest.mark.parametrize(
+    "call",
+    [ImageOps.equalize, lambda image: image.point(lambda v: 2 * v - 99), lambda im: im.getextrema() and im],
+    ids=["equalize", "levels out of range", "extrema"],
+)
+def test_calls_that_keep_the_key(warmed, few_paths, call):
+    assert warmed(Files(few_paths, lambda path: call(rgb(path)).resize((9, 9)).tobytes())).values

@@ -54,6 +54,9 @@ class HarshStore:
     def find(self, key):
         return self.Held(self, self.values[key]) if key in self.values else None
 
+    def read(self, key):
+        return self.values.get(key)
+
     def find_or_claim(self, key, size, cost_s):
         if key not in self.values:
             self.claims.add(key)

@@ -17,7 +17,7 @@ from collections import deque
 
 import xxhash
 
-from potluck.cache.front import derived_key, read_value
+from potluck.cache.front import derived_key
 from potluck.context.store import Store
 from potluck.machine import fault_points, filesystems
 from potluck.machine.timeouts import timeouts
@@ -58,7 +58,7 @@ class File:
         """Return `digest()`. A file whose status proves its content is read only once for all jobs."""
         if self.proof is None:
             return self.digest()
-        if (digest := read_value(store, key := derived_key(self.proof, "digest"))) is None:
+        if (digest := store.read(key := derived_key(self.proof, "digest"))) is None:
             store.publish(key, digest := self.digest())
         return digest
 

@@ -30,7 +30,7 @@ class Lookup:
     store: Store
     counters: Counters
     key: bytes
-    node: bytes | None  # What hits are counted under. None for a file's note, which isn't counted.
+    node: bytes | None  # What hits are counted under. None if the caller counts them.
     size: int = 0  # Roughly. Nobody waits for a value that the pool has no room for.
     cost_s: float = 0.0  # Roughly. Bounds the wait for another worker that is computing the value.
     is_step: bool = False  # A step's result is not counted as `reused`, since its file's decode is.
@@ -80,16 +80,6 @@ def get(lookup: Lookup, use: Callable[[Held], T | None], keep_pin: bool = False)
     """Return `use(pooled value)`, or None for a miss. It neither waits for a value nor claims it."""
     held = lookup.store.find(lookup.key)
     return None if held is None else _use(lookup, held, use, keep_pin)
-
-
-def read_value(store: Store, key: bytes) -> bytes | None:
-    """Return a copy of a small value, or None if the pool lacks it. It is not counted as a hit."""
-    if (held := store.find(key)) is None:
-        return None
-    try:
-        return bytes(held.data)
-    finally:
-        held.release()
 
 
 def _use(lookup: Lookup, held: Held, use: Callable[[Held], T | None], keep_pin: bool) -> T | None:

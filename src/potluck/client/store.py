@@ -94,6 +94,10 @@ class PoolStore:
         pool = self._pool or self._attach()
         return pool.find(key) if pool else None
 
+    def read(self, key: bytes) -> bytes | None:
+        pool = self._pool or self._attach()
+        return pool.read(key) if pool else None
+
     def find_or_claim(self, key: bytes, size: int, cost_s: float) -> Pinned | None:
         """Return the value, or None if the caller is to compute it, publish it and call `unclaim`."""
         pool = self._pool or self._attach()

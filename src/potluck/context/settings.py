@@ -16,7 +16,7 @@ _SMALLEST = [5e-324]  # In a list, so that the product below isn't worked out at
 
 
 def for_steps() -> tuple[object, ...]:
-    """The settings that the result of a torchvision step may depend on.
+    """The settings that a result of torch's operators may depend on.
 
     Thread counts are left out, so that workers and trainers share. A step that makes sums adds torch's.
     """

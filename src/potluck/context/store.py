@@ -24,6 +24,9 @@ class Store(Protocol):
 
     def find(self, key: bytes) -> Held | None: ...
 
+    def read(self, key: bytes) -> bytes | None:
+        """Return a copy of a small value, or None if the pool lacks it."""
+
     def find_or_claim(self, key: bytes, size: int, cost_s: float) -> Held | None:
         """Return the value, or else claim it. The caller then computes it, and must call `unclaim`.
 

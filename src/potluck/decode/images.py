@@ -7,9 +7,8 @@ from typing import Any
 
 import xxhash
 
-from potluck.cache import front
 from potluck.cache.files import File
-from potluck.cache.front import Lookup, derived_key
+from potluck.cache.front import derived_key
 from potluck.context.fetch import Fetch
 from potluck.context.file_names import is_plain_file
 from potluck.decode import formats
@@ -45,7 +44,7 @@ class Loading:
         if store is None:
             return self._from_content(self._new_source(None)) if self._read(None) else None
         settings, (file, name) = formats.decode_settings(image, form), self._identify()
-        note = front.get(Lookup(store, self._fetch.counters, name, None), FileNote.of) if name else None
+        note = FileNote.read(store, name) if name else None
         if note and note.settings == settings_digest(settings):
             source = self._new_source(note.key)
             source.record.is_known_clean = True

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from potluck.cache.front import Lookup, derived_key, read_value
+from potluck.cache.front import Lookup, derived_key
 from potluck.context.fetch import Fetch
-from potluck.context.store import Held
+from potluck.context.store import Store
 from potluck.protocol.chains import DECODE
 
 NOTE_ROOM = 4 << 10
@@ -36,8 +36,8 @@ class FileNote(msgspec.Struct, array_like=True):
     plain_size: tuple[int, int] | None
 
     @staticmethod
-    def of(held: Held) -> "FileNote":
-        return _FILE_NOTES.decode(held.data)
+    def read(store: Store, name: bytes) -> "FileNote | None":
+        return None if (value := store.read(name)) is None else _FILE_NOTES.decode(value)
 
 
 _FILE_NOTES = msgspec.msgpack.Decoder(FileNote)
@@ -78,7 +78,7 @@ class DecodeRecord:
 
     def finds_clean_note(self) -> bool:
         assert self.fetch.store is not None
-        self.is_known_clean = self.is_known_clean or bool(read_value(self.fetch.store, self._clean_key()))
+        self.is_known_clean = self.is_known_clean or bool(self.fetch.store.read(self._clean_key()))
         return self.is_known_clean
 
     def publish_notes(self, with_clean_note: bool = False) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from potluck.cache import front
-from potluck.cache.front import Lookup, derived_key, read_value
+from potluck.cache.front import Lookup, derived_key
 from potluck.cache.values import Unshareable, decode, encode
 from potluck.context.fetch import Fetch
 from potluck.context.store import Held, Store
@@ -91,7 +91,7 @@ class SharedCall:
             self._reason = str(refusal)
             return None
         self._identity = key.identity
-        if reason := read_value(self.store, _disabled_key(key)):
+        if reason := self.store.read(_disabled_key(key)):
             self._reason = history.disabled = reason.decode()
             return None
         return key

@@ -1,10 +1,13 @@
-"""The patches of torchvision's two `Compose` classes."""
+"""The patches of torchvision's two `Compose` classes, and of the preset that is run as one."""
 
 import functools
 from typing import Any
 
+from PIL import Image
+
 from potluck.context.fetch import active_fetch
 from potluck.context.originals import is_original
+from potluck.pipeline.chains.presets import as_compose
 from potluck.pipeline.chains.reading import NOT_A_LIST, steps_of
 from potluck.pipeline.chains.running import run_chain
 from potluck.pipeline.state import PipelineState
@@ -28,4 +31,20 @@ def install(method: str, module: Any) -> bool:
         return run_chain(steps, inputs[0], fetch, readings, state.slot if readings.is_sealed else None)
 
     setattr(module.Compose, method, patched)
+    return True
+
+
+def install_preset(module: Any) -> bool:
+    """Patch the call of the module, since TorchScript compiles its `forward`."""
+    cls = module.ImageClassification
+    if "__call__" in vars(cls):
+        return False
+
+    def call(self: Any, *inputs: Any, **named: Any) -> Any:
+        is_image = active_fetch() and len(inputs) == 1 and not named and isinstance(inputs[0], Image.Image)
+        if is_image and (compose := as_compose(self)) is not self:
+            return compose(*inputs)
+        return super(cls, self).__call__(*inputs, **named)
+
+    cls.__call__ = call
     return True

@@ -5,13 +5,14 @@ own functions that `pillow_callers.py` lists, and real storage to everyone else.
 """
 
 import functools
+import io
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, JpegImagePlugin
 
 from potluck.context.fetch import Fetch, active_fetch
 from potluck.context.file_names import name_of
@@ -26,6 +27,7 @@ from potluck.transforms.operations.packing import core
 from potluck.transforms.operations.recording import Recording
 
 _FILTER = Image.Image.filter.__code__ if is_original(Image.Image.filter) else None
+_QUANTIZATION = 0xFFDB  # The marker of such a segment.
 _STORAGE = type(core.new("L", (1, 1)))
 
 # By the `id` of a function's code: whether it gets Pillow's own storage wrapped too, and not as it is.
@@ -79,6 +81,7 @@ def install(_: object) -> bool:
     if is_original(Image.fromarray):
         stand_ins.redirect(Image, "fromarray", _from_array)
     _name_opened_files()
+    _cache_quantization_tables()
     pillow_callers.admit(_callers)
     return True
 
@@ -136,3 +139,26 @@ def _name_opened_files() -> None:
         return is_path(file)
 
     vars(Image)["is_path"] = patched
+
+
+def _cache_quantization_tables() -> None:
+    """Parse each JPEG quantization table once. That is a third of `Image.open`, and photos share a few."""
+    plugin: Any = JpegImagePlugin
+    *names, parse = plugin.MARKER[_QUANTIZATION]
+
+    @functools.lru_cache(maxsize=256)
+    def tables_in(segment: bytes) -> Any:
+        parse(parsed := SimpleNamespace(fp=io.BytesIO(segment), quantization={}), _QUANTIZATION)
+        return parsed.quantization
+
+    def patched(image: Any, marker: int) -> None:
+        if active_fetch() is None:
+            parse(image, marker)
+            return
+        length = image.fp.read(2)
+        segment = length + ImageFile._safe_read(image.fp, plugin.i16(length) - 2)
+        for number, table in tables_in(bytes(segment)).items():
+            image.quantization[number] = table.copy()
+
+    if is_original(parse):
+        plugin.MARKER[_QUANTIZATION] = (*names, patched)

@@ -61,13 +61,15 @@ def admit(callers: dict[int, bool]) -> None:
         real = Image.frombytes("RGB", _SIZE, noise)
         for function, call in _CALLS:
             if is_original(function := function and inspect.unwrap(function)):
-                callers[id(function.__code__)] = function.__name__ in _WRAPPING
-                _codes.append(function.__code__)
+                codes = [function.__code__, *filter(inspect.iscode, function.__code__.co_consts)]
+                callers.update(dict.fromkeys(map(id, codes), function.__name__ in _WRAPPING))
+                _codes.extend(codes)
                 with (fetch := Fetch(None, Counters(), ChainProfiler(), DecodeHistory())):
                     images = fetch.layers[LazyImages]
                     result = _outcome(call, images.image_of(images.snapshot(real.im), None))
                 if result != _outcome(call, real):
-                    del callers[id(function.__code__)]
+                    for code in codes:
+                        del callers[id(code)]
 
 
 _codes: list[object] = []  # Kept alive, so that no `id` is used again.

@@ -10,6 +10,7 @@ from potluck.machine import forks
 from potluck.machine.notices import say_once
 from potluck.patches import compose, folders, pillow, tensors, torchvision_images
 from potluck.patches.decoders import DECODERS
+from potluck.pipeline.chains.presets import PRESETS
 from potluck.transforms.shortcuts.table import V1, V2
 
 # The patches that are not yet installed, by the name of the module that each is given.
@@ -19,6 +20,7 @@ waiting: dict[str, Callable[[Any], bool]] = {
     f"{V1}.functional": torchvision_images.install,
     V1: functools.partial(compose.install, "__call__"),
     V2: functools.partial(compose.install, "forward"),
+    PRESETS: compose.install_preset,
     f"{V1}._functional_tensor": tensors.install_v1,
     f"{V2}.functional._misc": tensors.install_v2,
     **{row.module: row.install for row in DECODERS},

@@ -15,23 +15,22 @@ import xxhash
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from potluck.cache import front
 from potluck.cache.files import File
-from potluck.cache.front import Lookup, derived_key
+from potluck.cache.front import derived_key
 from potluck.context.fetch import Fetch
 from potluck.context.store import Store
 from potluck.decode import formats
 from potluck.decode.jpeg import choice
 from potluck.decode.postponed import PostponedDecode
-from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, plain_size, settings_digest
+from potluck.decode.record import DecodeRecord, FileNote, plain_size, settings_digest
 from potluck.decode.source import FileSource
+from potluck.pipeline.chains.presets import as_compose
 from potluck.pipeline.chains.running import run_chain
 from potluck.pipeline.images import LazyImages
 from potluck.pipeline.state import PipelineState
 
 _JPEG = formats.FORMATS[JpegImageFile]
 _LONGEST_FILE = 32 << 20
-_SECONDS_PER_FILE_BYTE = 1e-8
 _OTHER_FORMATS = (".png", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff")  # Not worth opening here.
 
 
@@ -41,10 +40,10 @@ def sample_maker_for(folder: Any, fetch: Fetch) -> Callable[[Any], Any]:
     by_pillow = folder.loader is module.pil_loader or (
         folder.loader is module.default_loader and sys.modules["torchvision"].get_image_backend() == "PIL"
     )
-    is_sealed = fetch.layers[PipelineState].readings_of(folder.transform).is_sealed
+    is_sealed = fetch.layers[PipelineState].readings_of(compose := as_compose(folder.transform)).is_sealed
     if not (by_pillow and is_sealed and fetch.store):
         return lambda _: None
-    return FolderSource(folder.transform, fetch, fetch.store).make
+    return FolderSource(compose, fetch, fetch.store).make
 
 
 class FolderSource:
@@ -78,11 +77,8 @@ class FolderSource:
         except OSError:
             return None
         self._images.pins.release_unused()
-        # Claiming the note saves other workers from reading and parsing the file.
-        cost_s = file.size * _SECONDS_PER_FILE_BYTE
-        lookup = Lookup(self._store, self._fetch.counters, name, None, NOTE_ROOM, cost_s)
-        found = front.get_or_compute(lookup, FileNote.of, lambda: self._from_content(file, name))
-        return self._from_note(found, file, fd) if lookup.found else found
+        note = FileNote.read(self._store, name)
+        return self._from_note(note, file, fd) if note else self._from_content(file, name)
 
     def _from_note(self, note: FileNote, file: File, fd: int) -> Any:
         if (size := note.plain_size) is None or size[0] * size[1] > self._most_pixels:

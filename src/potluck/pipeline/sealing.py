@@ -11,6 +11,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import ConcatDataset, Subset
 
 from potluck.context.originals import PatchDetector, is_default_collate, is_original
+from potluck.pipeline.chains.presets import as_compose
 from potluck.pipeline.chains.reading import name_of, steps_of
 from potluck.pipeline.chains.readings import Readings
 from potluck.pipeline.state import PipelineState
@@ -37,7 +38,9 @@ def seal(dataset: Any, collate_fn: object, state: PipelineState) -> bool:
     Nothing can change a sealed dataset's steps during a batch, so each is read once. And nothing can keep a
     sample, so kernels may write straight into the batch.
     """
-    composes = {id(folder.transform): folder.transform for folder in _folders_of(dataset)}
+    composes = {
+        id(compose): compose for compose in (as_compose(one.transform) for one in _folders_of(dataset))
+    }
     if not (composes and is_default_collate(collate_fn)):
         return False
     chains = {name: (compose, Readings(is_sealed=True)) for name, compose in composes.items()}
@@ -83,7 +86,7 @@ def _is_plain(dataset: Any) -> bool:
         return False
     if cls in (Subset, ConcatDataset):
         return True
-    chain, known = dataset.transform, identify(dataset.transform)
+    known = identify(chain := as_compose(dataset.transform))
     return bool(
         dataset.target_transform is None
         and (not is_folder or (is_original(dataset.loader) and is_original(module.pil_loader)))

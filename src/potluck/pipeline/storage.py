@@ -19,7 +19,7 @@ from potluck.transforms.operations.recording import Recording
 from potluck.transforms.operations.table import FILL, RESIZE, WARP
 
 _LONGEST_RECORDING = 48  # Operations. An image that has had more gets its pixels.
-_READERS = frozenset({"getband", "getbbox", "getcolors", "getextrema", "getpixel", "histogram", "split"})
+_READERS = frozenset({"getband", "getbbox", "getextrema", "getpixel", "histogram", "split"})
 _PALETTE_READERS = frozenset({"getpalette", "getpalettemode"})
 _PALETTE_WRITERS = frozenset({"putpalette", "putpalettealpha", "putpalettealphas"})
 

@@ -21,7 +21,7 @@ MIXED = "some of its steps have no kernel"
 _MOST_CALLS = 6  # How deep Pillow calls lead to places of their own.
 _OTHER_CALLS = "other Pillow calls"
 _NO_KEY = "its input is not a file as it was decoded"
-_NOT_RECORDED = "its result is not made by recorded Pillow calls; if it is pure, mark it with potluck.shared"
+_NOT_RECORDED = "its result is not made by recorded Pillow calls"
 _AFTER_UNKNOWN = "it follows a step that is not shared"
 
 
@@ -82,7 +82,7 @@ class StepTracker:
     def __init__(self, fetch: Fetch, place: Place, recording: Recording | None, is_timed: bool) -> None:
         self._fetch, self._place, self._is_timed = fetch, place, is_timed
         self._first = self._recording = recording
-        self._is_lost = False  # Whether there were too many places.
+        self.has_ended = False  # Whether there were too many places, or the file turned out to be untracked.
 
     def start(self) -> tuple[Started, float, int] | None:
         return (self._fetch.profiler.start(), time.perf_counter(), _sleeps()) if self._is_timed else None
@@ -98,8 +98,9 @@ class StepTracker:
         """Note the end of a step, which has a label, a name and a guess at its kind."""
         label, name, guess = step
         before, profiler = self._place, self._fetch.profiler
-        if self._is_lost or (place := before.after(label, name)) is None:
-            self._is_lost = True
+        is_untracked = not self._is_timed and recording is not None and recording.place is None
+        if self.has_ended or is_untracked or (place := before.after(label, name)) is None:
+            self.has_ended = True
             return
         if started:
             place.own.add(profiler.stop(started[0]))

@@ -6,6 +6,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
 from potluck.decode.jpeg import choice
+from potluck.pipeline.chains.presets import as_compose
 from potluck.pipeline.chains.readings import Readings
 from potluck.pipeline.subsets import walk
 from potluck.transforms import kernels, lookup_table
@@ -15,7 +16,7 @@ from potluck.transforms.shortcuts.known import identify
 def warm_up(dataset: Any) -> None:
     """Check the dataset's chains, without running user code. Each worker checks any that this misses."""
     kernels.unavailable()
-    for chain in filter(identify, _attributes(dataset)):
+    for chain in filter(identify, map(as_compose, _attributes(dataset))):
         pointwise = [reading for reading in Readings().read_all([chain]) if reading.parameters]
         if pointwise and pointwise[0].makes_tensor:
             steps, parameters = zip(

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from potluck.machine.fault_points import reach
@@ -16,6 +16,7 @@ from potluck.pool.cleanup import clear, is_orphaned
 from potluck.pool.locks import LEASES, PINS, Locks, claim_position
 
 _LAST_SLOT = layout.BUCKET - layout.SLOT.size
+_HEAD = layout.RECORD_HEAD.size
 
 
 @dataclass(eq=False, slots=True)
@@ -73,12 +74,27 @@ class PoolClient:
         self.is_orphan = False
 
     def find(self, key: bytes) -> Pinned | None:
-        # Through a mapping, merely looking would charge this job for each page of a large pool's index.
-        slots, position = os.pread(self._pool.fd, layout.BUCKET, self._layout.bucket_of(key)), -1
-        while 0 <= (position := slots.find(key, position + 1)) <= _LAST_SLOT:
-            _, offset, generation = layout.SLOT.unpack_from(slots, position)
-            if self._is_current(offset, generation) and (found := self._pin(key, offset, generation)):
-                return found
+        for offset, generation in self._candidates(key):
+            if not self._locks.share(PINS + offset):
+                continue
+            self._pins[offset] = self._pins.get(offset, 0) + 1
+            # The server invalidates and then looks for pins, so the check must follow the pin.
+            head = os.pread(self._pool.fd, _HEAD, offset)
+            end = self._end_of(head, key, offset, generation)
+            if end and (data := self._view(offset + _HEAD, end)) is not None:
+                return Pinned(self, offset, data)
+            self.unpin(offset)
+        return None
+
+    def read(self, key: bytes) -> bytes | None:
+        """Return a copy of a small value. That needs no pin: if it is current afterwards, it was whole."""
+        for offset, generation in self._candidates(key):
+            record = os.pread(self._pool.fd, layout.SMALLEST_RECORD, offset)
+            if end := self._end_of(record, key, offset, generation):
+                if end - offset > len(record):
+                    record = os.pread(self._pool.fd, end - offset, offset)
+                if self._generations[offset // layout.BLOCK] == generation:
+                    return record[_HEAD : end - offset]
         return None
 
     def unpin(self, offset: int) -> None:
@@ -145,7 +161,7 @@ class PoolClient:
             return
         offset, lease.filled = lease.filled, end
         self._prepare_pages(lease, offset)
-        position = offset + layout.RECORD_HEAD.size
+        position = offset + _HEAD
         for part in parts:
             position += _write(fd, memoryview(part), position)
         reach("value written", fd, position - size, size)
@@ -177,30 +193,41 @@ class PoolClient:
         inside = self._layout.segments <= offset < self._layout.size
         return inside and self._generations[offset // layout.BLOCK] == generation != 0
 
-    def _pin(self, key: bytes, offset: int, generation: int) -> Pinned | None:
-        start = offset + layout.RECORD_HEAD.size
-        if start > self._layout.size or not self._locks.share(PINS + offset):
-            return None
-        self._pins[offset] = self._pins.get(offset, 0) + 1
-        # The server invalidates and then looks for pins, so this check must follow the pin.
-        if self._is_current(offset, generation):
-            found_key, found_generation, size = layout.RECORD_HEAD.unpack(self._read(offset, start))
-            end = start + size
-            if (found_key, found_generation) == (key, generation) and self._is_current(end - 1, generation):
-                flags = self._tables[self._layout.read_flags_of(offset, end)]
-                flags[:] = b"\1" * len(flags)
-                if self._touched is not None:
-                    self._touch(self._touched, range(offset // HUGE_PAGE, (end - 1) // HUGE_PAGE + 1))
-                if len(data := self._read(start, end)) == size:
-                    return Pinned(self, offset, data)
-        self.unpin(offset)
-        return None
+    def _candidates(self, key: bytes) -> Iterator[tuple[int, int]]:
+        """Yield the offset and generation of each current slot that names the key."""
+        # Through a mapping, merely looking would charge this job for each page of a large pool's index.
+        slots, position = os.pread(self._pool.fd, layout.BUCKET, self._layout.bucket_of(key)), -1
+        while 0 <= (position := slots.find(key, position + 1)) <= _LAST_SLOT:
+            _, offset, generation = layout.SLOT.unpack_from(slots, position)
+            if self._is_current(offset, generation) and offset + _HEAD <= self._layout.size:
+                yield offset, generation
 
-    def _read(self, start: int, end: int) -> memoryview:
-        """Return a range of the pool. Without a mapping it is a copy, which falls short if over 2 GB."""
+    def _end_of(self, head: bytes, key: bytes, offset: int, generation: int) -> int:
+        """Return where a record ends and mark it as read, or return 0 unless it is the key's and current."""
+        found_key, found_generation, size = layout.RECORD_HEAD.unpack_from(head)
+        end = offset + _HEAD + size
+        if (
+            found_key != key
+            or not found_generation == generation == self._generations[offset // layout.BLOCK]
+        ):
+            return 0
+        if not self._is_current(end - 1, generation):
+            return 0
+        flags = self._tables[self._layout.read_flags_of(offset, end)]
+        flags[:] = b"\1" * len(flags)
+        return int(end)
+
+    def _view(self, start: int, end: int) -> memoryview | None:
+        """Return a range of the pool. Without a mapping it is a copy, which can't be had of over 2 GB."""
+        if self._touched is not None:
+            self._touch(self._touched, range(start // HUGE_PAGE, (end - 1) // HUGE_PAGE + 1))
         if self._values:
             return self._values.view[start:end]
-        return memoryview(os.pread(self._pool.fd, end - start, start))
+        return (
+            memoryview(data)
+            if len(data := os.pread(self._pool.fd, end - start, start)) == end - start
+            else None
+        )
 
     def _touch(self, touched: set[int], stretches: range) -> None:
         """Record what was read, and map the pool afresh past `MOST_MAPPED`: only that frees page tables."""

@@ -168,20 +168,24 @@ class Fetcher:
         fetch = self._new_fetch(indices, counters)
         try:
             with fetch:
-                if self._options.is_stream:
-                    samples = self._from_stream(indices, fetch)
-                else:
-                    samples = self._from_map(indices, seeds, fetch)
-                count = _count(samples, indices) if self._options.batched else 1
-                if seeds:
-                    seed_all(seeds.batch ^ 1)
-                return self._options.collate_fn(samples) if self._options.collates else samples, count
+                return self._make_batch(indices, seeds, fetch)
         finally:
             if self._stacker:
                 self._stacker.expect(0)
             if self.skipper:
                 self.skipper.close()
             self._report(fetch)
+
+    def _make_batch(self, indices: Any, seeds: Seeds | None, fetch: Fetch) -> tuple[Any, int]:
+        """The samples go when this returns, so the fetch's end doesn't compute images that only they hold."""
+        if self._options.is_stream:
+            samples = self._from_stream(indices, fetch)
+        else:
+            samples = self._from_map(indices, seeds, fetch)
+        count = _count(samples, indices) if self._options.batched else 1
+        if seeds:
+            seed_all(seeds.batch ^ 1)
+        return self._options.collate_fn(samples) if self._options.collates else samples, count
 
     def _new_fetch(self, indices: Any, counters: Counters) -> Fetch:
         is_list = self._options.batched and type(indices) is list

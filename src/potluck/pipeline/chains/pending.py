@@ -103,9 +103,9 @@ class Pending:
 
     @property
     def size(self) -> int:
-        """The bytes of the result so far. After a pointwise step, the result is taken to be float32."""
-        result = self._tensor_ops or self._view
-        return result.height * result.width * result.channels * (4 if self._ends_pointwise() else 1)
+        """The bytes of the result so far."""
+        result, table = self._tensor_ops or self._view, self._pointwise and self._table()
+        return result.height * result.width * result.channels * (table.dtype.itemsize if table else 1)
 
     def finish(self, slot: lookup_table.BatchSlot | None = None) -> Any:
         if not self._pointwise:

@@ -43,6 +43,7 @@ class _ChainRun:
     """The latest real value of a run, and the shortcuts that are pending on it."""
 
     _pending: Pending | None = None
+    _ran_user_code = False  # Since the readings were last checked.
 
     def __init__(self, value: Any, fetch: Fetch, readings: Readings) -> None:
         self.value, self._fetch, self._readings = value, fetch, readings
@@ -64,7 +65,9 @@ class _ChainRun:
         """Run or queue each step. Return a reason if any of them was left to its library."""
         known, left = self._readings.by_step, None
         for step in steps:
-            reading = known.get(id(step)) or self._readings.read(step)
+            # A refusal is always safe, so only other readings must be checked after user code.
+            if (reading := known.get(id(step))) is None or (self._ran_user_code and not reading.refusal):
+                reading = self._read(step)
             if reading.is_compose:
                 left = self.advance(step.transforms, tracker) or left
                 continue
@@ -77,7 +80,7 @@ class _ChainRun:
                 self._pending.add(reading) if self._pending else self._begin(reading)
             ):
                 refusal = self._call(reading, refusal, tracker)
-            if tracker:
+            if tracker and not tracker.has_ended:
                 pending = self._pending
                 recording = pending.recording if pending else self._images.recorded(self.value)
                 size = pending.size if pending else size_of(self.value)
@@ -91,6 +94,12 @@ class _ChainRun:
             self.value, self._pending = pending.finish(slot), None
             if tracker:
                 tracker.stop_writing(started)
+
+    def _read(self, step: Any) -> Reading:
+        if self._ran_user_code:
+            self._readings.refresh()
+            self._ran_user_code = False
+        return self._readings.by_step.get(id(step)) or self._readings.read(step)
 
     def _begin(self, reading: Reading) -> str | None:
         """Queue the first of some shortcuts, or return why the value can't have them."""
@@ -113,7 +122,7 @@ class _ChainRun:
         step, before, counters = reading.step, self.value, self._fetch.counters
         fused, recording_steps = counters.fused, self._fetch.profiler.recording_steps
         self.value = step(before)
-        self._readings.refresh()
+        self._ran_user_code = True
         if self.value is before:  # It acts only at times.
             is_known = refusal is not NO_KERNEL and self._images.recorded(before) is not None
             is_recorded = is_known or id(step) in recording_steps

@@ -101,8 +101,11 @@ def resized_crop_box(
         cell.uniform_(scale[0], scale[1])
         area = height * width * drawn[0]
         cell.uniform_(log_ratio[0], log_ratio[1])
-        across, down = _sides(area, math.exp(drawn[0]) * (1 - _EXP_ERROR))
-        if (across, down) != _sides(area, math.exp(drawn[0]) * (1 + _EXP_ERROR)):
+        aspect = math.exp(drawn[0])
+        if area * aspect > (width + 1) ** 2 * 1.001 or area > aspect * (height + 1) ** 2 * 1.001:
+            continue  # It is too large, however it is rounded.
+        across, down = _sides(area, aspect * (1 - _EXP_ERROR))
+        if (across, down) != _sides(area, aspect * (1 + _EXP_ERROR)):
             cell.exp_()
             across, down = _sides(area, drawn[0])
         if 0 < across <= width and 0 < down <= height:
