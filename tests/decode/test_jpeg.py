@@ -54,11 +54,21 @@ def decoded(content, size, channels=3):
     return bytes(out) if baseline.decode(content, *size, channels, out) else None
 
 
+def index_of(content, size, channels=3):
+    """Made while decoding one pixel."""
+    out = bytearray(size[0] * size[1] * channels)
+    return baseline.decode_indexed(content, *size, channels, out, (0, 0, 1, 1), b"")
+
+
 def accepted(content):
-    """Fails if the file is accepted and Pillow has other pixels for it, or an error."""
+    """Fails if the file is accepted, with or without an index, and Pillow has other pixels or an error."""
     image = opened(content)
     pixels = decoded(content, image.size, len(image.mode))
     assert pixels is None or pixels == image.tobytes()
+    if index := index_of(content, image.size, len(image.mode)):
+        out = bytearray(image.width * image.height * len(image.mode))
+        found = baseline.decode_indexed(content, *image.size, len(image.mode), out, None, index)
+        assert (found is index and out == pixels) if pixels else found is None
     return pixels is not None
 
 
@@ -280,13 +290,17 @@ def test_mutated_files_are_declined_or_equal(kind, options):
     assert all(accepted(content) for content in survivors)
 
 
-def part_is_right(content, box):
+def part_is_right(content, box, index=None):
     """False if it is declined. Fails if it differs from Pillow's, or if anything around it is written."""
     image, (top, left, height, width) = opened(content), box
     expected = np.full_like(whole := np.asarray(image), 77)
     out, inside = expected.copy(), np.s_[top : top + height, left : left + width]
     expected[inside] = whole[inside]
-    done = baseline.decode(content, *image.size, len(image.mode), out, box)
+    if index is None:
+        done = baseline.decode(content, *image.size, len(image.mode), out, box)
+    else:
+        found = baseline.decode_indexed(content, *image.size, len(image.mode), out, box, index)
+        done = found is index if index else found is not None
     assert not done or (out == expected).all(), box
     return done
 
@@ -305,6 +319,62 @@ def test_parts(kind):
         assert all(part_is_right(content, any_box(rng, *size)) for _ in range(20))
 
 
+@each_kind
+def test_parts_with_an_index(kind):
+    rng = random.Random(0)
+    for seed in range(30):
+        size = rng.randint(5, rng.choice([130, 1500])), rng.randint(1, 300)
+        image = rng.choice([noise, picture])(seed, *size)
+        image.paste(noise(seed, 90, 8), (0, rng.randrange(size[1])))  # One stream falls behind the others.
+        options = {"quality": rng.choice([20, 90, 100]), "restart_marker_rows": rng.choice([0, 0, 1, 3])}
+        content = encode(image, kind, **options)
+        assert (index := index_of(content, size, 1 if kind == "grey" else 3))
+        assert all(part_is_right(content, any_box(rng, *size), given) for given in [b""] + [index] * 10)
+
+
+def test_parts_of_real_photos_with_an_index():
+    rng, indexed = random.Random(0), 0
+    for path in sorted(real_data("photos").glob("*/*")):
+        image = opened(content := path.read_bytes())
+        if index := index_of(content, image.size, len(image.mode)):
+            assert part_is_right(content, any_box(rng, *image.size), index), path
+            indexed += 1
+    assert indexed > 0
+
+
+def test_an_index_that_does_not_fit_is_replaced():
+    content, size = encode(picture(0)), (120, 90)
+    pixels, index = choice.decode_indexed(content, "RGB", size, None)
+    assert pixels == opened(content).tobytes()
+    assert index == index_of(content, size)
+    others = [index[:-1], index + b"\0", index[8:], bytes(len(index)), index_of(encode(picture(1)), size)]
+    others += [index[:at] + bytes([index[at] ^ 1]) + index[at + 1 :] for at in range(len(index))]
+    for other in others:
+        assert choice.decode_indexed(content, "RGB", size, None, other) == (pixels, index)
+    view = memoryview(b"\0" + index)[1:]
+    assert choice.decode_indexed(content, "RGB", size, None, view)[1] is view
+
+
+def test_an_index_fits_no_file_with_a_changed_byte():
+    content, size = encode(picture(0, 40, 24)), (40, 24)
+    index = index_of(content, size)
+    for at in range(len(content)):
+        changed = content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :]
+        found = choice.decode_indexed(changed, "RGB", size, None, index)
+        assert (found and found[0]) == decoded(changed, size)
+        assert not found or found[1] != index
+
+
+def test_files_without_an_index_are_still_decoded():
+    restarts_inside_rows = encode(picture(0), restart_marker_blocks=7)
+    damaged_at_the_end = encode(picture(0))[:-4] + END
+    huge_predictor = written_by_hand([(1100, [(0, 0)])] * 2 + [(0, [(0, 0)])] * 40)
+    for content in (restarts_inside_rows, damaged_at_the_end, huge_predictor):
+        image = opened(content)
+        assert index_of(content, image.size, len(image.mode)) == b""
+        assert part_is_right(content, (0, 0, 8, 50), b"")
+
+
 @pytest.mark.parametrize("box", [(-1, 0, 2, 2), (0, 0, 91, 2), (0, 119, 2, 2), (5, 5, -1, 2)])
 def test_a_part_outside_the_image_is_refused(box):
     with pytest.raises(ValueError, match="leave an image of width 120"):
@@ -318,8 +388,9 @@ def test_pillow_decodes_every_sound_file_however_damaged(kind, options):
     original = encode(picture(0, *size), kind, **options)
     mutants = [mutated(original, rng) for _ in range(500)]
     damaged = [m for m in mutants if baseline.is_sound(m, *size, channels) and not decoded(m, size, channels)]
-    parts = [part_is_right(content, any_box(rng, *size)) for content in damaged]
-    assert min(parts.count(True), parts.count(False)) > 3
+    for index in (None, b""):
+        parts = [part_is_right(content, any_box(rng, *size), index) for content in damaged]
+        assert min(parts.count(True), parts.count(False)) > 3
 
 
 def test_pillow_survives_a_sum_of_dc_differences_that_overflows():

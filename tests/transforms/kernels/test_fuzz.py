@@ -10,11 +10,13 @@ import random
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from potluck.decode import jpeg as baseline
 from potluck.transforms import kernels
 from potluck.transforms.kernels.colour import CONVERSIONS
 from tests.support.files import picture
+from tests.support.jpeg_index import forged
 
 native = pytest.importorskip("potluck.transforms.kernels._native")
 decoder = pytest.importorskip("potluck.decode.jpeg._native")
@@ -133,7 +135,11 @@ def decode(r):
     top, left, rows, columns = r.choice([(0, 0, height, width), box_in(r, height, width)])
     layout = r.choice([None, "L", "RGB", "BGR"])
     out = np.zeros(width * height * (len(layout) if layout else channels), np.uint8)
-    return [*arguments, out, (top, left, top + rows, left + columns), layout]
+    arguments += [out, (top, left, top + rows, left + columns), layout]
+    if r.random() < 0.3:
+        return arguments
+    index = decoder.decode(*arguments, b"") or b""
+    return [*arguments, np.frombuffer(r.choice([index, forged(index, r), b""]), np.uint8).copy()]
 
 
 def read_header(r):
@@ -259,5 +265,30 @@ def test_calls_are_refused_or_alike_on_every_path(function):
 @pytest.mark.skipif(baseline.unavailable() is not None, reason=str(baseline.unavailable()))
 def test_the_damaged_files_reach_the_decoders_scan():
     calls = [decode(random.Random(seed)) for seed in range(1500)]
-    verdicts = {(decoder.is_sound(*arguments[:4]), decoder.decode(*arguments)) for arguments in calls}
+    verdicts = {
+        (decoder.is_sound(*arguments[:4]), decoder.decode(*arguments) is not None) for arguments in calls
+    }
     assert verdicts >= {(True, True), (True, False), (False, False)}
+
+
+@pytest.mark.skipif(baseline.unavailable() is not None, reason=str(baseline.unavailable()))
+@pytest.mark.parametrize("subsampling", [None, 0, 1, 2])
+def test_forged_indexes_reach_the_decoders_streams(subsampling):
+    r, verdicts = random.Random(subsampling or 0), []
+    for _ in range(30):
+        width, height, channels = r.randint(5, 700), r.randint(1, 150), 1 if subsampling is None else 3
+        image = Image.frombytes(
+            "L" if channels == 1 else "RGB", (width, height), r.randbytes(width * height * 3)
+        )
+        options = r.choice([{"quality": 30, "optimize": True}, {"quality": 5}, {"quality": 100}])
+        image.save(file := io.BytesIO(), "JPEG", subsampling=subsampling or 0, **options)
+        arguments = [file.getvalue(), width, height, channels, np.zeros(width * height * channels, np.uint8)]
+        index, expected = baseline.decode_indexed(*arguments, None, b""), arguments[-1].copy()
+        for _ in range(10):
+            box, other = r.choice([None, box_in(r, height, width)]), forged(index, r)
+            found = baseline.decode_indexed(*arguments, box, other)
+            assert found is other or found is None
+            verdicts.append(found is None)
+        assert baseline.decode_indexed(*arguments, None, index) is index
+        assert (arguments[-1] == expected).all()
+    assert 30 < sum(verdicts) < 270

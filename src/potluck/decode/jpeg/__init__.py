@@ -51,9 +51,30 @@ def decode(
     Releases the GIL, and `content` must not change meanwhile. `out` is contiguous, writable and of exactly
     the image's size, or this raises.
     """
+    part = _corners(box, width, height)
+    return (
+        not _import_error and _native.decode(content, width, height, channels, out, part, layout) is not None
+    )
+
+
+def decode_indexed(
+    content: Buffer, width: int, height: int, channels: int, out: Buffer, box: Box | None, index: Buffer
+) -> "Buffer | None":
+    """Decode as `decode` does, and return the index of the file's scan; or None if the file is declined.
+
+    An index that was made from the same bytes lets the decoder jump to the box and read several parts of the
+    scan at once. It is returned itself. Any other bytes are ignored, and the whole scan is read to make a new
+    index. That is empty if the scan is damaged, has restart markers inside its rows, or exceeds 32 MiB.
+
+    Only a sound file has an index.
+    """
+    part = _corners(box, width, height)
+    return None if _import_error else _native.decode(content, width, height, channels, out, part, None, index)
+
+
+def _corners(box: Box | None, width: int, height: int) -> tuple[int, int, int, int]:
     top, left, down, across = box or (0, 0, height, width)
-    part = (top, left, top + down, left + across)
-    return _import_error is None and _native.decode(content, width, height, channels, out, part, layout)
+    return top, left, top + down, left + across
 
 
 def is_sound(content: Buffer, width: int, height: int, channels: int) -> bool:

@@ -11,5 +11,6 @@ def decode(
     out: Buffer,
     part: tuple[int, int, int, int],
     layout: str | None = None,
+    index: Buffer = ...,
     /,
-) -> bool: ...
+) -> Buffer | None: ...

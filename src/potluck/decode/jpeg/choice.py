@@ -13,7 +13,7 @@ from PIL import Image, JpegImagePlugin
 
 from potluck.context.fetch import suspended
 from potluck.decode import jpeg
-from potluck.transforms.kernels import Box
+from potluck.transforms.kernels import Box, Buffer
 
 _COLOUR_SPACES = {"RGB": "RGB", "L": "GRAY"}
 _LUMA_SAMPLINGS = {(1, 1): "4:4:4", (2, 1): "4:2:2", (2, 2): "4:2:0"}
@@ -51,6 +51,19 @@ def decode_part(content: bytes, mode: str, size: tuple[int, int], box: Box | Non
     """Decode a box of a sound file into a buffer of the whole image's size. Return None if it is damaged."""
     out = _room_for(mode, size)
     return out.data if jpeg.decode(content, *size, len(mode), out, box) else None
+
+
+def decode_indexed(
+    content: bytes, mode: str, size: tuple[int, int], box: Box | None, index: Buffer = b""
+) -> tuple[memoryview, Buffer] | None:
+    """Like `decode_part`, but also return the file's index, with which later decodes are faster.
+
+    That is `index` itself if it fits the file, or else a new one, which is empty if the file can't have one.
+    """
+    out = _room_for(mode, size)
+    usable = agrees_with_pillow(by_potluck)
+    found = jpeg.decode_indexed(content, *size, len(mode), out, box, index) if usable else None
+    return None if found is None else (out.data, found)
 
 
 def may_warn(content: bytes) -> bool:

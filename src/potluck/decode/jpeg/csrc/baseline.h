@@ -21,6 +21,7 @@
 enum {
     MAX_SIDE = 65500, /* libjpeg's limit */
     MAX_CODE_LENGTH = 16,
+    MAX_MCU_BLOCKS = 6,
     RST0 = 0xD0,
     EOI = 0xD9,
 };
@@ -42,9 +43,10 @@ typedef struct {
 typedef struct {
     int width, height, channels;
     int across, down;     /* luma blocks in an MCU */
+    int mcu_blocks, mcus_across, mcus_down;
     int restart_interval; /* in MCUs; 0 for none */
     Component components[3];
-    const uint8_t *scan, *end; /* the first byte after the headers, and the end of the file */
+    const uint8_t *start, *scan, *end; /* of the file; the scan is the first byte after the headers */
 } Frame;
 
 typedef struct {
@@ -59,6 +61,13 @@ static inline int channels_of(Layout layout)
     return layout == GREY ? 1 : 3;
 }
 
+static inline int divide_up(int value, int divisor)
+{
+    return (value + divisor - 1) / divisor;
+}
+
+typedef enum { DECLINED, DECODED, INDEXED /* decoded, and the index is whole */ } Outcome;
+
 bool read_headers(const uint8_t *file, size_t size, Frame *frame);
 /* Copies the APP1 segments of a file whose headers have been read, unless `out` is NULL. Returns their size. */
 size_t copy_app1_segments(const uint8_t *file, const Frame *frame, uint8_t *out);
@@ -70,8 +79,14 @@ void return_scratch(void *scratch);
 #ifdef HAVE_DECODER
 
 /* `out` has room for the whole image in `layout`, and holds nothing of use if the file is declined. Only
- * `part` of it is written, and the scan is read no further than that takes. */
-AVX2 bool decode_frame(const Frame *frame, Part part, Layout layout, uint8_t *out);
+ * `part` of it is written. The scan is read as far as that takes, or to its end to fill an `index`. */
+AVX2 Outcome decode_frame(const Frame *frame, Part part, Layout layout, uint8_t *out, uint8_t *index);
+/* The same pixels, from only the segments that `part` needs. It is safe with any `index_size` bytes. */
+AVX2 bool decode_segments(const Frame *frame, Part part, Layout layout, uint8_t *out, const uint8_t *index);
+/* In bytes; 0 for a file that can't have an index. */
+size_t index_size(const Frame *frame);
+/* Whether the index was made from this file, and is unchanged. */
+AVX2 bool index_fits(const Frame *frame, const uint8_t *index, size_t size);
 /* Whether libjpeg decodes the file without an error, whatever its scan's bits mean. */
 AVX2 bool is_sound(const Frame *frame);
 
@@ -88,6 +103,9 @@ typedef struct {
 void build_quantiser(const uint8_t *quantisation, Quantiser *quantiser);
 /* Writes 8 rows of 16 samples, and leaves `twins` zeroed. */
 AVX2 bool inverse_dct(Twins *twins, const Quantiser *quantiser, uint8_t *out, size_t stride);
+/* The same for two blocks in zigzag order, which it leaves as they are. */
+AVX2 bool inverse_dct_of_zigzags(const int16_t *left, const int16_t *right, const Quantiser *quantiser,
+                                 uint8_t *out, size_t stride);
 
 /* Rows of samples may be read up to this many bytes beyond either end. */
 enum { ROW_MARGIN = 64 };

@@ -98,6 +98,9 @@ static bool read_frame(const uint8_t *body, int size, Seen *seen, Frame *frame)
         seen->ids[c] = fields[0];
         seen->quantisation_slots[c] = fields[2];
     }
+    frame->mcu_blocks = frame->across * frame->down + frame->channels - 1;
+    frame->mcus_across = divide_up(frame->width, 8 * frame->across);
+    frame->mcus_down = divide_up(frame->height, 8 * frame->down);
     return true;
 }
 
@@ -172,7 +175,7 @@ bool read_headers(const uint8_t *file, size_t size, Frame *frame)
     if (size < 2 || file[0] != 0xFF || file[1] != SOI)
         return false;
     Seen seen = {0};
-    *frame = (Frame){.end = file + size};
+    *frame = (Frame){.start = file, .end = file + size};
     for (const uint8_t *at = file + 2; !frame->scan;) {
         if (frame->end - at < 4 || at[0] != 0xFF)
             return false;

@@ -3,8 +3,6 @@
 
 #ifdef HAVE_DECODER
 
-enum { MAX_DC_SIZE = 11, MAX_AC_SIZE = 10, SIXTEEN_ZEROS = 0xF0 };
-
 static int definition_size(const uint8_t *definition)
 {
     int size = MAX_CODE_LENGTH;
@@ -13,13 +11,12 @@ static int definition_size(const uint8_t *definition)
     return size;
 }
 
-static bool is_built(const uint8_t *definition, const Codes *codes)
+bool has_codes(const uint8_t *definition, const Codes *codes)
 {
     return codes->size == definition_size(definition) && !memcmp(codes->definition, definition, codes->size);
 }
 
-/* Fails where libjpeg does: on too many codes, on a code of all ones, and on a DC symbol above 15. */
-static bool assign_codes(const uint8_t *definition, bool ac, Codes *codes)
+bool assign_codes(const uint8_t *definition, bool ac, Codes *codes)
 {
     int code = 0, place = MAX_CODE_LENGTH;
     codes->size = 0;
@@ -39,36 +36,7 @@ static bool assign_codes(const uint8_t *definition, bool ac, Codes *codes)
     return true;
 }
 
-/* `meaning` is the byte that the code stands for. Those that 8-bit JPEG doesn't define give no symbol. */
-INLINE Symbol make_symbol(bool ac, unsigned code, int length, int meaning, bool positive)
-{
-    int size = meaning & 15, step = (meaning >> 4) + 1;
-    if (size > (ac ? MAX_AC_SIZE : MAX_DC_SIZE))
-        return (Symbol){0};
-    if (ac && size == 0 && meaning != SIXTEEN_ZEROS) {
-        if (meaning != 0)
-            return (Symbol){0};
-        step = END_OF_BLOCK;
-    }
-    unsigned below_zero = ((1u << size) - 1) & (positive - 1u);
-    return (Symbol){length + size, step, -(code << size) - below_zero};
-}
-
-AVX2 Symbol find_symbol(const Codes *codes, bool ac, uint64_t bits)
-{
-    __m256i head = _mm256_set1_epi16((short)(bits >> 48));
-    __m256i ends = _mm256_load_si256((const __m256i *)codes->ends);
-    __m256i passed = _mm256_cmpeq_epi16(_mm256_max_epu16(head, ends), head);
-    int length = __builtin_popcount(_mm256_movemask_epi8(passed)) / 2 + 1;
-    if (length > MAX_CODE_LENGTH)
-        return (Symbol){0};
-    int code = bits >> (64 - length);
-    int meaning = codes->definition[code + codes->offsets[length - 1]];
-    return make_symbol(ac, code, length, meaning, bits >> (63 - length) & 1);
-}
-
-/* For each index, the symbol that it starts with, and how many of its bits are needed to know that. */
-INLINE void index_symbols(const Codes *codes, bool ac, int index_bits, Symbol *symbols, uint8_t *needs)
+AVX2 void index_symbols(const Codes *codes, bool ac, int index_bits, Symbol *symbols, uint8_t *needs)
 {
     memset(symbols, 0, sizeof(Symbol) << index_bits);
     memset(needs, UINT8_MAX, 1 << index_bits);
@@ -93,7 +61,7 @@ INLINE void index_symbols(const Codes *codes, bool ac, int index_bits, Symbol *s
 AVX2 bool build_dc_table(const uint8_t *definition, DcTable *table)
 {
     uint8_t needs[1 << DC_BITS];
-    if (is_built(definition, &table->codes))
+    if (has_codes(definition, &table->codes))
         return true;
     if (!assign_codes(definition, false, &table->codes))
         return false;
@@ -123,7 +91,7 @@ AVX2 bool build_ac_table(const uint8_t *definition, AcTable *table)
 {
     Symbol symbols[1 << AC_BITS];
     uint8_t needs[1 << AC_BITS];
-    if (is_built(definition, &table->codes))
+    if (has_codes(definition, &table->codes))
         return true;
     if (!assign_codes(definition, true, &table->codes))
         return false;

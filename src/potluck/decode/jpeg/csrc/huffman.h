@@ -58,8 +58,44 @@ typedef struct {
 /* `table` is zeroed or from an earlier call, whose work is kept if the definition is the same. */
 AVX2 bool build_dc_table(const uint8_t *definition, DcTable *table);
 AVX2 bool build_ac_table(const uint8_t *definition, AcTable *table);
+
+/* Fails where libjpeg does: on too many codes, on a code of all ones, and on a DC symbol above 15. */
+bool assign_codes(const uint8_t *definition, bool ac, Codes *codes);
+/* Whether `codes` were assigned from an equal definition. */
+bool has_codes(const uint8_t *definition, const Codes *codes);
+/* For each index, the symbol that it starts with, and how many of its bits are needed to know that. */
+AVX2 void index_symbols(const Codes *codes, bool ac, int index_bits, Symbol *symbols, uint8_t *needs);
+
+enum { MAX_DC_SIZE = 11, MAX_AC_SIZE = 10, SIXTEEN_ZEROS = 0xF0 };
+
+/* `meaning` is the byte that the code stands for. Those that 8-bit JPEG doesn't define give no symbol. */
+INLINE Symbol make_symbol(bool ac, unsigned code, int length, int meaning, bool positive)
+{
+    int size = meaning & 15, step = (meaning >> 4) + 1;
+    if (size > (ac ? MAX_AC_SIZE : MAX_DC_SIZE))
+        return (Symbol){0};
+    if (ac && size == 0 && meaning != SIXTEEN_ZEROS) {
+        if (meaning != 0)
+            return (Symbol){0};
+        step = END_OF_BLOCK;
+    }
+    unsigned below_zero = ((1u << size) - 1) & (positive - 1u);
+    return (Symbol){length + size, step, -(code << size) - below_zero};
+}
+
 /* The symbol in the highest of `bits`, of any length. */
-AVX2 Symbol find_symbol(const Codes *codes, bool ac, uint64_t bits);
+INLINE Symbol find_symbol(const Codes *codes, bool ac, uint64_t bits)
+{
+    __m256i head = _mm256_set1_epi16((short)(bits >> 48));
+    __m256i ends = _mm256_load_si256((const __m256i *)codes->ends);
+    __m256i passed = _mm256_cmpeq_epi16(_mm256_max_epu16(head, ends), head);
+    int length = __builtin_popcount(_mm256_movemask_epi8(passed)) / 2 + 1;
+    if (length > MAX_CODE_LENGTH)
+        return (Symbol){0};
+    int code = bits >> (64 - length);
+    int meaning = codes->definition[code + codes->offsets[length - 1]];
+    return make_symbol(ac, code, length, meaning, bits >> (63 - length) & 1);
+}
 
 /* Reads one restart interval, from a copy without byte stuffing. */
 typedef struct {
@@ -72,10 +108,21 @@ typedef struct {
 /* A block has at most 64 symbols of 27 bits, and the reader stops after the first that passes its end. */
 enum { READER_MARGIN = 512 };
 
-/* Copies from `from` to the next marker, which must be `marker`. Returns what follows that, or NULL. `copy`
- * has room for all up to `end`, and READER_MARGIN bytes more. */
-AVX2 const uint8_t *open_interval(Reader *reader, const uint8_t *from, const uint8_t *end, int marker,
-                                  uint8_t *copy);
+/* The restart intervals of a scan, which are copied one behind the other. A scan without any is one. */
+typedef struct {
+    const Frame *frame;
+    const uint8_t *unread; /* in the file */
+    uint8_t *copy;
+    size_t copied;
+    int count, mcus_left;
+} Intervals;
+
+/* `copy` has room for the rest of the file, and READER_MARGIN bytes more. */
+Intervals intervals_of(const Frame *frame, uint8_t *copy);
+/* Copies the next interval, and returns its number of MCUs; or 0 unless it ends with the right marker. */
+AVX2 int open_interval(Intervals *intervals, Reader *reader);
+/* Copies all intervals, and returns the end of the copy; or NULL unless all markers are right. */
+AVX2 const uint8_t *copy_scan(const Frame *frame, uint8_t *copy);
 /* Whether all that is left is the padding of the last byte. */
 bool interval_is_spent(const Reader *reader);
 

@@ -112,12 +112,11 @@ INLINE void store_columns(const __m256i columns[8], uint8_t *out, size_t stride)
     }
 }
 
-AVX2 bool inverse_dct(Twins *twins, const Quantiser *quantiser, uint8_t *out, size_t stride)
+INLINE bool rows_to_samples(__m256i v[8], const Quantiser *quantiser, uint8_t *out, size_t stride)
 {
-    __m256i v[8], zero = _mm256_setzero_si256(), excess = zero, largest = zero;
+    __m256i excess = _mm256_setzero_si256(), largest = excess;
     for (int i = 0; i < 8; i++) {
-        __m256i row = _mm256_load_si256((const __m256i *)twins->rows[i]);
-        _mm256_store_si256((__m256i *)twins->rows[i], zero);
+        __m256i row = v[i];
         __m256i limits = both_lanes(quantiser->limits[i]);
         excess = _mm256_or_si256(excess, _mm256_subs_epu16(_mm256_abs_epi16(row), limits));
         v[i] = _mm256_mullo_epi16(row, both_lanes(quantiser->factors[i]));
@@ -130,6 +129,49 @@ AVX2 bool inverse_dct(Twins *twins, const Quantiser *quantiser, uint8_t *out, si
     excess = _mm256_or_si256(excess, _mm256_subs_epu16(largest, _mm256_set1_epi16(MAX_SAMPLE)));
     store_columns(v, out, stride);
     return _mm256_testz_si256(excess, excess);
+}
+
+AVX2 bool inverse_dct(Twins *twins, const Quantiser *quantiser, uint8_t *out, size_t stride)
+{
+    __m256i v[8];
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; i++) {
+        v[i] = _mm256_load_si256((const __m256i *)twins->rows[i]);
+        _mm256_store_si256((__m256i *)twins->rows[i], _mm256_setzero_si256());
+    }
+    return rows_to_samples(v, quantiser, out, stride);
+}
+
+/* Where each coefficient is in zigzag order. */
+static const uint8_t RANKS[8][8] = {
+    {0, 1, 5, 6, 14, 15, 27, 28},     {2, 4, 7, 13, 16, 26, 29, 42},    {3, 8, 12, 17, 25, 30, 41, 43},
+    {9, 11, 18, 24, 31, 40, 44, 53},  {10, 19, 23, 32, 39, 45, 52, 54}, {20, 22, 33, 38, 46, 51, 55, 60},
+    {21, 34, 37, 47, 50, 56, 59, 61}, {35, 36, 48, 49, 57, 58, 62, 63},
+};
+
+/* Adds to a row what it has among eight coefficients in zigzag order. The compiler works out the shuffle. */
+INLINE __m256i add_to_row(__m256i sum, int row, __m256i eight, int first)
+{
+#define HAS(column) (RANKS[row][column] / 8 == first / 8)
+#define PICK(column) (HAS(column) ? RANKS[row][column] % 8 * 0x202 + 0x100 : -1)
+#define PICKS PICK(0), PICK(1), PICK(2), PICK(3), PICK(4), PICK(5), PICK(6), PICK(7)
+    if (!(HAS(0) || HAS(1) || HAS(2) || HAS(3) || HAS(4) || HAS(5) || HAS(6) || HAS(7)))
+        return sum;
+    return _mm256_or_si256(sum, _mm256_shuffle_epi8(eight, _mm256_setr_epi16(PICKS, PICKS)));
+}
+
+AVX2 bool inverse_dct_of_zigzags(const int16_t *left, const int16_t *right, const Quantiser *quantiser,
+                                 uint8_t *out, size_t stride)
+{
+    __m256i v[8] = {0};
+#pragma GCC unroll 8
+    for (int k = 0; k < 64; k += 8) {
+        __m256i eight = _mm256_loadu2_m128i((const __m128i *)(right + k), (const __m128i *)(left + k));
+#pragma GCC unroll 8
+        for (int row = 0; row < 8; row++)
+            v[row] = add_to_row(v[row], row, eight, k);
+    }
+    return rows_to_samples(v, quantiser, out, stride);
 }
 
 #endif

@@ -14,22 +14,42 @@ static bool supported(void)
 #endif
 }
 
-/* With no `out`, only says whether the file is sound. */
-static bool decode(const Py_buffer *file, int width, int height, int channels, Part part, Layout layout,
-                   uint8_t *out)
+static bool open_file(const Py_buffer *file, int width, int height, int channels, Frame *frame)
 {
-    Frame frame;
-    if (!supported() || !read_headers(file->buf, file->len, &frame))
-        return false;
-    if (frame.width != width || frame.height != height || frame.channels != channels)
-        return false;
-#ifdef HAVE_DECODER
-    return out ? decode_frame(&frame, part, layout, out) : is_sound(&frame);
-#else
-    (void)part, (void)layout, (void)out;
-    return false;
-#endif
+    return supported() && read_headers(file->buf, file->len, frame) && frame->width == width &&
+           frame->height == height && frame->channels == channels;
 }
+
+#ifdef HAVE_DECODER
+
+/* Returns None if the file is declined, and otherwise its index: the given one, a new one, or no bytes. */
+static PyObject *decode(const Frame *frame, Part part, Layout layout, uint8_t *out, const Py_buffer *index)
+{
+    bool fits = index->obj && index_fits(frame, index->buf, index->len);
+    size_t size = index->obj && !fits ? index_size(frame) : 0;
+    PyObject *made = PyBytes_FromStringAndSize(NULL, size);
+    if (!made)
+        return NULL;
+    uint8_t *room = size ? (uint8_t *)PyBytes_AS_STRING(made) : NULL;
+    Outcome outcome;
+    Py_BEGIN_ALLOW_THREADS
+    if (fits)
+        outcome = decode_segments(frame, part, layout, out, index->buf) ? DECODED : DECLINED;
+    else
+        outcome = decode_frame(frame, part, layout, out, room);
+    Py_END_ALLOW_THREADS
+    if (outcome == INDEXED)
+        return made;
+    Py_DECREF(made);
+    if (outcome == DECLINED)
+        Py_RETURN_NONE;
+    return fits ? Py_NewRef(index->obj) : PyBytes_FromString("");
+}
+
+#else
+#define decode(...) NULL
+#define is_sound(frame) false
+#endif
 
 static bool check_size(const Py_buffer *out, int width, int height, int channels)
 {
@@ -68,26 +88,26 @@ static bool find_layout(const char *name, int channels, Layout *layout)
 
 static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    Py_buffer file, out;
+    Py_buffer file, out, index = {0};
     int width, height, channels;
     Part part;
     const char *name = NULL;
-    if (!PyArg_ParseTuple(args, "y*iiiw*(iiii)|z:decode", &file, &width, &height, &channels, &out, &part.top,
-                          &part.left, &part.bottom, &part.right, &name))
+    if (!PyArg_ParseTuple(args, "y*iiiw*(iiii)|zy*:decode", &file, &width, &height, &channels, &out,
+                          &part.top, &part.left, &part.bottom, &part.right, &name, &index))
         return NULL;
     Layout layout;
-    bool accepted = false;
-    bool valid = find_layout(name, channels, &layout) &&
-                 check_size(&out, width, height, name ? channels_of(layout) : channels) &&
-                 check_part(part, width, height);
-    if (valid) {
-        Py_BEGIN_ALLOW_THREADS
-        accepted = decode(&file, width, height, channels, part, layout, out.buf);
-        Py_END_ALLOW_THREADS
+    Frame frame;
+    PyObject *result = NULL;
+    if (find_layout(name, channels, &layout) &&
+        check_size(&out, width, height, name ? channels_of(layout) : channels) &&
+        check_part(part, width, height)) {
+        bool opened = open_file(&file, width, height, channels, &frame);
+        result = opened ? decode(&frame, part, layout, out.buf, &index) : Py_NewRef(Py_None);
     }
     PyBuffer_Release(&file);
     PyBuffer_Release(&out);
-    return valid ? PyBool_FromLong(accepted) : NULL;
+    PyBuffer_Release(&index);
+    return result;
 }
 
 static PyObject *py_is_sound(PyObject *Py_UNUSED(module), PyObject *args)
@@ -96,7 +116,8 @@ static PyObject *py_is_sound(PyObject *Py_UNUSED(module), PyObject *args)
     int width, height, channels;
     if (!PyArg_ParseTuple(args, "y*iii:is_sound", &file, &width, &height, &channels))
         return NULL;
-    bool sound = decode(&file, width, height, channels, (Part){0}, GREY, NULL);
+    Frame frame;
+    bool sound = open_file(&file, width, height, channels, &frame) && is_sound(&frame);
     PyBuffer_Release(&file);
     return PyBool_FromLong(sound);
 }

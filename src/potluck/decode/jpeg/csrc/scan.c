@@ -19,8 +19,9 @@ INLINE size_t copy_plain_bytes(const uint8_t *from, const uint8_t *end, uint8_t 
     return done;
 }
 
-AVX2 const uint8_t *open_interval(Reader *reader, const uint8_t *from, const uint8_t *end, int marker,
-                                  uint8_t *copy)
+/* Copies from `from` to the next marker, which must be `marker`. Returns what follows that, or NULL. */
+INLINE const uint8_t *copy_interval(Reader *reader, const uint8_t *from, const uint8_t *end, int marker,
+                                    uint8_t *copy)
 {
     for (uint8_t *to = copy;; from += 2) {
         size_t plain = copy_plain_bytes(from, end, to);
@@ -34,6 +35,36 @@ AVX2 const uint8_t *open_interval(Reader *reader, const uint8_t *from, const uin
         }
         *to++ = 0xFF;
     }
+}
+
+Intervals intervals_of(const Frame *frame, uint8_t *copy)
+{
+    return (Intervals){frame, frame->scan, copy, .mcus_left = frame->mcus_across * frame->mcus_down};
+}
+
+AVX2 int open_interval(Intervals *intervals, Reader *reader)
+{
+    const Frame *frame = intervals->frame;
+    bool last = frame->restart_interval == 0 || intervals->mcus_left <= frame->restart_interval;
+    int marker = last ? EOI : RST0 + intervals->count++ % 8;
+    int mcus = last ? intervals->mcus_left : frame->restart_interval;
+    uint8_t *to = intervals->copy + intervals->copied;
+    intervals->unread = copy_interval(reader, intervals->unread, frame->end, marker, to);
+    if (!intervals->unread)
+        return 0;
+    intervals->copied = reader->end - intervals->copy;
+    intervals->mcus_left -= mcus;
+    return mcus;
+}
+
+AVX2 const uint8_t *copy_scan(const Frame *frame, uint8_t *copy)
+{
+    Intervals intervals = intervals_of(frame, copy);
+    Reader reader;
+    while (intervals.mcus_left > 0)
+        if (!open_interval(&intervals, &reader))
+            return NULL;
+    return copy + intervals.copied;
 }
 
 static inline ptrdiff_t bits_left(const Reader *reader)
