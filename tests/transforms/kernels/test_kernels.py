@@ -130,6 +130,24 @@ def unchecked():
     kernels._pass_order.cache_clear()
 
 
+@pytest.mark.usefixtures("path")
+@pytest.mark.parametrize("width", [7, 75, 224])
+def test_writes_the_entries_of_a_table_that_is_or_nearly_is_a_normalisation(width):
+    rng = np.random.default_rng(width)
+    levels, size = np.arange(256, dtype=np.float32), (30_000 // width, width)
+    pixels = rng.integers(0, 256, (*size, 3), dtype=np.uint8)
+    for trial in range(60):
+        scaled = levels / np.float32(255) if trial % 2 else levels * np.float32(1 / 255)
+        mean, deviation = rng.uniform(-1, 1, (2, 3, 1)).astype(np.float32)
+        table = np.tile(scaled, (3, 1)) if trial < 4 else (scaled - mean) / deviation
+        if trial % 3 == 0:
+            table.view(np.uint32)[rng.integers(3), rng.integers(256)] ^= 1
+        out, box = np.empty((3, *size), np.float32), (0, 0, *size)
+        kernels.render(pixels, pixels.shape, box, size, BILINEAR, box, False, False, out, True, table)
+        same = out.tobytes() == table[np.arange(3), pixels].transpose(2, 0, 1).tobytes()
+        assert same, trial
+
+
 @pytest.mark.usefixtures("path", "unchecked")
 def test_available_with_the_installed_pillow():
     assert kernels.unavailable() is None

@@ -27,14 +27,6 @@ INLINE __m256 look_up(const float *const tables[3], const uint8_t *levels, int s
     return _mm256_blend_ps(_mm256_blend_ps(a, b, 0x0c), _mm256_blend_ps(c, d, 0xc0), 0xf0);
 }
 
-INLINE void store_floats(float *to, __m256 values, bool stream)
-{
-    if (stream)
-        _mm256_stream_ps(to, values);
-    else
-        _mm256_storeu_ps(to, values);
-}
-
 INLINE void write_float_planes(const uint8_t *in, const OutRow *row, int channels, bool stream)
 {
     ptrdiff_t width = row->width;
@@ -93,7 +85,9 @@ AVX2 void avx2_write(const uint8_t *in, const OutRow *out)
         portable_path.write(in, out);
     else if (!out->table)
         write_planar_bytes(in, out);
-    else if (out->stream && out->width % 8 == 0 && (uintptr_t)out->start % 32 == 0)
+    else if (out->normalizes)
+        avx2_normalize(in, out);
+    else if (can_stream(out))
         write_floats(in, out, true);
     else
         write_floats(in, out, false);
@@ -110,6 +104,7 @@ static bool supported(void)
 }
 
 const Path avx2_path = {
-    "avx2", ISA_AVX2, supported, avx2_horizontal, avx2_vertical, avx2_mirror, avx2_write, avx2_finish, NULL, NULL,
+    "avx2", ISA_AVX2, supported, avx2_horizontal, avx2_vertical, avx2_mirror, avx2_write, avx2_finish,
+    avx2_prepare, avx2_prepare_write,
 };
 #endif

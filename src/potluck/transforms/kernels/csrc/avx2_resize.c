@@ -1,4 +1,4 @@
-/* The two resize passes with AVX2.
+/* The vertical pass with AVX2, and the horizontal one for two rows at a time. avx2_strip.c takes more.
  *
  * Weights have 22 bits and the fast multiplier takes 16, so each pass keeps two sums, of the weights' low and
  * high parts, and joins them at the end. That is exact: nothing is rounded before the join. */
@@ -7,7 +7,7 @@
 #ifdef HAVE_AVX2_PATH
 #include <string.h>
 
-#include "avx2.h"
+#include "avx2_sums.h"
 
 typedef struct {
     __m256i low, high;
@@ -119,9 +119,12 @@ INLINE void resize_rows(const Weights *weights, int channels, int pairs, const u
         resize_grey(weights, pairs, in, out);
 }
 
-AVX2 void avx2_horizontal(const Weights *weights, int channels, const uint8_t *const in[2],
-                          uint8_t *const out[2])
+AVX2 void avx2_horizontal(const Weights *weights, int channels, const uint8_t *const *in, uint8_t *const *out)
 {
+    if (weights->rows_at_once == STRIP_ROWS) {
+        avx2_resize_strip(weights, in, out);
+        return;
+    }
     switch (weights->stride / 2) {
     case 1: resize_rows(weights, channels, 1, in, out); break;
     case 2: resize_rows(weights, channels, 2, in, out); break;
@@ -131,21 +134,26 @@ AVX2 void avx2_horizontal(const Weights *weights, int channels, const uint8_t *c
     }
 }
 
+INLINE void weigh_rows(const uint8_t *const rows[2], ptrdiff_t offset, const SplitPair *pair, Sums sums[2])
+{
+    __m256i upper = _mm256_loadu_si256((const __m256i *)(rows[0] + offset));
+    __m256i lower = _mm256_loadu_si256((const __m256i *)(rows[1] + offset));
+    Halves weights = broadcast_pair(pair);
+    __m256i high_bytes = _mm256_packs_epi16(weights.high, weights.high);
+    sums[0] = weigh_pairs(_mm256_unpacklo_epi8(upper, lower), weights.low, high_bytes);
+    sums[1] = weigh_pairs(_mm256_unpackhi_epi8(upper, lower), weights.low, high_bytes);
+}
+
 INLINE __m256i blend32(const uint8_t *const *rows, ptrdiff_t offset, const SplitPair *split, int pairs)
 {
-    const __m256i zero = _mm256_setzero_si256();
-    Halves a = start_sum(), b = a, c = a, d = a;
-    for (ptrdiff_t pair = 0; pair < pairs; pair++) {
-        __m256i upper = _mm256_loadu_si256((const __m256i *)(rows[2 * pair] + offset));
-        __m256i lower = _mm256_loadu_si256((const __m256i *)(rows[2 * pair + 1] + offset));
-        __m256i left = _mm256_unpacklo_epi8(upper, lower), right = _mm256_unpackhi_epi8(upper, lower);
-        Halves weights = broadcast_pair(split + pair);
-        a = accumulate(a, _mm256_unpacklo_epi8(left, zero), weights);
-        b = accumulate(b, _mm256_unpackhi_epi8(left, zero), weights);
-        c = accumulate(c, _mm256_unpacklo_epi8(right, zero), weights);
-        d = accumulate(d, _mm256_unpackhi_epi8(right, zero), weights);
+    Sums sums[2], more[2];
+    weigh_rows(rows, offset, split, sums);
+#pragma GCC unroll 4
+    for (ptrdiff_t pair = 1; pair < pairs; pair++) {
+        weigh_rows(rows + 2 * pair, offset, split + pair, more);
+        sums[0] = add_sums(sums[0], more[0]), sums[1] = add_sums(sums[1], more[1]);
     }
-    return pack(join(a), join(b), join(c), join(d));
+    return _mm256_packus_epi16(round_sums(sums[0]), round_sums(sums[1]));
 }
 
 INLINE void blend_rows(const uint8_t *const *restrict rows, const SplitPair *restrict split, int pairs,
@@ -170,6 +178,8 @@ AVX2 void avx2_vertical(const Weights *weights, int index, const uint8_t *const 
     case 1: blend_rows(rows, split, 1, length, out); break;
     case 2: blend_rows(rows, split, 2, length, out); break;
     case 3: blend_rows(rows, split, 3, length, out); break;
+    case 4: blend_rows(rows, split, 4, length, out); break;
+    case 5: blend_rows(rows, split, 5, length, out); break;
     default: blend_rows(rows, split, pairs, length, out);
     }
 }

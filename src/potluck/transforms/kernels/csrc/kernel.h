@@ -24,7 +24,7 @@ enum {
     MAX_SIDE = 1 << 20,
     WEIGHT_BITS = 22,
     ROUNDING = 1 << (WEIGHT_BITS - 1),
-    LOW_BITS = 8,
+    LOW_BITS = 16,
     LEVELS = 256,
     CACHE_LINE = 64,
     /* How far past the end of a row `horizontal` may write, and how far past its last padded tap read. */
@@ -33,6 +33,7 @@ enum {
     /* `horizontal` may work on GROUP outputs at once. Weights are padded to a multiple of BATCH. */
     GROUP = 4,
     BATCH = 16,
+    STRIP_ROWS = 16, /* The most rows that `horizontal` takes at once. */
     QUAD = 4,
     DIGITS = 3,
 };
@@ -78,6 +79,7 @@ typedef struct {
     int outputs;
     int origin, span; /* the inputs that any output needs */
     int max_taps;
+    int rows_at_once; /* for `horizontal`: 2, unless `prepare` makes it STRIP_ROWS */
     int stride; /* even, and at least max_taps; weights past an output's taps are zero */
     int32_t *first, *taps;
     int32_t *whole;   /* [output][stride] */
@@ -96,6 +98,11 @@ bool rounds_clearly(Isa isa, int filter, int size, int new_size);
 /* Also accepts zeroed weights. */
 void weights_free(Weights *weights);
 
+/* (level / 255 - mean) / deviation, where `lost` says how the first division rounds. */
+typedef struct {
+    float lost, mean, deviation;
+} Normalization;
+
 /* Where one row of the result goes. */
 typedef struct {
     void *start;
@@ -103,6 +110,8 @@ typedef struct {
     const float *table;
     int width, channels;
     bool stream; /* the result is too large to be worth keeping in the cache */
+    bool normalizes; /* `prepare_write` found that these give the table: */
+    Normalization normalizations[3];
     uint8_t split[3][sizeof(float)][LEVELS]; /* the table byte by byte, if `prepare_write` wants it so */
 } OutRow;
 
@@ -110,10 +119,9 @@ typedef struct {
     const char *name;
     Isa isa;
     bool (*supported)(void);
-    /* Resizes two rows, given from the weights' origin. May read horizontal_reach() bytes of each, and write
-     * ROW_SLACK bytes past each result. */
-    void (*horizontal)(const Weights *weights, int channels, const uint8_t *const in[2],
-                       uint8_t *const out[2]);
+    /* Resizes `rows_at_once` rows, given from the weights' origin. May read horizontal_reach() bytes of each,
+     * and write ROW_SLACK bytes past each result. A STRIP_ROWS of inputs is followed by the next, to prefetch. */
+    void (*horizontal)(const Weights *weights, int channels, const uint8_t *const *in, uint8_t *const *out);
     /* Blends `length` bytes of the rows into output row `index`. An odd number of rows is followed by one
      * more readable row. Like the two below, it touches nothing outside its rows. */
     void (*vertical)(const Weights *weights, int index, const uint8_t *const *rows, int length, uint8_t *out);

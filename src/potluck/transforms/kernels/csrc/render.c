@@ -26,8 +26,8 @@ typedef struct {
     int input_rows, input_bytes, prefetched;
 
     /* Scratch. */
-    uint8_t *wide[2];   /* rows that the horizontal pass will read */
-    uint8_t *narrow[2]; /* rows as wide as the window */
+    uint8_t *wide[STRIP_ROWS];   /* rows that the horizontal pass will read */
+    uint8_t *narrow[STRIP_ROWS]; /* rows as wide as the window */
     uint8_t *mirrored;
     uint8_t *ring; /* the latest rows out of the horizontal pass, when the vertical one follows */
     size_t ring_pitch;
@@ -67,18 +67,19 @@ static void write_row(Run *run, int row, const uint8_t *pixels)
     run->path->write(pixels, out);
 }
 
-/* Resizes input rows `row` and `row + 1`; the last row stands in for one past it. */
-static void horizontal_from_input(Run *run, int row, uint8_t *const out[2])
+/* Resizes `rows_at_once` input rows from `row` on; the last row stands in for any past it. */
+static void horizontal_from_input(Run *run, int row, uint8_t *const *out)
 {
-    int channels = run->request->channels;
-    const uint8_t *in[2];
-    prefetch_after(run, row + 2);
-    for (int i = 0; i < 2; i++) {
+    int channels = run->request->channels, count = run->x.rows_at_once;
+    const uint8_t *in[2 * STRIP_ROWS];
+    if (count < STRIP_ROWS || row == 0)
+        prefetch_after(run, row + count);
+    for (int i = 0; i < 2 * count; i++)
         in[i] = input_row(run, min(row + i, run->input_rows - 1));
-        /* The pass reads past the pixels it needs, which the end of the source can't allow. */
+    /* The pass reads past the pixels it needs, which the end of the source can't allow. */
+    for (int i = 0; i < count; i++)
         if ((size_t)(run->source_end - in[i]) < horizontal_reach(&run->x, channels))
             in[i] = memcpy(run->wide[i], in[i], run->input_bytes);
-    }
     run->path->horizontal(&run->x, channels, in, out);
 }
 
@@ -103,9 +104,9 @@ static void copy_only(Run *run)
 static void horizontal_only(Run *run)
 {
     for (int row = 0; row < run->input_rows; row++) {
-        if (row % 2 == 0)
+        if (row % run->x.rows_at_once == 0)
             horizontal_from_input(run, row, run->narrow);
-        write_row(run, row, run->narrow[row % 2]);
+        write_row(run, row, run->narrow[row % run->x.rows_at_once]);
     }
 }
 
@@ -119,9 +120,11 @@ static void vertical_only(Run *run)
 
 static void vertical_then_horizontal(Run *run)
 {
-    const uint8_t *const in[2] = {run->wide[0], run->wide[1]};
-    for (int row = 0; row < run->y.outputs; row += 2) {
-        int count = min(2, run->y.outputs - row);
+    const uint8_t *in[2 * STRIP_ROWS];
+    for (int i = 0; i < 2 * STRIP_ROWS; i++)
+        in[i] = run->wide[i % STRIP_ROWS];
+    for (int row = 0; row < run->y.outputs; row += run->x.rows_at_once) {
+        int count = min(run->x.rows_at_once, run->y.outputs - row);
         for (int i = 0; i < count; i++)
             vertical_from_input(run, row + i, run->wide[i]);
         run->path->horizontal(&run->x, run->request->channels, in, run->narrow);
@@ -140,9 +143,12 @@ static void horizontal_then_vertical(Run *run)
     int resized = 0, length = run->out.width * run->out.channels;
     for (int row = 0; row < run->y.outputs; row++) {
         int first = run->y.first[row], taps = run->y.taps[row];
-        for (; resized < first + taps; resized += 2)
-            horizontal_from_input(run, resized,
-                                  (uint8_t *[]){ring_row(run, resized), ring_row(run, resized + 1)});
+        for (; resized < first + taps; resized += run->x.rows_at_once) {
+            uint8_t *out[STRIP_ROWS];
+            for (int i = 0; i < run->x.rows_at_once; i++)
+                out[i] = ring_row(run, resized + i);
+            horizontal_from_input(run, resized, out);
+        }
         for (int tap = 0; tap <= taps; tap++)
             run->rows[tap] = ring_row(run, first + tap);
         run->path->vertical(&run->y, row, run->rows, length, run->narrow[0]);
@@ -193,6 +199,8 @@ static bool plan_input(Run *run)
     if (run->resize_x) {
         if (!weights_init(&run->x, run->path->isa, request->filter, request->x, window->left, window->width))
             return false;
+        if (run->path->prepare)
+            run->path->prepare(&run->x, request->channels);
         needed.left = run->x.origin;
         needed.width = run->x.span;
     }
@@ -217,6 +225,7 @@ static void plan_output(Run *run)
     size_t pixels = (size_t)request->window.height * request->window.width;
     run->out.plane = request->planar && request->channels > 1 ? pixels : 0;
     run->out.table = request->table;
+    run->out.normalizes = false;
     run->out.width = request->window.width;
     run->out.channels = request->channels;
     run->out.stream = request->table && pixels * request->channels * sizeof(float) >= STREAM_MIN_BYTES;
@@ -228,22 +237,23 @@ static void *allocate_scratch(Run *run)
     size_t wide = run->resize_x ? whole_lines(horizontal_reach(&run->x, run->out.channels)) : 0;
     size_t narrow = whole_lines((size_t)run->out.width * run->out.channels + ROW_SLACK);
     size_t pointers = whole_lines((run->y.max_taps + 1) * sizeof *run->rows);
+    int at_once = max(run->x.rows_at_once, 1);
     if (run->resize_x && run->resize_y && !run->request->vertical_first) {
-        /* A power of two, with room for one more row than the taps because rows arrive in pairs. */
-        for (run->ring_rows = 2; run->ring_rows <= run->y.max_taps;)
+        /* A power of two, with room for the rows that arrive together with an output's last tap. */
+        for (run->ring_rows = 2; run->ring_rows < run->y.max_taps + at_once - 1;)
             run->ring_rows *= 2;
     }
-    uint64_t bytes = CACHE_LINE + pointers + 2 * wide + (3 + (uint64_t)run->ring_rows) * narrow;
+    uint64_t bytes = CACHE_LINE + pointers + (uint64_t)at_once * (wide + narrow);
+    bytes += (1 + (uint64_t)run->ring_rows) * narrow;
     uint8_t *block = bytes <= PTRDIFF_MAX ? calloc(1, (size_t)bytes) : NULL;
     if (!block)
         return NULL;
-    uint8_t *aligned = on_a_line(block);
-    run->rows = (const uint8_t **)aligned;
-    run->wide[0] = aligned + pointers;
-    run->wide[1] = run->wide[0] + wide;
-    run->narrow[0] = run->wide[1] + wide;
-    run->narrow[1] = run->narrow[0] + narrow;
-    run->mirrored = run->narrow[1] + narrow;
+    uint8_t *next = on_a_line(block);
+    run->rows = (const uint8_t **)next;
+    next += pointers;
+    for (int i = 0; i < at_once; i++, next += wide + narrow)
+        run->wide[i] = next, run->narrow[i] = next + wide;
+    run->mirrored = next;
     run->ring = run->mirrored + narrow;
     run->ring_pitch = narrow;
     return block;
@@ -252,8 +262,6 @@ static void *allocate_scratch(Run *run)
 static bool run_passes(Run *run)
 {
     bool done = true;
-    if (run->resize_x && run->path->prepare)
-        run->path->prepare(&run->x, run->request->channels);
     if (run->path->prepare_write)
         run->path->prepare_write(&run->out);
     if (run->nearest)

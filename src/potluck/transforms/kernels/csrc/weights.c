@@ -231,8 +231,8 @@ LOOP void store_pair(int32_t (*pair)[BATCH], int32_t *restrict whole, SplitPair 
     EACH_LANE {
         for (int tap = 0; tap < 2; tap++) {
             both[lane][tap] = pair[tap][lane];
-            halves[lane].low[tap] = (int16_t)(pair[tap][lane] & ((1 << LOW_BITS) - 1));
-            halves[lane].high[tap] = (int16_t)(pair[tap][lane] >> LOW_BITS);
+            halves[lane].low[tap] = (int16_t)pair[tap][lane];
+            halves[lane].high[tap] = (int16_t)((pair[tap][lane] + (1 << (LOW_BITS - 1))) >> LOW_BITS);
         }
     }
     for (size_t lane = 0; lane < BATCH; lane++) {
@@ -294,7 +294,7 @@ bool weights_init(Weights *weights, Isa isa, int filter, Axis axis, int start, i
     size_t padded = (size_t)(outputs + BATCH - 1) / BATCH * BATCH + BATCH;
     size_t quads = (how.most_taps + QUAD - 1) / QUAD, pitch = isa == ISA_AVX512 ? padded : 0;
     size_t words = (2 + 2 * QUAD * quads) * padded + DIGITS * quads * pitch;
-    *weights = (Weights){.outputs = outputs, .digit_pitch = pitch};
+    *weights = (Weights){.outputs = outputs, .rows_at_once = 2, .digit_pitch = pitch};
     if (!(weights->block = malloc(CACHE_LINE + QUAD * quads * sizeof(Lanes) + words * sizeof(int32_t))))
         return false;
     Lanes *exact = on_a_line(weights->block);
