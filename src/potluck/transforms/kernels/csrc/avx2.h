@@ -15,7 +15,8 @@
 #define Z -128
 
 AVX2 void avx2_prepare(Weights *weights, int channels);
-AVX2 void avx2_horizontal(const Weights *weights, int channels, const uint8_t *const *in, uint8_t *const *out);
+AVX2 void avx2_horizontal(const Weights *weights, int channels, const uint8_t *const *in,
+                          uint8_t *const *out);
 AVX2 void avx2_resize_strip(const Weights *weights, const uint8_t *const *in, uint8_t *const *out);
 AVX2 void avx2_vertical(const Weights *weights, int index, const uint8_t *const *rows, int length,
                         uint8_t *out);

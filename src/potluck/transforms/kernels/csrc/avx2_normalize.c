@@ -1,7 +1,7 @@
 /* Writes float planes by arithmetic where the table is a normalisation, which is faster than looking up.
  *
- * The mean and the deviation are estimated from the table's ends. They are used only if they give every entry of
- * the table, bit for bit. */
+ * The mean and the deviation are estimated from the table's ends. They are used only if they give every
+ * entry of the table, bit for bit. */
 #include "kernel.h"
 
 #ifdef HAVE_AVX2_PATH
@@ -22,8 +22,9 @@ INLINE __m256 normalize(__m256i levels, Normalization how)
 
 INLINE bool gives_table(Normalization how, const float *table)
 {
+    const __m256i eight = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
     for (int level = LEVELS - 8; level >= 0; level -= 8) {
-        __m256i levels = _mm256_add_epi32(_mm256_set1_epi32(level), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+        __m256i levels = _mm256_add_epi32(_mm256_set1_epi32(level), eight);
         __m256i wrong = (__m256i)normalize(levels, how) ^ (__m256i)_mm256_loadu_ps(table + level);
         if (!_mm256_testz_si256(wrong, wrong))
             return false;
@@ -67,8 +68,8 @@ AVX2 void avx2_prepare_write(OutRow *out)
 
 INLINE void normalize_planes(const uint8_t *in, const OutRow *row, bool stream)
 {
-    const __m256i red = _mm256_setr_epi8(0, Z, Z, Z, 3, Z, Z, Z, 6, Z, Z, Z, 9, Z, Z, Z, 4, Z, Z, Z, 7, Z, Z, Z, 10,
-                                         Z, Z, Z, 13, Z, Z, Z);
+    const __m256i red = _mm256_setr_epi8(0, Z, Z, Z, 3, Z, Z, Z, 6, Z, Z, Z, 9, Z, Z, Z,
+                                         4, Z, Z, Z, 7, Z, Z, Z, 10, Z, Z, Z, 13, Z, Z, Z);
     for (int c = 0; c < 3; c++) {
         const Normalization how = row->normalizations[c];
         const __m256i channel = _mm256_add_epi32(red, _mm256_set1_epi32(c));

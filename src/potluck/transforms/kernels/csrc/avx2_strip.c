@@ -1,4 +1,4 @@
-/* The horizontal pass over a strip of STRIP_ROWS RGB rows, with AVX2.
+/* The horizontal pass over a strip of RGB rows, with AVX2.
  *
  * The strip is transposed, so that a vector holds one channel of two neighbouring columns for every row. All
  * its lanes then take the same weights. The results are transposed back. */
@@ -9,14 +9,17 @@
 
 #include "avx2_sums.h"
 
-enum { HALF = STRIP_ROWS / 2 };
+enum {
+    HALF = STRIP_ROWS / 2,
+    FEWEST_OUTPUTS = 40, /* Below this, two rows at a time are as fast. */
+};
 
 /* A SplitPair, with the high parts as bytes and twice over. */
 typedef struct {
     int32_t low, high;
 } PairWeights;
 
-/* Columns are paired from the weights' origin, so an output that starts on an odd one gets a zero weight first. */
+/* Columns are paired from the origin. An output that starts on an odd one gets a zero weight first. */
 typedef struct {
     int pairs;            /* for each output */
     int loads;            /* of GROUP pixels, for each row */
@@ -32,14 +35,14 @@ INLINE PairWeights pair_weights(uint32_t left, uint32_t right)
 
 AVX2 void avx2_prepare(Weights *weights, int channels)
 {
-    if (channels != 3)
+    if (channels != 3 || weights->outputs < FEWEST_OUTPUTS)
         return;
     int pairs = 1, outputs = weights->outputs, padded = (outputs + GROUP - 1) / GROUP * GROUP;
     for (int x = 0; x < outputs; x++)
         pairs = max(pairs, ((weights->first[x] & 1) + weights->taps[x] + 1) / 2);
     int loads = (weights->first[outputs - 1] / 2 + pairs + 1) / 2;
-    size_t bytes = sizeof(Plan) + (size_t)loads * 6 * sizeof(__m256i) + (size_t)padded * pairs * sizeof(PairWeights);
-    if (!(weights->plan = malloc(CACHE_LINE + bytes)))
+    size_t bytes = (size_t)loads * 6 * sizeof(__m256i) + (size_t)padded * pairs * sizeof(PairWeights);
+    if (!(weights->plan = malloc(CACHE_LINE + sizeof(Plan) + bytes)))
         return;
     Plan *plan = on_a_line(weights->plan);
     PairWeights *next = (PairWeights *)(plan->columns + (size_t)loads * 6);
@@ -47,7 +50,8 @@ AVX2 void avx2_prepare(Weights *weights, int channels)
     for (int x = 0, stride = weights->stride; x < padded; x++) {
         const int32_t *whole = weights->whole + (size_t)x * stride;
         for (int pair = 0, tap = -(weights->first[x] & 1); pair < pairs; pair++, tap += 2)
-            *next++ = pair_weights(tap >= 0 && tap < stride ? whole[tap] : 0, tap + 1 < stride ? whole[tap + 1] : 0);
+            *next++ = pair_weights(tap >= 0 && tap < stride ? whole[tap] : 0,
+                                   tap + 1 < stride ? whole[tap + 1] : 0);
     }
     weights->rows_at_once = STRIP_ROWS;
 }
@@ -120,8 +124,10 @@ INLINE void resize_columns(const Weights *weights, const Plan *plan, int pairs, 
     /* The next strip is prefetched a little with each group, so that the arithmetic never waits for it. */
     size_t share = (STRIP_ROWS * lines * GROUP + outputs - 1) / outputs, line = 0;
     for (size_t x = 0; x < outputs; x += GROUP) {
-        for (size_t end = line + share; line < end; line++)
-            __builtin_prefetch((void *)((uintptr_t)ahead[line % STRIP_ROWS] + line / STRIP_ROWS * CACHE_LINE), 0, 2);
+        for (size_t end = line + share; line < end; line++) {
+            uintptr_t address = (uintptr_t)ahead[line % STRIP_ROWS] + line / STRIP_ROWS * CACHE_LINE;
+            __builtin_prefetch((void *)address, 0, 2);
+        }
         __m256i levels[GROUP * 3];
 #pragma GCC unroll 4
         for (int i = 0; i < GROUP; i++, next += pairs)

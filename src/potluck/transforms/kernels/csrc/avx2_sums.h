@@ -1,8 +1,8 @@
 /* Weighted sums of sixteen samples at once, two taps at a time.
  *
- * A weight's low 16 bits are multiplied in 32-bit lanes. Its high part fits a byte, and is multiplied in 16-bit
- * lanes. The two sums are joined without their lowest 16 bits, which can't change how the total rounds. Either
- * may wrap on the way, because the joined total fits. */
+ * A weight's low 16 bits are multiplied in 32-bit lanes. Its high part fits a byte, and is multiplied in
+ * 16-bit lanes. The two sums are joined without their lowest 16 bits, which can't change how the total
+ * rounds. Either may wrap on the way, because the joined total fits. */
 #ifndef POTLUCK_AVX2_SUMS_H
 #define POTLUCK_AVX2_SUMS_H
 

@@ -42,6 +42,16 @@ extern const ColourKernels portable_colour;
 extern const ColourKernels avx2_colour, avx512_colour;
 #endif
 
+static inline const ColourKernels *colour_kernels(Isa isa)
+{
+#ifdef HAVE_AVX2_PATH
+    if (isa != ISA_PORTABLE)
+        return isa == ISA_AVX512 ? &avx512_colour : &avx2_colour;
+#endif
+    (void)isa;
+    return &portable_colour;
+}
+
 static inline size_t sample_count(Pixels image)
 {
     return pixel_count(image) * (size_t)image.channels;

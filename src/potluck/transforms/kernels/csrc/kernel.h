@@ -120,7 +120,7 @@ typedef struct {
     Isa isa;
     bool (*supported)(void);
     /* Resizes `rows_at_once` rows, given from the weights' origin. May read horizontal_reach() bytes of each,
-     * and write ROW_SLACK bytes past each result. A STRIP_ROWS of inputs is followed by the next, to prefetch. */
+     * and write ROW_SLACK bytes past each result. A strip is followed in `in` by the next, to prefetch. */
     void (*horizontal)(const Weights *weights, int channels, const uint8_t *const *in, uint8_t *const *out);
     /* Blends `length` bytes of the rows into output row `index`. An odd number of rows is followed by one
      * more readable row. Like the two below, it touches nothing outside its rows. */

@@ -3,18 +3,8 @@
 
 #include "colour.h"
 
-static const ColourKernels *kernels_for(const Call *call)
-{
-#ifdef HAVE_AVX2_PATH
-    if (call->isa != ISA_PORTABLE)
-        return call->isa == ISA_AVX512 ? &avx512_colour : &avx2_colour;
-#endif
-    (void)call;
-    return &portable_colour;
-}
-
 /* For FINISH, runs one of the ColourKernels that cannot fail. */
-#define RUN(call, name, ...) (kernels_for(&call)->name(__VA_ARGS__), true)
+#define RUN(call, name, ...) (colour_kernels(call.isa)->name(__VA_ARGS__), true)
 
 static bool check_range(const char *name, double value, int least, int most)
 {
@@ -88,7 +78,7 @@ static PyObject *py_filter_3x3(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, CALL_FORMAT "ff(fffffffff):filter_3x3", CALL_FIELDS(call), &scale, &filter.offset,
                           w, w + 1, w + 2, w + 3, w + 4, w + 5, w + 6, w + 7, w + 8))
         return NULL;
-    FINISH(call, begin(&call) && scale_filter(&filter, scale), kernels_for(&call)->filter_3x3(call.image, &filter));
+    FINISH(call, begin(&call) && scale_filter(&filter, scale), colour_kernels(call.isa)->filter_3x3(call.image, &filter));
 }
 
 static PyObject *py_sharpen(PyObject *Py_UNUSED(module), PyObject *args)
@@ -97,7 +87,7 @@ static PyObject *py_sharpen(PyObject *Py_UNUSED(module), PyObject *args)
     float factor;
     if (!PyArg_ParseTuple(args, CALL_FORMAT "f:sharpen", CALL_FIELDS(call), &factor))
         return NULL;
-    FINISH(call, begin(&call) && check_factor(factor), kernels_for(&call)->sharpen(call.image, factor));
+    FINISH(call, begin(&call) && check_factor(factor), colour_kernels(call.isa)->sharpen(call.image, factor));
 }
 
 static PyObject *py_enhance(PyObject *Py_UNUSED(module), PyObject *args)
@@ -137,7 +127,7 @@ static PyObject *py_blend(PyObject *Py_UNUSED(module), PyObject *args)
                    check_factor(factor);
     if (checked) {
         Py_BEGIN_ALLOW_THREADS
-        kernels_for(&call)->blend(call.image, other.buf, factor);
+        colour_kernels(call.isa)->blend(call.image, other.buf, factor);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&call.view);
@@ -193,7 +183,7 @@ static int mode_named(PyObject *object, void *result)
 
 static PyObject *converted(const Call *call, Mode from, Mode to)
 {
-    Conversion *convert = kernels_for(call)->convert[from][to];
+    Conversion *convert = colour_kernels(call->isa)->convert[from][to];
     if (!convert || call->image.channels != MODE_TABLE[from].channels)
         return PyErr_Format(PyExc_ValueError, "The kernel does not convert %d channels from %s to %s.",
                             call->image.channels, MODE_TABLE[from].name, MODE_TABLE[to].name);

@@ -1,5 +1,5 @@
 /* The operations of Pillow's ImageOps that map each level to another. */
-#include "edits.h"
+#include "colour.h"
 
 /* Makes the darkest level black and the brightest white. */
 static void plan_stretch(int darkest, int brightest, uint8_t *table)
@@ -32,27 +32,13 @@ static void plan_spread(const size_t *counts, size_t pixels, bool equalize, uint
         plan_stretch(darkest, brightest, table);
 }
 
-LOOP void spread_channels(uint8_t *levels, size_t pixels, size_t channels, bool equalize)
-{
-    size_t counts[3][LEVELS] = {{0}};
-    uint8_t tables[3][LEVELS];
-    for (size_t i = 0; i < pixels; i++)
-        for (size_t c = 0; c < channels; c++)
-            counts[c][levels[i * channels + c]]++;
-    for (size_t c = 0; c < channels; c++)
-        plan_spread(counts[c], pixels, equalize, tables[c]);
-    for (size_t i = 0; i < pixels; i++)
-        for (size_t c = 0; c < channels; c++)
-            levels[i * channels + c] = tables[c][levels[i * channels + c]];
-}
-
-/* Counting and looking up gain nothing from the compiler's vectors. */
 bool spread(Isa isa, Pixels image, bool equalize)
 {
-    (void)isa;
-    if (image.channels == 3)
-        spread_channels(image.data, pixel_count(image), 3, equalize);
-    else
-        spread_channels(image.data, pixel_count(image), 1, equalize);
+    size_t counts[3 * LEVELS] = {0};
+    uint8_t tables[3 * LEVELS];
+    histogram(image, counts);
+    for (int c = 0; c < image.channels; c++)
+        plan_spread(counts + c * LEVELS, pixel_count(image), equalize, tables + c * LEVELS);
+    colour_kernels(isa)->point(image, tables);
     return true;
 }

@@ -11,30 +11,15 @@
 #include <string.h>
 
 #include "geometry.h"
+#include "warp.h"
 
 enum {
     FRACTION_BITS = 16,
     ONE = 1 << FRACTION_BITS,
     FARTHEST = 32000, /* A coordinate that leaves room in the other 16 bits for one more step. */
     MARGIN = 2,       /* How far outside the image a cubic's taps reach. */
-    MOST_TAPS = 4,
     FETCH_SLACK = 16,
-    CHUNK = 128,
 };
-
-/* The source with its outermost pixels repeated around it, and below that a square of the fill. */
-typedef struct {
-    const uint8_t *origin; /* the source's first pixel */
-    int32_t pitch, fill;   /* `fill` is the offset of a pixel whose taps are all in that square */
-    int width, height;
-} Frame;
-
-typedef struct {
-    _Alignas(CACHE_LINE) int32_t offsets[CHUNK]; /* of the pixel at or before each place */
-    double right[CHUNK], down[CHUNK];            /* how far past that pixel the place is */
-    uint64_t taps[MOST_TAPS][2 * CHUNK];         /* for each row of taps, one or two words a pixel */
-    uint32_t colours[CHUNK];
-} Chunk;
 
 static size_t frame_bytes(Pixels source)
 {
@@ -168,8 +153,6 @@ LOOP double from_bits(uint64_t bits)
     return value;
 }
 
-enum { BETWEEN_COLUMNS = 1, BETWEEN_ROWS = 2 };
-
 /* Returns the axes on which some place is between two pixels. On the others, one tap is the whole answer. */
 LOOP int locate(Frame frame, int channels, const double *m, bool perspective, bool nearest, int left, int y,
                 int count, Chunk *restrict chunk)
@@ -282,9 +265,67 @@ LOOP void interpolate_between(int axes, Frame frame, size_t channels, int taps, 
         interpolate(frame, channels, taps, taps, count, chunk);
 }
 
-LOOP void warp_chunk(Frame frame, size_t channels, const Warp *how, Steps steps, int left, int y, int count,
-                     uint8_t *restrict out)
+#ifdef HAVE_AVX2_PATH
+/* Estimates RGB pixels, and interpolates exactly only those that are in doubt. */
+LOOP void estimate_between(int axes, Frame frame, int taps, int count, Chunk *chunk, uint8_t *out)
 {
+    uint8_t doubtful[CHUNK];
+    int found = avx2_estimate(&frame, axes, taps, count, chunk, out, doubtful);
+    if (!found)
+        return;
+    for (int i = 0; i < found; i++) {
+        chunk->offsets[i] = chunk->offsets[doubtful[i]];
+        chunk->right[i] = chunk->right[doubtful[i]];
+        chunk->down[i] = chunk->down[doubtful[i]];
+    }
+    interpolate_between(axes, frame, 3, taps, found, chunk);
+    for (int i = 0; i < found; i++)
+        memcpy(out + doubtful[i] * 3, chunk->colours + i, 3);
+}
+
+LOOP bool falls_inside(Frame frame, const double *m, int column, int row)
+{
+    double x = m[0] * (column + 0.5) + m[1] * (row + 0.5) + m[2];
+    double y = m[3] * (column + 0.5) + m[4] * (row + 0.5) + m[5];
+    return x >= 0.0 && x < frame.width && y >= 0.0 && y < frame.height;
+}
+
+__attribute__((target("avx2,fma"))) static void warp_rgb_avx2(Frame frame, const Warp *how, int left, int y,
+                                                              int count, uint8_t *restrict out)
+{
+    const size_t channels = 3;
+    Chunk chunk;
+    int axes;
+    if (how->perspective) {
+        axes = locate(frame, 3, how->matrix, true, false, left, y, count, &chunk);
+    } else {
+        /* Neither coordinate turns back along a row, so the pixels that fall inside are one run. */
+        for (; count && !falls_inside(frame, how->matrix, left, y); left++, count--, out += 3)
+            memcpy(out, how->fill.pattern, 3);
+        for (; count && !falls_inside(frame, how->matrix, left + count - 1, y); count--)
+            memcpy(out + (count - 1) * 3, how->fill.pattern, 3);
+        if (!count)
+            return;
+        axes = avx2_locate(&frame, how->matrix, left, y, count, &chunk);
+    }
+    if (!axes)
+        STORE_PIXELS(frame.origin + chunk.offsets[i]);
+    else if (how->filter == BILINEAR)
+        estimate_between(axes, frame, 2, count, &chunk, out);
+    else
+        estimate_between(axes, frame, 4, count, &chunk, out);
+}
+#endif
+
+LOOP void warp_chunk(Frame frame, size_t channels, const Warp *how, Steps steps, bool avx2, int left, int y,
+                     int count, uint8_t *restrict out)
+{
+#ifdef HAVE_AVX2_PATH
+    if (avx2 && channels == 3 && how->filter != NEAREST) {
+        warp_rgb_avx2(frame, how, left, y, count, out);
+        return;
+    }
+#endif
     Chunk chunk;
     const double *m = how->matrix;
     int axes = 0;
@@ -306,31 +347,32 @@ LOOP void warp_chunk(Frame frame, size_t channels, const Warp *how, Steps steps,
     STORE_PIXELS(chunk.colours + i);
 }
 
-LOOP void warp_channels(Pixels source, Pixels out, size_t channels, const Warp *how, Steps steps, void *scratch)
+LOOP void warp_channels(Pixels source, Pixels out, size_t channels, const Warp *how, Steps steps, bool avx2,
+                        void *scratch)
 {
     const Warp own = *how; /* Or it would be read again after each byte that is written. */
     Frame frame = make_frame(source, channels, &how->fill, scratch);
     for (int y = 0; y < out.height; y++)
         for (int left = 0; left < out.width; left += CHUNK)
-            warp_chunk(frame, channels, &own, steps, left, y, min(CHUNK, out.width - left),
+            warp_chunk(frame, channels, &own, steps, avx2, left, y, min(CHUNK, out.width - left),
                        out.data + y * row_length(out) + left * channels);
 }
 
-LOOP bool warp_framed_loop(Pixels source, Pixels out, const Warp *how, Steps steps)
+LOOP bool warp_framed_loop(Pixels source, Pixels out, const Warp *how, Steps steps, bool avx2)
 {
     uint8_t *scratch = malloc(frame_bytes(source));
     if (!scratch)
         return false;
     if (source.channels == 3)
-        warp_channels(source, out, 3, how, steps, scratch);
+        warp_channels(source, out, 3, how, steps, avx2, scratch);
     else
-        warp_channels(source, out, 1, how, steps, scratch);
+        warp_channels(source, out, 1, how, steps, avx2, scratch);
     free(scratch);
     return true;
 }
 
-BUILD_FOR_EACH_ISA(warp_framed, (Pixels source, Pixels out, const Warp *how, Steps steps),
-                   (source, out, how, steps))
+BUILD_FOR_EACH_ISA(warp_framed, (Pixels source, Pixels out, const Warp *how, Steps steps, bool avx2),
+                   (source, out, how, steps, avx2))
 
 bool warp(Isa isa, Pixels source, Pixels out, const Warp *how)
 {
@@ -338,7 +380,7 @@ bool warp(Isa isa, Pixels source, Pixels out, const Warp *how)
         return scale(isa, source, out, how);
     Steps steps = how->filter == NEAREST && !how->perspective ? steps_of(how->matrix) : (Steps){0};
     if (steps.x_across != ONE || steps.y_across != 0)
-        return warp_framed(isa, source, out, how, steps);
+        return warp_framed(isa, source, out, how, steps, isa == ISA_AVX2);
     shift_rows(source, out, steps, &how->fill);
     return true;
 }
