@@ -15,12 +15,15 @@
 #include <immintrin.h>
 #define AVX2 __attribute__((target("avx2,bmi,bmi2,popcnt")))
 #define INLINE static inline AVX2 __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #endif
 
 enum {
     MAX_SIDE = 65500, /* libjpeg's limit */
     MAX_CODE_LENGTH = 16,
+    MAX_DC_SIZE = 11, /* in bits */
+    MAX_AC_SIZE = 10,
     MAX_MCU_BLOCKS = 6,
     RST0 = 0xD0,
     EOI = 0xD9,
@@ -90,14 +93,18 @@ AVX2 bool index_fits(const Frame *frame, const uint8_t *index, size_t size);
 /* Whether libjpeg decodes the file without an error, whatever its scan's bits mean. */
 AVX2 bool is_sound(const Frame *frame);
 
+/* The transform takes a row's coefficients in the order 0, 2, 1, 3, 4, 6, 5, 7, which is its own inverse. */
+#define SWAPPED(column) ((column) / 4 * 4 + (column) % 2 * 2 + (column) / 2 % 2)
+
 /* Two blocks that are side by side in the image, so that each has one lane of a vector. */
 typedef struct {
     _Alignas(32) int16_t rows[8][2][8];
 } Twins;
 
 typedef struct {
-    _Alignas(16) int16_t factors[8][8];
-    _Alignas(16) int16_t limits[8][8]; /* the largest magnitude whose product fits 16 bits */
+    Twins factors;
+    Twins limits; /* the largest magnitude whose product fits 16 bits */
+    bool coarse;  /* whether an AC coefficient can exceed its limit */
 } Quantiser;
 
 void build_quantiser(const uint8_t *quantisation, Quantiser *quantiser);

@@ -66,7 +66,7 @@ bool has_codes(const uint8_t *definition, const Codes *codes);
 /* For each index, the symbol that it starts with, and how many of its bits are needed to know that. */
 AVX2 void index_symbols(const Codes *codes, bool ac, int index_bits, Symbol *symbols, uint8_t *needs);
 
-enum { MAX_DC_SIZE = 11, MAX_AC_SIZE = 10, SIXTEEN_ZEROS = 0xF0 };
+enum { SIXTEEN_ZEROS = 0xF0 };
 
 /* `meaning` is the byte that the code stands for. Those that 8-bit JPEG doesn't define give no symbol. */
 INLINE Symbol make_symbol(bool ac, unsigned code, int length, int meaning, bool positive)

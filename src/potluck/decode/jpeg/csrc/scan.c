@@ -101,7 +101,7 @@ INLINE int16_t take_value(Reader *reader, Symbol symbol)
 }
 
 /* Steps beyond the block land on the DC coefficient, which is written last. */
-#define IN_TWINS(position) ((position) / 8 * 16 + (position) % 8)
+#define IN_TWINS(position) ((position) / 8 * 16 + SWAPPED((position) % 8))
 static const uint8_t PLACES[64 + NOT_IN_TABLE] = {ZIGZAG(IN_TWINS)};
 
 /* Whether a block may end with a step to `k`. libjpeg would put a run that is too long at 63. */

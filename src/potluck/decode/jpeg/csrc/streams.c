@@ -71,13 +71,10 @@ INLINE int advance(Streams *streams, int first, int count)
         places[i] = streams->streams[first + i].place;
     }
     for (;;) {
-#pragma GCC unroll 8
-        for (int i = 0; i < count; i++)
+        UNROLL for (int i = 0; i < count; i++)
             bits[i] = refill(&streams->streams[first + i], bits[i]);
-#pragma GCC unroll 8
-        for (int turn = 0; turn < TURNS; turn++)
-#pragma GCC unroll 8
-            for (int i = 0; i < count; i++)
+        UNROLL for (int turn = 0; turn < TURNS; turn++)
+            UNROLL for (int i = 0; i < count; i++)
                 if (UNLIKELY(!take_turn(streams, first + i, &bits[i], &places[i]))) {
                     stopped = first + i;
                     goto stop;
