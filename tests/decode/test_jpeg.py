@@ -189,6 +189,8 @@ def test_coefficients_are_declined_before_they_overflow():
     assert not check(512, 1, 128)
     assert not check(0, 1024, 1)
     assert not check(2048, 1, 1)
+    for run in (1, 8, 9, 14):  # In other rows, of small blocks and of others.
+        assert not accepted(written_by_hand([(0, [(run, 512), (0, 0)])], 128))
 
 
 def test_large_coefficients_are_declined_or_equal():
@@ -340,6 +342,26 @@ def test_parts_of_real_photos_with_an_index():
             assert part_is_right(content, any_box(rng, *image.size), index), path
             indexed += 1
     assert indexed > 0
+
+
+@each_kind
+@pytest.mark.parametrize("layout", ["L", "RGB", "BGR"])
+def test_every_layout_is_the_same_with_an_index(kind, layout):
+    content, channels = encode(noise(0, 333, 150), kind), 1 if kind == "grey" else 3
+    index, outs = index_of(content, (333, 150), channels), np.zeros((2, 333 * 150 * len(layout)), np.uint8)
+    assert baseline._native.decode(content, 333, 150, channels, outs[0], (3, 40, 150, 333), layout) == b""
+    assert (
+        baseline._native.decode(content, 333, 150, channels, outs[1], (3, 40, 150, 333), layout, index)
+        is index
+    )
+    assert (outs[0] == outs[1]).all()
+
+
+@pytest.mark.parametrize("value", [1, -127, 128])
+def test_a_lone_coefficient_in_every_place(value):
+    for place in range(1, 64):
+        ac = [(15, 0)] * ((place - 1) // 16) + [((place - 1) % 16, value)] + [(0, 0)] * (place < 63)
+        assert accepted(written_by_hand([(0, ac), (0, [(0, 0)])], 99 if value == 1 else 3, 2)), place
 
 
 def test_an_index_that_does_not_fit_is_replaced():

@@ -93,7 +93,7 @@ AVX2 bool index_fits(const Frame *frame, const uint8_t *index, size_t size);
 /* Whether libjpeg decodes the file without an error, whatever its scan's bits mean. */
 AVX2 bool is_sound(const Frame *frame);
 
-/* The transform takes a row's coefficients in the order 0, 2, 1, 3, 4, 6, 5, 7, which is its own inverse. */
+/* The transform takes a row's coefficients in the order 0, 2, 1, 3, 4, 6, 5, 7. */
 #define SWAPPED(column) ((column) / 4 * 4 + (column) % 2 * 2 + (column) / 2 % 2)
 
 /* Two blocks that are side by side in the image, so that each has one lane of a vector. */
@@ -110,9 +110,9 @@ typedef struct {
 void build_quantiser(const uint8_t *quantisation, Quantiser *quantiser);
 /* Writes 8 rows of 16 samples, and leaves `twins` zeroed. */
 AVX2 bool inverse_dct(Twins *twins, const Quantiser *quantiser, uint8_t *out, size_t stride);
-/* The same for two blocks in zigzag order, which it leaves as they are. */
-AVX2 bool inverse_dct_of_zigzags(const int16_t *left, const int16_t *right, const Quantiser *quantiser,
-                                 uint8_t *out, size_t stride);
+/* The same for two blocks in zigzag order, each aligned to 32 bytes. */
+AVX2 bool inverse_dct_of_zigzags(int16_t *left, int16_t *right, const Quantiser *quantiser, uint8_t *out,
+                                 size_t stride);
 
 /* Rows of samples may be read up to this many bytes beyond either end. */
 enum { ROW_MARGIN = 64 };

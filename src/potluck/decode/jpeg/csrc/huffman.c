@@ -36,7 +36,8 @@ bool assign_codes(const uint8_t *definition, bool ac, Codes *codes)
     return true;
 }
 
-AVX2 void index_symbols(const Codes *codes, bool ac, int index_bits, Symbol *symbols, uint8_t *needs)
+/* For each index, the symbol that it starts with, and how many of its bits are needed to know that. */
+INLINE void index_symbols(const Codes *codes, bool ac, int index_bits, Symbol *symbols, uint8_t *needs)
 {
     memset(symbols, 0, sizeof(Symbol) << index_bits);
     memset(needs, UINT8_MAX, 1 << index_bits);

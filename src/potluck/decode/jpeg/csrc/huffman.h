@@ -63,8 +63,6 @@ AVX2 bool build_ac_table(const uint8_t *definition, AcTable *table);
 bool assign_codes(const uint8_t *definition, bool ac, Codes *codes);
 /* Whether `codes` were assigned from an equal definition. */
 bool has_codes(const uint8_t *definition, const Codes *codes);
-/* For each index, the symbol that it starts with, and how many of its bits are needed to know that. */
-AVX2 void index_symbols(const Codes *codes, bool ac, int index_bits, Symbol *symbols, uint8_t *needs);
 
 enum { SIXTEEN_ZEROS = 0xF0 };
 

@@ -11,7 +11,7 @@
  *    62,000, so no 32-bit sum here can overflow. Only saturation after the first pass could be inexact.
  * 2. Every sample is within MAX_SAMPLE of 0 before clamping. A row of samples then has a norm of at most
  *    501 * sqrt(8), so the second pass had inputs of at most 32 * 501 * 1.001 < 16,384. None was saturated,
- *    and sums of two fit. In the same way the first pass had inputs below 4,100.
+ *    even with SECOND_BIAS, and sums of two fit. In the same way the first pass had inputs below 4,100.
  *
  * The samples of a real image are within 128 of 0, plus the error of quantisation.
  *
@@ -59,7 +59,7 @@ INLINE __m256i weigh(__m256i pairs, int first, int second)
     return _mm256_madd_epi16(pairs, _mm256_set1_epi32(second * 65536 + (first & 0xFFFF)));
 }
 
-/* Four transforms for each block. `in` holds the inputs 0 and 2, 1 and 3, 4 and 6, and 5 and 7, interleaved. */
+/* Four transforms a block. `in` holds the inputs 0 and 2, 1 and 3, 4 and 6, and 5 and 7, interleaved. */
 INLINE void transform_four(const __m256i in[4], bool small, __m256i bias, __m256i out[8])
 {
     static const int WEIGHTS[4][8] = {
@@ -95,8 +95,9 @@ INLINE void transform_columns(const __m256i rows[8], bool small, int right, __m2
         __m256i first = rows[SWAPPED(2 * i)], second = rows[SWAPPED(2 * i + 1)];
         in[i] = right ? _mm256_unpackhi_epi16(first, second) : _mm256_unpacklo_epi16(first, second);
     }
-    int rounding = 1 << (FIRST_SHIFT - 1), bias = rounding + (right ? 0 : SECOND_BIAS << FIRST_SHIFT);
-    __m256i biases = _mm256_setr_epi32(bias, rounding, rounding, rounding, bias, rounding, rounding, rounding);
+    int bias = right ? 0 : SECOND_BIAS << FIRST_SHIFT; /* for column 0 */
+    __m256i rounding = _mm256_set1_epi32(1 << (FIRST_SHIFT - 1));
+    __m256i biases = _mm256_add_epi32(rounding, _mm256_setr_epi32(bias, 0, 0, 0, bias, 0, 0, 0));
     transform_four(in, small, biases, out);
     UNROLL for (int half = 0; half < 2; half++) {
         __m256 upper = _mm256_castsi256_ps(narrow(out[4 * half], out[4 * half + 1]));
@@ -156,7 +157,8 @@ INLINE __m256i excess_of_samples(const __m256i columns[8])
                            _mm256_cmpgt_epi16(most, _mm256_set1_epi16(CENTRE + MAX_SAMPLE)));
 }
 
-INLINE bool rows_to_samples(__m256i rows[8], bool small, const Quantiser *quantiser, uint8_t *out, size_t stride)
+INLINE bool rows_to_samples(__m256i rows[8], bool small, const Quantiser *quantiser, uint8_t *out,
+                            size_t stride)
 {
     __m256i excess = excess_of_row(rows, quantiser, 0), halves[2][4], columns[8];
     int count = small ? 4 : 8;
@@ -210,18 +212,21 @@ INLINE bool zigzags_to_samples(const __m256i eights[8], bool small, const Quanti
     return rows_to_samples(rows, small, quantiser, out, stride);
 }
 
-AVX2 bool inverse_dct_of_zigzags(const int16_t *left, const int16_t *right, const Quantiser *quantiser,
-                                 uint8_t *out, size_t stride)
+AVX2 bool inverse_dct_of_zigzags(int16_t *left, int16_t *right, const Quantiser *quantiser, uint8_t *out,
+                                 size_t stride)
 {
     /* In zigzag order, the coefficients that a small block lacks. It also lacks all later ones. */
-    static const int16_t LACKS[32] = {[10] = -1, [14] = -1, -1, -1, [19] = -1, -1, -1, -1, -1,
-                                      [25] = -1, -1,        -1, -1, -1,        -1, -1};
+    static const int16_t LACKS[32] = {[10] = -1, [14 ... 16] = -1, [19 ... 23] = -1, [25 ... 31] = -1};
     __m256i eights[8], outside = _mm256_setzero_si256();
     UNROLL for (int i = 0; i < 8; i++) {
         eights[i] = _mm256_loadu2_m128i((const __m128i *)right + i, (const __m128i *)left + i);
         const __m128i *lacks = (const __m128i *)LACKS + i % 4;
         __m256i lacked = i < 4 ? _mm256_and_si256(eights[i], _mm256_loadu2_m128i(lacks, lacks)) : eights[i];
         outside = _mm256_or_si256(outside, lacked);
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        _mm256_store_si256((__m256i *)left + i, _mm256_setzero_si256());
+        _mm256_store_si256((__m256i *)right + i, _mm256_setzero_si256());
     }
     return _mm256_testz_si256(outside, outside) ? zigzags_to_samples(eights, true, quantiser, out, stride)
                                                 : zigzags_to_samples(eights, false, quantiser, out, stride);

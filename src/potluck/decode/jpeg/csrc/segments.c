@@ -79,12 +79,13 @@ INLINE bool transform_segment(Decoder *decoder, int stream)
         const Plane *plane = &rows->planes[c];
         uint8_t *out = row_of(plane, segment->row * height + pair->y) + segment->left * width + pair->x;
         for (int mcu = unwanted; mcu < segment->mcus; mcu += 2) {
-            const int16_t *first = blocks + 64 * mcu * frame->mcu_blocks;
+            int16_t *first = blocks + 64 * mcu * frame->mcu_blocks;
             exact &= inverse_dct_of_zigzags(first + pair->left, first + pair->right, &rows->quantisers[c],
                                             out + mcu * width, plane->stride);
         }
     }
-    memset(blocks, 0, 64 * block_count * sizeof *blocks);
+    int not_zeroed = rows->components < frame->channels ? block_count : unwanted * frame->mcu_blocks;
+    memset(blocks, 0, 64 * not_zeroed * sizeof *blocks);
     segment->row = IDLE;
     return exact;
 }

@@ -15,15 +15,15 @@
 #ifdef HAVE_DECODER
 
 enum {
-    STREAMS = 4,
-    TURNS = 4, /* for each refill */
+    STREAMS = 4, /* Three are 5% slower on photos, and five no faster. */
+    TURNS = 4,   /* for each refill */
     MAX_TURN_LENGTH = 56 / TURNS,
-    PAIR_BITS = 10,
+    GROUP_BITS = 10, /* What 11 save, they cost to build. */
     SINGLE_BITS = 8,
-    /* A component's tables: AC pairs, single AC symbols, and DC symbols. Each has 64 entries to spare. */
-    COMPONENT_ENTRIES = (1 << PAIR_BITS) + 2 * (1 << SINGLE_BITS) + 3 * 64,
+    /* A component's tables: groups of AC symbols, single ones, and DC symbols. Each has 64 to spare. */
+    COMPONENT_ENTRIES = (1 << GROUP_BITS) + 2 * (1 << SINGLE_BITS) + 3 * 64,
     ENTRIES = 3 * COMPONENT_ENTRIES + 2 * 64,
-    LEADING = 4,
+    LEADING = 4, /* the coefficients that all but the last symbol of a group may cover */
     MAX_STEP = LEADING + 16,
     /* The first block is empty, so that a stream has a place before its first coefficient. An empty MCU
      * follows the last block. */
@@ -32,12 +32,12 @@ enum {
     SEGMENT_MARGIN = 4 * SEGMENT_END, /* in bytes; a symbol has at most 27 bits */
 };
 
-/* One or two symbols. */
+/* A group of symbols. All but the last lie wholly within the index of the table. */
 typedef struct {
-    int8_t leading[LEADING]; /* the next coefficients, which hold the value of the first of two symbols */
-    uint16_t bias;           /* of the last symbol, as in `Symbol` */
-    uint8_t length;          /* of both; 0 if the symbol is not in the table */
-    uint8_t step;            /* to the last symbol's coefficient */
+    uint32_t leading; /* the next coefficients as signed bytes, with the values of all but the last symbol */
+    uint16_t bias;    /* of the last symbol, as in `Symbol` */
+    uint8_t length;   /* of all; 0 if the first symbol is not in the table */
+    uint8_t step;     /* to the last symbol's coefficient */
 } Entry;
 
 typedef struct {
