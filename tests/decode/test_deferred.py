@@ -244,7 +244,11 @@ def test_an_image_used_after_its_file_was_closed(paths):
 
 
 def test_images_that_the_collation_drops_are_never_decoded(paths):
-    loader = potluck.DataLoader(Files(paths[:2], rgb), 2, collate_fn=len)
+    class Images(Files):
+        def __getitem__(self, index):
+            return rgb(self.paths[index])
+
+    loader = potluck.DataLoader(Images(paths[:2], None), 2, collate_fn=len)
     assert (list(loader), loader.stats().decoded) == ([2], 0)
 
 

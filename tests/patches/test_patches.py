@@ -10,7 +10,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import potluck
-from potluck.patches import pillow, pillow_callers, registry
+from potluck.patches import pillow_callers, registry
 from potluck.pipeline.images import LazyImages
 from potluck.transforms import kernels
 from tests.support.image_datasets import rgb, same_on_files
@@ -38,7 +38,7 @@ def test_nothing_of_potluck_runs_between_two_batches(image_folder, monkeypatch):
 def test_every_listed_function_of_pillow_works_with_lazy_storage():
     registry.install()
     assert [
-        f for f, _ in pillow_callers._CALLS if id(inspect.unwrap(f).__code__) not in pillow._callers
+        f for f, _ in pillow_callers._CALLS if id(inspect.unwrap(f).__code__) not in pillow_callers.CALLERS
     ] == []
 
 

@@ -13,6 +13,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import potluck
+from potluck.pipeline.chains.fused import FusedChain
 from potluck.pipeline.chains.readings import Readings
 from potluck.transforms.shortcuts.table import V1, V2
 from tests.support.parity import assert_same, seed_everything
@@ -205,13 +206,15 @@ def random_shifts(r):
 
 
 @pytest.mark.filterwarnings("ignore:The transform `ToTensor")
-def test_random_borders_crops_and_flips():
-    fused, cases = 0, 90
+def test_random_borders_crops_and_flips(monkeypatch):
+    run, in_one_call, cases = FusedChain.run, [], 90
+    monkeypatch.setattr(FusedChain, "run", lambda *a: (in_one_call.append(run(*a)), in_one_call[-1])[1])
     for seed in range(cases):
         chain = random_shifts(random.Random(seed))
         dataset = torchvisions(["MNIST", "CIFAR10"][seed % 2], chain) if seed % 3 else Own(chain)
-        fused += same(lambda dataset=dataset: dataset, errors=None, seed=seed).fused
-    assert fused > cases / 2 * COUNT
+        same(lambda dataset=dataset: dataset, errors=None, seed=seed)
+    refused = sum(tensor is None for tensor in in_one_call)
+    assert 0 < refused < len(in_one_call) / 2 > cases
 
 
 def test_images_of_other_sizes_and_modes_among_them():

@@ -15,6 +15,8 @@ import pytest
 import torch
 
 import potluck
+from potluck.context.decode_history import DecodeHistory
+from potluck.pipeline import lifetime, storage
 from tests.support.files import real_data
 from tests.support.image_datasets import write_odd_images
 from tests.support.neighbours import small_server
@@ -31,6 +33,14 @@ from tests.support.pillow_programs import (
 
 SLOW_SEEDS = range(*map(int, os.environ.get("PROGRAM_SEEDS", "1000:3000").split(":")))
 SHRINKING_S = 20
+LOW_LIMITS = [
+    (lifetime, "_MOST_SOURCES", 1),
+    (lifetime, "_MOST_HOLDERS", 7),
+    (storage, "_LONGEST_RECORDING", 5),
+    (storage, "_MOST_CHILDREN", 3),
+    (storage, "SMALL_PIXELS", 0),
+    (DecodeHistory, "decodes_partly", property(lambda _: True, lambda *_: None)),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +52,13 @@ class Setup:
     pool_bytes: int = 256 << 20
     loaders: int = 1
     workers: int = 0
+    has_low_limits: bool = False  # So that small programs reach what lies behind the limits.
 
 
 SETUPS = {
     "no pool": Setup("none", 200),
     "pool": Setup("exact", 200),
+    "low limits": Setup("exact", 200, has_low_limits=True),
     "full pool": Setup("exact", 80, pool_bytes=1 << 20),
     "two loaders": Setup("all", 80, loaders=2),
     "two loaders with workers": Setup("all", 25, loaders=2, workers=2),
@@ -132,6 +144,9 @@ def check(home, monkeypatch):
     """A function that fails with a short program if any seed's outcome differs, or returns the statistics."""
 
     def run(corpus, cases, setup):
+        if setup.has_low_limits:
+            for owner, name, limit in LOW_LIMITS:
+                monkeypatch.setattr(owner, name, limit, raising=owner is not DecodeHistory)
         if setup.share != "none" and not home.path("sock").exists():
             small_server(home, monkeypatch, setup.pool_bytes)
         differences, stats = corpus.compare(cases[: setup.seeds], setup)
@@ -167,7 +182,7 @@ def test_programs_do_the_same_on_real_odd_images(real, check):
 @pytest.mark.parametrize("name", ["pool", "two loaders"])
 def test_recipes_do_the_same_when_their_results_recur(name, made, check):
     stats = [check(made, make_recipe(seed, made.files), SETUPS[name]) for seed in range(15)]
-    print("STEPS", [[one.steps_reused for one in loaders] for loaders in stats])
+    assert any(loaders[-1].steps_reused for loaders in stats)
     assert all(loaders[-1].reused for loaders in stats)
 
 

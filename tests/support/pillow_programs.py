@@ -556,7 +556,11 @@ def at_once(read, count=3):
 
 def header(image):
     """All that an image says without loading."""
-    palette = image.palette and (image.palette.mode, image.palette.rawmode, digest(image.palette.palette))
+    palette = image.palette and (
+        image.palette.mode,
+        image.palette.rawmode,
+        digest(image.palette.palette or b""),
+    )
     kind = type(image).__name__, image.format
     readonly = attempt(lambda: bool(image.readonly))
     return *kind, image.mode, repr(image.size), readonly, observe(image.info), palette

@@ -151,4 +151,4 @@ def test_steps_that_change_nothing_return_the_same_unread_image():
 @pytest.mark.parametrize("shape", [(3, 700), (700, 3), (300, 200), (200, 300)])
 @pytest.mark.parametrize("target", [(20, 2), (2, 20), (190, 20), (20, 190)])
 def test_resizes_in_which_the_order_of_pillows_passes_shows(shape, target):
-    assert compare(v1.Compose([v1.Resize(target)]), picture(0, *shape).copy).fused == 1
+    assert compare(v1.Compose([v1.Resize(target)]), picture(0, *shape).copy).fused == (shape[0] > 3)

@@ -61,6 +61,11 @@ class DecodeRecord:
         if key is not None:
             fetch.report_decode(key)
 
+    @property
+    def is_tracked(self) -> bool:
+        """Whether the image must be followed through its steps, to time them or to share their results."""
+        return bool(self.is_timed or self.is_sampled or (self.fetch.store and self.fetch.store.plan.look_up))
+
     def lookup(self) -> Lookup:
         assert self.fetch.store is not None
         assert self.key is not None

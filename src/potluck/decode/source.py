@@ -81,7 +81,12 @@ class FileSource:
 
         front.get_or_compute(lookup := record.lookup(), self._use, compute, keep_pin=True)
 
-    def read(self, box: Box | None, for_step: bool) -> Pixels:
+    def read(self, box: Box | None, for_step: bool = False) -> memoryview:
+        if type(pixels := self._read(box, for_step)) is not memoryview:  # Pillow decoded it.
+            pixels = self._pixels = packed(pixels)
+        return pixels
+
+    def _read(self, box: Box | None, for_step: bool) -> Pixels:
         record = self.record
         if record.key is None or current.fetch is not record.fetch:
             return self._decode_part(box) if self._pixels is None else self._pixels

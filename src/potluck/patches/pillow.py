@@ -14,24 +14,22 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFile, JpegImagePlugin
 
-from potluck.context.fetch import Fetch, active_fetch
+from potluck.context.fetch import Fetch, active_fetch, current
 from potluck.context.file_names import name_of
 from potluck.context.originals import is_original
 from potluck.patches import pillow_callers, stand_ins
+from potluck.patches.pillow_callers import CALLERS, TAKING_TWO, WRAPPING
 from potluck.patches.webp import Still
 from potluck.pipeline import storage
-from potluck.pipeline.images import LazyImages, bytes_of
+from potluck.pipeline.images import NO_INFO, LazyImages, bytes_of
 from potluck.pipeline.storage import LazyStorage
 from potluck.transforms.operations import calls
-from potluck.transforms.operations.packing import core
+from potluck.transforms.operations.packing import STORAGE, core, unpacked
 from potluck.transforms.operations.recording import Recording
 
 _FILTER = Image.Image.filter.__code__ if is_original(Image.Image.filter) else None
 _QUANTIZATION = 0xFFDB  # The marker of such a segment.
-_STORAGE = type(core.new("L", (1, 1)))
-
-# By the `id` of a function's code: whether it gets Pillow's own storage wrapped too, and not as it is.
-_callers: dict[int, bool] = {}
+_NEW = Image.Image._new if is_original(Image.Image._new) else None
 
 
 def install(_: object) -> bool:
@@ -42,21 +40,21 @@ def install(_: object) -> bool:
         return False  # Postponing a decode would bypass someone else's patch.
 
     def im(self: Any) -> Any:
-        held = self._im
-        if (fetch := active_fetch()) and (
-            wraps := _callers.get(id((frame := sys._getframe(1)).f_code))
-        ) is not None:
-            is_lazy = type(held) is LazyStorage and held.recording and held.owner.fetch is fetch
-            if (is_lazy or wraps) and (frame.f_code is not _FILTER or _has_pillows_filter(frame)):
-                return held if is_lazy else _wrapped(real(self), fetch)
-        return real(self)
-
-    def real(image: Any) -> Any:
-        if type(held := image._im) is LazyStorage:
-            handed_out = held.hand_out()
-            if image._im is held:
-                image._im = handed_out
-        return real_im(image)
+        if type(held := self._im) is STORAGE:
+            if current.fetch is None or id((frame := sys._getframe(1)).f_code) not in WRAPPING:
+                return held
+            fetch = active_fetch()
+            is_wanted = fetch and _takes_lazy_storage(self, frame)
+            return LazyStorage(fetch.layers[LazyImages], None, real=held) if fetch and is_wanted else held
+        if type(held) is not LazyStorage:
+            return real_im(self)
+        fetch, frame = active_fetch(), sys._getframe(1)
+        if fetch and id(frame.f_code) in CALLERS and _takes_lazy_storage(self, frame):
+            if held.recording and held.owner.fetch is fetch:
+                return held
+            if id(frame.f_code) in WRAPPING:
+                return LazyStorage(fetch.layers[LazyImages], None, real=_hand_out(self, held))
+        return _hand_out(self, held)
 
     @functools.wraps(load)
     def patched_load(self: Any) -> Any:
@@ -82,27 +80,33 @@ def install(_: object) -> bool:
         stand_ins.redirect(Image, "fromarray", _from_array)
     _name_opened_files()
     _cache_quantization_tables()
-    pillow_callers.admit(_callers)
+    pillow_callers.admit()
     return True
 
 
-def _wrapped(held: Any, fetch: Fetch) -> Any:
-    return LazyStorage(fetch.layers[LazyImages], None, real=held) if type(held) is _STORAGE else held
+def _hand_out(image: Any, held: LazyStorage) -> Any:
+    real = held.hand_out()
+    if image._im is held:  # Unless another thread has replaced it meanwhile.
+        image._im = real
+    return real
 
 
-def _has_pillows_filter(frame: FrameType) -> bool:
-    """Whether `Image.filter` will pass the storage to Pillow's own code, and not to a user's filter."""
-    given = frame.f_locals.get("filter")
-    return is_original(getattr(type(given), "filter", None)) and "filter" not in getattr(
-        given, "__dict__", ()
-    )
+def _takes_lazy_storage(image: Any, frame: FrameType) -> bool:
+    """Whether one of Pillow's functions will pass the storage on to nothing but Pillow's own code."""
+    if frame.f_code is _FILTER:
+        given = frame.f_locals.get("filter")
+        if not is_original(getattr(type(given), "filter", None)) or "filter" in getattr(
+            given, "__dict__", ()
+        ):
+            return False
+    return type(image)._new is _NEW or frame.f_code.co_name in TAKING_TWO
 
 
 def _making_blanks(original: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap one of the two functions with which `Image.new` makes storage."""
 
     def make(*arguments: Any) -> Any:
-        if (fetch := active_fetch()) and id(sys._getframe(1).f_code) in _callers:
+        if (fetch := active_fetch()) and id(sys._getframe(1).f_code) in CALLERS:
             try:
                 blank = calls.fill(*arguments)
             except calls.REFUSALS:
@@ -123,8 +127,11 @@ def _from_array(fetch: Fetch, original: Any, args: tuple[Any, ...], kwargs: dict
     height, width, _ = array.shape
     if not (0 < width <= calls.LONGEST >= height > 0 and pillow_callers.MAKES_FROM_ARRAYS.intact()):
         return original(*args, **kwargs)
+    pixels = memoryview(array.tobytes())
+    if width * height <= storage.SMALL_PIXELS:
+        return NO_INFO._new(unpacked(pixels, "RGB", (width, height)))
     images = fetch.layers[LazyImages]
-    images.note_source(recording := Recording.of_pixels("RGB", (width, height), memoryview(array.tobytes())))
+    images.note_source(recording := Recording.of_pixels("RGB", (width, height), pixels))
     return images.image_of(recording, None)
 
 

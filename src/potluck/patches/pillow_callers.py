@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from PIL import Image, ImageFilter, ImageOps
@@ -39,7 +40,6 @@ _CALLS: list[tuple[Any, Callable[[Any], Any]]] = [
     (_METHODS["filter"], lambda image: image.filter(ImageFilter.BoxBlur(1))),
     (_METHODS["histogram"], lambda image: image.histogram()),
     (_METHODS["getpalette"], lambda image: image.getpalette()),
-    (_METHODS["getpixel"], lambda image: image.getpixel((1, 2))),
     (_METHODS["getbbox"], lambda image: image.getbbox()),
     (_METHODS["getextrema"], lambda image: image.getextrema()),
     (_METHODS["getchannel"], lambda image: image.getchannel(1)),
@@ -50,29 +50,29 @@ _CALLS: list[tuple[Any, Callable[[Any], Any]]] = [
     (Image.blend, lambda image: Image.blend(image.copy(), image, 0.3)),
     (ImageOps.exif_transpose, lambda image: ImageOps.exif_transpose(image)),
 ]
-# These take other images too, or have kernels that repay a copy, so they get all storage as lazy storage.
-_WRAPPING = frozenset({"resize", "filter", "histogram", "paste", "__transformer", "blend"})
+TAKING_TWO = frozenset({"histogram", "paste", "__transformer"})  # They give one image's storage another's.
+_COSTLY = frozenset({"resize", "filter", "blend"})  # Their kernels may repay a copy out of Pillow.
+
+CALLERS: dict[int, CodeType] = {}  # The code of the functions that have passed their check, by its `id`.
+WRAPPING: set[int] = set()  # Those of them that get even Pillow's own storage as lazy storage.
 
 
-def admit(callers: dict[int, bool]) -> None:
-    """Add to `callers` the `id` of each function's code, if its call gives the same with lazy storage."""
+def admit() -> None:
+    """Add each function to `CALLERS`, if its call gives the same with lazy storage."""
     noise = hashlib.shake_128(b"potluck").digest(_SIZE[0] * _SIZE[1] * 3)
     with suspended():
         real = Image.frombytes("RGB", _SIZE, noise)
         for function, call in _CALLS:
             if is_original(function := function and inspect.unwrap(function)):
                 codes = [function.__code__, *filter(inspect.iscode, function.__code__.co_consts)]
-                callers.update(dict.fromkeys(map(id, codes), function.__name__ in _WRAPPING))
-                _codes.extend(codes)
+                CALLERS.update({id(code): code for code in codes})
+                WRAPPING.update(map(id, codes) if function.__name__ in TAKING_TWO | _COSTLY else ())
                 with (fetch := Fetch(None, Counters(), ChainProfiler(), DecodeHistory())):
                     images = fetch.layers[LazyImages]
                     result = _outcome(call, images.image_of(images.snapshot(real.im), None))
                 if result != _outcome(call, real):
                     for code in codes:
-                        del callers[id(code)]
-
-
-_codes: list[object] = []  # Kept alive, so that no `id` is used again.
+                        WRAPPING.discard(id(CALLERS.pop(id(code))))
 
 
 def _outcome(call: Callable[[Any], Any], image: Image.Image) -> object:

@@ -61,10 +61,11 @@ def _pil_to_tensor(fetch: Fetch, original: Any, args: tuple[Any, ...], kwargs: d
 
 
 def _adjust_hue(fetch: Fetch, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    image, factor, *_ = *args, *kwargs.values(), 0, 0
-    usual = len(args) + len(kwargs) == 2 and kwargs.keys() <= {"hue_factor"} and type(factor) is float
-    if usual and abs(factor) <= 0.5 and _has_kernels(image) and colour.is_intact() and _hue_agrees(original):
-        return _turned(image, factor, fetch.layers[LazyImages])
+    given = stand_ins.bind(("img", "hue_factor"), args, kwargs) or {}
+    image, factor = given.get("img", 0), given.get("hue_factor")
+    is_usual = type(factor) is float and abs(factor) <= 0.5
+    if is_usual and _has_kernels(image) and colour.is_intact() and _hue_agrees(original):
+        return _turned(image, given["hue_factor"], fetch.layers[LazyImages])
     return original(*args, **kwargs)
 
 

@@ -53,6 +53,7 @@ class FolderSource:
         self._steps, self._fetch, self._store = compose.transforms, fetch, store
         state, self._images = fetch.layers[PipelineState], fetch.layers[LazyImages]
         self._readings, self._slot = state.readings_of(compose), state.slot
+        self._fused = self._readings.fused(self._steps)
         self._purpose = formats.note_purpose(_JPEG)
         self._most_pixels = math.inf if Image.MAX_IMAGE_PIXELS is None else Image.MAX_IMAGE_PIXELS
 
@@ -121,6 +122,10 @@ class FolderSource:
         return FileSource(record, self._images.pins)
 
     def _sample(self, source: FileSource, size: tuple[int, int]) -> Any:
+        fused = None if source.record.is_tracked else self._fused
+        if fused and (tensor := fused.run("RGB", size, source.read, self._slot)) is not None:
+            self._fetch.counters.fused += 1
+            return tensor
         image = self._images.image_of(self._images.recording_of_file(source, "RGB", size), None)
         return run_chain(self._steps, image, self._fetch, self._readings, self._slot)
 

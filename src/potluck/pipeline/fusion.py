@@ -20,50 +20,61 @@ _WIDEST_REACH = 5.0
 class Fusion:
     """Pending operations on an image: a crop to a box, a resize, a crop to a window and flips, in order."""
 
-    is_empty = True
+    is_empty = fits = True  # `fits` turns False when an operation is out of that order, or has no kernel.
     _box: Box | None = None  # Until there is a resize.
     _resample = kernels.BILINEAR
-    _part: tuple[float, float, float, float] | None = None  # Of the box, if the resize takes only that.
+    _part: kernels.Part | None = None  # Of the box, if the resize takes only that.
     _top = _left = 0
     _flip_x = _flip_y = False
 
-    def __init__(self, start: Recording) -> None:
-        self._width, self._height = start.size
-        self._shape = (self._height, self._width, FUSED_MODES[start.mode])
-        self._size = (self._height, self._width)
+    def __init__(self, mode: str, size: tuple[int, int]) -> None:
+        self.width, self.height = size
+        self.channels = FUSED_MODES[mode]
+        self._shape, self._size = (self.height, self.width, self.channels), (self.height, self.width)
 
     def add(self, recording: Recording) -> bool:
-        """Add the recording's last operation, or return False if it doesn't fit that order or the kernel."""
-        operation = recording.operation
+        """Add the recording's last operation, or return False if it doesn't fit."""
+        operation, arguments = recording.operation, recording.arguments
         if operation is CROP:
-            left, top, width, height = recording.arguments
-            self._top += self._height - height - top if self._flip_y else top
-            self._left += self._width - width - left if self._flip_x else left
-            self._height, self._width = height, width
+            self.crop(arguments[1], arguments[0], arguments[3], arguments[2])
         elif operation is FLIP:
-            self._flip_y ^= recording.arguments[0] == 1
-            self._flip_x ^= recording.arguments[0] == 0
-        elif operation is RESIZE and not (self._box or self._flip_x or self._flip_y):
-            (width, height), resample, part = recording.arguments
-            if not kernels.can_resize(self._height, self._width, height, width, resample, part):
-                return False
-            self._box = (self._top, self._left, self._height, self._width)
-            self._size, self._resample, self._part = (height, width), resample, part
-            self._top, self._left, self._height, self._width = 0, 0, height, width
+            self.flip(arguments[0] == 0)
+        elif operation is RESIZE:
+            self.resize(arguments[0][1], arguments[0][0], arguments[1], arguments[2])
         else:
             return False
+        return self.fits
+
+    def crop(self, top: int, left: int, height: int, width: int) -> None:
+        self._top += self.height - height - top if self._flip_y else top
+        self._left += self.width - width - left if self._flip_x else left
+        self.height, self.width, self.is_empty = height, width, False
+
+    def flip(self, horizontally: bool) -> None:
+        self._flip_x ^= horizontally
+        self._flip_y ^= not horizontally
         self.is_empty = False
-        return True
+
+    def resize(self, height: int, width: int, resample: int, part: kernels.Part | None = None) -> None:
+        is_first = not (self._box or self._flip_x or self._flip_y)
+        if not (is_first and kernels.can_resize(self.height, self.width, height, width, resample, part)):
+            self.fits = False
+            return
+        self._box = (self._top, self._left, self.height, self.width)
+        self._size, self._resample, self._part = (height, width), resample, part
+        self._top, self._left, self.height, self.width, self.is_empty = 0, 0, height, width, False
 
     def region(self) -> Box:
         """Return the part of the image on which the result depends."""
         if self._box is None:
-            return self._top, self._left, self._height, self._width
+            return self._top, self._left, self.height, self.width
+        if self._part is None and (self.height, self.width) == self._size:
+            return self._box
         top, left, height, width = self._box
         x, y, right, bottom = self._part or (0, 0, width, height)
         reach = _REACH.get(self._resample, _WIDEST_REACH)
-        down, rows = _inputs(self._top, self._height, y, (bottom - y) / self._size[0], reach, height)
-        across, columns = _inputs(self._left, self._width, x, (right - x) / self._size[1], reach, width)
+        down, rows = _inputs(self._top, self.height, y, (bottom - y) / self._size[0], reach, height)
+        across, columns = _inputs(self._left, self.width, x, (right - x) / self._size[1], reach, width)
         return top + down, left + across, rows, columns
 
     def render(
@@ -74,9 +85,9 @@ class Fusion:
         table: memoryview | None = None,
     ) -> memoryview:
         """Write the result to `out`, as `kernels.render` does, or else to new memory. Return that."""
-        shape, window = self._shape, (self._top, self._left, self._height, self._width)
+        shape, window = self._shape, (self._top, self._left, self.height, self.width)
         if out is None:
-            out = np.empty(self._height * self._width * shape[2], np.uint8).data
+            out = np.empty(self.height * self.width * shape[2], np.uint8).data
         box, size, resample = self._box or (0, 0, shape[0], shape[1]), self._size, self._resample
         kernels.render(
             pixels,

@@ -10,7 +10,7 @@ from potluck.decode import formats
 from potluck.decode.images import Loading
 from potluck.decode.source import FileSource
 from potluck.pipeline import tracking
-from potluck.pipeline.lifetime import Recordings
+from potluck.pipeline.lifetime import MOST_BYTES, Recordings
 from potluck.pipeline.storage import LazyStorage
 from potluck.transforms.kernels import MAX_SIDE, Box
 from potluck.transforms.operations.packing import CHANNELS, pillow_new
@@ -43,6 +43,8 @@ class LazyImages(Recordings, LayerState):
         if (source := loading.run()) is None:
             return "the file is unreadable, or mostly not an image"
         decoded, palette = image._im, None  # Pillow may have had to decode it.
+        if decoded is not None and formats.packed_size(image) > MOST_BYTES:
+            return None
         if image.mode == "P":
             palette = pillow_new("P", (1, 1)) if decoded is None else decoded.crop((0, 0, 1, 1))
         image._im = LazyStorage(self, self.recording_of_file(source, image.mode, image.size), palette)
@@ -51,10 +53,9 @@ class LazyImages(Recordings, LayerState):
         return None
 
     def recording_of_file(self, source: FileSource, mode: str, size: tuple[int, int]) -> Recording:
-        recording, record, fetch = Recording(mode, size), source.record, source.record.fetch
+        recording, record = Recording(mode, size), source.record
         recording.source, recording.origin, record.layout = source, record, (mode, size)
-        if record.is_timed or record.is_sampled or (fetch.store and fetch.store.plan.look_up):
-            recording.place = fetch.profiler.decode
+        recording.place = record.fetch.profiler.decode if record.is_tracked else None
         self.note_source(recording)
         return recording
 
@@ -84,7 +85,7 @@ class LazyImages(Recordings, LayerState):
         """Return a new grey or RGB image, with the `info` of another."""
         is_lazy = self.fetch is not None and LazyImages.pillow_load is not None
         storage: Any = LazyStorage(self, recording) if is_lazy else self.to_storage(recording, None, False)
-        return (like or _NO_INFO)._new(storage)
+        return (like or NO_INFO)._new(storage)
 
     def exit(self, image: Image.Image) -> Recording:
         """Return the recording of an image whose pixels are about to be written somewhere."""
@@ -94,7 +95,7 @@ class LazyImages(Recordings, LayerState):
         return recording
 
 
-_NO_INFO = Image.Image()
+NO_INFO = Image.Image()
 
 
 def bytes_of(image: Any) -> bytes | None:

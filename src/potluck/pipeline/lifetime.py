@@ -13,7 +13,7 @@ from potluck.transforms.operations.recording import Recording
 from potluck.transforms.operations.table import FILL
 
 _MOST_SOURCES = 8  # Each may hold a pin, and every pin on the machine makes all the others slower.
-_MOST_BYTES = 32 << 20
+MOST_BYTES = 32 << 20  # Of the sources that are kept, and of an image that is copied out of Pillow.
 _MOST_HOLDERS = 4096
 
 
@@ -24,7 +24,7 @@ class Recordings:
         self.fetch = current.fetch
         self.pins = Pins()
         self._holders: list[weakref.ref[Any]] = []  # Of images' storage, each of which has a `recording`.
-        self._older_holders: list[weakref.ref[Any]] = []  # Those that `make_room` has seen to.
+        self._older_holders: list[weakref.ref[Any]] = []  # Those that `_compute_held` has seen to.
         self._sources: list[weakref.ref[Recording]] = []
 
     def note_holder(self, storage: Any) -> None:
@@ -43,7 +43,7 @@ class Recordings:
         Otherwise a list of thumbnails would keep all its photos alive, where Pillow lets them go.
         """
         sources = [source for reference in self._sources if (source := reference()) is not None]
-        if len(sources) >= _MOST_SOURCES or (sources and sum(s.nbytes for s in sources) > _MOST_BYTES):
+        if len(sources) >= _MOST_SOURCES or (sources and sum(s.nbytes for s in sources) > MOST_BYTES):
             sources.clear()
             self._compute_held()
             self.pins.release_all()
@@ -57,18 +57,12 @@ class Recordings:
     def write(
         self, recording: Recording, out: memoryview, planar: bool = False, table: memoryview | None = None
     ) -> None:
-        with self.pins.lock:
-            run = self._start()
-            try:
-                run.write(recording, out, planar, table)
-            finally:
-                run.finish()
+        with self.pins.lock, self._new_run() as run:
+            run.write(recording, out, planar, table)
 
     def to_bytes(self, recording: Recording) -> bytes:
-        file = io.BytesIO(
-            bytes(recording.nbytes)
-        )  # It lends its bytes for writing, and returns them uncopied.
-        with file.getbuffer() as out:
+        file = io.BytesIO(bytes(recording.nbytes))
+        with file.getbuffer() as out:  # A `BytesIO` lends its bytes for writing, and returns them uncopied.
             self.write(recording, out)
         return file.getvalue()
 
@@ -76,25 +70,16 @@ class Recordings:
         """Return new storage of Pillow's. With `keeps`, the recording will not be computed again."""
         if recording.operation is FILL and palette is None:
             return filled(recording.mode, recording.size, *recording.arguments)
-        with self.pins.lock:
-            run = self._start()
-            try:
-                pixels = run.keep(recording) if keeps else run.pixels(recording)
-                if type(pixels) is not memoryview and palette is None:
-                    return pixels.copy()
-                return unpacked(packed(pixels), recording.mode, recording.size, palette)
-            finally:
-                run.finish()
+        with self.pins.lock, self._new_run() as run:
+            pixels = run.keep(recording) if keeps else run.pixels(recording)
+            pixels = pixels if palette is None else packed(pixels)
+            return unpacked(pixels, recording.mode, recording.size, palette)
 
     def histogram(self, recording: Recording) -> list[int]:
-        with self.pins.lock:
-            run = self._start()
-            try:
-                return colour.histogram(packed(run.keep(recording)), recording.shape)
-            finally:
-                run.finish()
+        with self.pins.lock, self._new_run() as run:
+            return colour.histogram(packed(run.keep(recording)), recording.shape)
 
-    def _start(self) -> Run:
+    def _new_run(self) -> Run:
         if current.fetch is not self.fetch:
             return Run(None)
         if len(self.pins.held) > _MOST_SOURCES:
@@ -106,9 +91,5 @@ class Recordings:
         self._older_holders += holders
         for reference in holders:
             if (recording := getattr(reference(), "recording", None)) and recording.parent is not None:
-                with self.pins.lock:
-                    run = self._start()
-                    try:
-                        run.keep(recording)
-                    finally:
-                        run.finish()
+                with self.pins.lock, self._new_run() as run:
+                    run.keep(recording)

@@ -21,7 +21,7 @@ _NO_KERNEL = "it has no kernel for this mode or these arguments"
 
 
 class Run:
-    """One computation of pixels. What it returns may lie in the pool, and lasts until `finish`."""
+    """One computation of pixels. What it returns may lie in the pool, and lasts until its `with` ends."""
 
     _for_step = False  # Whether the source is read in order to make a node for the pool.
     _is_own = False  # Whether nothing else has the latest pixels, so that a kernel may change them.
@@ -32,7 +32,10 @@ class Run:
         """`fetch` is None in any thread but the fetch's own, which alone uses the pool and the profiler."""
         self._fetch = fetch
 
-    def finish(self) -> None:
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         for held in self._held:
             held.release()
         if self._fetch is not None:
@@ -42,7 +45,7 @@ class Run:
         """Write the pixels to `out`, as `kernels.render` does. Without kernels, they can only be copied."""
         pixels, fusion = self._up_to_last_fusion(recording, [])
         if fusion is None and (planar or table):
-            fusion = Fusion(recording)
+            fusion = Fusion(recording.mode, recording.size)
         if fusion is None:
             out[:] = packed(pixels)
         else:
@@ -57,7 +60,7 @@ class Run:
         """Return read-only pixels, and have the recording keep them unless they are its source's."""
         pixels = self.pixels(recording)
         if recording.parent is not None:
-            recording.keep(pixels if self._is_own else self._copy(pixels))
+            recording.keep(packed(pixels) if self._is_own else self._copy(pixels))
         return pixels
 
     def _up_to_last_fusion(self, recording: Recording, rest: list[Recording]) -> tuple[Pixels, Fusion | None]:
@@ -82,7 +85,7 @@ class Run:
         assert start is not None
         if not (rest and rest[-1].operation in FUSED and start.mode in FUSED_MODES) or kernels.unavailable():
             return None
-        fusion = Fusion(start)
+        fusion = Fusion(start.mode, start.size)
         while rest and fusion.add(rest[-1]):
             rest.pop().was_run = True
         return None if fusion.is_empty else fusion
@@ -132,7 +135,7 @@ class Run:
             return recording.pixels
         if recording.node is not None and (pixels := self._from_pool(recording)) is not None:
             return pixels
-        if recording.timed_as is not None or recording.children > 1 or _is_needed_again(recording, rest):
+        if recording.timed_as is not None or _is_needed_again(recording, rest):
             return self._compute(recording)
         return None
 
@@ -141,7 +144,7 @@ class Run:
         assert recording.parent is not None
         fetch, place = self._fetch, recording.timed_as
         started = fetch.profiler.start() if fetch and place else None
-        recording.keep(pixels := self._fuse(*self._up_to_last_fusion(recording.parent, [recording])))
+        recording.keep(pixels := packed(self._fuse(*self._up_to_last_fusion(recording.parent, [recording]))))
         if fetch and place and started:
             place.deferred.add(fetch.profiler.stop(started))
         return pixels
@@ -172,11 +175,8 @@ class Run:
 
 
 def _is_needed_again(recording: Recording, rest: list[Recording]) -> bool:
-    """Whether an image still has this recording, and keeping its pixels costs nothing or has proved due."""
-    if recording.holder() is None:
-        return False
-    return (
-        recording.was_run
-        or recording.operation not in FUSED
-        or bool(rest and rest[-1].operation not in FUSED)
-    )
+    """Whether it has several uses, or else an image still has it and keeping its pixels costs nothing."""
+    if recording.was_run or recording.children > 1:
+        return True
+    is_fused_on = recording.operation in FUSED and (not rest or rest[-1].operation in FUSED)
+    return not is_fused_on and recording.holder() is not None

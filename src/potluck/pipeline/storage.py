@@ -11,15 +11,24 @@ from typing import Any
 
 from potluck.context.torch_internals import untraced
 from potluck.pipeline import tracking
-from potluck.pipeline.lifetime import Recordings
+from potluck.pipeline.lifetime import MOST_BYTES, Recordings
 from potluck.transforms import kernels
 from potluck.transforms.operations import calls
-from potluck.transforms.operations.packing import CHANNELS, PLAIN_MODES, Storage, pillow_blend, pillow_new
+from potluck.transforms.operations.packing import (
+    CHANNELS,
+    PLAIN_MODES,
+    STORAGE,
+    Storage,
+    pillow_blend,
+    pillow_new,
+)
 from potluck.transforms.operations.recording import Recording
 from potluck.transforms.operations.table import FILL, RESIZE, WARP
 
+SMALL_PIXELS = 64 * 64  # Up to this size, Pillow makes a call in less time than it takes to record it.
 _LONGEST_RECORDING = 48  # Operations. An image that has had more gets its pixels.
-_READERS = frozenset({"getband", "getbbox", "getextrema", "getpixel", "histogram", "split"})
+_MOST_CHILDREN = 32  # An image that is cut into more is left to Pillow, whose small calls are quicker.
+_READERS = frozenset({"getband", "getbbox", "getextrema", "histogram", "split"})
 _PALETTE_READERS = frozenset({"getpalette", "getpalettemode"})
 _PALETTE_WRITERS = frozenset({"putpalette", "putpalettealpha", "putpalettealphas"})
 
@@ -99,7 +108,7 @@ class LazyStorage:
     def __getattr__(self, name: str) -> Any:
         if name in _PALETTE_READERS or name in _PALETTE_WRITERS:
             return self._palette_method(name)
-        if callable(getattr(_ANY_STORAGE, name)):
+        if callable(getattr(STORAGE, name)):
             return functools.partial(self._call_pillow, name)
         return getattr(self.hand_out(), name)
 
@@ -121,10 +130,12 @@ class LazyStorage:
         """Return the recording of a call's result, or None if Pillow is to make the call now."""
         try:
             if (recording := self.recording) is not None:
+                if recording.children >= _MOST_CHILDREN:
+                    self.hand_out()
+                    return None
                 recordable = recording.length < _LONGEST_RECORDING and recording.mode in CHANNELS
                 return call(recording, *arguments) if recordable else None
-            real = self.read()
-            if real.mode not in PLAIN_MODES or not 0 < min(real.size) <= max(real.size) <= calls.LONGEST:
+            if not _can_copy(real := self.read()):
                 return None
             worth = _repays_a_copy(call(Recording(real.mode, real.size), *arguments))
             return call(self.owner.snapshot(real), *arguments) if worth else None
@@ -159,8 +170,6 @@ def _recording_method(name: str, call: Callable[..., Recording]) -> Callable[...
 for _name, _call in calls.METHODS.items():
     setattr(LazyStorage, _name, _recording_method(_name, _call))
 
-_ANY_STORAGE = pillow_new("L", (1, 1))
-
 
 def blend(other: Any, image: Any, factor: Any) -> Any:
     """Record Pillow's `blend` of two images' storage, or else call it."""
@@ -169,6 +178,17 @@ def blend(other: Any, image: Any, factor: Any) -> Any:
         if recording is not None and dull.length < _LONGEST_RECORDING:
             return LazyStorage(image.owner, recording)
     return pillow_blend(*[s.read() if type(s) is LazyStorage else s for s in (other, image)], factor)
+
+
+def _can_copy(real: Storage) -> bool:
+    """Whether a recording may start from a copy of Pillow's storage."""
+    width, height = real.size
+    if not SMALL_PIXELS < width * height <= MOST_BYTES // 3 or max(width, height) > calls.LONGEST:
+        return False
+    try:
+        return not real.getpalettemode()  # `point` can leave a palette on a grey image.
+    except ValueError:
+        return real.mode in PLAIN_MODES
 
 
 def _repays_a_copy(recording: Recording) -> bool:
@@ -205,6 +225,7 @@ class _Unopened(PixelAccess):
         self._open()[xy] = colour
 
     def _open(self) -> Any:
+        """Become a plain `PixelAccess`. Python looks for `[]` on the class, where it finds the slots."""
         real = self._storage.hand_out().pixel_access(self._readonly)
         for name in ("__getitem__", "__setitem__"):
             vars(PixelAccess)[name].__set__(self, getattr(real, name))

@@ -199,7 +199,7 @@ class PoolClient:
         slots, position = os.pread(self._pool.fd, layout.BUCKET, self._layout.bucket_of(key)), -1
         while 0 <= (position := slots.find(key, position + 1)) <= _LAST_SLOT:
             _, offset, generation = layout.SLOT.unpack_from(slots, position)
-            if self._is_current(offset, generation) and offset + _HEAD <= self._layout.size:
+            if self._is_current(offset, generation) and offset % layout.ALIGNMENT == 0:
                 yield offset, generation
 
     def _end_of(self, head: bytes, key: bytes, offset: int, generation: int) -> int:

@@ -64,14 +64,18 @@ class LookupTable:
 
     def apply(self, recording: Recording, write: Write, slot: BatchSlot | None) -> torch.Tensor:
         """Write the pixels through the table: into the batch if `slot` has room, or else a new tensor."""
-        shape = (CHANNELS[recording.mode], recording.size[1], recording.size[0])
-        if slot and self.collates_plain and (target := slot(shape, self.dtype)):
-            write(recording, target[1], True, self.values)
-            return target[0]
-        out = torch.empty_strided(shape, _strides(self.layout, *shape), dtype=self.dtype)
-        # Not through `numpy()`, after which the tensor could no longer be resized.
-        write(recording, bytes_at(out.data_ptr(), out.nbytes), self.layout == "planar", self.values)
-        return out if self.tensor_type is torch.Tensor else out.as_subclass(self.tensor_type)
+        tensor, out, planar = self.target((CHANNELS[recording.mode], *recording.size[::-1]), slot)
+        write(recording, out, planar, self.values)
+        return tensor
+
+    def target(self, shape: Any, slot: BatchSlot | None) -> tuple[torch.Tensor, memoryview, bool]:
+        """Return the tensor for a result, its bytes and whether they are planar."""
+        if slot and self.collates_plain and (row := slot(shape, self.dtype)):
+            return row[0], row[1], True
+        tensor = torch.empty_strided(shape, _strides(self.layout, *shape), dtype=self.dtype)
+        out = bytes_at(tensor.data_ptr(), tensor.nbytes)  # After `numpy()` it could no longer be resized.
+        is_plain = self.tensor_type is torch.Tensor
+        return tensor if is_plain else tensor.as_subclass(self.tensor_type), out, self.layout == "planar"
 
 
 _tables: dict[Hashable, LookupTable | None] = {}

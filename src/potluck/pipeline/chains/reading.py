@@ -39,6 +39,7 @@ class Reading:
     is_compose: bool = False
     parameters: Hashable = None  # Of a step that makes a tensor, or changes each of its values.
     makes_tensor: bool = False
+    is_geometric: bool = False
     on_tensors: bool = False  # Whether `op` also works on a uint8 tensor.
 
     @functools.cached_property
@@ -81,7 +82,8 @@ def by_rule(step: Any, rule: StepRule, on_tensors: bool = False) -> Reading:
     if rule.op:
         if isinstance(op := rule.op(step), str):
             return Reading(step, op)
-        return Reading(step, op=op, on_tensors=on_tensors and tensor_ops.supports(step))
+        on_tensors = on_tensors and tensor_ops.supports(step)
+        return Reading(step, op=op, is_geometric=rule.is_geometric, on_tensors=on_tensors)
     if rule.choose:
         choice = rule.choose(step)
         return Reading(step, choice) if isinstance(choice, str) else Reading(step, choice=choice)

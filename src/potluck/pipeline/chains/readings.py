@@ -3,10 +3,12 @@
 The libraries' classes and modules are taken to stay as they are during a batch. The steps are not.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from operator import is_
 from typing import Any
 
 from potluck.pipeline.chains import reading
+from potluck.pipeline.chains.fused import FusedChain
 from potluck.pipeline.chains.reading import Reading
 from potluck.pipeline.chains.snapshot import StepsSnapshot
 from potluck.transforms.shortcuts.known import identify
@@ -22,6 +24,7 @@ class Readings:
         self.by_step: dict[int, Reading] = {}  # By the `id` of the step, which its reading keeps alive.
         self._snapshot: StepsSnapshot | None = None
         self._runs = 0
+        self._fused: tuple[tuple[Any, ...], FusedChain | None] | None = None  # With its steps.
         self._no_shortcuts: tuple[str | None] | None = None
 
     def begin_run(self) -> None:
@@ -35,7 +38,20 @@ class Readings:
         """Forget the readings unless the steps are sure to be unchanged. Call this after user code."""
         if not (self.is_sealed or (self._snapshot and self._snapshot.holds())):
             self.by_step.clear()
-            self._snapshot = self._no_shortcuts = None  # They probably change with every sample.
+            self._snapshot = self._no_shortcuts = self._fused = (
+                None  # They probably change with every sample.
+            )
+
+    def fused(self, steps: Sequence[Any]) -> FusedChain | None:
+        """Return the steps as a fused chain, if they can be one and all their readings are remembered."""
+        fused = self._fused
+        if fused and (self.is_sealed or (len(steps) == len(fused[0]) and all(map(is_, steps, fused[0])))):
+            return fused[1]
+        readings = [self.by_step[id(step)] for step in steps if id(step) in self.by_step]
+        if len(readings) < len(steps):
+            return None
+        self._fused = tuple(steps), FusedChain.of(readings)
+        return self._fused[1]
 
     def read(self, step: Any) -> Reading:
         found = self._read(step)

@@ -1,6 +1,6 @@
 """Running the steps of a `Compose` on one value."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from PIL import Image, JpegImagePlugin, PngImagePlugin
@@ -12,23 +12,33 @@ from potluck.pipeline.chains.reading import NO_KERNEL, Reading, name_of
 from potluck.pipeline.chains.readings import Readings
 from potluck.pipeline.images import LazyImages
 from potluck.pipeline.tracking import MIXED, StepTracker, size_of
-from potluck.transforms.kernels import MAX_SIDE
+from potluck.transforms.kernels import MAX_SIDE, Box
 from potluck.transforms.lookup_table import BatchSlot
-from potluck.transforms.operations.packing import PLAIN_MODES
+from potluck.transforms.operations.packing import PLAIN_MODES, STORAGE, packed
+from potluck.transforms.operations.recording import Recording
 from potluck.transforms.shortcuts import tensor_ops
 from potluck.transforms.shortcuts.view import View
 
 _IMAGE_TYPES = (Image.Image, JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
+_MOST_COPIED = 256 * 256  # Pixels. Of a larger image in Pillow's storage, a view copies only the crop.
 _OTHER_CLASS = "its input is an open file that is neither JPEG nor PNG, or of a subclass"
 
 
 def run_chain(
-    steps: Iterable[Any], value: Any, fetch: Fetch, readings: Readings, slot: BatchSlot | None
+    steps: Sequence[Any], value: Any, fetch: Fetch, readings: Readings, slot: BatchSlot | None
 ) -> Any:
     """Return what calling each step in turn gives. A tensor that a kernel writes last may lie in `slot`."""
     readings.begin_run()
-    run, is_nested = _ChainRun(value, fetch, readings), fetch.in_step
-    tracker, fetch.in_step = None if is_nested else run.new_tracker(), True
+    images, is_nested = fetch.layers[LazyImages], fetch.in_step
+    recording = images.recorded(value)
+    tracker = None if is_nested else _new_tracker(fetch, value, recording)
+    if tracker is None and type(value) in _IMAGE_TYPES and (fused := readings.fused(steps)):
+        with images.pins.lock:
+            read = _reader(value, recording)
+            if read and (tensor := fused.run(value._mode, value._size, read, slot)) is not None:
+                fetch.counters.fused += 1
+                return tensor
+    run, fetch.in_step = _ChainRun(value, fetch, readings), True
     try:
         run.advance(steps, tracker)
         run.finish(tracker, slot)
@@ -37,6 +47,30 @@ def run_chain(
     if tracker:
         fetch.send_new_places()
     return run.value
+
+
+def _new_tracker(fetch: Fetch, value: Any, recording: Recording | None) -> StepTracker | None:
+    """Return a tracker, unless this run is neither timed nor sampled and the pool holds no nodes."""
+    profiler = fetch.profiler
+    if recording and (origin := recording.origin):
+        place = recording.place
+        return StepTracker(fetch, place, recording, origin.is_timed) if place else None
+    if type(value) in FORMATS and value._im is None:
+        return StepTracker(fetch, profiler.decode, None, profiler.times_next_run())
+    return StepTracker(fetch, profiler.keyless, recording, True) if profiler.start_run() else None
+
+
+def _reader(image: Any, recording: Recording | None) -> Callable[[Box | None], memoryview] | None:
+    """Return a function that gives an image's pixels, if that takes no operation and no large copy."""
+    if recording is not None:
+        if (pixels := recording.pixels) is not None:
+            return lambda box: pixels
+        return recording.source.read if recording.source else None
+    (width, height), storage = image._size, image._im
+    if type(storage) is not STORAGE or (storage.mode, storage.size) != (image._mode, image._size):
+        return None
+    is_loaded = type(image) is Image.Image or not image.tile
+    return (lambda box: packed(storage)) if is_loaded and 0 < width * height <= _MOST_COPIED else None
 
 
 class _ChainRun:
@@ -48,18 +82,6 @@ class _ChainRun:
     def __init__(self, value: Any, fetch: Fetch, readings: Readings) -> None:
         self.value, self._fetch, self._readings = value, fetch, readings
         self._images = fetch.layers[LazyImages]
-
-    def new_tracker(self) -> StepTracker | None:
-        """Return a tracker, unless this run is neither timed nor sampled and the pool holds no nodes."""
-        fetch, value, profiler = self._fetch, self.value, self._fetch.profiler
-        recording = self._images.recorded(value)
-        if recording and (origin := recording.origin):
-            return (
-                StepTracker(fetch, recording.place, recording, origin.is_timed) if recording.place else None
-            )
-        if type(value) in FORMATS and value._im is None:
-            return StepTracker(fetch, profiler.decode, None, profiler.times_next_run())
-        return StepTracker(fetch, profiler.keyless, recording, True) if profiler.start_run() else None
 
     def advance(self, steps: Iterable[Any], tracker: StepTracker | None) -> str | None:
         """Run or queue each step. Return a reason if any of them was left to its library."""

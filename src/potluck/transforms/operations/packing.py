@@ -13,6 +13,7 @@ PLAIN_MODES = ("L", "RGB")
 
 core = vars(Image)["core"]
 pillow_new, pillow_fill, pillow_blend = core.new, core.fill, core.blend  # As they are before the patches.
+STORAGE = type(pillow_new("L", (1, 1)))
 
 _MOST_AT_ONCE = 1 << 28  # Pixels. Pillow's encoder counts bytes in 32 bits.
 

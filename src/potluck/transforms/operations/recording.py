@@ -8,14 +8,14 @@ import xxhash
 
 from potluck.context.places import Place
 from potluck.transforms.kernels import Box, Shape
-from potluck.transforms.operations.packing import CHANNELS, Pixels
-from potluck.transforms.operations.table import CROP, PLACE, Operation
+from potluck.transforms.operations.packing import CHANNELS
+from potluck.transforms.operations.table import CROP, FILL, PLACE, Operation
 
 
 class Source(Protocol):
     """The pixels of a file, which may have yet to be decoded."""
 
-    def read(self, box: Box | None, for_step: bool) -> Pixels:
+    def read(self, box: Box | None, for_step: bool = False) -> memoryview:
         """Return read-only pixels of the whole size, of which only the box need be right.
 
         `for_step` says that they go to make a step's result that the pool is to hold instead.
@@ -40,7 +40,7 @@ class Recording:
     """
 
     source: Source | None = None
-    pixels: Pixels | None = None  # Read-only, once they have been computed and kept.
+    pixels: memoryview | None = None  # Read-only, once they have been computed and kept.
 
     # Where the pool and the profiler come in. See `pipeline/tracking.py`.
     node: bytes | None = None  # The node under which the pool may hold it.
@@ -70,7 +70,7 @@ class Recording:
         self.length: int = 0 if parent is None else parent.length + 1
 
     @staticmethod
-    def of_pixels(mode: str, size: tuple[int, int], pixels: Pixels) -> "Recording":
+    def of_pixels(mode: str, size: tuple[int, int], pixels: memoryview) -> "Recording":
         """Start a recording, with no key, from pixels that nobody will change."""
         recording = Recording(mode, size)
         recording.pixels = pixels
@@ -98,8 +98,11 @@ class Recording:
             return self.then(PLACE, size, -left, -top, bytes(CHANNELS[self.mode]), size=size)
         if size == self.size:
             return self
-        if self.operation is PLACE and (parent := self.parent) and self.node is None:  # A smaller canvas.
-            _, x, y, fill = self.arguments
+        if self.operation is FILL:
+            return Recording(self.mode, size, FILL, self.arguments)
+        if self.operation is PLACE and (parent := self.parent) and self.node is None and not self.children:
+            self.children += 1
+            _, x, y, fill = self.arguments  # The first crop of a canvas is a smaller canvas.
             crop = Recording(self.mode, size, PLACE, (size, x - left, y - top, fill), parent)
             crop.place = self.place
             return crop
@@ -124,7 +127,7 @@ class Recording:
             digest = recording._digest = xxhash.xxh3_128_digest(digest + described)
         return digest
 
-    def keep(self, pixels: Pixels) -> None:
+    def keep(self, pixels: memoryview) -> None:
         """Hold on to the computed pixels, and let go of all that they were made from."""
         if self.origin is not None and self.origin.key is not None:
             self._digest = self.digest()

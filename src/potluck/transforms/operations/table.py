@@ -75,6 +75,11 @@ def _colour(mode: str) -> bytes:
     return b"\x09\x50\xc8\x70"[: CHANNELS[mode]]
 
 
+def _crop(pixels: memoryview, shape: Shape, left: int, top: int, width: int, height: int) -> memoryview:
+    part = np.ndarray(shape, np.uint8, pixels)[top : top + height, left : left + width]
+    return part.flatten().data
+
+
 def _place_by_pillow(storage: Storage, size: tuple[int, int], left: int, top: int, fill: bytes) -> Storage:
     canvas = filled(storage.mode, size, fill)
     canvas.paste(storage, (left, top, left + storage.size[0], top + storage.size[1]))
@@ -120,8 +125,15 @@ def _factors(mode: str) -> list[tuple[float]]:
 # A canvas of one colour, which has no input.
 FILL = Operation("new")
 
-# The runner fuses these three into one call of `kernels.render`, which has its own check.
-CROP = Operation("crop", lambda storage, left, top, w, h: storage.crop((left, top, left + w, top + h)))
+# In modes L, P and RGB these three are fused into one call of `kernels.render`, which has its own check.
+CROP = Operation(
+    "crop",
+    lambda storage, left, top, width, height: storage.crop((left, top, left + width, top + height)),
+    _crop,
+    lambda mode: [(3, 2, 20, 9)],
+    in_place=False,
+    modes=tuple(CHANNELS),
+)
 RESIZE = Operation(
     "resize",
     lambda storage, size, resample, part: storage.resize(size, resample, part or (0, 0, *storage.size)),

@@ -26,6 +26,7 @@ class StepRule:
     # All that a pointwise step's result depends on, or None if that isn't plain data.
     parameters: Callable[[Any], Hashable | None] = lambda step: ()
     makes_tensor: bool = False
+    is_geometric: bool = False  # Whether `op` only pads, crops, resizes or flips.
     on_tensors: bool = False  # Whether v2's step also has a kernel for a uint8 tensor.
     may_refuse: bool = False  # Whether it may turn such a tensor down.
     choose: Callable[[Any], containers.Choice | str] | None = None
@@ -48,12 +49,14 @@ RULES = [
             {"size": 8, "scale": (2, 3), "ratio": (0.5, 0.7)},
         ],
         op=geometry.random_resized_crop,
+        is_geometric=True,
         on_tensors=True,
     ),
     StepRule(
         "Resize",
         examples=[{"size": 17}, {"size": 20, "max_size": 23}, {"size": (9, 50), "interpolation": 3}],
         op=geometry.resize,
+        is_geometric=True,
         on_tensors=True,
         may_refuse=True,
     ),
@@ -61,6 +64,7 @@ RULES = [
         "CenterCrop",
         examples=[{"size": 18}, {"size": (20, 7)}, {"size": 32}],
         op=geometry.center_crop,
+        is_geometric=True,
         on_tensors=True,
         may_refuse=True,
     ),
@@ -73,6 +77,7 @@ RULES = [
             {"size": 33, "padding": (1, 2, 3, 4), "padding_mode": "reflect"},
         ],
         op=geometry.random_crop,
+        is_geometric=True,
         on_tensors=True,
         may_refuse=True,
     ),
@@ -83,9 +88,18 @@ RULES = [
             {"padding": (1, 2), "padding_mode": "symmetric"},
         ],
         op=geometry.pad,
+        is_geometric=True,
     ),
-    StepRule("RandomHorizontalFlip", examples=_FLIPS, op=geometry.horizontal_flip, on_tensors=True),
-    StepRule("RandomVerticalFlip", examples=_FLIPS, op=geometry.vertical_flip, on_tensors=True),
+    StepRule(
+        "RandomHorizontalFlip",
+        examples=_FLIPS,
+        op=geometry.horizontal_flip,
+        is_geometric=True,
+        on_tensors=True,
+    ),
+    StepRule(
+        "RandomVerticalFlip", examples=_FLIPS, op=geometry.vertical_flip, is_geometric=True, on_tensors=True
+    ),
     StepRule(
         "ColorJitter",
         examples=[

@@ -12,7 +12,7 @@ from potluck.transforms.operations.packing import CHANNELS
 from potluck.transforms.operations.recording import Recording
 from potluck.transforms.shortcuts.padding import Border, Fill
 
-_TALLEST = 100  # Times the width. Some releases of Pillow resize a taller image in two calls.
+TALLEST = 100  # Times the width. Some releases of Pillow resize a taller image in two calls.
 
 
 class Images(Protocol):
@@ -78,7 +78,7 @@ class View:
     def resize(self, height: int, width: int, resample: int) -> None:
         if height == self.height and width == self.width:
             return
-        if 0 < self.height <= _TALLEST * self.width and _is_ordinary(width, height):
+        if 0 < self.height <= TALLEST * self.width and _is_ordinary(width, height):
             self.apply(table.RESIZE, (width, height), resample, None, size=(width, height))
         else:
             self.through_pillow(lambda image: image.resize((width, height), resample))
@@ -86,14 +86,11 @@ class View:
     def pad(self, border: Border, fill: Fill) -> None:
         left, top, right, bottom = border
         size = (left + self.width + right, top + self.height + bottom)
-        if isinstance(fill, str):
-            self.apply(table.PAD_BY_COPYING, border, fill, size=size)
-        elif self.has_transparency:  # Some releases of Pillow keep it in `info`.
+        if self.has_transparency and not isinstance(fill, str):  # Some releases of Pillow keep it in `info`.
             ink = fill * (self.channels // len(fill))
             self.through_pillow(lambda image: ImageOps.expand(image, border, ink))
             return
-        else:
-            self.apply(table.PLACE, size, left, top, bytes(fill * (self.channels // len(fill))), size=size)
+        self.apply(*padding_operation(border, fill, size, self.channels), size=size)
         self.keeps_info = False
 
     def flip(self, horizontally: bool) -> None:
@@ -110,6 +107,13 @@ class View:
         if not self._is_changed:
             return self._image
         return self.images.image_of(self.load(), self._image if self.keeps_info else None)
+
+
+def padding_operation(border: Border, fill: Fill, size: tuple[int, int], channels: int) -> tuple[Any, ...]:
+    """Return the operation that pads an image to this size, followed by its arguments."""
+    if isinstance(fill, str):
+        return table.PAD_BY_COPYING, border, fill
+    return table.PLACE, size, border[0], border[1], bytes(fill * (channels // len(fill)))
 
 
 def blank_image(mode: str, size: tuple[int, int]) -> Image.Image:
