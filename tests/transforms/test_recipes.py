@@ -78,7 +78,7 @@ TIMMS_RECIPES = {
 def test_timms_recipes_are_fused_whole(same, options):
     from timm.data import create_transform
 
-    stats = same(create_transform(**{"input_size": 32} | options))
+    stats = same(create_transform(**{"input_size": 72} | options))
     assert stats.fused >= SAMPLES
     assert stats.left_alone == {}
 

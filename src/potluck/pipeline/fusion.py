@@ -21,7 +21,7 @@ class Fusion:
     """Pending operations on an image: a crop to a box, a resize, a crop to a window and flips, in order."""
 
     is_empty = fits = True  # `fits` turns False when an operation is out of that order, or has no kernel.
-    _box: Box | None = None  # Until there is a resize.
+    box: Box | None = None  # Until there is a resize.
     _resample = kernels.BILINEAR
     _part: kernels.Part | None = None  # Of the box, if the resize takes only that.
     _top = _left = 0
@@ -56,21 +56,21 @@ class Fusion:
         self.is_empty = False
 
     def resize(self, height: int, width: int, resample: int, part: kernels.Part | None = None) -> None:
-        is_first = not (self._box or self._flip_x or self._flip_y)
+        is_first = not (self.box or self._flip_x or self._flip_y)
         if not (is_first and kernels.can_resize(self.height, self.width, height, width, resample, part)):
             self.fits = False
             return
-        self._box = (self._top, self._left, self.height, self.width)
+        self.box = (self._top, self._left, self.height, self.width)
         self._size, self._resample, self._part = (height, width), resample, part
         self._top, self._left, self.height, self.width, self.is_empty = 0, 0, height, width, False
 
     def region(self) -> Box:
         """Return the part of the image on which the result depends."""
-        if self._box is None:
+        if self.box is None:
             return self._top, self._left, self.height, self.width
         if self._part is None and (self.height, self.width) == self._size:
-            return self._box
-        top, left, height, width = self._box
+            return self.box
+        top, left, height, width = self.box
         x, y, right, bottom = self._part or (0, 0, width, height)
         reach = _REACH.get(self._resample, _WIDEST_REACH)
         down, rows = _inputs(self._top, self.height, y, (bottom - y) / self._size[0], reach, height)
@@ -88,7 +88,7 @@ class Fusion:
         shape, window = self._shape, (self._top, self._left, self.height, self.width)
         if out is None:
             out = np.empty(self.height * self.width * shape[2], np.uint8).data
-        box, size, resample = self._box or (0, 0, shape[0], shape[1]), self._size, self._resample
+        box, size, resample = self.box or (0, 0, shape[0], shape[1]), self._size, self._resample
         kernels.render(
             pixels,
             shape,

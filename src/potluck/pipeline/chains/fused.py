@@ -32,7 +32,7 @@ class _PaddedFusion(Fusion):
 
     def pad(self, border: Border, fill: Fill) -> None:
         """The border is added first, so it is mirrored if flips have come before it."""
-        if self.padding or self._box or (self.height, self.width) != self._size:
+        if self.padding or self.box or (self.height, self.width) != self._size:
             self.fits = False
         left, top, right, bottom = border
         size = self.width, self.height = left + self.width + right, top + self.height + bottom
@@ -45,13 +45,15 @@ class _PaddedFusion(Fusion):
 
     def is_ordinary(self) -> bool:
         """Whether Pillow would neither warn of a size nor resize in two calls, and strides are as usual."""
-        most, box = Image.MAX_IMAGE_PIXELS or MOST_PIXELS, self._box
+        most, box = Image.MAX_IMAGE_PIXELS or MOST_PIXELS, self.box
         is_small = self._shape[0] * self._shape[1] <= most >= self._size[0] * self._size[1]
         return is_small and self.height > 1 < self.width and not (box and box[2] > TALLEST * box[3])
 
 
 class FusedChain:
     """The shortcuts of such a recipe, and its lookup tables."""
+
+    _sure_to_fit: object = None  # A mode and size. Without a resize, no draw decides whether they fit.
 
     def __init__(self, moves: list[Reading], pointwise: list[Reading], erasures: list[Reading]) -> None:
         self._ops: list[Any] = [reading.op for reading in moves]
@@ -79,14 +81,17 @@ class FusedChain:
         """Return the steps' result for an image whose pixels `read` gives; or None, having drawn nothing."""
         if (table := self._tables.get(mode)) is None:
             return None
-        fusion, state = _PaddedFusion(mode, size), torch.default_generator.get_state()
+        fusion = _PaddedFusion(mode, size)
+        state = None if (mode, size) == self._sure_to_fit else torch.default_generator.get_state()
         for op in self._ops:
             if op(fusion):
                 fusion.fits = False
-        if not (fusion.fits and fusion.is_ordinary()):
-            torch.default_generator.set_state(state)
-            self._tables = {}  # The next image would probably fare no better.
-            return None
+        if state is not None:
+            if not (fusion.fits and fusion.is_ordinary()):
+                torch.default_generator.set_state(state)
+                self._tables = {}  # The next image would probably fare no better.
+                return None
+            self._sure_to_fit = None if fusion.box else (mode, size)
         if padding := fusion.padding:
             pixels = padding[0].kernel(read(None), (size[1], size[0], fusion.channels), *padding[1:])
         else:
