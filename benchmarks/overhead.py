@@ -59,7 +59,9 @@ def opencv(make: Loader, folder: Path) -> Run:
 
     cv2.setNumThreads(0)
     paths = sorted(map(str, folder.glob("small/*/*")))
-    return epochs(make(Listed(paths, lambda path: cv2.resize(cv2.imread(path), (224, 224))), 32, num_workers=2))
+    return epochs(
+        make(Listed(paths, lambda path: cv2.resize(cv2.imread(path), (224, 224))), 32, num_workers=2)
+    )
 
 
 def photos(make: Loader, folder: Path, batch_size: int, count: int) -> Run:

@@ -1,6 +1,5 @@
 """Iterating with `num_workers=0`: in the caller's thread, into ordinary memory."""
 
-import contextlib
 from typing import Any
 
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
@@ -28,7 +27,8 @@ class LocalIterator(BaseIterator):
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             apply_sharding(self._dataset, *self._fetch_options.ranks)
         self._fetcher = Fetcher(self._dataset, self._fetch_options)
-        self._fetcher.history = runtime.decode_history
+        self._fetcher.history, self._fetcher.clock = runtime.decode_history, runtime.clock
+        self._counters = Counters()
         self._fetcher.use_pool(self._begin_epoch(config))
         self._fetcher.loaded = self._history.stream_state
         self._fetcher.resume(self._checkpoints.consumed.get(0))
@@ -48,7 +48,7 @@ class LocalIterator(BaseIterator):
         self._start_tasks(config, self._sampler_iter)
 
     def _next_batch(self) -> tuple[Any, int]:
-        counters, samples, clock = Counters(), 0, self._fetcher.clock
+        counters, samples, clock = self._counters, 0, self._fetcher.clock
         clock.start()
         try:
             batch, samples = self._fetch(counters)
@@ -59,7 +59,9 @@ class LocalIterator(BaseIterator):
         finally:
             if clock.is_running:
                 counters.timing = clock.stop(samples)
-            self._metrics.add_counters(counters)
+            if any(vars(counters).values()):  # Otherwise they serve the next batch too.
+                self._counters = Counters()
+                self._metrics.add_counters(counters)
         if self._pin_memory and not (self._transfer and self._transfer.is_async):  # That one pins by itself.
             batch = pin(batch)
         return (self._transfer.move(batch) if self._transfer else batch), samples
@@ -68,8 +70,11 @@ class LocalIterator(BaseIterator):
         """Fetch the next task's batch. One that is interrupted, as by Ctrl-C, does not count as delivered."""
         number, (indices, seeds, replacements) = self._tasks.next()
         try:
-            with generators_restored() if seeds else contextlib.nullcontext():
-                batch, samples = self._fetcher.fetch(indices, seeds, replacements, counters)
+            if seeds:
+                with generators_restored():
+                    batch, samples = self._fetcher.fetch(indices, seeds, replacements, counters)
+            else:
+                batch, samples = self._fetcher.fetch(indices, None, replacements, counters)
         except Exception as error:
             self._count_delivery(number, 0)
             if not isinstance(error, StopIteration):
@@ -80,5 +85,5 @@ class LocalIterator(BaseIterator):
 
     def _count_delivery(self, number: int | None, samples: int) -> None:
         self._progress.deliver(number)
-        if skips := self._fetcher.skips:
+        if self._fetcher.skipper and (skips := self._fetcher.skips):
             self._metrics.skipped.add(skips, samples)

@@ -208,7 +208,8 @@ class ParallelIterator(BaseIterator):
         self._recovery.check()
         if (result := (self._pinners[0] if self._pinners else self._group).receive(timeout_s)) is None:
             return None
-        self._metrics.add_counters(result.counters)
+        if result.counters:
+            self._metrics.add_counters(result.counters)
         checkpoint = self._checkpoints.latest.get(result.worker)
         if not result.worker_died:
             if self._recovery.accept(result, checkpoint):

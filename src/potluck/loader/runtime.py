@@ -14,6 +14,7 @@ from potluck.loader.config.options import checked_device, checked_share
 from potluck.loader.epoch.history import EpochHistory
 from potluck.loader.epoch.numbering import SampleNumbering
 from potluck.loader.epoch.plan import Epoch
+from potluck.loader.fetch.timing import BatchTimer
 from potluck.loader.remote import TaskSender
 from potluck.loader.session import ServerSession
 from potluck.loader.stats import LoaderMetrics
@@ -27,7 +28,8 @@ class LoaderRuntime:
         self.metrics = LoaderMetrics()
         self.session = ServerSession(home, memory, self.metrics)
         self.history = EpochHistory()
-        self.decode_history = DecodeHistory()  # For the epochs without workers.
+        # For the epochs without workers.
+        self.decode_history, self.clock = DecodeHistory(), BatchTimer(owns_process=False)
         # These are made at their first use.
         self._autoscaler: Autoscaler | None = None
         self._transfer: Transfer | None = None

@@ -57,11 +57,14 @@ class Wire:
         self.flush()
 
     def flush(self) -> None:
-        with self._sending, contextlib.suppress(BlockingIOError):
+        with self._sending:
             while self._outbox:
                 data, fds = self._outbox[0]
                 rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-                sent = self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+                try:
+                    sent = self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+                except BlockingIOError:
+                    return
                 self.unsent -= sent
                 if sent == len(data):
                     self._outbox.popleft()
@@ -87,7 +90,7 @@ class Wire:
             return []
         for _, _, packed in rights:
             self._received_fds.extend(array.array("i", packed))
-        if flags & socket.MSG_CTRUNC:
+        if flags & int(socket.MSG_CTRUNC):  # As an enum it would take a microsecond.
             raise OSError(errno.EMFILE, "Too many open files to take another; raise `ulimit -n`")
         if not data:
             raise ConnectionResetError("the peer closed the connection")

@@ -98,11 +98,8 @@ class _Parts:
         self._mapping.discard(unused_from, len(self._mapping.view))
 
 
-class BufferChanges(NamedTuple):
-    """Changes to a worker's buffers since its last batch."""
-
-    added: list[int]  # Their descriptors come with the message, in this order.
-    dropped: list[int]
+# Since a worker's last batch: its new buffers, whose descriptors come with the message, and those dropped.
+BufferChanges = tuple[list[int], list[int]]
 
 
 class TensorLocation(NamedTuple):
@@ -198,7 +195,7 @@ class WorkerBuffers:
             if is_old or self._is_single_use or (self.keeps_no_spare and buffer.is_free):
                 self.drop(buffer.number)
         dropped, self._dropped = self._dropped, []
-        return BufferChanges(list(added), dropped), list(added.values())
+        return (list(added), dropped), list(added.values())
 
     def drop(self, number: int) -> None:
         """Never fill a buffer again. Its memory goes when its batch and the loader's mapping have."""
@@ -240,7 +237,8 @@ class MappedBuffers:
         files: list[forks.Descriptor],
     ) -> list[torch.UntypedStorage]:
         """Return a batch's storages. `mixed` is the buffer, if any, into which several have been copied."""
-        for number, file in zip(changes.added, files, strict=True):
+        added, dropped = changes
+        for number, file in zip(added, files, strict=True):
             self._mappings[number] = Mapping(file.fd, os.fstat(file.fd).st_size, writable=True)
         leases, parts = {}, {}
         for number in {place.buffer for place in places}:
@@ -251,12 +249,14 @@ class MappedBuffers:
                 parts = ranges.track((offset, size) for buffer, offset, size in places if buffer == mixed)
             self._leased[number] = ranges
         storages = [leases[n].storage(at, size, parts[at] if n == mixed else None) for n, at, size in places]
-        for number in changes.dropped:
+        for number in dropped:
             self._drop(number)
         return storages
 
     def take_returned(self) -> list[int]:
         """Return the buffers that the worker may fill again. Call it about once for each training step."""
+        if not (self._leased or self._returned):
+            return []
         returned = [self._returned.popleft() for _ in range(len(self._returned))]
         for number in returned:
             self._leased.pop(number, None)

@@ -36,6 +36,7 @@ _WASTE = 256 << 10  # A tensor is a mere view if its storage exceeds this, and f
 _WHOLE = 64 << 10  # Hashing so many bytes costs about as much as picking
 _WORDS = 512  # so many words from all over.
 _FEWEST_WORDS = 16
+_REDUCERS = vars(ForkingPickler)["_extra_reducers"]  # That class would copy them for every batch.
 _SPREAD = (np.arange(1, _WORDS + 1) * (5**0.5 - 1) / 2) % 1  # Even at any length, and in step with no row.
 
 
@@ -102,7 +103,7 @@ def _moves_to_dev_shm(storage: torch.UntypedStorage) -> bool:
     return storage.is_shared()
 
 
-class _Packer(ForkingPickler):
+class _Packer(pickle.Pickler):
     """A pickler that sets storages aside as spans. What isn't plain CPU memory goes to torch's reducers."""
 
     def __init__(self, value: object, placing: bool, uncut: Iterable[int] = ()) -> None:
@@ -117,6 +118,11 @@ class _Packer(ForkingPickler):
         self.dump(value)
 
     def reducer_override(self, obj: Any) -> Any:
+        if (reduced := self._reduce(obj)) is NotImplemented and type(obj) in _REDUCERS:
+            return _REDUCERS[type(obj)](obj)
+        return reduced
+
+    def _reduce(self, obj: Any) -> Any:
         if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
             if obj in self._left_to_torch:
                 return NotImplemented
@@ -169,7 +175,7 @@ def pack(value: object, buffers: WorkerBuffers) -> tuple[PackedBatch, list[Descr
     digest = None if packer.has_handles else fingerprint(file.getbuffer(), [span.content() for span in spans])
     if long_pickle := file.tell() > _LONGEST_PICKLE:
         spans.append(_Span(_own_storage(file.getbuffer()), 0, file.tell()))
-    places, used, mixed = _place(spans, buffers)
+    places, used, mixed = _place(spans, buffers) if spans else ([], [], None)
     pickled = places.pop() if long_pickle else file.getvalue()
     changes, files = buffers.hand_over(used)
     return PackedBatch(pickled, places, changes, digest, mixed), files
@@ -248,6 +254,8 @@ class _Unpacker(pickle.Unpickler):
 
 def unpack(packed: PackedBatch, files: list[Descriptor], buffers: MappedBuffers) -> Any:
     """Rebuild a batch in the trainer's process, with its tensors still in the worker's buffers."""
+    if not (packed.places or any(packed.changes)) and isinstance(packed.pickled, bytes):
+        return pickle.loads(packed.pickled)
     placed = packed.pickled if isinstance(packed.pickled, TensorLocation) else None
     places = [*packed.places, placed] if placed else packed.places
     if isinstance(packed.mixed, bytearray):

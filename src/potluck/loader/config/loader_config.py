@@ -2,8 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -11,23 +10,23 @@ from torch.utils.data import DataLoader, IterableDataset
 from potluck.loader.config.options import is_tuned
 
 
-@dataclass(frozen=True, slots=True)
-class LoaderConfig:
+class LoaderConfig(NamedTuple):
     """A loader's attributes at one moment. Scripts change them, so each epoch takes a new copy."""
 
-    dataset: Any
     index_sampler: Any  # The batch sampler, or else the sampler.
     is_stream: bool
     batched: bool
+    stated_length: int | None  # What `len(loader)` has found for a stream.
+    is_tuned: bool
+    num_workers: int
+    prefetch_factor: int  # 0 without workers.
+    # The rest are the attributes of the same names.
+    dataset: Any
     batch_size: int | None
     batch_sampler: Any
     drop_last: bool
     collate_fn: Callable[[Any], Any]
     generator: torch.Generator | None
-    stated_length: int | None  # What `len(loader)` has found for a stream.
-    num_workers: int
-    is_tuned: bool
-    prefetch_factor: int  # 0 without workers.
     persistent_workers: bool
     in_order: bool
     timeout: float
@@ -43,17 +42,16 @@ class LoaderConfig:
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "LoaderConfig":
         """Copy the attributes of Potluck's loader or torch's, with no reference to the loader itself."""
-        values: dict[str, Any] = {
-            "index_sampler": loader._index_sampler,
-            "is_stream": isinstance(loader.dataset, IterableDataset),
-            "batched": loader._auto_collation,
-            "stated_length": loader._IterableDataset_len_called,
-            "is_tuned": is_tuned(loader),
-            "num_workers": operator.index(loader.num_workers or 0),  # A float gets torch's error.
-            "prefetch_factor": loader.prefetch_factor if loader.num_workers else 0,  # So does None.
-        }
-        values |= {f.name: getattr(loader, f.name, None) for f in fields(cls) if f.name not in values}
-        return cls(**values)
+        derived = (
+            loader._index_sampler,
+            isinstance(loader.dataset, IterableDataset),
+            loader._auto_collation,
+            loader._IterableDataset_len_called,
+            is_tuned(loader),
+            operator.index(loader.num_workers or 0),  # A float gets torch's error.
+            loader.prefetch_factor if loader.num_workers else 0,  # So does None.
+        )
+        return cls._make([*derived, *[getattr(loader, name, None) for name in cls._fields[len(derived) :]]])
 
     @property
     def samples_per_batch(self) -> int | None:

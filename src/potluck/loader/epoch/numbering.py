@@ -20,6 +20,8 @@ from potluck.pipeline.subsets import is_concatenation, is_subset, walk
 Numbers = NDArray[np.int64]
 
 _LONGEST = 1 << 60  # An endless dataset may claim any length, and messages can't carry more.
+_MOST_READ = 1 << 14  # Of a longer list of files only a sample is read, or the first batch would wait.
+_SAMPLED = 1 << 10
 
 
 class _Base:
@@ -33,15 +35,21 @@ class _Base:
             default=[],
         )
         self._files = files if len(files) == self.size else []
-        paths = _paths(files)
-        self.paths = _digest([_real(min(paths)), _real(max(paths))]) if paths else ""
+        is_long = len(files) > _MOST_READ
+        paths = _paths([*_spread(files, _SAMPLED), files[-1]] if is_long else files)
+        self._seems_sorted = is_long and paths == sorted(paths)
+        # The name must be the same for any order of the files.
+        if is_long:
+            self.paths = _digest([_real(os.path.dirname(os.path.commonprefix(paths))), len(files)])
+        else:
+            self.paths = _digest([_real(min(paths)), _real(max(paths))]) if paths else ""
         self._ranks: Numbers | None = None
 
     def some_files(self, most: int) -> list[str]:
-        return _paths(self._files[:: len(self._files) // most + 1])
+        return _paths(_spread(self._files, most))
 
     def numbers(self, indices: Numbers) -> Numbers:
-        if self._files and self._ranks is None:
+        if self._files and self._ranks is None and not self._seems_sorted:
             paths = _paths(self._files)
             self._ranks = np.empty(len(paths), np.int64)
             self._ranks[sorted(range(len(paths)), key=paths.__getitem__)] = np.arange(len(paths))
@@ -102,6 +110,10 @@ class SampleNumbering:
             inside = ascending[done:until] - (ends[part - 1] if part else 0)
             numbers[by_index[done:until]], done = self._unwrap(dataset.datasets[part], inside), until
         return numbers
+
+
+def _spread(files: Any, most: int) -> Any:
+    return files[:: len(files) // most + 1]
 
 
 def _picked(items: Any, which: Numbers) -> Numbers:

@@ -34,6 +34,8 @@ class SamplerLog:
 
 def samplers_in(index_sampler: Any) -> list[Any]:
     """Return a sampler and all the samplers that it wraps, outermost first."""
+    if is_torchs(inner := sampler_of(index_sampler)):  # Those wrap no other.
+        return [inner] if inner is index_sampler else [index_sampler, inner]
     found: dict[int, Any] = {}
     waiting = [index_sampler]
     while waiting:
@@ -56,7 +58,9 @@ def _wrapped_by(sampler: Any) -> list[Any]:
 
 def stateful_samplers(index_sampler: Any) -> dict[str, Any]:
     """Return the samplers whose own states are saved, by name. A state covers the samplers inside it."""
-    if is_stateful(outer := sampler_of(index_sampler)):
+    if is_torchs(outer := sampler_of(index_sampler)):
+        return {}
+    if is_stateful(outer):
         return {"sampler": outer}
     owners, covered = {}, set[int]()
     for number, sampler in enumerate(samplers_in(outer)):

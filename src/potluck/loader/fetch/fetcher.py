@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pickle
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ from potluck.loader.state.own_states import is_stateful
 from potluck.patches import registry
 from potluck.pipeline.sealing import opens_jpeg_plainly, seal
 from potluck.pipeline.state import PipelineState
-from potluck.pipeline.subsets import unwrapped, within
+from potluck.pipeline.subsets import is_concatenation, is_subset, unwrapped, within
 from potluck.protocol.messages import Report
 
 WHOLE = -1  # The place of a task that is in none of its samples, as while it collates.
@@ -74,6 +75,7 @@ class Fetcher:
         self._refusal: str | None = None
         self.clock = BatchTimer(owns_process=stacker is not None)
         self._gathers = options.batched and options.collates and gather.applies_to(dataset)
+        self._may_seal = options.batched and _may_be_sealed(dataset)
 
     @property
     def note(self) -> str | None:
@@ -164,7 +166,8 @@ class Fetcher:
         if self._gathers and (batch := self._gather(indices)) is not None:
             counters.fused += len(indices)
             return batch, len(indices)
-        registry.install()
+        if not registry.waiting.keys().isdisjoint(sys.modules.keys()):
+            registry.install()
         fetch = self._new_fetch(indices, counters)
         try:
             with fetch:
@@ -188,15 +191,15 @@ class Fetcher:
         return self._options.collate_fn(samples) if self._options.collates else samples, count
 
     def _new_fetch(self, indices: Any, counters: Counters) -> Fetch:
-        is_list = self._options.batched and type(indices) is list
-        state = PipelineState()
-        sealed = is_list and seal(self._dataset, self._options.collate_fn, state)
-        skips_headers = sealed and self._store is not None and opens_jpeg_plainly()
-        fetch = Fetch(self._store, counters, self._profiler, self.history, skips_headers)
-        fetch.layers[PipelineState] = state
         if self._store:
             self._store.refresh()
-        if sealed and self._stacker and not self.premade:
+        state = PipelineState() if self._may_seal and type(indices) is list else None
+        if not (state and seal(self._dataset, self._options.collate_fn, state)):
+            return Fetch(self._store, counters, self._profiler, self.history)
+        skips_headers = self._store is not None and opens_jpeg_plainly()
+        fetch = Fetch(self._store, counters, self._profiler, self.history, skips_headers)
+        fetch.layers[PipelineState] = state
+        if self._stacker and not self.premade:
             self._stacker.expect(len(indices))
             state.slot = self._stacker.next_row
         return fetch
@@ -240,7 +243,7 @@ class Fetcher:
     def _load_each(
         self, subsets: list[Any], dataset: Any, indices: Any, seeds: Seeds | None, fetch: Fetch
     ) -> list[Any]:
-        seed = seed_torch if fetch.layers[PipelineState].draws_only_from_torch else seed_all
+        seed = seed_torch if seeds and fetch.layers[PipelineState].draws_only_from_torch else seed_all
 
         def load_instead(place: int, index: Any, attempt: int) -> Any:
             self._begin_attempt(fetch)
@@ -249,7 +252,7 @@ class Fetcher:
             return dataset[within(subsets, index)]
 
         samples, at, premade = [], self.place, self.premade
-        stacker = None if premade else self._early_stacker(indices)
+        stacker = None if premade or not self._stacker else self._early_stacker(indices)
         for place, index in enumerate(self.clock.each(indices, fetch)):
             at[0] = place
             if self.cancelled:
@@ -383,6 +386,12 @@ class Fetcher:
         self._open_stream()
         self._position = 1
         return self._first_item(loaded)
+
+
+def _may_be_sealed(dataset: Any) -> bool:
+    """Return whether it is worth asking `seal` for each batch."""
+    is_torchvisions = any(str(cls.__module__).startswith("torchvision.") for cls in type(dataset).__mro__)
+    return is_torchvisions or is_subset(dataset) or is_concatenation(dataset)
 
 
 def _count(samples: Any, indices: Any) -> int:

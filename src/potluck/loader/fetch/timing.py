@@ -26,14 +26,15 @@ class BatchTimer:
         self._due = 0.0
         self._untimed = 0
         self._cold = True
+        self._origin = 0.0, 0.0, 0.0
+        self._slowest: tuple[float, Any, str | None] | None = None
         self.is_running = self.is_continuous = False
 
     def start(self) -> None:
         if time.perf_counter() < self._due:
             self._untimed += 1
             return
-        self.is_running = True
-        self._slowest: tuple[float, Any, str | None] | None = None
+        self.is_running, self._slowest = True, None
         if not self.is_continuous:
             self.restart()
 

@@ -9,13 +9,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from potluck.loader.state.generators import Generators, GeneratorWatcher, capture, restore
+from potluck.loader.state.generators import Generators, capture, restore
 from potluck.loader.state.loaded_states import has_usable_state
 from potluck.loader.state.own_states import SMALL, Snapshot, Snapshots, is_stateful, snapshot
 
 Changes = dict[str, Any]  # Fields of a `WorkerCheckpoint`.
 
 _MOST_STREAM_BYTES = 32 << 20  # A larger state is the data itself, not a position in it.
+_UNKNOWN = Generators(b"", b"", b"")
 
 
 class WorkerCheckpoint(msgspec.Struct, frozen=True):
@@ -48,7 +49,7 @@ class CheckpointTracker:
 
     def __init__(self, dataset: Any, is_stream: bool) -> None:
         self.dataset = dataset if has_usable_state(dataset) else None
-        self._watcher = GeneratorWatcher()
+        self._generators = _UNKNOWN  # As last sent.
         self._sent: Changes = {}
         # Only a stream can be read on from an older state.
         self._snapshots = Snapshots(_MOST_STREAM_BYTES if is_stream else SMALL)
@@ -109,7 +110,12 @@ class CheckpointTracker:
             self._at_own = capture() if len(own.content or b"") > SMALL else None
 
     def changes(self, draws_matter: bool) -> Changes:
-        changes: Changes = self._watcher.changes() if draws_matter else {}
+        changes: Changes = {}
+        if draws_matter and (now := capture()) != (last := self._generators):
+            self._generators = now
+            changes = {
+                n: it for n in ("torch", "python", "numpy") if (it := getattr(now, n)) != getattr(last, n)
+            }
         if self.fetches or self.has_state:
             sent, self._sent = self._sent, self.position(is_routine=True)
             changes.update(item for item in self._sent.items() if sent.get(item[0], sent) != item[1])

@@ -1,17 +1,22 @@
 """The states of random generators, as bytes that can be saved."""
 
+import ctypes
 import json
 import random
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 
-from potluck.machine.linux import bytes_at
-
 _TWISTER_BYTES = 625 * 4  # NumPy's `mt19937_state`: the key, and the position in it.
+_PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_NUMPYS: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
+_HEADER = object.__basicsize__  # An object's reference count and type.
+
+_last: dict[object, tuple[object, bytes]] = {}
 
 
 class Generators(msgspec.Struct, frozen=True):
@@ -24,8 +29,14 @@ class Generators(msgspec.Struct, frozen=True):
 
 
 def capture(others: list[torch.Generator] | None = None) -> Generators:
-    states = tuple(map(_of_torch, others or ()))
-    return Generators(_of_torch(torch.default_generator), _of_python(random.getstate()), _of_numpy(), states)
+    """Return the states. It is cheap while `random` and NumPy have made no draws."""
+    python = _cached(_of_python, _PYTHONS, _PYTHONS.gauss_next)
+    if type(twister := np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
+        numpy = _cached(_of_numpy, _NUMPYS, ctypes.string_at(twister.ctypes.state_address, _TWISTER_BYTES))
+    else:
+        numpy = _of_numpy()
+    states = tuple(map(_of_torch, others)) if others else ()
+    return Generators(_of_torch(torch.default_generator), python, numpy, states)
 
 
 def restore(saved: Generators, others: list[torch.Generator] | None = None) -> None:
@@ -42,48 +53,25 @@ def restore(saved: Generators, others: list[torch.Generator] | None = None) -> N
             _set_torch(generator, content)
 
 
-class GeneratorWatcher:
-    """Finds which global generators have moved since a worker's last batch, and encodes only those."""
-
-    def __init__(self) -> None:
-        self._torch = b""
-        self._python: object = None
-        self._twister: object = None
-        self._memory = memoryview(b"")
-        self._seen: bytes | None = None
-
-    def changes(self) -> dict[str, bytes]:
-        changes = {}
-        if (of_torch := _of_torch(torch.default_generator)) != self._torch:
-            changes["torch"] = self._torch = of_torch
-        if (of_python := random.getstate()) != self._python:
-            changes["python"], self._python = _of_python(of_python), of_python
-        if (seen := self._look_at_numpy()) is None or seen != self._seen:
-            changes["numpy"] = _of_numpy()
-            # A normal deviate that is cached can be drawn without moving the twister.
-            self._seen = seen if b'"has_gauss": 0' in changes["numpy"] else None
-        return changes
-
-    def _look_at_numpy(self) -> bytes | None:
-        """Return the raw state of NumPy's generator, since `get_state` costs as much as a cheap batch."""
-        twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if type(twister) is not np.random.MT19937:
-            return None
-        if twister is not self._twister:
-            self._twister, self._memory = twister, bytes_at(twister.ctypes.state_address, _TWISTER_BYTES)
-        return bytes(self._memory)
+def _cached(encode: Callable[[], bytes], generator: object, rest: object) -> bytes:
+    """Encode a state only if the generator's own memory, or the `rest` of its state, has changed."""
+    memory = ctypes.string_at(id(generator) + _HEADER, type(generator).__basicsize__ - _HEADER), rest
+    if (last := _last.get(encode)) is None or last[0] != memory:
+        last = _last[encode] = memory, encode()
+    return last[1]
 
 
 def _of_torch(generator: torch.Generator) -> bytes:
     state = generator.get_state()
-    return bytes(bytes_at(state.data_ptr(), state.numel()))
+    return ctypes.string_at(state.data_ptr(), state.numel())
 
 
 def _set_torch(generator: torch.Generator, content: bytes) -> None:
     generator.set_state(torch.frombuffer(bytearray(content), dtype=torch.uint8))
 
 
-def _of_python(state: tuple[Any, ...]) -> bytes:
+def _of_python() -> bytes:
+    state = random.getstate()
     return msgspec.msgpack.encode((state[0], array("I", state[1]).tobytes(), state[2]))
 
 

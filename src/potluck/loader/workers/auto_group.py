@@ -6,7 +6,6 @@ import socket
 from collections import deque
 from typing import Any
 
-from potluck.context.counters import Counters
 from potluck.loader.workers.auto_worker import AutoWorker
 from potluck.loader.workers.deaths import WorkerDeath
 from potluck.loader.workers.group import QUICK_EXIT_S, WorkerGroup, WorkerHandle
@@ -152,4 +151,4 @@ class AutoWorkerGroup(WorkerGroup):
             handle.has_ended = True
         else:
             return super()._to_result(handle, reply, files)
-        return TaskResult(NO_TASK, Counters(), handle.id.serial, report=reply)
+        return TaskResult(NO_TASK, handle.id.serial, report=reply)

@@ -6,6 +6,7 @@ import time
 
 from potluck.context.counters import Counters
 from potluck.loader.autoscale.load import BatchCost
+from potluck.loader.batches.packing import PackedBatch
 from potluck.loader.fetch.fetcher import WHOLE
 from potluck.loader.workers import messages as m
 from potluck.loader.workers import task_queue
@@ -13,9 +14,6 @@ from potluck.loader.workers.memory_probe import MemoryProbe
 from potluck.loader.workers.status import IDLE, TAKING
 from potluck.loader.workers.worker import Worker
 from potluck.machine.fault_points import reach
-from potluck.protocol.wire import wait
-
-_WAKEUPS_READ = 64
 
 
 class AutoWorker(Worker):
@@ -27,7 +25,6 @@ class AutoWorker(Worker):
         super().__init__(worker_id, config, sock)
         tasks.setblocking(False)
         self._tasks, self._epoch = tasks, worker_id.epoch
-        self._wakeup, self._waker = socket.socketpair()  # Readable when there is something in the inbox.
         self._timer, self._memory = self._fetcher.clock, MemoryProbe()
         self._timer.is_continuous = True
         self._cold = True  # Whether it has made no batch in this epoch.
@@ -48,24 +45,25 @@ class AutoWorker(Worker):
                 self._start_error = unreported or self._start_error
             self._reply_to(queued)
             del queued  # Its attachment keeps a file mapped.
-        if not self._fetcher.cancelled:
-            self._send(m.Retired())
-        while not self._fetcher.cancelled:
-            self._inbox.get()
+        self._send(m.Retired())
+        while True:  # Until the loader hangs up.
+            self._inbox.clear()
+            self._wait()
 
     def _next_task(self) -> m.QueuedTask | None:
-        """Wait for a task, from the inbox before the queue. Return None once retired, or without a loader."""
+        """Wait for a task, from the inbox before the queue. Return None once retired."""
         has_waited = False
         while True:
-            if not self._inbox.empty():
-                if (command := self._inbox.get()) is None or isinstance(command, m.Retire):
+            with self._reading:
+                self._read()
+            if self._inbox:
+                if isinstance(command := self._inbox.popleft(), m.Retire):
                     return None
                 if isinstance(command, m.Shrink):
                     self._shrink(command)
                 queued = m.QueuedTask(command, self._epoch, None) if isinstance(command, m.Task) else None
             elif (queued := self._take()) is None:
-                if self._wakeup.fileno() in wait([], None, [self._tasks.fileno(), self._wakeup.fileno()]):
-                    self._wakeup.recv(_WAKEUPS_READ)
+                self._wait(self._tasks.fileno())
                 has_waited = True
             if queued:
                 if has_waited:
@@ -86,19 +84,15 @@ class AutoWorker(Worker):
         if queued.attachment and self._start_error is None and (new_receiver := config.new_receiver):
             self._receiver = self._receiver or new_receiver(config.dataset, config.fetch_options.batched)
             self._fetcher.premade, receipt = self._receiver.receive(queued, remote := Counters())
-        reply, files = self._make_reply(queued.task, Counters(), with_checkpoint=False)
+        reply, files = self._make_reply(queued.task, with_checkpoint=False)
         if remote:  # Added only now, so that this machine's server doesn't count them: the nodes' servers do.
-            reply.counters.add(remote)
-        private, size = self._memory.private(), reply.packed.size if reply.packed else 0
+            (counters := Counters(**reply.counts)).add(remote)
+            reply = reply._replace(counts=vars(counters))
+        private, size = self._memory.private(), PackedBatch(*reply.packed).size if reply.packed else 0
         cost = BatchCost(*self._timer.lap(), reply.samples, size, self._cold)
         self._cold = False
         load = m.WorkerLoad(cost, private, self._buffers.memory(), receipt)
-        if self._send(reply._replace(load=load), files):
+        if self._send(tuple(reply._replace(load=load)), files):
             self._timer.restart()
         self._fetcher.premade = {}
-        self._become_idle()
-
-    def _deliver(self, command: m.Command | None) -> None:
-        super()._deliver(command)
-        with contextlib.suppress(OSError):  # The process is already exiting.
-            self._waker.send(b"\0")
+        self._status.place[0] = IDLE

@@ -16,7 +16,7 @@ from potluck.client.store import Ticket
 from potluck.context.counters import Counters
 from potluck.context.torch_internals import ExceptionWrapper
 from potluck.loader.batches.buffers import MappedBuffers
-from potluck.loader.batches.packing import unpack
+from potluck.loader.batches.packing import PackedBatch, unpack
 from potluck.loader.workers import fork_server, launching, throttle
 from potluck.loader.workers import messages as m
 from potluck.loader.workers.deaths import WorkerDeath
@@ -110,9 +110,11 @@ class WorkerGroup:
 
     def send(self, serial: int, command: m.Command | m.FreedBuffers) -> None:
         if not (handle := self._workers[serial]).has_ended:
-            with contextlib.suppress(ConnectionError):  # The worker has died, which `receive` reports.
-                handle.wire.send(pickle.dumps(command))
+            try:
+                handle.wire.send(pickle.dumps(tuple(command) if type(command) is m.Task else command))
                 handle.wire.drain(_SEND_S)
+            except ConnectionError:  # The worker has died, which `receive` reports.
+                return
 
     def broadcast(self, command: m.Command) -> None:
         for serial in self._workers:
@@ -122,7 +124,7 @@ class WorkerGroup:
         """Tell the workers which of their batch buffers the trainer no longer uses."""
         for serial, handle in self._workers.items():
             if returned := handle.buffers.take_returned():
-                self.send(serial, m.FreedBuffers(returned))
+                self.send(serial, returned)
 
     def shrink(self) -> None:
         """Have persistent workers free their batch buffers at once, since a checkpoint may follow.
@@ -194,12 +196,13 @@ class WorkerGroup:
             pass
         if not handle.has_ended:
             handle.has_ended = True
-            self._results.append(m.TaskResult(NO_TASK, Counters(), handle.id.serial, worker_died=True))
+            self._results.append(m.TaskResult(NO_TASK, handle.id.serial, worker_died=True))
 
     def _read(self, handle: WorkerHandle) -> bool:
         """Queue the results that a worker has sent. Return False once its socket has ended."""
-        with contextlib.suppress(ConnectionError):
-            handle.wire.flush()
+        if handle.wire.unsent:
+            with contextlib.suppress(ConnectionError):
+                handle.wire.flush()
         try:
             frames = handle.wire.receive()
         except ConnectionError:
@@ -209,17 +212,21 @@ class WorkerGroup:
         return True
 
     def _to_result(self, handle: WorkerHandle, reply: Any, files: list[Descriptor]) -> m.TaskResult:
-        result = m.TaskResult(reply.number, reply.counters, handle.id.serial, reply.packed is None)
+        reply = m.Reply._make(reply)
+        result = m.TaskResult(
+            reply.number, handle.id.serial, Counters(**reply.counts) if reply.counts else None
+        )
         result.report, result.changes, result.skips = reply.load, reply.changes, reply.skips
-        if result.end_of_stream:
+        if reply.packed is None:
+            result.end_of_stream = True
             return result
         try:
-            value = unpack(reply.packed, files, handle.buffers)
+            value = unpack(packed := PackedBatch._make(reply.packed), files, handle.buffers)
         except Exception:
             result.error = ExceptionWrapper(where="while unpickling a batch")
             return result
         if reply.failed:
             result.error = value
         else:
-            result.batch, result.samples, result.fingerprint = value, reply.samples, reply.packed.fingerprint
+            result.batch, result.samples, result.fingerprint = value, reply.samples, packed.fingerprint
         return result

@@ -1,4 +1,7 @@
-"""What a loader and its workers send each other. They are one program, so the messages are pickled."""
+"""What a loader and its workers send each other. They are one program, so the messages are pickled.
+
+A `Task` and a `Reply` travel as plain tuples, since pickling a class by its name costs as much as a small batch.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +11,6 @@ from potluck.client.store import Ticket
 from potluck.context.counters import Counters
 from potluck.context.torch_internals import ExceptionWrapper
 from potluck.loader.autoscale.load import BatchCost
-from potluck.loader.batches.packing import PackedBatch
 from potluck.loader.batches.transfer import PendingBatch
 from potluck.loader.epoch.failures import Skips
 from potluck.loader.fetch.fetcher import FetchOptions
@@ -68,12 +70,6 @@ class QueuedTask(NamedTuple):
     attachment: memoryview | None = None  # For the `SampleReceiver`.
 
 
-class FreedBuffers(NamedTuple):
-    """The batch buffers to which nothing in the trainer's process refers any more."""
-
-    buffers: list[int]
-
-
 class Shrink(NamedTuple):
     """The command to free the memory that an idle worker keeps for its next tasks."""
 
@@ -91,6 +87,9 @@ class Restore(NamedTuple):
     """The command to take over a checkpoint of the worker that the receiver replaces."""
 
     checkpoint: WorkerCheckpoint | None
+
+
+FreedBuffers = list[int]  # Those to which nothing in the trainer's process refers any more.
 
 
 class Retire(NamedTuple):
@@ -123,10 +122,10 @@ class Reply(NamedTuple):
     """A worker's reply to a task."""
 
     number: int
-    packed: PackedBatch | None  # The batch; an `ExceptionWrapper` if it `failed`; None at a stream's end.
+    packed: tuple[Any, ...] | None  # A `PackedBatch`, of an exception if it `failed`; None at a stream's end.
     failed: bool
     samples: int
-    counters: Counters
+    counts: dict[str, Any]  # The fields of its `Counters` that are not empty.
     changes: Changes | None
     skips: Skips | None
     load: WorkerLoad | None = None
@@ -137,8 +136,8 @@ class TaskResult:
     """What the trainer receives from a worker: an unpacked reply, a report, or the worker's death."""
 
     number: int
-    counters: Counters
     worker: int  # Its serial.
+    counters: Counters | None = None
     end_of_stream: bool = False
     batch: Any = None
     samples: int = 0

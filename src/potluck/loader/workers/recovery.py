@@ -14,7 +14,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from potluck.context.counters import Counters
 from potluck.loader.state.checkpoints import WorkerCheckpoint
 from potluck.loader.workers.auto_group import AutoWorkerGroup
 from potluck.loader.workers.deaths import AbandonedBatch, WorkerDeath, describe_task
@@ -170,7 +169,7 @@ class Recovery:
                 if history.is_stuck
                 else death.report(f"Workers have died twice while {what}, so that batch is given up.")
             )
-            return TaskResult(position.task, Counters(), serial, error=AbandonedBatch(message))
+            return TaskResult(position.task, serial, error=AbandonedBatch(message))
         elif history.to_check:
             history.last = None
             say_once(

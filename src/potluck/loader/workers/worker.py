@@ -3,16 +3,15 @@
 import contextlib
 import errno
 import gc
-import math
 import os
 import pickle
-import queue
 import random
 import signal
 import socket
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -42,6 +41,7 @@ from potluck.patches import collate
 from potluck.protocol.wire import Wire, wait
 
 _WATCH_S = 0.2
+_LISTEN_S = 0.01  # Between two of the listener's reads, or it would double the cost of a quick batch.
 _RETRY_S = 0.01
 _THROTTLED_S = 0.003
 
@@ -54,7 +54,8 @@ def act_as_worker(dataset: Any, number: int, count: int, base_seed: int, seed_of
     keep_freed_memory()
     seed = base_seed + seed_offset
     random.seed(seed)
-    torch.manual_seed(seed)
+    with _without_tracebacks():  # For each kind of device it formats the stack, reading every source file.
+        torch.manual_seed(seed)
     np.random.seed(torch_worker._generate_state(base_seed, seed_offset))
     torch_worker._worker_info = torch_worker.WorkerInfo(
         id=number, num_workers=count, seed=seed, dataset=dataset
@@ -62,23 +63,18 @@ def act_as_worker(dataset: Any, number: int, count: int, base_seed: int, seed_of
 
 
 @contextlib.contextmanager
-def _sending() -> Iterator[None]:
-    """Cancel the worker if the loader has gone, and pause if Linux refuses more descriptors in flight.
-
-    Linux counts an account's unreceived descriptors against `ulimit -n`. A refused frame stays queued.
-    """
+def _without_tracebacks() -> Iterator[None]:
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
     try:
         yield
-    except ConnectionError:
-        raise Cancelled from None
-    except OSError as error:
-        if error.errno != errno.ETOOMANYREFS:
-            raise
-        time.sleep(_RETRY_S)
+    finally:
+        del sys.tracebacklimit
+        if limit is not None:
+            sys.tracebacklimit = limit
 
 
 class Worker:
-    """A worker that gets its own tasks. The main thread makes the batches; a listener reads the socket."""
+    """A worker that gets its own tasks. While it makes a batch, a listener thread reads its socket."""
 
     def __init__(self, worker_id: m.WorkerId, config: m.WorkerConfig, sock: socket.socket) -> None:
         self._id, self._config, self._wire = worker_id, config, Wire(sock).closed_in_children()
@@ -87,11 +83,13 @@ class Worker:
         self._stacker = Stacker(self._buffers)
         self._fetcher = Fetcher(config.dataset, config.fetch_options, self._stacker)
         self._fetcher.place = self._status.place
-        self._inbox: queue.SimpleQueue[m.Command | None] = queue.SimpleQueue()
+        self._inbox: deque[m.Command] = deque()
+        self._reading = threading.Lock()  # Held by the thread that reads the socket, or waits to.
         self._where = f"in DataLoader worker process {worker_id.number}"
         self._start_error: NotedError | None = None  # The reply to every task of the epoch.
+        self._counters = Counters()  # For the next reply.
         self._end_of_stream = False
-        self._idle_at = math.inf  # When it is to free its unused memory.
+        self._may_shrink = False  # Whether it may have gained unused memory since it last freed that.
 
     @classmethod
     def main(cls, worker_id: m.WorkerId, configs: list[m.WorkerConfig], *sockets: socket.socket) -> None:
@@ -122,20 +120,23 @@ class Worker:
 
     def _serve(self) -> None:
         limit = throttle.PrefetchThrottle(self._buffers, self._config.statuses, self._config.worker_count)
-        while (command := self._inbox.get()) is not None and not self._fetcher.cancelled:
-            if isinstance(command, m.NewEpoch):
+        while not self._fetcher.cancelled:
+            if not self._inbox or self._buffers.last_batch:  # Buffers may have come back.
+                self._wait()
+            if isinstance(command := self._inbox.popleft() if self._inbox else None, m.NewEpoch):
                 self._start_epoch(command)
             elif isinstance(command, m.Restore) and command.checkpoint is not None:
                 self._restore(command.checkpoint)
             elif isinstance(command, m.Shrink):
                 self._shrink(command)
             elif isinstance(command, m.Task) and not self._end_of_stream:
-                counters = Counters()
                 while limit.must_wait(command.number) and not self._fetcher.cancelled:
-                    counters.warn(throttle.NOTICE)
+                    self._counters.warn(throttle.NOTICE)
                     time.sleep(_THROTTLED_S)
-                self._send(*self._make_reply(command, counters, with_checkpoint=True))
-                self._become_idle()
+                reply, files = self._make_reply(command, with_checkpoint=True)
+                self._send(tuple(reply), files)
+                del reply, files
+                self._status.place[0] = IDLE
 
     def _set_up(self) -> None:
         reach("worker setting up")
@@ -185,13 +186,11 @@ class Worker:
         if seed is not None:
             apply_random_seed(self._config.dataset, torch.Generator().manual_seed(seed))
 
-    def _make_reply(
-        self, task: m.Task, counters: Counters, with_checkpoint: bool
-    ) -> tuple[m.Reply, list[Descriptor]]:
+    def _make_reply(self, task: m.Task, with_checkpoint: bool) -> tuple[m.Reply, list[Descriptor]]:
         """Make and pack a task's batch or error. Return the reply, and the descriptors of any new buffers."""
         self._status.begin(task.number, WHOLE)
-        self._idle_at = math.inf
-        error = self._start_error
+        self._may_shrink = True
+        error, counters = self._start_error, self._counters
         packed: PackedBatch | None = None
         files: list[Descriptor] = []
         samples, seeds, self._fetcher.skipper = 0, None, None
@@ -213,25 +212,56 @@ class Worker:
         if skips := self._fetcher.skips:
             skips.first.make_portable()
         changes = self._fetcher.tracker.changes(draws_matter=seeds is None) if with_checkpoint else None
-        return m.Reply(task.number, packed, error is not None, samples, counters, changes, skips), files
-
-    def _become_idle(self) -> None:
-        self._idle_at = time.monotonic() + timeouts.worker_idle_s
-        self._status.place[0] = IDLE
+        counts = {}
+        if any(vars(counters).values()):
+            counts, self._counters = {name: it for name, it in vars(counters).items() if it}, Counters()
+        failed = error is not None
+        return m.Reply(task.number, packed and tuple(packed), failed, samples, counts, changes, skips), files
 
     def _send(self, message: object, files: Sequence[Descriptor] = ()) -> bool:
         """Send a message to the loader. Return whether that had to wait for the loader to read."""
-        with _sending():
-            self._wire.send(pickle.dumps(message), [file.fd for file in files])
-        waits = bool(self._wire.unsent)
-        while self._wire.unsent and not self._fetcher.cancelled:
-            with _sending():
-                self._wire.drain(None)
+        waits = False
+        while not (waits and self._fetcher.cancelled):
+            try:
+                if waits:
+                    self._wire.drain(None)
+                else:
+                    self._wire.send(pickle.dumps(message), [file.fd for file in files])
+            except ConnectionError:
+                raise Cancelled from None
+            except (
+                OSError
+            ) as error:  # Unreceived descriptors count against `ulimit -n`. The frame stays queued.
+                if error.errno != errno.ETOOMANYREFS:
+                    raise
+                time.sleep(_RETRY_S)
+            if not self._wire.unsent:
+                break
+            waits = True
         return waits
 
-    def _deliver(self, command: m.Command | None) -> None:
-        """Pass a command from the listener to the main thread. None stops the worker."""
-        self._inbox.put(command)
+    def _wait(self, *also: int) -> None:
+        """Read the socket. With an empty inbox, first wait for it or `also`, and free memory if that is long."""
+        with self._reading:
+            if self._inbox or wait([self._wire], timeouts.worker_idle_s if self._may_shrink else None, also):
+                self._read()
+            else:
+                self._may_shrink = False
+                self._inbox.append(m.Shrink())
+
+    def _read(self) -> bool:
+        """Put what has come into the inbox. Return whether that was any whole message."""
+        try:
+            frames = self._wire.receive()
+        except OSError:
+            raise Cancelled from None
+        for frame in frames:
+            if type(command := pickle.loads(frame.payload)) is list:
+                self._buffers.free(command)  # Ahead of the queued tasks, which can use them.
+                self._may_shrink = True
+            else:
+                self._inbox.append(m.Task._make(command) if type(command) is tuple else command)
+        return bool(frames)
 
     def _listen(self) -> None:
         """Read commands while batches are being made, and end the process once the loader has gone."""
@@ -240,25 +270,21 @@ class Worker:
             os._exit(0)  # The trainer ended before anything here was watching.
         watched = [] if parent is None else [parent]
         measure_at = 0.0
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, Cancelled):
             while parent not in wait([], _WATCH_S, [self._wire.socket.fileno(), *watched]):
-                for frame in self._wire.receive():
-                    if isinstance(command := pickle.loads(frame.payload), m.FreedBuffers):
-                        self._buffers.free(command.buffers)  # Ahead of the queued tasks, which can use them.
-                        if self._status.place[0] == IDLE:
-                            self._idle_at = time.monotonic() + timeouts.worker_idle_s
-                    else:
-                        self._deliver(command)
+                pauses = True
+                if self._reading.acquire(blocking=False):
+                    try:
+                        pauses = self._read()  # Not within a long message, for which the loader waits.
+                    finally:
+                        self._reading.release()
                 if (now := time.monotonic()) >= measure_at:
                     self._status.resident[0], measure_at = anonymous_memory(), now + _WATCH_S
-                if now >= self._idle_at:
-                    self._idle_at = math.inf
-                    self._deliver(m.Shrink())
                 if os.getppid() != forked_by or self._fetcher.cancelled:
                     break
                 self._fetcher.sweep()
+                time.sleep(_LISTEN_S if pauses else 0)
         self._fetcher.cancelled = True
-        self._deliver(None)
         deadline = time.monotonic() + timeouts.worker_exit_s
         while time.monotonic() < deadline and os.getppid() == forked_by and not wait([], _WATCH_S, watched):
             pass
