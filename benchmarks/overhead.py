@@ -161,7 +161,8 @@ def main() -> None:
     arguments.add_argument("--job", nargs=3, help=argparse.SUPPRESS)
     options = arguments.parse_args()
     if options.job:
-        return job(*options.job)
+        job(*options.job)
+        return
     from benchmarks.common import describe_machine  # It imports Potluck.
 
     print(describe_machine())

@@ -42,6 +42,22 @@ def test_the_same_file_has_the_same_number_however_it_is_reached(root, tmp_path)
         assert numbers_of(dataset) == [int(dataset[index][1]) for index in range(len(dataset))]
 
 
+def test_a_long_list_of_files_is_named_and_numbered_without_reading_it_all(tmp_path):
+    class Counted(str):
+        def __str__(self):
+            read.append(self)
+            return self[:]
+
+    read, count = [], 100_000
+    paths = [Counted(tmp_path / f"{number:06}") for number in range(count)]
+    (tmp_path / "000000").touch()
+    ascending, mixed = Echo(count, paths=paths), Echo(count, paths=[paths[0], *paths[:0:-1]])
+    assert numbers_of(ascending) == list(range(count))
+    assert 0 < len(read) < count / 50
+    assert numbers_of(mixed) == [0, *range(count - 1, 0, -1)]
+    assert SampleNumbering(mixed).hint == SampleNumbering(ascending).hint != SampleNumbering(Echo(count)).hint
+
+
 def test_a_folder_whose_list_was_cut_is_known_by_the_files_that_are_left(root):
     halves = [numbered_folder(root) for _ in range(2)]
     halves[0].samples, halves[1].samples = halves[0].samples[: FILES // 2], halves[1].samples[FILES // 2 :]

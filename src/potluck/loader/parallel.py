@@ -16,6 +16,7 @@ from potluck.loader.batches.transfer import Transfer
 from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.iterator import BaseIterator
 from potluck.loader.runtime import LoaderRuntime
+from potluck.loader.workers import fork_server
 from potluck.loader.workers.group import Process, WorkerGroup
 from potluck.loader.workers.launching import ctrl_c_deferred
 from potluck.loader.workers.messages import NewEpoch, Task, TaskResult, WorkerConfig
@@ -110,11 +111,13 @@ class ParallelIterator(BaseIterator):
         )
 
     def _start_group(self, worker_config: WorkerConfig) -> None:
+        # Scripts change the dataset between epochs, which persistent workers must not see.
+        keeps_dataset = self._persistent and not self._fetch_options.is_stream and fork_server.has_room()
         for number in range(worker_config.worker_count):
-            self._group.start(number, worker_config)
-        # Scripts change the dataset between epochs, which persistent workers don't see.
-        if self._persistent and not self._fetch_options.is_stream:
-            self._group.start_fork_server(worker_config)
+            if keeps_dataset and not number:
+                self._group.start_with_fork_server(worker_config)
+            else:
+                self._group.start(number, worker_config)
 
     def _start_epoch(self, config: LoaderConfig, is_restart: bool = False) -> None:
         self._start_sampler(config)  # For the second time in a first epoch, as torch does. It may draw.

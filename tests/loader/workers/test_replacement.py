@@ -210,15 +210,18 @@ def test_an_auto_loader_with_persistent_workers_gives_its_state_in_an_epoch():
     assert [*read, *second] == list(range(20))
 
 
-@pytest.mark.parametrize(("workers", "limit"), [(2, 2), (2, None), ("auto", None)])
-def test_persistent_workers_are_replaced_with_the_dataset_that_they_had(workers, limit, caplog):
+@pytest.mark.parametrize(
+    ("workers", "limit", "method"),
+    [(2, 2, None), (2, None, None), ("auto", None, None), (1, None, "spawn"), (1, None, "forkserver")],
+)
+def test_persistent_workers_are_replaced_with_the_dataset_that_they_had(workers, limit, method, caplog):
     def run(is_deadly):
         def between(loader, epoch):
             loader.dataset.epoch += 1
             if is_deadly:
                 kill(*(worker.pid for worker in loader._iterator._workers if worker.pid))
 
-        options = {"num_workers": workers, "persistent_workers": True}
+        options = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": method}
         return record(potluck.DataLoader, lambda cls: cls(Deadly(), 3, **options), 2, limit, between)
 
     loader, events = run(True)

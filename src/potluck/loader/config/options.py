@@ -1,5 +1,6 @@
 """Potluck's own options, from arguments and the environment."""
 
+import functools
 import inspect
 import math
 from typing import Any
@@ -42,9 +43,14 @@ class Option:
         return attributes.get(self._name, attributes.get(self._private))
 
     def __set__(self, loader: object, value: Any) -> None:
-        is_named = self._name in inspect.signature(type(loader).__init__).parameters
+        is_named = self._name in _parameters_of(type(loader).__init__)
         is_public = is_named or self._name in vars(loader)
         vars(loader)[self._name if is_public else self._private] = value
+
+
+@functools.lru_cache(16)
+def _parameters_of(function: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 def checked_workers(workers: Any, dataset: object) -> Any:

@@ -40,7 +40,8 @@ class _Base:
         self._seems_sorted = is_long and paths == sorted(paths)
         # The name must be the same for any order of the files.
         if is_long:
-            self.paths = _digest([_real(os.path.dirname(os.path.commonprefix(paths))), len(files)])
+            shared = os.path.commonprefix(paths)  # noqa: RUF071 (`commonpath` raises for odd items)
+            self.paths = _digest([_real(os.path.dirname(shared)), len(files)])
         else:
             self.paths = _digest([_real(min(paths)), _real(max(paths))]) if paths else ""
         self._ranks: Numbers | None = None

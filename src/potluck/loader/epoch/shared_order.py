@@ -76,14 +76,15 @@ class SharedEpoch:
         items = list(source)
         size = self._batch_size or 1
         size *= -(-_FEWEST_A_REQUEST // size)
-        remaining = self._remaining_of(items) if size <= m.MOST_PROPOSED else None
-        if remaining is None:
+        # The dataset gets the sampler's own objects, but a list of plain integers is ten times the size.
+        is_plain = set(map(type, items)) == {int}
+        numbers = _as_integers(items, is_plain)
+        remaining = self._remaining_of(numbers) if numbers is not None and size <= m.MOST_PROPOSED else None
+        if numbers is None or remaining is None:
             yield from (items[done : done + size] for done in range(0, len(items), size))
             return
-        # The dataset gets the sampler's own objects, but a list of plain integers is ten times the size.
-        plain = set(map(type, items)) == {int}
-        indices = np.fromiter(items, np.int64 if plain else object, len(items))
-        del items
+        indices = numbers if is_plain else np.fromiter(items, object, len(items))
+        del items, numbers
         self.is_rearranging, shuffler = True, np.random.default_rng()
         for done in range(0, len(indices), size):
             positions = self._next_positions(remaining, min(size, len(indices) - done))
@@ -92,17 +93,11 @@ class SharedEpoch:
             # Workers that go through the same samples in the same order would only wait for each other.
             yield indices[shuffler.permutation(positions) if moved else np.sort(positions)].tolist()
 
-    def _remaining_of(self, items: list[Any]) -> "_Remaining | None":
-        """Number the epoch's samples. Return None unless the indices are integers, each of another sample."""
-        if self._samples.size > m.MOST_SAMPLES or not is_dense_enough(len(items), self._samples.size):
+    def _remaining_of(self, indices: Numbers) -> "_Remaining | None":
+        """Number the epoch's samples. Return None unless each index is of another sample."""
+        if self._samples.size > m.MOST_SAMPLES or not is_dense_enough(len(indices), self._samples.size):
             return None
-        try:
-            indices = np.array(items)
-        except (TypeError, ValueError):
-            return None
-        if indices.ndim != 1 or indices.dtype.kind not in "iu":
-            return None
-        if (numbers := self._samples.numbers(indices.astype(np.int64, copy=False))) is None:
+        if (numbers := self._samples.numbers(indices)) is None:
             return None
         remaining = _Remaining(numbers, self._samples.size)
         return remaining if remaining.is_distinct() else None
@@ -123,6 +118,14 @@ class SharedEpoch:
         return remaining.take_own(count)
 
 
+def _as_integers(items: list[Any], is_plain: bool) -> Numbers | None:
+    try:
+        array = np.fromiter(items, np.int64, len(items)) if is_plain else np.array(items)
+    except (OverflowError, TypeError, ValueError):
+        return None
+    return array.astype(np.int64, copy=False) if array.ndim == 1 and array.dtype.kind in "iu" else None
+
+
 class _Remaining:
     """The epoch's samples that are still to come."""
 
@@ -130,13 +133,13 @@ class _Remaining:
         self._order = numbers.astype(np.int32)
         self._position_of = np.full(size, -1, np.int32)  # -1 for samples that are done, or not in the epoch.
         self._position_of[self._order] = np.arange(len(numbers), dtype=np.int32)
-        self._cursor = 0
+        self._cursor, self._has_taken = 0, False
 
     def is_distinct(self) -> bool:
         return int(np.count_nonzero(self._position_of >= 0)) == len(self._order)
 
     def numbers(self) -> NDArray[np.int32]:
-        return self._order[self._position_of[self._order] >= 0]
+        return self._order[self._position_of[self._order] >= 0] if self._has_taken else self._order
 
     def take(self, numbers: NDArray[np.int32]) -> Numbers | None:
         """Take these samples and return their positions in the sampler's order, if all are still to come."""
@@ -145,11 +148,12 @@ class _Remaining:
             return None
         if (positions := self._position_of[numbers]).min() < 0:
             return None
-        self._position_of[numbers] = -1
+        self._position_of[numbers], self._has_taken = -1, True
         return np.asarray(positions, np.int64)
 
     def take_own(self, count: int) -> Numbers:
         positions: list[int] = []
+        self._has_taken = True
         while len(positions) < count:
             wanted = count - len(positions)
             found = self._position_of[self._order[self._cursor : self._cursor + wanted + _STRIDE]]

@@ -14,9 +14,12 @@ import signal
 import socket
 import threading
 import time
+import weakref
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
+
+import psutil
 
 from potluck.loader.workers import launching
 from potluck.loader.workers.auto_worker import AutoWorker
@@ -30,6 +33,9 @@ from potluck.protocol.wire import Wire, wait
 
 _WATCH_S = 0.5
 _POLL_S = 0.01
+_MOST_KEPT = 3  # For persistent workers. Each takes half as much memory as a small worker.
+
+_servers: "weakref.WeakSet[ForkServer]" = weakref.WeakSet()
 
 
 class _Report(NamedTuple):
@@ -81,6 +87,7 @@ class ForkServer:
     """The trainer's connection to the fork server. Any thread may poll it."""
 
     def __init__(self, wire: Wire) -> None:
+        _servers.add(self)
         self._wire = wire
         self._workers: dict[int, ForkedWorker] = {}
         self._serials = itertools.count()  # A replacement's own may be that of a worker yet to end.
@@ -120,6 +127,7 @@ class ForkServer:
             return self._is_running
 
     def close(self) -> None:
+        _servers.discard(self)
         with self._lock:
             self._is_running = False
             self._wire.hang_up()
@@ -129,6 +137,33 @@ class ForkServer:
         process = self._workers.pop(report.serial) if report.ended else self._workers[report.serial]
         self.error = report.error or self.error
         process.pid, process.code, process.ended = report.pid, report.exitcode, report.ended
+
+
+def has_room() -> bool:
+    """Return whether this process may have another fork server that only replaces dead workers."""
+    return len(_servers) < _MOST_KEPT
+
+
+def beside_worker(
+    worker_id: WorkerId,
+    configs: list[WorkerConfig],
+    context: Any,
+    servers: socket.socket,
+    sock: socket.socket,
+) -> None:
+    """Run a spawned worker, after forking the fork server, which so shares its libraries and its dataset."""
+    statuses = os.dup(configs[0].statuses.file.fd)  # The fork closes the table's own.
+    if threading.active_count() > 1 or os.fork():  # Another thread might hold a lock that the child needs.
+        os.close(statuses)
+        servers.close()
+        Worker.main(worker_id, configs, sock)
+        return
+    try:
+        sock.close()
+        configs[0].statuses.file = Descriptor(statuses)
+        main(context, configs, None, servers)
+    finally:
+        os._exit(0)
 
 
 def main(context: Any, configs: list[WorkerConfig], tasks: socket.socket | None, sock: socket.socket) -> None:
@@ -156,8 +191,8 @@ class _Server:
         self._trainer = None if trainer is None else Descriptor(trainer)
 
     def run(self) -> None:
-        parent, watched = os.getppid(), [self._trainer.fd] if self._trainer else []
-        while os.getppid() == parent:
+        watched = [self._trainer.fd] if self._trainer else []
+        while psutil.pid_exists(self._config.parent_pid):
             ready = wait([self._wire], _WATCH_S, [*watched, *(p.sentinel for p in self._workers.values())])
             if ready.intersection(watched):
                 return

@@ -1,6 +1,7 @@
 """The trainer's side of a loader's workers: starting them, exchanging messages, and stopping them."""
 
 import contextlib
+import multiprocessing
 import os
 import pickle
 import socket
@@ -78,10 +79,23 @@ class WorkerGroup:
         return [handle.process for handle in self._workers.values()] or self._closed
 
     def start(self, number: int, config: m.WorkerConfig) -> None:
-        """Start the worker with this number: from the fork server if that is usable, or else directly."""
+        """Start the worker with this number: directly, or a replacement from any usable fork server."""
         worker_id = m.WorkerId(number, number, number, *self.epoch)
-        if not self._start_from_fork_server(worker_id):
+        if number not in self._workers or not self._start_from_fork_server(worker_id):
             self._start_directly(Worker.main, worker_id, [config])
+
+    def start_with_fork_server(self, config: m.WorkerConfig) -> None:
+        """Start worker 0, and a fork server that shares the memory of the trainer or else of that worker."""
+        if (method := self._context.get_start_method()) == "fork":
+            self.start(0, config)
+            self.start_fork_server(config)
+            return
+        ours, theirs = socket.socketpair()
+        self.fork_server = fork_server.ForkServer(Wire(ours).closed_in_children())
+        context = self._context if hasattr(self._context, "_name") else multiprocessing.get_context(method)
+        with theirs:
+            worker_id = m.WorkerId(0, 0, 0, *self.epoch)
+            self._start_directly(fork_server.beside_worker, worker_id, [config], context, theirs)
 
     def start_fork_server(self, config: m.WorkerConfig, tasks: socket.socket | None = None) -> None:
         # A module doesn't pickle, and the default start method is handed down anyway.

@@ -1,6 +1,6 @@
 """What a loader and its workers send each other. They are one program, so the messages are pickled.
 
-A `Task` and a `Reply` travel as plain tuples, since pickling a class by its name costs as much as a small batch.
+A `Task` and a `Reply` travel as plain tuples, since pickling a class costs as much as a small batch.
 """
 
 from collections.abc import Callable, Sequence

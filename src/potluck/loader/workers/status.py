@@ -54,7 +54,7 @@ class StatusTable:
     """The statuses of a group's workers, by their numbers. It pickles only while a process is starting."""
 
     def __init__(self, file: Descriptor) -> None:
-        self._file = file
+        self.file = file
         self._words = Mapping(file.fd, os.fstat(file.fd).st_size, writable=True).view.cast("q")
 
     @classmethod
@@ -62,7 +62,7 @@ class StatusTable:
         return cls(Descriptor(anonymous_file("potluck-status", (count + 1) * _WORDS * 8)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _inherited, (reduction.DupFd(self._file.fd),)
+        return _inherited, (reduction.DupFd(self.file.fd),)
 
     def __getitem__(self, number: int) -> WorkerStatus:
         return WorkerStatus(self._words[(number + 1) * _WORDS : (number + 2) * _WORDS])
@@ -77,7 +77,7 @@ class StatusTable:
         self._words[0] = task
 
     def close(self) -> None:
-        self._file.close()
+        self.file.close()
         self._words = memoryview(bytearray(self._words)).cast("q")  # Unmaps the file.
 
 

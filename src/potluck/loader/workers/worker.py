@@ -89,7 +89,7 @@ class Worker:
         self._start_error: NotedError | None = None  # The reply to every task of the epoch.
         self._counters = Counters()  # For the next reply.
         self._end_of_stream = False
-        self._may_shrink = False  # Whether it may have gained unused memory since it last freed that.
+        self._used_at: float | None = None  # When it last had work, unless it has freed memory since.
 
     @classmethod
     def main(cls, worker_id: m.WorkerId, configs: list[m.WorkerConfig], *sockets: socket.socket) -> None:
@@ -189,7 +189,6 @@ class Worker:
     def _make_reply(self, task: m.Task, with_checkpoint: bool) -> tuple[m.Reply, list[Descriptor]]:
         """Make and pack a task's batch or error. Return the reply, and the descriptors of any new buffers."""
         self._status.begin(task.number, WHOLE)
-        self._may_shrink = True
         error, counters = self._start_error, self._counters
         packed: PackedBatch | None = None
         files: list[Descriptor] = []
@@ -238,15 +237,17 @@ class Worker:
             if not self._wire.unsent:
                 break
             waits = True
+        self._used_at = time.monotonic()
         return waits
 
     def _wait(self, *also: int) -> None:
-        """Read the socket. With an empty inbox, first wait for it or `also`, and free memory if that is long."""
+        """Read the socket. With an empty inbox, wait for it or `also`, and shrink if that is long."""
         with self._reading:
-            if self._inbox or wait([self._wire], timeouts.worker_idle_s if self._may_shrink else None, also):
+            left_s = self._used_at and self._used_at + timeouts.worker_idle_s - time.monotonic()
+            if self._inbox or wait([self._wire], left_s, also):
                 self._read()
             else:
-                self._may_shrink = False
+                self._used_at = None
                 self._inbox.append(m.Shrink())
 
     def _read(self) -> bool:
@@ -258,7 +259,7 @@ class Worker:
         for frame in frames:
             if type(command := pickle.loads(frame.payload)) is list:
                 self._buffers.free(command)  # Ahead of the queued tasks, which can use them.
-                self._may_shrink = True
+                self._used_at = time.monotonic()
             else:
                 self._inbox.append(m.Task._make(command) if type(command) is tuple else command)
         return bool(frames)
