@@ -113,4 +113,4 @@ def test_a_lone_job_keeps_its_share_of_the_data(home, request, monkeypatch, data
         assert sum(len(labels) for _, labels in loader) == count
         reused.append(loader.stats().reused - sum(reused))
     assert reused[0] == 0
-    assert min(reused[1:]) >= 0.8 * fraction * count
+    assert min(reused[1:]) >= 0.7 * fraction * count

@@ -47,7 +47,7 @@ def distinct(paths):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_odd_images_from_an_empty_pool_and_a_warm_one(odd_images, workers):
+def test_odd_images_from_an_empty_pool_and_a_warm_one(odd_images, workers, filled_at_once):
     stats = same_on_files(odd_images, opened, workers)
     assert (stats.decoded, left_alone(stats, "decoding")) == (distinct(odd_images), 0)
     assert stats.decoded + stats.reused == 2 * len(odd_images)
@@ -93,7 +93,7 @@ def test_orientation_is_applied_only_when_asked(odd_images):
 
 
 @pytest.mark.parametrize(("workers", "memory", "every"), [(0, "1GB", 8), (2, "1GB", 1), (2, "32MB", 4)])
-def test_real_photos(workers, memory, every, monkeypatch):
+def test_real_photos(workers, memory, every, monkeypatch, filled_at_once):
     monkeypatch.setenv("POTLUCK_MEMORY", memory)
     photos = ImageFolder(real_data("photos"), v1.Compose(RECIPE))
     photos.samples = photos.samples[::every]

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from potluck.protocol import messages as m
-from potluck.protocol.chains import DECODE, Plan
+from potluck.protocol.chains import DECODE
 from potluck.server.dataset import DatasetJob
 from potluck.server.matching import choose_dataset
 from potluck.server.memory.budget import Budget
@@ -117,7 +117,7 @@ def test_the_later_of_two_jobs_that_find_different_files_moves_out_and_loses_its
     for name, files in zip("cab", ["other", "usual", "usual"], strict=True):
         registry.count(name, digests(files), 0)
     assert [registry.dataset_name(name, "") for name in "abc"] == ["40:", "40:", "40:+"]
-    assert registry.jobs["c"].plan == Plan() != registry.jobs["a"].plan
+    assert [bool(registry.jobs[name].plan.publish) for name in "ca"] == [False, True]
 
 
 def test_a_job_takes_its_groups_round_or_the_next_if_it_has_had_that_one():

@@ -91,6 +91,7 @@ def test_a_plan_reaches_the_workers_that_are_there_and_those_that_come_later():
     state.handle(loader, m.Join("job", "9:", 1, "", MB, ""), 0)
     state.handle(loader, m.EpochBegan(length=9), 0)
     state.handle(early, m.Attach("job", "9:"), 0)
+    assert state.take_notifications()[0] == (early, Plan(is_first_pass=True))
     state.handle(early, m.ChainProfiles([chain_of(VALIDATION)], True), 0)
     [(told, plan)] = state.take_notifications()
     state.handle(late, m.Attach("job", "9:"), 0)

@@ -3,6 +3,7 @@
 Every test run loads this file, so a fixture imports torch, and whatever needs it, only when it is used.
 """
 
+import math
 import os
 import time
 
@@ -28,6 +29,12 @@ def only_decodes_pooled(replace_in_fetchers):
     from tests.support.stores import StoreWithoutProfiles
 
     replace_in_fetchers("open_store", lambda ticket: ticket and StoreWithoutProfiles(ticket))
+
+
+@pytest.fixture
+def filled_at_once(monkeypatch):
+    """Have a first pass publish all that it computes, however large."""
+    monkeypatch.setattr("potluck.client.store._FIRST_ALLOWANCE", math.inf)
 
 
 @pytest.fixture

@@ -62,10 +62,13 @@ class HarshStore:
             self.claims.add(key)
         return self.find(key)
 
-    def would_take(self, key, size):
+    def expects_reuse(self):
+        return True
+
+    def would_take(self, key, size, is_note=False):
         return not self.full
 
-    def publish(self, key, *parts):
+    def publish(self, key, *parts, is_note=False):
         if not self.full:
             self.values[key] = b"".join(parts)
 

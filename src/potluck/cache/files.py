@@ -59,7 +59,7 @@ class File:
         if self.proof is None:
             return self.digest()
         if (digest := store.read(key := derived_key(self.proof, "digest"))) is None:
-            store.publish(key, digest := self.digest())
+            store.publish(key, digest := self.digest(), is_note=True)
         return digest
 
     def read(self) -> bytes:

@@ -37,8 +37,8 @@ class Lookup:
     found: bool = False  # Whether the pool had the value, usable or not.
 
     def has_room(self) -> bool:
-        """Whether the pool lacks the value, and would take it."""
-        return not self.found and self.store.would_take(self.key, self.size)
+        """Whether the pool lacks the value, and would take it in the hope of a later use."""
+        return not self.found and self.store.expects_reuse() and self.store.would_take(self.key, self.size)
 
     def publish(self, *parts: bytes | memoryview) -> None:
         """Put the value in the pool, if there is room."""

@@ -33,6 +33,11 @@ _SERVER_AWAY = (*NO_SERVER, BlockingIOError)  # A paused server's queue of conne
 _CLAIM_SLACK_S = 0.1
 _CLAIM_FACTOR = 4
 
+# In a first pass, a worker publishes this many bytes; more for each second that it has waited for a task,
+# about half of what it could write in that time; and more for each byte that it has found.
+_FIRST_ALLOWANCE, _ALLOWED_PER_IDLE_S, _ALLOWED_PER_HIT = 32 << 20, 250e6, 64
+_LEAST_IDLE_S = 0.002  # Even a worker that is never idle takes a moment to send a batch.
+
 
 @dataclass(frozen=True)
 class Ticket:
@@ -59,8 +64,8 @@ class PoolStore:
         self._connect_at = self._sweep_at = 0.0
         self._cgroups: list[forks.Descriptor] | None = None  # Once they have been sent to this server.
         self._awaiting = False
-        self._room = 0
-        self._refused_until = 0.0
+        self._refusals: dict[bool, tuple[int, float]] = {}  # For notes or not: the room left, and until when.
+        self._allowance: float = _FIRST_ALLOWANCE  # The bytes that may be published in a first pass.
         self.plan = Plan()
         forks.reset_in_children(self)
 
@@ -92,7 +97,9 @@ class PoolStore:
 
     def find(self, key: bytes) -> Pinned | None:
         pool = self._pool or self._attach()
-        return pool.find(key) if pool else None
+        if found := pool and pool.find(key):
+            self._allowance += _ALLOWED_PER_HIT * len(found.data)
+        return found or None
 
     def read(self, key: bytes) -> bytes | None:
         pool = self._pool or self._attach()
@@ -100,10 +107,7 @@ class PoolStore:
 
     def find_or_claim(self, key: bytes, size: int, cost_s: float) -> Pinned | None:
         """Return the value, or None if the caller is to compute it, publish it and call `unclaim`."""
-        pool = self._pool or self._attach()
-        if pool is None:
-            return None
-        if found := pool.find(key):
+        if (found := self.find(key)) or (pool := self._pool) is None:
             return found
         deadline = time.monotonic() + _CLAIM_SLACK_S + _CLAIM_FACTOR * cost_s
         while not pool.claim(key) and time.monotonic() < deadline:
@@ -115,18 +119,26 @@ class PoolStore:
             pool.unclaim(key)  # Nobody should wait for a value that won't come.
         return found
 
-    def would_take(self, key: bytes, size: int) -> bool:
+    def expects_reuse(self) -> bool:
+        """Whether a value is worth a fresh page. In a first pass that takes idle time, or signs of reuse."""
+        return not self.plan.is_first_pass or self._allowance > 0
+
+    def note_idle_time(self, seconds: float) -> None:
+        self._allowance += max(0.0, min(seconds, 1.0) - _LEAST_IDLE_S) * _ALLOWED_PER_IDLE_S
+
+    def would_take(self, key: bytes, size: int, is_note: bool = False) -> bool:
         """Return whether the value could be published now, asking for a new segment if need be."""
         pool = self._pool
-        if pool is None or not (pool.has_room(size) or self._make_room(pool, size)):
+        if pool is None or not (pool.has_room(size, is_note) or self._make_room(pool, size, is_note)):
             return False
         return pool.has_slot(key)
 
-    def publish(self, key: bytes, *parts: bytes | memoryview) -> None:
-        pool = self._pool
-        if pool is not None and self.would_take(key, size_of(parts)):
+    def publish(self, key: bytes, *parts: bytes | memoryview, is_note: bool = False) -> None:
+        pool, size = self._pool, size_of(parts)
+        if pool is not None and self.would_take(key, size, is_note):
+            self._allowance -= 0 if is_note else size
             try:
-                pool.publish(key, *parts)
+                pool.publish(key, *parts, is_note=is_note)
             except OSError as error:  # The machine or the cgroup is out of memory.
                 self._handle_error(error)
 
@@ -161,16 +173,17 @@ class PoolStore:
             self._handle_error(error)
         return self._pool
 
-    def _make_room(self, pool: PoolClient, size: int) -> bool:
+    def _make_room(self, pool: PoolClient, size: int, is_note: bool) -> bool:
+        room, refused_until = self._refusals.get(is_note, (0, 0.0))
         try:
             if self._awaiting:
                 self._receive(0)
-            elif segment_size(size) <= self._room or time.monotonic() >= self._refused_until:
-                pool.release_segment()
-                self._ask(m.AskSegment(segment_size(size)), self._unsent_cgroups())
+            elif segment_size(size) <= room or time.monotonic() >= refused_until:
+                pool.release_segment(is_note)
+                self._ask(m.AskSegment(segment_size(size), is_note), self._unsent_cgroups())
         except OSError as error:
             self._handle_error(error)
-        return pool.has_room(size)
+        return pool.has_room(size, is_note)
 
     def _unsent_cgroups(self) -> list[forks.Descriptor]:
         """Open the cgroups to send. Sent with `Attach` to a paused server, they would exhaust `ulimit -n`."""
@@ -201,11 +214,11 @@ class PoolStore:
                 self.plan = plan
             case m.Welcome(), [file]:
                 self._pool = PoolClient(file)
-            case m.SegmentLease(start, end, generation), _ if self._pool:
-                self._pool.accept(start, end, generation)
-                self._room = 0
-            case m.PoolFull(room), _:
-                self._room, self._refused_until = room, time.monotonic() + timeouts.pool_full_s
+            case m.SegmentLease(start, end, generation, for_notes), _ if self._pool:
+                self._pool.accept(start, end, generation, for_notes)
+                self._refusals[for_notes] = 0, self._refusals.get(for_notes, (0, 0.0))[1]
+            case m.PoolFull(room, for_notes), _:
+                self._refusals[for_notes] = room, time.monotonic() + timeouts.pool_full_s
 
     def _handle_error(self, error: OSError) -> None:
         pool, pause_s = self._pool, timeouts.worker_reconnect_s
@@ -237,4 +250,4 @@ class PoolStore:
             self._server.close()
         self._server = self._pool = self._cgroups = None
         self._awaiting, self.plan = False, Plan()
-        self._room, self._refused_until = 0, 0.0
+        self._refusals.clear()

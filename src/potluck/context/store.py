@@ -33,9 +33,11 @@ class Store(Protocol):
         If another worker is computing it, this waits for a bounded time that grows with `cost_s`.
         """
 
-    def would_take(self, key: bytes, size: int) -> bool: ...
+    def expects_reuse(self) -> bool: ...
 
-    def publish(self, key: bytes, *parts: bytes | memoryview) -> None:
-        """Store the parts back to back, if there is room."""
+    def would_take(self, key: bytes, size: int, is_note: bool = False) -> bool: ...
+
+    def publish(self, key: bytes, *parts: bytes | memoryview, is_note: bool = False) -> None:
+        """Store the parts back to back, if there is room. A note is a small value that outlasts others."""
 
     def unclaim(self, key: bytes) -> None: ...

@@ -47,7 +47,7 @@ class Loading:
         note = FileNote.read(store, name) if name else None
         if note and note.settings == settings_digest(settings):
             source = self._new_source(note.key)
-            source.record.is_known_clean = True
+            source.record.is_known_clean, source.record.index = True, note.index
             if source.find():
                 self.content = form.expand(note.summary)
                 return source
@@ -74,7 +74,8 @@ class Loading:
         is_sound = choice.is_sound(image, content)
 
         def postpone() -> bool:
-            if is_sound or (store and record.key and store.plan.look_up and record.finds_clean_note()):
+            may_be_spared = store and record.key and store.plan.look_up
+            if is_sound or (may_be_spared and (record.is_known_clean or record.finds_clean_note())):
                 source.later = PostponedDecode(lambda: content, image.mode, image.size, image, is_sound)
             return source.later is not None
 

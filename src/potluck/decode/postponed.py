@@ -14,6 +14,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from potluck.context.fetch import suspended
 from potluck.decode.formats import FORMATS
 from potluck.decode.jpeg import choice
+from potluck.decode.record import DecodeRecord
 from potluck.transforms.kernels import Box
 
 _SETTINGS = ("_mode", "_size", "decoderconfig", "decodermaxblock")
@@ -35,15 +36,26 @@ class PostponedDecode:
             self._state |= {name: getattr(image, name) for name in _SETTINGS} | {"tile": list(image.tile)}
         self._truncated = ImageFile.LOAD_TRUNCATED_IMAGES
 
-    def part(self, box: Box | None) -> memoryview | None:
-        """Decode a box into a buffer of the whole size. Return None unless Potluck's own decoder can."""
+    def part(self, box: Box | None, record: DecodeRecord | None) -> memoryview | None:
+        """Decode a box into a buffer of the whole size. Return None unless Potluck's own decoder can.
+
+        With a record, the pool's index of the file is used, or else one is made and published.
+        """
         content = self._read()
         if self._is_sound is None:
             self._is_sound = choice.has_sound_bytes(content, self._mode, self._size)
-        return choice.decode_part(content, self._mode, self._size, box) if self._is_sound else None
+        if not self._is_sound:
+            return None
+        if record is None or (index := record.find_index()) is None:
+            return choice.decode_part(content, self._mode, self._size, box)
+        if (result := choice.decode_indexed(content, self._mode, self._size, box, index)) is None:
+            return None
+        if not index:
+            record.publish_index(bytes(result[1]))
+        return result[0]
 
-    def whole(self) -> memoryview:
-        if (pixels := self.part(None)) is not None:
+    def whole(self, record: DecodeRecord | None) -> memoryview:
+        if (pixels := self.part(None, record)) is not None:
             return pixels
         truncated, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, self._truncated
         try:

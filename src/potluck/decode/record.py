@@ -2,7 +2,8 @@
 
 A *file note* gives the key of a file's decode, so that the file need not be read or parsed. A *clean note*
 says that bytes with this key have decoded without error. Either one lets a decode be postponed until its
-pixels are needed, which they aren't if a later node is in the pool.
+pixels are needed, which they aren't if a later node is in the pool. Either may also hold the *index* of a
+JPEG's scan, with which a decode jumps straight to its crop.
 """
 
 from typing import Any
@@ -15,6 +16,7 @@ from potluck.context.store import Store
 from potluck.protocol.chains import DECODE
 
 NOTE_ROOM = 4 << 10
+_WORTH_AN_INDEX = 128 << 10  # Bytes of pixels. A smaller image's notes are kept no longer than its decode.
 
 
 def plain_size(image: Any) -> tuple[int, int] | None:
@@ -34,6 +36,7 @@ class FileNote(msgspec.Struct, array_like=True):
     settings: bytes  # The hash of that decode's settings.
     summary: bytes  # What its format needs of the file besides the pixels.
     plain_size: tuple[int, int] | None
+    index: bytes = b""
 
     @staticmethod
     def read(store: Store, name: bytes) -> "FileNote | None":
@@ -49,6 +52,8 @@ class DecodeRecord:
     file_note: tuple[bytes, FileNote] | None = None  # With its key, until it is published.
     layout: object = None
     is_known_clean = False  # Whether the pool already says that these bytes decode without error.
+    index = b""
+    _has_clean_note = False
     _was_decoded = _was_reused = False
 
     def __init__(self, fetch: Fetch, key: bytes | None, nbytes: int, cost_s: float) -> None:
@@ -83,16 +88,36 @@ class DecodeRecord:
 
     def finds_clean_note(self) -> bool:
         assert self.fetch.store is not None
-        self.is_known_clean = self.is_known_clean or bool(self.fetch.store.read(self._clean_key()))
+        if (note := self.fetch.store.read(self._clean_key())) is not None:
+            self.is_known_clean, self._has_clean_note, self.index = True, True, note
         return self.is_known_clean
 
+    def find_index(self) -> bytes | None:
+        """Return the index. It is empty if a new one is wanted, and None if none could be kept."""
+        store = self.fetch.store
+        if store is None or self.key is None or self._nbytes < _WORTH_AN_INDEX:
+            return None
+        if not (self.index or self.file_note or self._has_clean_note):
+            self.finds_clean_note()
+        if self.index or self._has_clean_note:
+            return self.index or None
+        return b"" if store.would_take(self._clean_key(), NOTE_ROOM, is_note=True) else None
+
+    def publish_index(self, index: bytes) -> None:
+        self.index = index
+        self.publish_notes(with_clean_note=self.file_note is None)
+
     def publish_notes(self, with_clean_note: bool = False) -> None:
-        assert self.fetch.store is not None
+        store = self.fetch.store
+        assert store is not None
+        outlasts = self._nbytes >= _WORTH_AN_INDEX
         if with_clean_note:  # Even beside a file note, which is lost when the file's identity changes.
-            self.fetch.store.publish(self._clean_key(), b"\1")
+            store.publish(self._clean_key(), self.index, is_note=outlasts)
+            self._has_clean_note = True
         if self.file_note is not None:
-            self.fetch.store.publish(self.file_note[0], msgspec.msgpack.encode(self.file_note[1]))
-            self.file_note = None
+            (name, note), self.file_note = self.file_note, None
+            note.index = self.index
+            store.publish(name, msgspec.msgpack.encode(note), is_note=outlasts)
 
     def note_pooled_step(self, was_found: bool) -> None:
         if was_found:

@@ -129,15 +129,21 @@ class FileSource:
 
     def _decode_part(self, box: Box | None) -> Pixels:
         """Decode only the box, unless the decode is to be timed or images tend to be needed again."""
-        assert self.later is not None
-        record, history = self.record, self.record.fetch.history
+        later, record, history = self.later, self.record, self.record.fetch.history
+        assert later is not None
+        indexed = record if current.fetch is record.fetch else None  # No other thread may use the pool.
         history.decodes_partly &= not self._has_given_a_part
         is_timed = record.is_timed or record.fetch.profiler.times_decode()
-        if box and history.decodes_partly and not is_timed and (pixels := self.later.part(box)) is not None:
+        if (
+            box
+            and history.decodes_partly
+            and not is_timed
+            and (pixels := later.part(box, indexed)) is not None
+        ):
             self._has_given_a_part = True
             record.count(decoded=True)
             return pixels
-        return self._decode(self.later.whole)
+        return self._decode(lambda: later.whole(indexed))
 
     def _decode(self, decode: Callable[[], Pixels]) -> Pixels:
         record, profiler = self.record, self.record.fetch.profiler

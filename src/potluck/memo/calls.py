@@ -194,7 +194,7 @@ class SharedCall:
 
     def _disable(self, key: CallKey, reason: str) -> None:
         self._reason = self.history.disabled = reason
-        self.store.publish(_disabled_key(key), reason.encode())
+        self.store.publish(_disabled_key(key), reason.encode(), is_note=True)
 
     def _report(self) -> None:
         history, reason, counters = self.history, self._reason, self.fetch.counters

@@ -91,7 +91,8 @@ class FolderSource:
             return content[0]
 
         source, sample = self._new_source(note.key, size), None
-        source.later = PostponedDecode(read, "RGB", size, None, None)
+        source.later = PostponedDecode(read, "RGB", size, None, True if note.index else None)
+        source.record.index = note.index
         try:
             return (sample := self._sample(source, size))
         finally:

@@ -70,7 +70,7 @@ class PoolClient:
         self._locks = Locks(pool.fd)
         self._pins: dict[int, int] = {}  # The kernel doesn't count a process's locks on one byte.
         self._claims: set[bytes] = set()
-        self._lease: _Lease | None = None
+        self._leases: dict[bool, _Lease] = {}  # By whether they are for notes.
         self.is_orphan = False
 
     def find(self, key: bytes) -> Pinned | None:
@@ -114,24 +114,24 @@ class PoolClient:
             self._claims.remove(key)
             self._locks.unlock(claim_position(key))
 
-    def accept(self, start: int, end: int, generation: int) -> None:
+    def accept(self, start: int, end: int, generation: int, for_notes: bool = False) -> None:
         """Start filling a segment, unless the server has taken it back already."""
-        self.release_segment()
+        self.release_segment(for_notes)
         if not self._layout.segments <= start < end <= self._layout.size:
             return
         if self._locks.share(LEASES + start, end - start):
-            self._lease = _Lease(start, end, generation, start + layout.SEGMENT_HEAD.size)
+            self._leases[for_notes] = _Lease(start, end, generation, start + layout.SEGMENT_HEAD.size)
             if not self._is_current(end - 1, generation):
-                self.release_segment()
+                self.release_segment(for_notes)
 
-    def release_segment(self) -> None:
-        lease, self._lease = self._lease, None
-        if lease is not None:
+    def release_segment(self, for_notes: bool = False) -> None:
+        if lease := self._leases.pop(for_notes, None):
             self._locks.unlock(LEASES + lease.start, lease.end - lease.start)
 
     def leave(self) -> None:
-        """Give up the segment and every claim. Pins last until they are released."""
-        self.release_segment()
+        """Give up the segments and every claim. Pins last until they are released."""
+        for for_notes in list(self._leases):
+            self.release_segment(for_notes)
         for key in list(self._claims):
             self.unclaim(key)
 
@@ -148,19 +148,21 @@ class PoolClient:
         else:
             thread.join(timeouts.pool_clear_s)
 
-    def has_room(self, size: int) -> bool:
-        return self._lease is not None and self._lease.filled + layout.record_size(size) <= self._lease.end
+    def has_room(self, size: int, is_note: bool = False) -> bool:
+        lease = self._leases.get(is_note)
+        return lease is not None and lease.filled + layout.record_size(size) <= lease.end
 
     def has_slot(self, key: bytes) -> bool:
         return self._free_slot(key) is not None
 
-    def publish(self, key: bytes, *parts: bytes | memoryview) -> None:
+    def publish(self, key: bytes, *parts: bytes | memoryview, is_note: bool = False) -> None:
         """Copy a value in, if there is room. Writing by `pwrite` turns a lack of memory into an OSError."""
-        lease, fd, size = self._lease, self._pool.fd, size_of(parts)
+        lease, fd, size = self._leases.get(is_note), self._pool.fd, size_of(parts)
         if lease is None or (end := lease.filled + layout.record_size(size)) > lease.end:
             return
         offset, lease.filled = lease.filled, end
-        self._prepare_pages(lease, offset)
+        if not is_note:
+            self._prepare_pages(lease, offset)
         position = offset + _HEAD
         for part in parts:
             position += _write(fd, memoryview(part), position)

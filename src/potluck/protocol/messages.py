@@ -118,6 +118,7 @@ class AskSegment(Message, frozen=True):
     """
 
     size: Count
+    for_notes: bool = False  # Notes have segments of their own, which outlast the values.
 
 
 class PoolFailure(Message, frozen=True):
@@ -196,12 +197,14 @@ class SegmentLease(Message, frozen=True):
     start: Count
     end: Count
     generation: Count
+    for_notes: bool = False
 
 
 class PoolFull(Message, frozen=True):
     """The server has no segment for the worker."""
 
     room: Count  # The largest request that could be met just now.
+    for_notes: bool = False
 
 
 class Profiled(Message, frozen=True):

@@ -46,6 +46,11 @@ class Dataset:
         self.digests = SampleDigests()
         self.order: SharedOrder | None = None
         self._round: m.Round | None = None
+        self._passes = 0.0  # The epochs begun on it. Those of a job's ranks add up to one.
+
+    @property
+    def is_in_first_pass(self) -> bool:
+        return self._passes < 1.001
 
     def add(self, job: DatasetJob) -> None:
         self.jobs[job.name] = job
@@ -61,6 +66,7 @@ class Dataset:
 
     def begin_epoch(self, job: DatasetJob) -> m.Round | None:
         """Start a job's epoch. Under "all", return the group's round, or the next if the job has had that."""
+        self._passes += job.epoch.weight * (1 + job.epoch.unannounced)
         if job.epoch.share == "exact" or not job.epoch.shuffles:
             self.leave_order(job)
         if job.epoch.share != "all":

@@ -3,6 +3,8 @@
 import array
 import math
 
+import msgspec
+
 from potluck.protocol import messages as m
 from potluck.protocol.chains import Chain
 from potluck.protocol.wire import ProtocolError
@@ -145,6 +147,7 @@ class Registry:
     def _replan(self, dataset: Dataset) -> None:
         share = self._budget.capacity / max(1, sum(bool(other.jobs) for other in self._datasets.values()))
         for name, plan in dataset.tree.rebuild(share / max(1, dataset.length())).items():
+            plan = msgspec.structs.replace(plan, is_first_pass=dataset.is_in_first_pass)
             if plan != self.jobs[name].plan:
                 self.jobs[name].plan = plan
                 self.replanned.add(name)

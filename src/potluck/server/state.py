@@ -5,7 +5,7 @@ import math
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from potluck.machine.cgroups import MACHINE, Room
 from potluck.protocol import messages as m
@@ -29,7 +29,7 @@ class Peer:
     """One connection: a job's loader, one of its workers, or a command."""
 
     role: m.Join | m.Attach | None = None
-    segment: Segment | None = None
+    segments: dict[bool, Segment] = field(default_factory=dict)  # By whether they hold notes.
     payers: Payers = frozenset([MACHINE])
 
 
@@ -115,7 +115,8 @@ class ServerState:
         return self.allocator.watch(rooms, now)
 
     def disconnect(self, peer: Peer) -> None:
-        self._release_segment(peer)
+        while peer.segments:
+            self.allocator.release(peer.segments.popitem()[1])
         if isinstance(peer.role, m.Attach):
             self._writers -= 1
             self._workers[peer.role.job].remove(peer)
@@ -156,9 +157,9 @@ class ServerState:
 
     def _handle_worker(self, peer: Peer, role: m.Attach, request: m.Request, now: float) -> m.Reply | None:
         match request:
-            case m.AskSegment(size):
+            case m.AskSegment():
                 self.allocator.pressure.cautious |= self._cautious_payers(peer, role)
-                return self._allocate(peer, self._registry.dataset_name(role.job, role.dataset), size, now)
+                return self._allocate(peer, self._registry.dataset_name(role.job, role.dataset), request, now)
             case m.Report():
                 self._count(role.job, request, now)
             case m.ChainProfiles(chains, wants_reply):
@@ -218,18 +219,17 @@ class ServerState:
             self._notifications.append((peer, job.plan))
         return self._welcome
 
-    def _allocate(self, peer: Peer, dataset: str, size: int, now: float) -> m.SegmentLease | m.PoolFull:
-        self._release_segment(peer)
-        peer.segment = segment = self.allocator.allocate(dataset, size, self._writers, now, peer.payers)
-        if segment is None:
-            self.allocator.budget.record_refusal(dataset, now)
-            return m.PoolFull(self.allocator.room(peer.payers))
-        return m.SegmentLease(segment.start, segment.end, segment.generation)
-
-    def _release_segment(self, peer: Peer) -> None:
-        if peer.segment is not None:
-            self.allocator.release(peer.segment)
-            peer.segment = None
+    def _allocate(
+        self, peer: Peer, dataset: str, ask: m.AskSegment, now: float
+    ) -> m.SegmentLease | m.PoolFull:
+        allocator, for_notes = self.allocator, ask.for_notes
+        if for_notes in peer.segments:
+            allocator.release(peer.segments.pop(for_notes))
+        if segment := allocator.allocate(dataset, ask.size, self._writers, now, peer.payers, for_notes):
+            peer.segments[for_notes] = segment
+            return m.SegmentLease(segment.start, segment.end, segment.generation, for_notes)
+        allocator.budget.record_refusal(dataset, now)
+        return m.PoolFull(allocator.room(peer.payers), for_notes)
 
     def _count(self, job: str, report: m.Report, now: float) -> None:
         self._decoded += report.decoded

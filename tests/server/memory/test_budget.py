@@ -77,9 +77,29 @@ def test_the_window_narrows_while_unread_and_widens_while_read_or_when_a_job_joi
             ask(budget, "a", read_share=read_share)
         return 1 - budget.segments("a").index(next(budget.victims("a", 1, 2))) / 64
 
-    assert [window_after(share) for share in (0, 1, 0)] == [NARROWEST_WINDOW, WIDEST_WINDOW, NARROWEST_WINDOW]
+    assert [window_after(share) for share in (0.3, 1, 0.3)] == [
+        NARROWEST_WINDOW,
+        WIDEST_WINDOW,
+        NARROWEST_WINDOW,
+    ]
     budget.join(2, "a", 2)
     assert next(budget.victims("a", 1, 2)) is budget.segments("a")[32]
+
+
+def test_a_window_that_nobody_reads_closes_until_the_next_epoch():
+    budget = full_budget("aa", a=64)
+    for _ in range(2):
+        assert 0 < sum(ask(budget, "a", read_share=0) is not None for _ in range(200)) < 100
+        assert list(budget.victims("a", 1, 2)) == []
+        budget.begin_epoch(0, 2)
+
+
+def test_values_give_way_to_notes_up_to_half_and_notes_are_in_no_window():
+    budget = full_budget("aa", a=64)
+    while victim := next(budget.victims("a", 1, 2, for_notes=True), None):
+        victim.holds_notes = True
+    assert [segment.holds_notes for segment in budget.segments("a")] == [False] * 32 + [True] * 32
+    assert not any(victim.holds_notes for victim in budget.victims("a", 1, 2))
 
 
 def test_what_a_whole_epoch_did_not_read_gives_way():

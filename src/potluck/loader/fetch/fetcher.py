@@ -97,6 +97,7 @@ class Fetcher:
 
     def start_epoch(self) -> None:
         self._profiler, self._profile_due = environment.new_profiler(), 0.0
+        self._fetched_at = time.monotonic()
         self.history.start_epoch()
         if self._options.is_stream:
             opening = (capture(),)
@@ -178,6 +179,7 @@ class Fetcher:
             if self.skipper:
                 self.skipper.close()
             self._report(fetch)
+            self._fetched_at = time.monotonic()
 
     def _make_batch(self, indices: Any, seeds: Seeds | None, fetch: Fetch) -> tuple[Any, int]:
         """The samples go when this returns, so the fetch's end doesn't compute images that only they hold."""
@@ -193,6 +195,8 @@ class Fetcher:
     def _new_fetch(self, indices: Any, counters: Counters) -> Fetch:
         if self._store:
             self._store.refresh()
+            if self._stacker:  # Without workers, the time between two batches is the trainer's.
+                self._store.note_idle_time(time.monotonic() - self._fetched_at)
         state = PipelineState() if self._may_seal and type(indices) is list else None
         if not (state and seal(self._dataset, self._options.collate_fn, state)):
             return Fetch(self._store, counters, self._profiler, self.history)

@@ -15,6 +15,7 @@ _USUAL_SEGMENT = 32 << 20  # About a batch of photos, so a worker asks about onc
 _FEWEST_SEGMENTS = 32  # A small pool is cut finer, so that open segments are a small part of it.
 _MOST_SEGMENTS = 1024  # A huge pool is cut coarser, so that going through its segments stays cheap.
 _FEWEST_VALUES = 8  # A segment ends in a gap of about half a value, which little else fits into.
+_NOTES_FINER = 8  # A segment of notes is this much smaller, and still lasts for many batches.
 _LARGEST_VALUE = 1 / 4  # Of the pool. Anything larger would push out too much.
 _MOST_ASIDE = 1 / 2
 _MOST_AT_ONCE = 1 << 30  # Freeing takes time, in which no job is answered.
@@ -48,7 +49,13 @@ class SegmentAllocator:
         return min(self.holes.largest()[1], int(self.capacity * _LARGEST_VALUE), self.pressure.spare(payers))
 
     def allocate(
-        self, dataset: str, size: int, writers: int, now: float, payers: Payers = _NOBODY
+        self,
+        dataset: str,
+        size: int,
+        writers: int,
+        now: float,
+        payers: Payers = _NOBODY,
+        for_notes: bool = False,
     ) -> Segment | None:
         """Return a new segment of at least `size` bytes, or None if nothing in the pool should give way."""
         size = round_up(max(size, 1), BLOCK)
@@ -56,20 +63,21 @@ class SegmentAllocator:
             return None
         self.settle(now)
         usual = min(self._usual_size(size, writers), self.pressure.most_open(payers) // writers)
+        usual //= _NOTES_FINER if for_notes else 1
         if (short := self.pressure.short_of(size, payers)) and self.pool.can_free:
-            self._evict_for(dataset, max(size, usual // 2), short, now)
+            self._evict_for(dataset, max(size, usual // 2), short, now, for_notes)
         if (spare := self.pressure.spare(payers)) < size:
             return None
         usual = min(usual, spare)
         if self.holes.largest()[1] >= size:
             # The last of the free space goes out in small pieces, or it would lie idle in others' segments.
             usual = min(usual, max(self.holes.total // (2 * writers), usual // 4))
-        elif not self._make_room(dataset, size, usual, now):
+        elif not self._make_room(dataset, size, usual, now, for_notes):
             return None
         if self.space.hole_payers != payers:
             self.space.discard_holes()
         start, end = self._cut(size, usual)
-        segment = Segment(start, end, self.pool.open(start, end), dataset, payers=payers)
+        segment = Segment(start, end, self.pool.open(start, end), dataset, for_notes, payers=payers)
         self.budget.add(segment)
         self._open.add(segment)
         self.pressure.charge(payers, segment.size)
@@ -157,16 +165,16 @@ class SegmentAllocator:
         self.holes.add(end, hole_end)
         return start, end
 
-    def _victims(self, dataset: str, size: int, now: float) -> Iterator[Segment]:
-        for victim in self.budget.victims(dataset, size, now):
+    def _victims(self, dataset: str, size: int, now: float, for_notes: bool) -> Iterator[Segment]:
+        for victim in self.budget.victims(dataset, size, now, for_notes):
             was_stale = victim.stale
             self._record_reads(victim, now)
             if victim.stale or not was_stale:
                 yield victim
 
-    def _evict_for(self, dataset: str, size: int, short: Payers, now: float) -> None:
+    def _evict_for(self, dataset: str, size: int, short: Payers, now: float, for_notes: bool) -> None:
         """Evict segments that the `short` payers pay for, since they can spare no memory for a new one."""
-        for victim in self._victims(dataset, size, now):
+        for victim in self._victims(dataset, size, now, for_notes):
             if short <= victim.payers:
                 self.budget.recycle(victim, dataset, now)
                 if self.space.retire(victim.start, victim.end, None) and self.pool.can_free:
@@ -174,11 +182,11 @@ class SegmentAllocator:
                 if self.pressure.spare(short) >= size or not self.pool.can_free:
                     return
 
-    def _make_room(self, dataset: str, size: int, usual: int, now: float) -> bool:
-        for victim in self._victims(dataset, size, now):
+    def _make_room(self, dataset: str, size: int, usual: int, now: float, for_notes: bool) -> bool:
+        for victim in self._victims(dataset, size, now, for_notes):
             self._recycle(victim, dataset, now)
             if self.holes.largest()[1] >= size:
-                if victim.dataset == dataset and not victim.stale:
+                if victim.dataset == dataset and not (victim.stale or for_notes):
                     self._widen_hole(dataset, usual // 2, now)
                 return True
         return False

@@ -6,9 +6,11 @@ therefore stays, as the *kept set*. It yields only to a better use, in this orde
 
 1. values that no job reads any more go to whoever asks;
 2. a dataset with more than its fair share gives to one with less;
-3. where several jobs read one dataset, its newest segments form a *window* that is recycled in order, so that
+3. a dataset's values give way to its notes, which save far more for each byte, up to half of what it holds;
+4. where several jobs read one dataset, its newest segments form a *window* that is recycled in order, so that
    jobs which go through the samples in the same order can follow each other. Under shared order it grows
-   until values outlast the jobs' queues, if need be at the cost of the whole kept set.
+   until values outlast the jobs' queues, if need be at the cost of the whole kept set. A window that
+   nobody reads closes until a job's next epoch, since writing to it would be work for nothing.
 """
 
 import math
@@ -18,6 +20,7 @@ from dataclasses import dataclass, field
 QUIET_S = 300.0  # A job that loads nothing for this long no longer holds on to its dataset.
 WIDEST_WINDOW = 1 / 2  # As shares of what the dataset holds.
 NARROWEST_WINDOW = 1 / 16
+_FEW = 1 / 4  # Reading this share of a segment saves about as much as writing it cost.
 
 
 @dataclass(eq=False)
@@ -28,11 +31,13 @@ class Segment:
     end: int
     generation: int
     dataset: str
+    holds_notes: bool = False
     sealed: bool = False
     read_at: float = 0.0  # No earlier than its last use.
     read_share: float = 0.0  # How much of it has been read.
     stale: bool = False
     clock: int = 0  # Its dataset's when it was allocated.
+    opening: int = 0  # Its dataset's `openings` then.
     payers: frozenset[str] = frozenset()  # Whose memory it takes.
     huge: int = 0  # Bytes of it that are in huge pages.
 
@@ -63,6 +68,11 @@ class _Job:
 class _Dataset:
     segments: list[Segment] = field(default_factory=list)  # Oldest first.
     window: float = WIDEST_WINDOW
+    is_closed: bool = False  # The window.
+    openings: int = 0
+
+    def open_window(self) -> None:
+        self.openings, self.is_closed = self.openings + self.is_closed, False
 
     @property
     def held(self) -> int:
@@ -104,6 +114,8 @@ class Budget:
 
     def begin_epoch(self, job: str, now: float) -> None:
         self._jobs[job].active_at = self._jobs[job].epoch_began = now
+        if dataset := self._datasets.get(self._jobs[job].dataset):
+            dataset.open_window()
 
     def finish_epoch(self, job: str, now: float) -> None:
         """Mark as stale what no job has read for a whole epoch: files that changed, or a wrong hint."""
@@ -123,7 +135,9 @@ class Budget:
 
     def add(self, segment: Segment) -> None:
         segment.clock = self.turnover(segment.dataset).clock
-        self._datasets.setdefault(segment.dataset, _Dataset()).segments.append(segment)
+        dataset = self._datasets.setdefault(segment.dataset, _Dataset())
+        segment.opening = dataset.openings
+        dataset.segments.append(segment)
 
     def remove(self, segment: Segment) -> None:
         self._datasets[segment.dataset].segments.remove(segment)
@@ -138,14 +152,19 @@ class Budget:
             age = turnover.clock - segment.clock  # The clock stops when shared order does.
             if 0 < age < turnover.lifetime:
                 dataset.window = min(dataset.window + 4 * step, 1)
+            elif segment.opening < dataset.openings:
+                pass  # It stayed while the window was closed, so its reads say nothing about the window.
             elif segment.read_share >= 0.5:
                 dataset.window = max(dataset.window, min(dataset.window + step, WIDEST_WINDOW))
             else:
+                dataset.is_closed = (
+                    dataset.window <= NARROWEST_WINDOW and not age and segment.read_share < _FEW
+                )
                 dataset.window = max(dataset.window - step / 2, NARROWEST_WINDOW)
             turnover.short_at, turnover.gone_until = now, max(turnover.gone_until, segment.clock)
         self.remove(segment)
 
-    def victims(self, dataset: str, size: int, now: float) -> Iterator[Segment]:
+    def victims(self, dataset: str, size: int, now: float, for_notes: bool = False) -> Iterator[Segment]:
         """Yield the sealed segments that should give way to `size` bytes of `dataset`, best first.
 
         The caller recycles each one before it takes the next.
@@ -156,7 +175,12 @@ class Budget:
             yield from [s for s in other.segments if s.sealed and (s.stale or name not in readers)]
         if len(readers) > 1:
             yield from self._excess(dataset, size, self.capacity // len(readers))
-        if len(readers[dataset]) > 1:
+        if (own := self._datasets.get(dataset)) is None:
+            return
+        if for_notes:
+            if sum(segment.size for segment in own.segments if segment.holds_notes) < own.held / 2:
+                yield from [s for s in reversed(own.segments) if s.sealed and not s.holds_notes]
+        elif len(readers[dataset]) > 1 and not own.is_closed:
             yield from self.oldest_of_window(dataset)
 
     def expendable(self, now: float) -> list[Segment]:
@@ -184,7 +208,7 @@ class Budget:
                 yield segment
 
     def oldest_of_window(self, dataset: str) -> list[Segment]:
-        sealed = [segment for segment in self.segments(dataset) if segment.sealed]
+        sealed = [s for s in self.segments(dataset) if s.sealed and not s.holds_notes]
         if not sealed:
             return []
         room = self._datasets[dataset].window * self._datasets[dataset].held
