@@ -8,8 +8,10 @@ import sys
 import traceback
 
 import pytest
+import torch
 
 import potluck
+from potluck.machine.timeouts import timeouts
 from potluck.protocol.wire import Wire
 from tests.support.auto_loaders import family
 from tests.support.loader_datasets import Made
@@ -66,3 +68,15 @@ def stack_depth(index):
 
 def test_seeding_a_worker_leaves_its_tracebacks_whole():
     assert list(potluck.DataLoader(Made(stack_depth, 1), None, num_workers=1)) == [[False, True]]
+
+
+def test_loaders_beyond_the_first_three_keep_no_buffers_between_epochs(monkeypatch):
+    def buffers_of(loader):
+        with open(f"/proc/{loader._iterator._workers[0].pid}/maps") as maps:
+            return maps.read().count("potluck-batch")
+
+    monkeypatch.setattr(timeouts, "worker_idle_s", 600)
+    dataset = [torch.zeros(1 << 14)] * 4
+    loaders = [potluck.DataLoader(dataset, 2, num_workers=1, persistent_workers=True) for _ in range(4)]
+    assert [sum(map(len, loader)) for loader in loaders] == [4] * 4
+    wait_until(lambda: not buffers_of(loaders[-1]), "its buffers are gone")

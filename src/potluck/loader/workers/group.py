@@ -143,9 +143,11 @@ class WorkerGroup:
     def shrink(self) -> None:
         """Have persistent workers free their batch buffers at once, since a checkpoint may follow.
 
-        Buffers that are small beside the job's limit stay for the next epoch, unless that is slow to come.
+        Buffers that are small beside the job's limit stay for the next epoch, unless that is slow to come,
+        or the process has so many loaders that this one got no fork server.
         """
-        if throttle.is_significant(sum(handle.buffers.mapped() for handle in self._workers.values())):
+        size = sum(handle.buffers.mapped() for handle in self._workers.values())
+        if throttle.is_significant(size) or (size and not (self.fork_server or fork_server.has_room())):
             self.return_buffers()
             for serial, handle in self._workers.items():
                 self.send(serial, m.Shrink(handle.buffers.drop_leased()))
