@@ -185,6 +185,8 @@ class WorkerBuffers:
 
     def hand_over(self, buffers: list[Buffer]) -> tuple[BufferChanges, list[forks.Descriptor]]:
         """End a batch that lies in these buffers. Return the changes and the descriptors to send with it."""
+        if not (buffers or self._buffers or self._dropped or self.last_batch):
+            return ([], []), []
         added = {buffer.number: buffer.unsent for buffer in buffers if buffer.unsent}
         for buffer in buffers:
             buffer.in_loader, buffer.unsent, buffer.used_at = True, None, self._batch

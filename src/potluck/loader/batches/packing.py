@@ -163,16 +163,17 @@ class _Packer(pickle.Pickler):
         return NotImplemented
 
 
-def dumps(value: object) -> bytes:
-    """Pickle a task's indices. They may be tensors, which then go inside the pickle."""
-    return _Packer(value, placing=False).file.getvalue()
+def dumps(work: tuple[Any, ...]) -> bytes:
+    """Pickle a task's work. Its indices may be tensors, which then go inside the pickle."""
+    is_plain = type(work[0]) is int or (type(work[0]) is list and {int}.issuperset(map(type, work[0])))
+    return pickle.dumps(work) if is_plain and not work[-1] else _Packer(work, placing=False).file.getvalue()
 
 
 def pack(value: object, buffers: WorkerBuffers) -> tuple[PackedBatch, list[Descriptor]]:
     """Pack a batch for the trainer. Also return the descriptors of any new buffers, to be sent with it."""
     packer = _Packer(value, placing=True, uncut=buffers.addresses())
     file, spans = packer.file, packer.spans
-    digest = None if packer.has_handles else fingerprint(file.getbuffer(), [span.content() for span in spans])
+    digest = None if packer.has_handles else fingerprint(file.getbuffer(), list(map(_Span.content, spans)))
     if long_pickle := file.tell() > _LONGEST_PICKLE:
         spans.append(_Span(_own_storage(file.getbuffer()), 0, file.tell()))
     places, used, mixed = _place(spans, buffers) if spans else ([], [], None)

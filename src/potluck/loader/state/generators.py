@@ -1,6 +1,7 @@
 """The states of random generators, as bytes that can be saved."""
 
 import ctypes
+import functools
 import json
 import random
 from array import array
@@ -10,6 +11,8 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+
+from potluck.machine.linux import bytes_at
 
 _TWISTER_BYTES = 625 * 4  # NumPy's `mt19937_state`: the key, and the position in it.
 _PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
@@ -30,11 +33,10 @@ class Generators(msgspec.Struct, frozen=True):
 
 def capture(others: list[torch.Generator] | None = None) -> Generators:
     """Return the states. It is cheap while `random` and NumPy have made no draws."""
-    python = _cached(_of_python, _PYTHONS, _PYTHONS.gauss_next)
-    if type(twister := np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
-        numpy = _cached(_of_numpy, _NUMPYS, ctypes.string_at(twister.ctypes.state_address, _TWISTER_BYTES))
-    else:
-        numpy = _of_numpy()
+    twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    of_python, of_numpy, of_twister = _memories(twister)
+    python = _cached(_of_python, (of_python.tobytes(), _PYTHONS.gauss_next))
+    numpy = _cached(_of_numpy, (of_numpy.tobytes(), of_twister.tobytes())) if of_twister else _of_numpy()
     states = tuple(map(_of_torch, others)) if others else ()
     return Generators(_of_torch(torch.default_generator), python, numpy, states)
 
@@ -53,9 +55,16 @@ def restore(saved: Generators, others: list[torch.Generator] | None = None) -> N
             _set_torch(generator, content)
 
 
-def _cached(encode: Callable[[], bytes], generator: object, rest: object) -> bytes:
-    """Encode a state only if the generator's own memory, or the `rest` of its state, has changed."""
-    memory = ctypes.string_at(id(generator) + _HEADER, type(generator).__basicsize__ - _HEADER), rest
+@functools.lru_cache(1)
+def _memories(twister: Any) -> list[memoryview]:
+    """Return the memory of the two generator objects, and of NumPy's twister if it is the usual one."""
+    views = [bytes_at(id(it) + _HEADER, type(it).__basicsize__ - _HEADER) for it in (_PYTHONS, _NUMPYS)]
+    is_usual = type(twister) is np.random.MT19937
+    return [*views, bytes_at(twister.ctypes.state_address, _TWISTER_BYTES) if is_usual else memoryview(b"")]
+
+
+def _cached(encode: Callable[[], bytes], memory: object) -> bytes:
+    """Encode a state only if the memory that holds it has changed."""
     if (last := _last.get(encode)) is None or last[0] != memory:
         last = _last[encode] = memory, encode()
     return last[1]

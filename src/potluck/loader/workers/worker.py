@@ -130,7 +130,11 @@ class Worker:
             elif isinstance(command, m.Shrink):
                 self._shrink(command)
             elif isinstance(command, m.Task) and not self._end_of_stream:
-                while limit.must_wait(command.number) and not self._fetcher.cancelled:
+                while (
+                    self._buffers.last_batch
+                    and limit.must_wait(command.number)
+                    and not self._fetcher.cancelled
+                ):
                     self._counters.warn(throttle.NOTICE)
                     time.sleep(_THROTTLED_S)
                 reply, files = self._make_reply(command, with_checkpoint=True)
