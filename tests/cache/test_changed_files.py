@@ -184,7 +184,7 @@ def test_a_file_with_no_proof_is_not_parsed_again(same_through, tmp_path, parsed
 
 def test_a_file_that_changes_between_opening_and_loading_misleads_nobody(same_through, tmp_path):
     path, store = write_photo(tmp_path / "folder", 0), HarshStore()
-    with fetching(store, skips_headers=True), Image.open(path) as image, contextlib.suppress(OSError):
+    with fetching(store), Image.open(path) as image, contextlib.suppress(OSError):
         path.write_bytes(version(1, (200, 160)))  # A larger one makes Pillow 12 overrun its own memory.
         image.load()
     same_through(store, READERS["ImageFolder"](path), epochs=2)

@@ -19,7 +19,7 @@ from tests.support.files import picture, real_data
 from tests.support.image_datasets import Files, encode, padded, rgb, write_files, write_odd_images
 from tests.support.parity import assert_same
 from tests.support.random_steps import random_chain
-from tests.support.stores import HarshStore, no_node
+from tests.support.stores import HarshStore, fetching, no_node
 
 JPEG = encode(picture(0), "JPEG", icc_profile=b"profile", comment="a comment")
 CHAIN = v1.Compose([v1.Resize((20, 24)), v1.RandomCrop(16), v1.ToTensor()])
@@ -162,7 +162,7 @@ def test_user_code_sees_the_whole_info(same_through, folder_of, noted, parsed, s
     store = noted(dataset := folder_of({"a.jpg": JPEG}))
     dataset.transform = v1.Compose([v1.Resize(9), *([lambda image: repr(image.info)] * (seer == "step"))])
     stats = same_through(store, dataset, collate_fn=list if seer == "collate_fn" else None)
-    assert (stats.reused, parsed) == (1, ["a.jpg"])
+    assert (stats.reused, parsed) == (1, [])
 
 
 @pytest.mark.parametrize("step", [v1.Resize(9), v1.Grayscale(3)], ids=repr)
@@ -185,7 +185,7 @@ def test_a_patched_opener_runs(same_through, folder_of, noted, monkeypatch, owne
 
 def test_a_loader_function_that_was_imported_before_the_first_fetch_still_pickles(same_through, folder_of):
     dataset = folder_of({"a.jpg": JPEG})
-    dataset.loader = getattr(folder.pil_loader, "__wrapped__", folder.pil_loader)
+    dataset.loader = folder.pil_loader
     same_through(HarshStore(), dataset)
     assert same_through(HarshStore(), pickle.loads(pickle.dumps(dataset))).decoded == 1
 
@@ -229,3 +229,31 @@ def test_a_format_that_is_offered_the_file_before_jpeg_gets_it(same_through, fol
     monkeypatch.setitem(Image.OPEN, "OWN", (lambda file, name: picture(7), None))
     monkeypatch.setattr(Image, "ID", ["OWN", *Image.ID])
     assert same_through(store, dataset).reused == 0
+
+
+@pytest.mark.filterwarnings("ignore:Palette images")
+@pytest.mark.parametrize("source", ["generated", "real"])
+def test_torchvisions_loader_in_any_dataset(same_through, settle, parsed, tmp_path, source):
+    paths = real_data("odd-images").glob("*/*") if source == "real" else write_odd_images(tmp_path)
+    (root := tmp_path / "copies").mkdir()
+    contents = {path.name: padded(path.read_bytes()) for path in paths if path.name != "LICENSE"}
+    contents |= {"a.jpg": padded(JPEG), "long.jpg": encode(picture(0), "JPEG", icc_profile=bytes(9000))}
+    dataset, store = Files(settle(write_files(root, contents)), folder.default_loader), HarshStore()
+    same_through(store, dataset, 8, epochs=2)
+    store.drop_values_over(5000)
+    same_through(store, dataset, 8)
+    assert "a.jpg" not in parsed
+
+
+def test_the_loaders_image_does_not_need_its_file_to_stay(same_through, settle, tmp_path):
+    def load(path):
+        image = folder.pil_loader(path)
+        path.write_bytes(b"")
+        return image.tobytes()
+
+    [path], store = settle(write_files(tmp_path, {"a.jpg": padded(JPEG)})), HarshStore()
+    expected = rgb(path).tobytes()
+    same_through(store, Files([path], folder.pil_loader))
+    store.drop_values_over(5000)
+    with fetching(store):
+        assert load(path) == expected

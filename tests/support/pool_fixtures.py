@@ -107,7 +107,7 @@ def parsed(monkeypatch):
 
     def spy(path, mode):
         if current.fetch:
-            names.append(path.rpartition("/")[2])
+            names.append(os.path.basename(path))
         return open(path, mode)
 
     monkeypatch.setattr(folder, "open", spy, raising=False)

@@ -106,9 +106,9 @@ class ProfilerUntilPlanned(ChainProfiler):
 
 
 @contextlib.contextmanager
-def fetching(store=None, skips_headers=False):
+def fetching(store=None):
     """Activate the patches without a loader, and yield the counters."""
     registry.install()
-    fetch = Fetch(store, Counters(), environment.new_profiler(), DecodeHistory(), skips_headers)
+    fetch = Fetch(store, Counters(), environment.new_profiler(), DecodeHistory())
     with fetch:
         yield fetch.counters

@@ -73,7 +73,6 @@ class Fetch:
     counters: Final[Counters]
     profiler: Final[ChainProfiler]
     history: Final[DecodeHistory]
-    skips_headers: Final[bool] = False  # Whether a file that the pool knows need not be parsed.
     layers: Final[_Layers] = field(default_factory=_Layers)
 
     outer: "Fetch | None" = None  # The fetch that this one interrupts, if a dataset runs a loader.

@@ -15,7 +15,7 @@ from potluck.decode import formats
 from potluck.decode.formats import Format
 from potluck.decode.jpeg import choice
 from potluck.decode.postponed import PostponedDecode
-from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, plain_size, settings_digest
+from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, Header, settings_digest
 from potluck.decode.source import FileSource, Pins
 from potluck.transforms.operations.packing import Pixels
 
@@ -61,8 +61,10 @@ class Loading:
         source = self._new_source(key)
         # There is one note for a file, even if this job decodes it in another way.
         if name and not note and len(summary := form.summarise(self.content)) < NOTE_ROOM // 2:
-            size = self._plain_size(settings) if self._fetch.skips_headers else None
-            source.record.file_note = (name, FileNote(key, settings_digest(settings), summary, size))
+            source.record.file_note = (
+                name,
+                FileNote(key, settings_digest(settings), summary, self._header(settings)),
+            )
         return self._from_content(source)
 
     def _new_source(self, key: bytes | None) -> FileSource:
@@ -97,16 +99,19 @@ class Loading:
             if not is_plain_file(opened) or (file := File(opened.fileno())).size > self._longest:
                 return None, None
             opened.seek(0, io.SEEK_END)  # Where reading it would leave it.
-            if not (file.proof or self._fetch.skips_headers):
+            if not file.proof:
                 return file, None
             return file, derived_key(file.identity(), formats.note_purpose(self._form))
         except (OSError, ValueError):
             return None, None
 
-    def _plain_size(self, settings: str) -> tuple[int, int] | None:
-        """Parse the header of the bytes that were hashed. The file may have changed since it was opened."""
-        image = plain_size(self._image) and formats.open_jpeg(self.content)  # So this gives no warning.
-        return plain_size(image) if image and formats.decode_settings(image, self._form) == settings else None
+    def _header(self, settings: str) -> Header | None:
+        """Parse a JPEG again if `pipeline/folder_source.py` can't make its note. It may have been changed."""
+        is_odd = self._image.format == "JPEG" and not choice.is_sound(self._image, self.content)
+        if not is_odd or choice.may_warn(self.content) or b"MPF\0" in self.content:  # Either may warn.
+            return None
+        image = formats.open_jpeg(self.content)
+        return Header.of(image) if image and formats.decode_settings(image, self._form) == settings else None
 
     def _read(self, file: File | None) -> bool:
         """Read all of the image's file into `content`. Return False if it is too long or can't be read."""

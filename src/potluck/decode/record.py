@@ -14,19 +14,35 @@ from potluck.cache.front import Lookup, derived_key
 from potluck.context.fetch import Fetch
 from potluck.context.store import Store
 from potluck.protocol.chains import DECODE
+from potluck.transforms.operations.packing import pillow_new
 
 NOTE_ROOM = 4 << 10
+_LONGEST_INFO = 4 << 10  # Room for the usual colour profiles.
 _WORTH_AN_INDEX = 128 << 10  # Bytes of pixels. A smaller image's notes are kept no longer than its decode.
-
-
-def plain_size(image: Any) -> tuple[int, int] | None:
-    """Return a freshly opened RGB JPEG's size. None if it has EXIF or frames, whose parsing can warn."""
-    quiet = image.format == "JPEG" and image._exif is None and "mp" not in image.info
-    return image.size if quiet and image.mode == "RGB" else None
 
 
 def settings_digest(settings: str) -> bytes:
     return derived_key(b"", settings)
+
+
+class Header(msgspec.Struct, array_like=True):
+    """All that an RGB JPEG's header gives to a copy of its image."""
+
+    size: tuple[int, int]
+    info: dict[str, int | bytes | tuple[int | float, ...]] | None  # None if it has anything else, or is long.
+
+    @staticmethod
+    def of(image: Any) -> "Header | None":
+        """Return None for another mode, or if the file has EXIF or frames, whose parsing can warn."""
+        if image.mode != "RGB" or image._exif is not None or "mp" in image.info:
+            return None
+        info = image._new(pillow_new("RGB", (1, 1))).info
+        is_short = sum(len(value) for value in info.values() if type(value) is bytes) <= _LONGEST_INFO
+        return Header(image.size, info if is_short and all(map(_is_plain, info.values())) else None)
+
+
+def _is_plain(value: Any) -> bool:
+    return {*map(type, value)} <= {int, float} if type(value) is tuple else type(value) in (int, bytes)
 
 
 class FileNote(msgspec.Struct, array_like=True):
@@ -35,7 +51,7 @@ class FileNote(msgspec.Struct, array_like=True):
     key: bytes  # Of its decode.
     settings: bytes  # The hash of that decode's settings.
     summary: bytes  # What its format needs of the file besides the pixels.
-    plain_size: tuple[int, int] | None
+    header: Header | None = None
     index: bytes = b""
 
     @staticmethod

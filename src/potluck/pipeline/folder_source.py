@@ -1,10 +1,12 @@
-"""Opening a sealed `ImageFolder`'s JPEG file without Pillow's parser, where the pool knows the file.
+"""Doing what torchvision's `pil_loader` does for a JPEG, without Pillow's parser if the pool knows the file.
 
-No user code sees such an image, so it needs no `info`. Anything unusual is left to the dataset's own code.
+Anything unusual is left to the library's own code.
 """
 
+import builtins
 import contextlib
-import math
+import io
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -17,12 +19,14 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from potluck.cache.files import File
 from potluck.cache.front import derived_key
-from potluck.context.fetch import Fetch
+from potluck.context.fetch import LayerState, current
+from potluck.context.file_names import name_of
+from potluck.context.originals import PatchDetector, is_original
 from potluck.context.store import Store
 from potluck.decode import formats
 from potluck.decode.jpeg import choice
 from potluck.decode.postponed import PostponedDecode
-from potluck.decode.record import DecodeRecord, FileNote, plain_size, settings_digest
+from potluck.decode.record import DecodeRecord, FileNote, Header, settings_digest
 from potluck.decode.source import FileSource
 from potluck.pipeline.chains.presets import as_compose
 from potluck.pipeline.chains.running import run_chain
@@ -30,59 +34,89 @@ from potluck.pipeline.images import LazyImages
 from potluck.pipeline.state import PipelineState
 
 _JPEG = formats.FORMATS[JpegImageFile]
+_PARSER = PatchDetector(JpegImageFile, ("_open", "load", "load_prepare", "load_read", "load_end"))
 _LONGEST_FILE = 32 << 20
 _OTHER_FORMATS = (".png", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff")  # Not worth opening here.
 
-
-def sample_maker_for(folder: Any, fetch: Fetch) -> Callable[[Any], Any]:
-    """Return a function that makes the folder's sample from a path, or declines with None."""
-    module = sys.modules["torchvision.datasets.folder"]
-    by_pillow = folder.loader is module.pil_loader or (
-        folder.loader is module.default_loader and sys.modules["torchvision"].get_image_backend() == "PIL"
-    )
-    is_sealed = fetch.layers[PipelineState].readings_of(compose := as_compose(folder.transform)).is_sealed
-    if not (by_pillow and is_sealed and fetch.store):
-        return lambda _: None
-    return FolderSource(compose, fetch, fetch.store).make
+# Makes a sample of a file's source, or declines with None before it has drawn anything.
+_Use = Callable[[FileSource, Header], Any]
 
 
-class FolderSource:
-    """Makes the samples of one `ImageFolder` for one batch."""
+class FolderSource(LayerState):
+    """Opens the JPEG files of one fetch for `pil_loader`, and makes the samples of sealed folders."""
 
-    def __init__(self, compose: Any, fetch: Fetch, store: Store) -> None:
-        self._steps, self._fetch, self._store = compose.transforms, fetch, store
-        state, self._images = fetch.layers[PipelineState], fetch.layers[LazyImages]
-        self._readings, self._slot = state.readings_of(compose), state.slot
-        self._fused = self._readings.fused(self._steps)
-        self._purpose = formats.note_purpose(_JPEG)
-        self._most_pixels = math.inf if Image.MAX_IMAGE_PIXELS is None else Image.MAX_IMAGE_PIXELS
+    def __init__(self) -> None:
+        assert current.fetch is not None
+        self._fetch, self._images = current.fetch, current.fetch.layers[LazyImages]
+        self._store = self._fetch.store if _opens_jpeg_plainly() and LazyImages.pillow_load else None
+        self._uses: dict[int, _Use | None] = {}  # By the `id` of a sealed folder.
 
-    def make(self, path: Any) -> Any:
-        """Return the file's sample, or None if the dataset must make it. Then nothing has been drawn."""
-        if str(path).lower().endswith(_OTHER_FORMATS):
+    def image(self, path: Any) -> Any:
+        """Return the image that `pil_loader` would, or None if that must run."""
+        self._fetch.last_file = name_of(path)
+        return None if self._fetch.on_open else self._open(path, self._image_with_info)
+
+    def sample(self, folder: Any, path: Any) -> Any:
+        """Return a sealed folder's transformed image, or None if the dataset must make it."""
+        if id(folder) not in self._uses:
+            self._uses[id(folder)] = self._use_for(folder)
+        return (use := self._uses[id(folder)]) and self._open(path, use)
+
+    def _use_for(self, folder: Any) -> _Use | None:
+        module, fetch = sys.modules["torchvision.datasets.folder"], self._fetch
+        by_pillow = folder.loader is module.pil_loader or (
+            folder.loader is module.default_loader and sys.modules["torchvision"].get_image_backend() == "PIL"
+        )
+        state = fetch.layers[PipelineState]
+        readings = state.readings_of(compose := as_compose(folder.transform))
+        if not (by_pillow and readings.is_sealed):
+            return None
+        steps, fused = compose.transforms, readings.fused(compose.transforms)
+
+        def use(source: FileSource, header: Header) -> Any:
+            if fused and not source.record.is_tracked:
+                tensor = fused.run("RGB", header.size, source.read, state.slot)
+                if tensor is not None:
+                    fetch.counters.fused += 1
+                    return tensor
+            return run_chain(steps, self._image(source, header), fetch, readings, state.slot)
+
+        return use
+
+    def _image(self, source: FileSource, header: Header) -> Image.Image:
+        """Return an image without `info`, which no step of a sealed folder can see."""
+        return self._images.image_of(self._images.recording_of_file(source, "RGB", header.size), None)
+
+    def _image_with_info(self, source: FileSource, header: Header) -> Image.Image:
+        image = self._image(source, header)
+        image.info = dict((header.info or {}).items())
+        return image
+
+    def _open(self, path: Any, use: _Use) -> Any:
+        if self._store is None or str(path).lower().endswith(_OTHER_FORMATS):
             return None
         try:
             fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
-        except (OSError, TypeError, ValueError):  # The dataset's code meets the same fault, and raises it.
+        except (OSError, TypeError, ValueError):  # The library's code meets the same fault, and raises it.
             return None
         try:
-            return self._from_file(fd)
+            return self._from_file(self._store, fd, use)
         finally:
             os.close(fd)
 
-    def _from_file(self, fd: int) -> Any:
+    def _from_file(self, store: Store, fd: int, use: _Use) -> Any:
         try:
             if (file := File(fd)).size > _LONGEST_FILE:
                 return None
-            name = derived_key(file.identity(), self._purpose)
+            name = derived_key(file.identity(), formats.note_purpose(_JPEG))
         except OSError:
             return None
         self._images.pins.release_unused()
-        note = FileNote.read(self._store, name)
-        return self._from_note(note, file, fd) if note else self._from_content(file, name)
+        note = FileNote.read(store, name)
+        return self._from_note(note, file, fd, use) if note else self._from_content(file, name, use)
 
-    def _from_note(self, note: FileNote, file: File, fd: int) -> Any:
-        if (size := note.plain_size) is None or size[0] * size[1] > self._most_pixels:
+    def _from_note(self, note: FileNote, file: File, fd: int, use: _Use) -> Any:
+        if (header := note.header) is None or not self._is_usable(header, use):
             return None
         content: list[bytes] = []
 
@@ -90,45 +124,59 @@ class FolderSource:
             content[:] = content or [_read_as_noted(file, fd, note)]
             return content[0]
 
-        source, sample = self._new_source(note.key, size), None
-        source.later = PostponedDecode(read, "RGB", size, None, True if note.index else None)
+        source, sample = self._new_source(note.key, header.size), None
+        source.later = PostponedDecode(read, "RGB", header.size, None, True if note.index else None)
         source.record.index = note.index
+        if use == self._image_with_info and source.find():
+            source.later = None
+        elif use == self._image_with_info:
+            try:
+                read()  # Now, since the dataset may go on to overwrite the file.
+            except OSError:
+                return None
         try:
-            return (sample := self._sample(source, size))
+            return (sample := use(source, header))
         finally:
-            if not isinstance(sample, torch.Tensor):  # An image, or a traceback's, outlives the open file.
+            if source.later and not isinstance(sample, torch.Tensor):  # An image outlives the open file.
                 with contextlib.suppress(OSError):
                     read()
 
-    def _from_content(self, file: File, name: bytes) -> Any:
+    def _from_content(self, file: File, name: bytes, use: _Use) -> Any:
         try:
             if choice.may_warn(content := file.read()):
-                return None  # The dataset's code would give the warning again.
+                return None  # The library's code would give the warning again.
         except OSError:
             return None
-        image = formats.open_jpeg(content)
-        if image is None or (size := plain_size(image)) is None or size[0] * size[1] > self._most_pixels:
+        if (image := formats.open_jpeg(content)) is None or (header := Header.of(image)) is None:
             return None
-        if not choice.is_sound(image, content):
+        if not (self._is_usable(header, use) and choice.is_sound(image, content)):
             return None
         settings = formats.decode_settings(image, _JPEG)
-        source = self._new_source(key := derived_key(file.digest(), settings), size)
-        source.record.file_note = (name, FileNote(key, settings_digest(settings), b"", size))
-        source.later = PostponedDecode(lambda: content, "RGB", size, None, is_sound=True)
-        return self._sample(source, size)
+        source = self._new_source(key := derived_key(file.digest(), settings), header.size)
+        source.record.file_note = (name, FileNote(key, settings_digest(settings), b"", header))
+        source.later = PostponedDecode(lambda: content, "RGB", header.size, None, is_sound=True)
+        return use(source, header)
+
+    def _is_usable(self, header: Header, use: _Use) -> bool:
+        if header.info is None and use == self._image_with_info:
+            return False
+        return Image.MAX_IMAGE_PIXELS is None or header.size[0] * header.size[1] <= Image.MAX_IMAGE_PIXELS
 
     def _new_source(self, key: bytes, size: tuple[int, int]) -> FileSource:
         nbytes = size[0] * size[1] * 3
         record = DecodeRecord(self._fetch, key, nbytes, nbytes * _JPEG.seconds_per_byte)
         return FileSource(record, self._images.pins)
 
-    def _sample(self, source: FileSource, size: tuple[int, int]) -> Any:
-        fused = None if source.record.is_tracked else self._fused
-        if fused and (tensor := fused.run("RGB", size, source.read, self._slot)) is not None:
-            self._fetch.counters.fused += 1
-            return tensor
-        image = self._images.image_of(self._images.recording_of_file(source, "RGB", size), None)
-        return run_chain(self._steps, image, self._fetch, self._readings, self._slot)
+
+def _opens_jpeg_plainly() -> bool:
+    """Whether Pillow would open and convert a JPEG with its own code."""
+    functions = (Image.open, Image.Image.convert, Image.Image.copy, *Image.OPEN.get("JPEG", [None]))
+    earlier = itertools.takewhile("JPEG".__ne__, Image.ID)  # Those formats are offered the file first.
+    others_first = any(
+        not getattr(Image.OPEN[name][0], "__module__", "").startswith("PIL.") for name in earlier
+    )
+    redirected = others_first or "jpeg" in Image.DECODERS or builtins.open is not io.open
+    return all(map(is_original, functions)) and _PARSER.intact() and not redirected
 
 
 def _read_as_noted(file: File, fd: int, note: FileNote) -> bytes:

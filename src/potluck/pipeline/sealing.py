@@ -1,13 +1,11 @@
 """Recognising sealed datasets: those in which no user code runs, since every step has a shortcut."""
 
-import itertools
 import sys
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import ConcatDataset, Subset
 
 from potluck.context.originals import PatchDetector, is_default_collate, is_original
@@ -29,7 +27,6 @@ _IN_MEMORY = {  # torchvision's classes that make an image of a row of `data`, a
 }
 _COLUMNS = (np.ndarray, torch.Tensor, list, type(None))
 _FROM_ARRAYS = PatchDetector(Image, ("fromarray", "frombuffer", "frombytes"))
-_JPEG = PatchDetector(JpegImageFile, ("_open", "load", "load_prepare", "load_read", "load_end"))
 
 
 def seal(dataset: Any, collate_fn: object, state: PipelineState) -> bool:
@@ -47,20 +44,10 @@ def seal(dataset: Any, collate_fn: object, state: PipelineState) -> bool:
     found = [reading for compose, readings in chains.values() for reading in readings.read_all([compose])]
     if any(reading.refusal for reading in found):
         return False
+    state.is_sealed = True
     state.readings.update(chains)
     state.draws_only_from_torch = _DRAWING_FROM_PYTHON.isdisjoint(name_of(reading.step) for reading in found)
     return True
-
-
-def opens_jpeg_plainly() -> bool:
-    """Whether Pillow would open and convert a JPEG with its own code."""
-    functions = (Image.open, Image.Image.convert, Image.Image.copy, *Image.OPEN.get("JPEG", [None]))
-    earlier = itertools.takewhile("JPEG".__ne__, Image.ID)  # Those formats are offered the file first.
-    others_first = any(
-        not getattr(Image.OPEN[name][0], "__module__", "").startswith("PIL.") for name in earlier
-    )
-    redirected = others_first or "jpeg" in Image.DECODERS
-    return all(map(is_original, functions)) and _JPEG.intact() and not redirected
 
 
 def _folders_of(dataset: Any) -> list[Any]:

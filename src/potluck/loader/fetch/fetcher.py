@@ -27,7 +27,7 @@ from potluck.loader.state.generators import capture, restore
 from potluck.loader.state.loaded_states import NOTHING, LoadedState
 from potluck.loader.state.own_states import is_stateful
 from potluck.patches import registry
-from potluck.pipeline.sealing import opens_jpeg_plainly, seal
+from potluck.pipeline.sealing import seal
 from potluck.pipeline.state import PipelineState
 from potluck.pipeline.subsets import is_concatenation, is_subset, unwrapped, within
 from potluck.protocol.messages import Report
@@ -198,10 +198,9 @@ class Fetcher:
             if self._stacker:  # Without workers, the time between two batches is the trainer's.
                 self._store.note_idle_time(time.monotonic() - self._fetched_at)
         state = PipelineState() if self._may_seal and type(indices) is list else None
+        fetch = Fetch(self._store, counters, self._profiler, self.history)
         if not (state and seal(self._dataset, self._options.collate_fn, state)):
-            return Fetch(self._store, counters, self._profiler, self.history)
-        skips_headers = self._store is not None and opens_jpeg_plainly()
-        fetch = Fetch(self._store, counters, self._profiler, self.history, skips_headers)
+            return fetch
         fetch.layers[PipelineState] = state
         if self._stacker and not self.premade:
             self._stacker.expect(len(indices))

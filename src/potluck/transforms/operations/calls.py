@@ -6,6 +6,7 @@ one of `REFUSALS` for any call that might fail or that it doesn't know, which Pi
 
 import functools
 import operator
+from array import array
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -108,9 +109,8 @@ def _converted(mode: str, new_mode: str, pixel: bytes) -> bytes:
 def point(image: Recording, levels: Any, mode: Any) -> Recording:
     _require(mode is None and image.mode != "P" and type(levels) is list)
     _require(len(levels) == 256 * CHANNELS[image.mode])
-    if not 0 <= min(levels) <= max(levels) <= 255:
-        _require(max(map(abs, levels)) < 1 << 31)  # Pillow clips levels, as C's integers.
-        levels = [min(max(operator.index(level), 0), 255) for level in levels]
+    if not 0 <= min(levels) <= max(levels) <= 255:  # Pillow clips them.
+        levels = np.clip(array("i", levels), 0, 255).tolist()
     return image.then(table.POINT, bytes(levels))
 
 
