@@ -52,9 +52,9 @@ def distinct_files(photos: Path, count: int) -> Iterator[Files]:
         yield Files(folder, count, sum(sizes[number % len(sizes)] for number in range(count)))
 
 
-def run_cold(group: JobGroup, files: Files, pool: float, specs: Sequence[JobSpec]) -> Result:
-    """With a new server, whose pool holds this share of the decoded files."""
-    with private_server(int(files.decoded_bytes * pool)) as environment:
+def run_cold(group: JobGroup, files: Files, pool: float | None, specs: Sequence[JobSpec]) -> Result:
+    """With a new server, whose pool holds this share of the decoded files, or else has the default size."""
+    with private_server(None if pool is None else int(files.decoded_bytes * pool)) as environment:
         return group.run([replace(spec, environment=environment | spec.environment) for spec in specs])
 
 

@@ -21,15 +21,16 @@ from potluck.cli.demo.job_group import JobGroup
 from potluck.machine.cpus import allowed_cpus
 from potluck.machine.timeouts import timeouts
 
-_PACKAGES = {"dali": "nvidia-dali-cuda130", "spdl": "spdl", "grain": "grain"}
+_DALI = "nvidia-dali-cuda130"
+_PACKAGES = {"dali": _DALI, "dali_torchvision": _DALI, "spdl": "spdl", "grain": "grain"}
 _INSTALL = "pip install -r benchmarks/peers/requirements.txt"
 _FEW_FILES = 300
 
 
 def _options() -> argparse.Namespace:
     arguments = parser(__doc__, list(CASES))
-    arguments.set_defaults(files=2000)
-    libraries = ["potluck", "torch", *_PACKAGES, "limit"]
+    arguments.set_defaults(files=10_000)
+    libraries = ["potluck", "torch", *_PACKAGES]
     arguments.add_argument("--loaders", nargs="+", choices=libraries, default=libraries)
     arguments.add_argument("--transforms", choices=["v1", "v2"], help="only these, for torch and Potluck")
     arguments.add_argument("--json", type=Path, help="write the figures to this file")
@@ -63,16 +64,6 @@ def _installed(libraries: list[str]) -> dict[str, str]:
     return versions
 
 
-def _cases(names: list[str]) -> dict[str, Case]:
-    if on_gpu := [name for name in names if CASES[name].needs_cuda]:
-        import torch
-
-        if not torch.cuda.is_available():
-            print(f"Skipping {' and '.join(on_gpu)}: there is no CUDA device.")
-            names = [name for name in names if name not in on_gpu]
-    return {name: CASES[name] for name in names}
-
-
 def _search(bench: Bench, case: Case, entrants: list[Entrant], repeats: int) -> None:
     def rates(rivals: list[Entrant]) -> list[list[float]]:
         return [[result.rate() for result in results] for results in bench.repeat(case, rivals, repeats)]
@@ -86,7 +77,7 @@ def _measure(bench: Bench, case: Case, entrants: list[Entrant], repeats: int) ->
     runs = bench.repeat(case, entrants, repeats)
     loaders = {
         entrant.name: figures.Loader(
-            entrant.library, bench.settings.of(case, entrant), figures.measured(case, results), same
+            entrant.library, bench.settings.of(case, entrant), figures.measured(case, entrant, results), same
         )
         for entrant, results, same in zip(entrants, runs, equal, strict=True)
     }
@@ -105,12 +96,12 @@ def _write(options: argparse.Namespace, about: str, rows: dict[str, figures.Row]
 
 def main() -> None:
     options, began = _options(), time.monotonic()
-    versions, cases = _installed(options.loaders), _cases(options.cases)
+    versions, cases = _installed(options.loaders), {name: CASES[name] for name in options.cases}
     libraries = [name for name in options.loaders if name in versions or name not in _PACKAGES]
     about = ", ".join([describe_machine(), *(f"{name} {version}" for name, version in versions.items())])
     about += f". {options.files:,} files; the median and the range of {options.repeats} runs."
     print(about, flush=True)
-    jobs = max([len(allowed_cpus()) if "limit" in libraries else 1, *(case.jobs for case in cases.values())])
+    jobs = max(case.jobs for case in cases.values())
     rows = {}
     with contextlib.ExitStack() as stack:
         counts = (options.files, _FEW_FILES)

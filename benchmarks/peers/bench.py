@@ -8,7 +8,6 @@ from benchmarks.jobs import JobSpec
 from benchmarks.peers.cases import Case, Entrant
 from benchmarks.peers.settings import Settings
 from potluck.cli.demo.job_group import JobGroup, Result
-from potluck.machine.cpus import allowed_cpus
 
 # Samples in an epoch that is timed, and in one that is checked.
 _IN_MEMORY = {"cifar": (20_000, 1_000), "own": (20_000, 1_000), "tensors": (60_000, 1_000)}
@@ -34,13 +33,14 @@ class Bench:
 
         Hashing would weigh on the faster loader, so this is a run of its own, with the timed run's arguments.
         """
-        if entrant.library in ("torch", "limit"):
+        if entrant.library == "torch":
             return False
         short = replace(case, seconds=0, epochs=2 if case.seconds or case.latency else 1)
         ours = self._run(short, entrant, checking=True)
-        if entrant.twin is None or case.share != "exact":
+        if entrant.twin is None or entrant.share in ("order", "all"):
             return False
         twin = entrant.twin.but("", **self.settings.of(case, entrant))
+        twin = replace(twin, untimed_epochs=entrant.untimed_epochs)
         if ours.digests() != self._run(short, twin, checking=True).digests():
             raise SystemExit(f"{case.title}: the batches of {entrant.name} differ from torch's.")
         return True
@@ -48,16 +48,14 @@ class Bench:
     def _run(self, case: Case, entrant: Entrant, checking: bool = False) -> Result:
         files = self.few_files if checking or case.latency else self.files
         size = files.count if case.photos else _IN_MEMORY[case.data][checking]
-        jobs = len(allowed_cpus()) if entrant.library == "limit" else case.jobs
         extras = self.settings.of(case, entrant) | {"library": entrant.library, "size": size}
-        for name in ("data", "photos", "jobs", "share", "untimed_epochs", "seconds"):
-            extras[name] = getattr(case, name)
+        extras |= {name: getattr(case, name) for name in ("data", "photos", "jobs", "seconds")}
+        extras |= {"share": entrant.share, "untimed_epochs": entrant.untimed_epochs}
         common = {"batch_size": case.batch_size, "digest": checking, "extras": extras}
         potluck = entrant.library == "potluck"
-        specs = [JobSpec(files.folder, potluck, seed, case.epochs, **common) for seed in range(jobs)]
-        result = run_cold(self.group, files, case.pool, specs)
-        if entrant.library != "limit":
-            _check_counts(entrant, result, size)
+        specs = [JobSpec(files.folder, potluck, seed, case.epochs, **common) for seed in range(case.jobs)]
+        result = run_cold(self.group, files, entrant.pool, specs)
+        _check_counts(entrant, result, size)
         return result
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.peers.figures import LATER_WAIT, RATE, Row, Spread
+from benchmarks.peers.figures import LATER_WAIT, RATE, STEADY, Row, Spread
 
 _COLOURS = {"potluck": "#0072b2", "torch": "#666666"}
 _OTHER_PEERS = "#b0b0b0"
@@ -33,11 +33,9 @@ def draw(rows: Sequence[Row], caption: str, path: Path) -> None:
 
 
 def _spreads(row: Row) -> dict[str, Spread]:
-    """The limit gets no bar, which would dwarf the others."""
     return {
-        name: loader.figures.get(RATE) or loader.figures[LATER_WAIT]
+        name: loader.figures.get(RATE) or loader.figures.get(STEADY) or loader.figures[LATER_WAIT]
         for name, loader in row.loaders.items()
-        if loader.library != "limit"
     }
 
 
@@ -56,8 +54,6 @@ def _bars(panel: Axes, row: Row) -> None:
         )
         panel.text(spread.high + most / 70, name, f"{spread.median:,.0f}", va="center", fontsize=9)
     unit = "samples a second" if is_rate else "milliseconds in later epochs; shorter is better"
-    for name in row.loaders.keys() - spreads.keys():
-        unit += f"; {name} is {row.loaders[name].figures[RATE].median:,.0f}"
     panel.set_title(f"{row.title}\n{unit}", loc="left", fontsize=9.5)
     panel.set(xlim=(0, 1.18 * most), xticks=[])
     panel.tick_params(length=0, labelsize=9)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from benchmarks.peers.cases import OTHERS, Case, Entrant, Setting
 from potluck.cli.demo.job_group import Result
 
-RATE, STEADY = "samples/s", "after the first batch"
+RATE, STEADY = "samples/s", "once started"
 FIRST_WAIT, LATER_WAIT = "first epoch, ms", "later epochs, ms"
 
 
@@ -64,7 +64,7 @@ class Row:
     ratios: list[Ratio] = field(default_factory=list)
 
 
-def measured(case: Case, results: Sequence[Result]) -> dict[str, Spread]:
+def measured(case: Case, entrant: Entrant, results: Sequence[Result]) -> dict[str, Spread]:
     if case.latency:
         waits = [
             [1000 * (timing.ended - timing.began) for timing in result.timings[0][::2]] for result in results
@@ -73,12 +73,12 @@ def measured(case: Case, results: Sequence[Result]) -> dict[str, Spread]:
             FIRST_WAIT: Spread.of([first for first, *_ in waits]),
             LATER_WAIT: Spread.of([statistics.median(later) for _, *later in waits]),
         }
-    starts = {RATE: 2 * case.untimed_epochs} if case.untimed_epochs else {RATE: 0, STEADY: 1}
+    starts = {STEADY: 2 * entrant.untimed_epochs} if entrant.untimed_epochs else {RATE: 0, STEADY: 1}
     return {name: Spread.of([r.rate(slice(first, None)) for r in results]) for name, first in starts.items()}
 
 
 def compared(case: Case, entrants: Sequence[Entrant], loaders: dict[str, Loader]) -> Iterator[Ratio]:
-    """Each Potluck against torch on the same code; then the first against the faster torch and all peers."""
+    """Each Potluck against torch on the same code, the fastest of all peers, and whatever else it names."""
 
     def ratio(ours: str, theirs: str, why: str, target: float | None) -> Ratio:
         figures = {}
@@ -91,16 +91,17 @@ def compared(case: Case, entrants: Sequence[Entrant], loaders: dict[str, Loader]
         names = [name for name, loader in loaders.items() if loader.library in libraries]
         return max(names, key=lambda name: loaders[name].figures[RATE].median)
 
-    ours = [entrant for entrant in entrants if entrant.twin and entrant.twin.name in loaders]
-    for entrant in ours:
-        yield ratio(entrant.name, entrant.twin.name, "the same code", case.over_torch)
-    if not ours or case.latency:
-        return
-    if (faster := fastest("torch")) != ours[0].twin.name:
-        yield ratio(ours[0].name, faster, "the faster torch", case.over_torch)
-    if case.over_peers and all(peer.name in loaders for peer in OTHERS):
-        peer = fastest("torch", *(peer.library for peer in OTHERS))
-        yield ratio(ours[0].name, peer, "the fastest peer", case.over_peers)
+    for entrant in entrants:
+        if entrant.twin is None or entrant.twin.name not in loaders:
+            continue
+        targets = dict(entrant.targets)
+        yield ratio(entrant.name, entrant.twin.name, "the same code", targets.pop("torch", None))
+        over_peers = targets.pop("peers", None)
+        if all(peer.name in loaders for peer in OTHERS):
+            peer = fastest("torch", *(peer.library for peer in OTHERS))
+            yield ratio(entrant.name, peer, "the fastest peer", over_peers)
+        for other, target in targets.items():
+            yield ratio(entrant.name, other, "no sharing", target)
 
 
 def lines(row: Row) -> Iterator[str]:
@@ -122,4 +123,4 @@ def verdicts(rows: dict[str, Row]) -> Iterator[str]:
 
 
 def _line(name: str, *cells: str) -> str:
-    return f"  {name:<40}" + "".join(f"{cell:<32}" for cell in cells).rstrip()
+    return f"  {name:<52}" + "".join(f"{cell:<32}" for cell in cells).rstrip()

@@ -1,5 +1,6 @@
 """torch's loader."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,14 +11,12 @@ from benchmarks.peers import data
 
 
 def prepare(spec: JobSpec) -> torch.utils.data.Dataset:
-    if spec.extras.get("gpu"):
-        torch.zeros(1, device="cuda")
     return data.dataset(spec.extras["data"], spec.folder, spec.extras["size"], spec.extras)
 
 
 def arguments(spec: JobSpec) -> dict[str, Any]:
     setting = spec.extras
-    given = {"batch_size": spec.batch_size, "shuffle": True, "pin_memory": bool(setting.get("gpu"))}
+    given = {"batch_size": spec.batch_size, "shuffle": True}
     if not setting["workers"]:
         return given
     return given | {
@@ -28,15 +27,4 @@ def arguments(spec: JobSpec) -> dict[str, Any]:
 
 
 def epochs(spec: JobSpec, dataset: torch.utils.data.Dataset) -> Iterator[Iterable[Any]]:
-    return epochs_of(spec, torch.utils.data.DataLoader(dataset, **arguments(spec)))
-
-
-def epochs_of(spec: JobSpec, loader: torch.utils.data.DataLoader) -> Iterator[Iterable[Any]]:
-    while True:
-        yield _on_gpu(loader) if spec.extras.get("gpu") else loader
-
-
-def _on_gpu(loader: torch.utils.data.DataLoader) -> Iterator[Any]:
-    for batch in loader:
-        yield [tensor.to("cuda", non_blocking=True) for tensor in batch]
-    torch.cuda.synchronize()
+    return itertools.repeat(torch.utils.data.DataLoader(dataset, **arguments(spec)))
