@@ -65,7 +65,7 @@ class Loading:
                 name,
                 FileNote(key, settings_digest(settings), summary, self._header(settings)),
             )
-        return self._from_content(source)
+        return source if source.find() else self._from_content(source)
 
     def _new_source(self, key: bytes | None) -> FileSource:
         cost_s = self._size * self._form.seconds_per_byte

@@ -22,7 +22,7 @@ from potluck.patches.pillow_callers import CALLERS, TAKING_TWO, WRAPPING
 from potluck.patches.webp import Still
 from potluck.pipeline import storage
 from potluck.pipeline.images import NO_INFO, LazyImages, bytes_of
-from potluck.pipeline.storage import LazyStorage
+from potluck.pipeline.storage import LazyStorage, Unopened
 from potluck.transforms.operations import calls
 from potluck.transforms.operations.packing import STORAGE, core, unpacked
 from potluck.transforms.operations.recording import Recording
@@ -35,8 +35,9 @@ _NEW = Image.Image._new if is_original(Image.Image._new) else None
 def install(_: object) -> bool:
     image_class: Any = Image.Image
     file_class: Any = ImageFile.ImageFile
-    load, tobytes, real_im = file_class.load, image_class.tobytes, image_class.im.fget
-    if not all(map(is_original, (load, image_class.load, tobytes, real_im))):
+    load, plain_load = file_class.load, image_class.load
+    tobytes, real_im = image_class.tobytes, image_class.im.fget
+    if not all(map(is_original, (load, plain_load, tobytes, real_im))):
         return False  # Postponing a decode would bypass someone else's patch.
 
     def im(self: Any) -> Any:
@@ -49,12 +50,21 @@ def install(_: object) -> bool:
         if type(held) is not LazyStorage:
             return real_im(self)
         fetch, frame = active_fetch(), sys._getframe(1)
-        if fetch and id(frame.f_code) in CALLERS and _takes_lazy_storage(self, frame):
+        code = frame.f_code
+        is_usual = code is not _FILTER and type(self)._new is _NEW
+        if fetch and id(code) in CALLERS and (is_usual or _takes_lazy_storage(self, frame)):
             if held.recording and held.owner.fetch is fetch:
                 return held
-            if id(frame.f_code) in WRAPPING:
+            if id(code) in WRAPPING:
                 return LazyStorage(fetch.layers[LazyImages], None, real=_hand_out(self, held))
         return _hand_out(self, held)
+
+    @functools.wraps(plain_load)
+    def patched_plain_load(self: Any) -> Any:
+        held = self._im  # Most of Pillow's methods start with this call, so it is worth a shorter way.
+        if type(held) is LazyStorage and held.recording and not self.palette and active_fetch():
+            return Unopened(held, self.readonly)
+        return plain_load(self)
 
     @functools.wraps(load)
     def patched_load(self: Any) -> Any:
@@ -74,6 +84,7 @@ def install(_: object) -> bool:
         return tobytes(self, *args, **kwargs) if content is None else content
 
     image_class.im = property(im, image_class.im.fset)
+    image_class.load = patched_plain_load
     file_class.load, image_class.tobytes, LazyImages.pillow_load = patched_load, patched_tobytes, load
     core.fill, core.new, core.blend = _making_blanks(core.fill), _making_blanks(core.new), storage.blend
     if is_original(Image.fromarray):

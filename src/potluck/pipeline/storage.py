@@ -36,7 +36,7 @@ _PALETTE_WRITERS = frozenset({"putpalette", "putpalettealpha", "putpalettealphas
 class LazyStorage:
     """An image's storage as a recording, until it is handed out. It may also just wrap Pillow's own."""
 
-    __slots__ = ("__weakref__", "_palette", "_real", "owner", "recording")
+    __slots__ = ("__weakref__", "_palette", "_real", "owner", "readonly", "recording")
 
     def __init__(
         self,
@@ -47,6 +47,7 @@ class LazyStorage:
     ) -> None:
         """In mode P, `palette` is storage of one pixel that carries the palette."""
         self.owner, self.recording, self._palette, self._real = owner, recording, palette, real
+        self.readonly = 0 if real is None else getattr(real, "readonly", 0)
         if recording is not None:
             owner.note_holder(self)
 
@@ -61,10 +62,6 @@ class LazyStorage:
     @property
     def bands(self) -> int:
         return CHANNELS.get(self.mode) or int(self.read().bands)
-
-    @property
-    def readonly(self) -> int:
-        return getattr(self._real, "readonly", 0)
 
     def read(self) -> Storage:
         """Return Pillow's storage for reading only. The recording, and so its key, stays."""
@@ -84,7 +81,7 @@ class LazyStorage:
             return self._real
 
     def pixel_access(self, readonly: int) -> Any:
-        return _Unopened(self, readonly) if self.recording else self.read().pixel_access(readonly)
+        return Unopened(self, readonly) if self.recording else self.read().pixel_access(readonly)
 
     def copy(self) -> Any:
         return self._derived(recording) if (recording := self.recording) else self.read().copy()
@@ -210,7 +207,7 @@ class PixelAccess:
     __slots__ = ("__getitem__", "__setitem__", "_readonly", "_storage")
 
 
-class _Unopened(PixelAccess):
+class Unopened(PixelAccess):
     """A `PixelAccess` that has not been used. Most never are."""
 
     __slots__ = ()
