@@ -8,7 +8,6 @@ RATES = {
     "Potluck v1, a tenth": [800, 1000, 750],
     "torch v2": [130, 200, 130],
     "DALI": [150, 150, 150],
-    "DALI's torchvision": [80, 80, 80],
     "SPDL": [90, 900, 90],
     "Grain": [250, 200, 250],
 }

@@ -21,8 +21,7 @@ from potluck.cli.demo.job_group import JobGroup
 from potluck.machine.cpus import allowed_cpus
 from potluck.machine.timeouts import timeouts
 
-_DALI = "nvidia-dali-cuda130"
-_PACKAGES = {"dali": _DALI, "dali_torchvision": _DALI, "spdl": "spdl", "grain": "grain"}
+_PACKAGES = {"dali": "nvidia-dali-cuda130", "spdl": "spdl", "grain": "grain"}
 _INSTALL = "pip install -r benchmarks/peers/requirements.txt"
 _FEW_FILES = 300
 

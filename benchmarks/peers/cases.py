@@ -55,12 +55,7 @@ TORCH = Entrant("torch", "torch", TORCH_V1.options)
 POTLUCK = Entrant("Potluck", "potluck", TORCH_V1.options, TORCH)
 
 BOTH = (TORCH_V1, POTLUCK_V1, TORCH_V2, POTLUCK_V2)
-OTHERS = (
-    Entrant("DALI", "dali"),
-    Entrant("DALI's torchvision", "dali_torchvision"),
-    Entrant("SPDL", "spdl"),
-    Entrant("Grain", "grain"),
-)
+OTHERS = (Entrant("DALI", "dali"), Entrant("SPDL", "spdl"), Entrant("Grain", "grain"))
 
 
 def _pair(suffix: str = "", **options: Any) -> tuple[Entrant, ...]:
@@ -101,7 +96,7 @@ CASES = {
     "three": Case(
         "Three jobs, first epoch, a pool of a tenth",
         "imagenet",
-        (TORCH_V1, *_SHARING, *OTHERS),
+        (TORCH_V1, *_SHARING),
         "three",
         jobs=3,
     ),

@@ -22,7 +22,6 @@ def choices(case: Case, entrant: Entrant) -> dict[str, list[Any]]:
         return ({"input": inputs} if entrant.options["transforms"] == "v2" else {}) | knobs
     return {
         "dali": {"threads": counts, "prefetch": [2, 1, 4], "mmap": [True, False]},
-        "dali_torchvision": {"workers": counts, "prefetch": [2, 4]},
         "spdl": {"task": ["batch", "image"], "threads": counts, "prefetch": [2, 4]},
         "grain": {"threads": [*counts, 16, 0], "prefetch": [100, 500], "workers": [0, cores]},
     }.get(entrant.library, {})

@@ -9,7 +9,7 @@ from potluck.protocol.chains import DECODE, MOST_CHAINS, Plan
 
 _FIRST_RUNS = 8
 _EARLY_INTERVAL = 37  # A prime, so that each of a sample's several files or chains has its turn.
-_EARLY_RUNS, _LATE_INTERVAL = 1200, 367  # Timing a run costs ten times as much as a small image's run.
+_EARLY_RUNS, _LATE_INTERVAL = 400, 367  # Timing a run costs ten times as much as a small image's run.
 
 Started = tuple[float, float]
 
