@@ -1,8 +1,10 @@
 """In a plain `ImageFolder`, a JPEG that the pool knows is not even parsed."""
 
 import multiprocessing
+import os
 import pickle
 import random
+import threading
 import warnings
 
 import pytest
@@ -257,3 +259,23 @@ def test_the_loaders_image_does_not_need_its_file_to_stay(same_through, settle, 
     store.drop_values_over(5000)
     with fetching(store):
         assert load(path) == expected
+
+
+@pytest.mark.timeout(30)
+def test_the_loader_opens_a_named_pipe_only_once(same_through, tmp_path, monkeypatch):
+    """Opening a pipe lets its writer go ahead, and closing it again loses what has been written."""
+
+    def load(path):
+        (writer := threading.Thread(target=path.write_bytes, args=(JPEG,))).start()
+        try:
+            return folder.pil_loader(path)
+        finally:
+            writer.join()
+
+    os.mkfifo(pipe := tmp_path / "a.jpg")
+    opened, real_open = [], os.open
+    monkeypatch.setattr(
+        os, "open", lambda path, *more, **named: opened.append(path) or real_open(path, *more, **named)
+    )
+    same_through(HarshStore(), Files([pipe], load))
+    assert pipe not in opened

@@ -10,6 +10,7 @@ import itertools
 import os
 import sys
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -54,7 +55,9 @@ class FolderSource(LayerState):
     def image(self, path: Any) -> Any:
         """Return the image that `pil_loader` would, or None if that must run."""
         self._fetch.last_file = name_of(path)
-        return None if self._fetch.on_open else self._open(path, self._image_with_info)
+        # A pipe must be opened only once, and another kind of path may run the user's code.
+        is_file = isinstance(path, str | bytes | PurePath) and os.path.isfile(path)
+        return self._open(path, self._image_with_info) if is_file and not self._fetch.on_open else None
 
     def sample(self, folder: Any, path: Any) -> Any:
         """Return a sealed folder's transformed image, or None if the dataset must make it."""
