@@ -163,3 +163,18 @@ def test_a_streams_dead_worker_is_reported_and_the_others_go_with_the_iterator(p
     gc.collect()
     wait_until(lambda: is_gone(other), "the other worker is gone")
     assert not pinning_threads()
+
+
+class Fields(dict):
+    """Like `EasyDict`, it has its items as attributes, and they hide its methods."""
+
+    def __init__(self, **items):
+        super().__init__(items)
+        vars(self).update(items)
+
+
+@pytest.mark.parametrize("make", [wide, large])
+def test_a_mapping_with_a_field_named_values(pinned, make):
+    options = {"num_workers": 1, "pin_memory": True, "collate_fn": lambda sample: Fields(values=sample)}
+    assert_same(lambda cls: cls(Made(make, 3), None, **options), epochs=1, limit=3)
+    assert pinned

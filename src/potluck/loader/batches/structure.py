@@ -27,13 +27,20 @@ def in_new_containers(batch: Any) -> Any:
     return copy.deepcopy(batch, {id(item): item for item in _contents(batch)})
 
 
+def parts_of(batch: Any) -> list[Any]:
+    """Return what a mapping, a list or a tuple holds, and nothing for any other value."""
+    if isinstance(batch, Mapping):
+        return [part for _, part in batch.items()]  # As torch does. A field may hide the method `values`.
+    return list(batch) if isinstance(batch, list | tuple) else []
+
+
 def _contents(batch: Any, depth: int = 0) -> Iterator[Any]:
     if isinstance(batch, _CONTENTS):
         yield batch
     elif depth < _DEEPEST:
         if not isinstance(batch, Mapping | list | tuple):
             batch = () if isinstance(batch, type) else getattr(batch, "__dict__", ())
-        for part in list(batch.values() if isinstance(batch, Mapping) else batch):
+        for part in parts_of(batch):
             yield from _contents(part, depth + 1)
 
 

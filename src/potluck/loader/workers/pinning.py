@@ -5,13 +5,13 @@ import copy
 import queue
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from potluck.context.torch_internals import ExceptionWrapper, torch_pinning
-from potluck.loader.batches.structure import size_of
+from potluck.loader.batches.structure import parts_of, size_of
 from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.workers.group import WorkerGroup
 from potluck.loader.workers.messages import TaskResult
@@ -146,5 +146,4 @@ def _pins_itself(batch: Any) -> bool:
     """Return whether a part has a `pin_memory` method of the user's, which torch calls from one thread."""
     if type(batch) is not torch.Tensor and hasattr(batch, "pin_memory"):
         return True
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    return any(map(_pins_itself, parts))
+    return any(map(_pins_itself, parts_of(batch)))
