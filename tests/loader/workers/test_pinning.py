@@ -1,6 +1,7 @@
 """`pin_memory=True`. Without an accelerator, the pinning thread runs against a pretended one."""
 
 import contextlib
+import dataclasses
 import gc
 import os
 import queue
@@ -178,3 +179,23 @@ def test_a_mapping_with_a_field_named_values(pinned, make):
     options = {"num_workers": 1, "pin_memory": True, "collate_fn": lambda sample: Fields(values=sample)}
     assert_same(lambda cls: cls(Made(make, 3), None, **options), epochs=1, limit=3)
     assert pinned
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Node:
+    neighbours: list
+
+
+def complete_graph(index):
+    nodes = []
+    nodes += [Node(nodes) for _ in range(300)]
+    return nodes[0], large(index)
+
+
+@pytest.mark.timeout(30)
+def test_a_batch_of_objects_that_refer_to_each_other(pinned):
+    def read(cls):
+        loader = cls(Made(complete_graph, 3), None, num_workers=1, pin_memory=True)
+        return [(len(node.neighbours), int(tensor.max())) for node, tensor in loader]
+
+    assert read(potluck.DataLoader) == read(DataLoader) == [(300, 1), (300, 2), (300, 3)]
