@@ -12,7 +12,7 @@ import msgspec
 
 from potluck.cache.front import Lookup, derived_key
 from potluck.context.fetch import Fetch
-from potluck.context.store import Store
+from potluck.context.store import Held, Store
 from potluck.protocol.chains import DECODE
 from potluck.transforms.operations.packing import pillow_new
 
@@ -53,6 +53,10 @@ class FileNote(msgspec.Struct, array_like=True):
     summary: bytes  # What its format needs of the file besides the pixels.
     header: Header | None = None
     index: bytes = b""
+
+    @staticmethod
+    def of(held: Held) -> "FileNote":
+        return _FILE_NOTES.decode(held.data)
 
     @staticmethod
     def read(store: Store, name: bytes) -> "FileNote | None":

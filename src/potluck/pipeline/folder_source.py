@@ -18,8 +18,9 @@ import xxhash
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
+from potluck.cache import front
 from potluck.cache.files import File
-from potluck.cache.front import derived_key
+from potluck.cache.front import Lookup, derived_key
 from potluck.context.fetch import LayerState, current
 from potluck.context.file_names import name_of
 from potluck.context.originals import PatchDetector, is_original
@@ -27,7 +28,7 @@ from potluck.context.store import Store
 from potluck.decode import formats
 from potluck.decode.jpeg import choice
 from potluck.decode.postponed import PostponedDecode
-from potluck.decode.record import DecodeRecord, FileNote, Header, settings_digest
+from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, Header, settings_digest
 from potluck.decode.source import FileSource
 from potluck.pipeline.chains.presets import as_compose
 from potluck.pipeline.chains.running import run_chain
@@ -37,6 +38,7 @@ from potluck.pipeline.state import PipelineState
 _JPEG = formats.FORMATS[JpegImageFile]
 _PARSER = PatchDetector(JpegImageFile, ("_open", "load", "load_prepare", "load_read", "load_end"))
 _LONGEST_FILE = 32 << 20
+_SECONDS_PER_BYTE = 1e-8  # Of a file, roughly, for its decode.
 _OTHER_FORMATS = (".png", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff")  # Not worth opening here.
 
 # Makes a sample of a file's source, or declines with None before it has drawn anything.
@@ -115,8 +117,12 @@ class FolderSource(LayerState):
         except OSError:
             return None
         self._images.pins.release_unused()
-        note = FileNote.read(store, name)
-        return self._from_note(note, file, fd, use) if note else self._from_content(file, name, use)
+        if note := FileNote.read(store, name):
+            return self._from_note(note, file, fd, use)
+        # Claiming the note saves jobs in the same order from all reading and parsing the file.
+        lookup = Lookup(store, self._fetch.counters, name, None, NOTE_ROOM, file.size * _SECONDS_PER_BYTE)
+        found = front.get_or_compute(lookup, FileNote.of, lambda: self._from_content(file, name, use))
+        return self._from_note(found, file, fd, use) if lookup.found else found
 
     def _from_note(self, note: FileNote, file: File, fd: int, use: _Use) -> Any:
         if (header := note.header) is None or not self._is_usable(header, use):

@@ -74,7 +74,9 @@ def _label(value: Any, depth: int) -> str:
 
 def steps_of(compose: Any) -> Sequence[Any] | None:
     """Return a `Compose`'s steps, unless reading them runs code: a subclass may draw new ones each time."""
-    steps = None if hasattr(type(compose), "transforms") else vars(compose).get("transforms")
+    cls = type(compose)  # `hasattr` is slow to say no, so it is spared where there is one class to look at.
+    is_computed = "transforms" in vars(cls) if cls.__base__ is object else hasattr(cls, "transforms")
+    steps = None if is_computed else vars(compose).get("transforms")
     return steps if type(steps) in (list, tuple) and steps else None
 
 

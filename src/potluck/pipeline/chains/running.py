@@ -30,7 +30,8 @@ def run_chain(
     """Return what calling each step in turn gives. A tensor that a kernel writes last may lie in `slot`."""
     readings.begin_run()
     images, is_nested = fetch.layers[LazyImages], fetch.in_step
-    recording = images.recorded(value)
+    is_real = type(value) is Image.Image and type(value._im) is STORAGE
+    recording = None if is_real else images.recorded(value)
     tracker = None if is_nested else _new_tracker(fetch, value, recording)
     if tracker is None and type(value) in _IMAGE_TYPES and (fused := readings.fused(steps)):
         with images.pins.lock:

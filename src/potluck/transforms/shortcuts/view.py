@@ -1,5 +1,6 @@
 """The image that consecutive shortcuts work on, with no Pillow object made between them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -109,6 +110,7 @@ class View:
         return self.images.image_of(self.load(), self._image if self.keeps_info else None)
 
 
+@functools.lru_cache(maxsize=64)
 def padding_operation(border: Border, fill: Fill, size: tuple[int, int], channels: int) -> tuple[Any, ...]:
     """Return the operation that pads an image to this size, followed by its arguments."""
     if isinstance(fill, str):
