@@ -9,7 +9,7 @@ from benchmarks.common import Files, describe_machine, distinct_files, parser, p
 from benchmarks.jobs import JobSpec
 from potluck.cli.demo.job_group import JobGroup, Result
 
-LATER = slice(1, None)
+LATER = slice(2, None)  # The second epoch fills the pool.
 
 
 def run(
