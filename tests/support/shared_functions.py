@@ -8,7 +8,6 @@ import functools
 import json
 import re
 import sys
-import types
 
 import numpy as np
 import torch
@@ -89,11 +88,10 @@ class MemoryStore:
     def __init__(self):
         self.values = {}
 
-    def find(self, key):
-        found = key in self.values
-        return types.SimpleNamespace(data=self.values[key], release=lambda: None) if found else None
+    def read(self, key):
+        return self.values.get(key)
 
-    def publish(self, key, *parts):
+    def publish(self, key, *parts, is_note=False):
         self.values[key] = b"".join(parts)
 
 

@@ -55,7 +55,7 @@ def test_with_no_memory_to_spare_each_worker_keeps_one_batch(dataset, options, m
         most = max(most, *(len(buffers_of(worker.pid)) for worker in batches._workers))
     expected = sorted([*range(8)] * 2) if isinstance(dataset, Large) else list(range(16))
     assert (read if loader.in_order else sorted(read)) == expected
-    assert most <= 2  # The other is in the trainer's hands.
+    assert most <= 3  # One is in the trainer's hands, and the word of another's return may be on its way.
     assert caplog.text.count("memory is short") == 1
 
 

@@ -46,11 +46,12 @@ class Operation:
     takes: Callable[..., bool] = lambda shape, *arguments: True  # Whether it takes a shape and arguments.
 
     def has_kernel(self, mode: str, shape: Shape, arguments: tuple[Any, ...]) -> bool:
-        return mode in self.modes and self.matches_pillow and self.takes(shape, *arguments)
+        is_usable = mode in self.modes and not kernels.unavailable() and self.matches_pillow
+        return is_usable and self.takes(shape, *arguments)
 
     @functools.cached_property
     def matches_pillow(self) -> bool:
-        if self.kernel is None or kernels.unavailable():
+        if self.kernel is None:
             return False
         try:
             return all(self._agrees(mode, example) for mode in self.modes for example in self.examples(mode))
