@@ -38,6 +38,12 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     return bytes_at(tensor.data_ptr(), tensor.nbytes)
 
 
+def image_strides(shape: tuple[int, ...], interleaved: bool) -> tuple[int, int, int]:
+    """Return the strides of a dense image of this shape: channels, height and width."""
+    channels, height, width = shape
+    return (1, width * channels, channels) if interleaved else (height * width, width, 1)
+
+
 def is_unshared(tensor: torch.Tensor) -> bool:
     """Whether a plain tensor's memory can be reached only through this object, and can't be written unseen.
 

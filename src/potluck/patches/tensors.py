@@ -18,7 +18,7 @@ import torch
 
 from potluck.context.fetch import Fetch, active_fetch, suspended
 from potluck.context.originals import is_original
-from potluck.context.plain_tensors import is_plain, is_unobserved, memory_of
+from potluck.context.plain_tensors import image_strides, is_plain, is_unobserved, memory_of
 from potluck.patches import stand_ins
 from potluck.transforms import kernels
 from potluck.transforms.kernels import tensors
@@ -84,7 +84,7 @@ def array_to_tensor(pixels: object) -> torch.Tensor | None:
 
 
 def _planes(pixels: "np.ndarray[Any, Any]", shape: tuple[int, ...]) -> torch.Tensor:
-    out = torch.empty_strided(shape, _strides(shape, interleaved=pixels.shape[2:] == (1,)))
+    out = torch.empty_strided(shape, image_strides(shape, interleaved=pixels.shape[2:] == (1,)))
     tensors.unit_floats(pixels, memory_of(out), shape[0], True)
     return out
 
@@ -155,17 +155,12 @@ def _form(image: Any, dtype: torch.dtype) -> Form | None:
     if not (is_plain(image) and _is_image(shape := image.shape)):
         return None
     interleaved = (strides := image.stride())[0] == 1
-    return (shape[0], interleaved, dtype) if strides == _strides(shape, interleaved) else None
+    return (shape[0], interleaved, dtype) if strides == image_strides(shape, interleaved) else None
 
 
 def _is_image(shape: tuple[int, ...]) -> bool:
     """Along a side of 1, torch's operators choose strides by rules that the probe would not show."""
     return len(shape) == 3 and 0 < shape[0] <= tensors.MAX_CHANNELS and shape[1] > 1 and shape[2] > 1
-
-
-def _strides(shape: tuple[int, ...], interleaved: bool) -> tuple[int, int, int]:
-    channels, height, width = shape
-    return (1, width * channels, channels) if interleaved else (height * width, width, 1)
 
 
 @functools.cache
@@ -175,7 +170,7 @@ def _agrees(own: Function, kernel: Function, form: Form, *arguments: object) -> 
 
 def _probe(channels: int, interleaved: bool, dtype: torch.dtype) -> torch.Tensor:
     shape = (channels, *_PROBE_SIDES)
-    image = torch.empty_strided(shape, _strides(shape, interleaved), dtype=dtype)
+    image = torch.empty_strided(shape, image_strides(shape, interleaved), dtype=dtype)
     return image.copy_(torch.arange(image.numel()).view(shape) % 256)
 
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from potluck.transforms import kernels
 from potluck.transforms.kernels import Box
+from potluck.transforms.operations.packing import CHANNELS
 from potluck.transforms.operations.recording import Recording
 from potluck.transforms.operations.table import CROP, FLIP, RESIZE
 
 FUSED = (CROP, RESIZE, FLIP)
-FUSED_MODES = {"L": 1, "P": 1, "RGB": 3}
+FUSED_MODES = ("L", "P", "RGB")
 
 # How far a filter reaches to each side, in pixels, where nothing shrinks.
 _REACH = {kernels.BILINEAR: 1.0, kernels.BICUBIC: 2.0}
@@ -29,7 +30,7 @@ class Fusion:
 
     def __init__(self, mode: str, size: tuple[int, int]) -> None:
         self.width, self.height = size
-        self.channels = FUSED_MODES[mode]
+        self.channels = CHANNELS[mode]
         self._shape, self._size = (self.height, self.width, self.channels), (self.height, self.width)
 
     def add(self, recording: Recording) -> bool:

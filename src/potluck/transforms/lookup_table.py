@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 
 from potluck.context.fetch import suspended
+from potluck.context.plain_tensors import image_strides, memory_of
 from potluck.context.settings import keeps_subclasses
-from potluck.machine.linux import bytes_at
 from potluck.transforms.operations.packing import CHANNELS
 from potluck.transforms.operations.recording import Recording
 
@@ -48,10 +48,6 @@ def _numbers(values: object) -> tuple[object, ...] | None:
     return None
 
 
-def _strides(layout: str, channels: int, height: int, width: int) -> tuple[int, int, int]:
-    return (height * width, width, 1) if layout == "planar" else (1, width * channels, channels)
-
-
 @dataclass(frozen=True)
 class LookupTable:
     """The result of some pointwise steps for each level of each channel, and the kind of tensor they give."""
@@ -72,10 +68,11 @@ class LookupTable:
         """Return the tensor for a result, its bytes and whether they are planar."""
         if slot and self.collates_plain and (row := slot(shape, self.dtype)):
             return row[0], row[1], True
-        tensor = torch.empty_strided(shape, _strides(self.layout, *shape), dtype=self.dtype)
-        out = bytes_at(tensor.data_ptr(), tensor.nbytes)  # After `numpy()` it could no longer be resized.
+        planar = self.layout == "planar"
+        tensor = torch.empty_strided(shape, image_strides(shape, not planar), dtype=self.dtype)
+        out = memory_of(tensor)
         is_plain = self.tensor_type is torch.Tensor
-        return tensor if is_plain else tensor.as_subclass(self.tensor_type), out, self.layout == "planar"
+        return tensor if is_plain else tensor.as_subclass(self.tensor_type), out, planar
 
 
 _tables: dict[Hashable, LookupTable | None] = {}
@@ -110,7 +107,8 @@ def _build_table(mode: str, steps: Sequence[Callable[[Any], Any]]) -> LookupTabl
     except (RuntimeError, TypeError, ValueError):  # The library will raise it again, for the real image.
         return None
     shape = (channels, _RAMP_HEIGHT, _RAMP_WIDTH)
-    layouts = [name for name in ("planar", "interleaved") if result.stride() == _strides(name, *shape)]
+    strides = {"planar": image_strides(shape, False), "interleaved": image_strides(shape, True)}
+    layouts = [name for name, theirs in strides.items() if result.stride() == theirs]
     if result.shape != shape or not layouts or result.dtype not in (torch.uint8, torch.float32):
         return None
     values = np.array(result.as_subclass(torch.Tensor).numpy(), order="C").reshape(channels, 256)

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from potluck.context.counters import Counters
-from potluck.machine.linux import bytes_at
+from potluck.context.plain_tensors import memory_of
 from potluck.pipeline.chains.reading import Reading
 from potluck.transforms import lookup_table
 from potluck.transforms.operations.recording import Recording
@@ -42,7 +42,7 @@ class Pending:
     def of_tensor(tensor: torch.Tensor, images: Images, counters: Counters) -> "Pending":
         """Start from a tensor that passes `tensor_ops.is_packed_rgb`, as if it had been made of an image."""
         view = View(blank_image("RGB", size := (tensor.shape[2], tensor.shape[1])), images)
-        view.recording = Recording.of_pixels("RGB", size, bytes_at(tensor.data_ptr(), tensor.nbytes))
+        view.recording = Recording.of_pixels("RGB", size, memory_of(tensor))
         pending = Pending(view, counters)
         pending.add(reading_of_maker(tensor_ops.maker_of(tensor)))
         pending._tensor, pending._tensor_ops_at = tensor, 1
