@@ -42,6 +42,7 @@ class Counters:
     timing: Timing | None = None
     left_alone: Counter[str] = field(default_factory=Counter)
     hits: Counter[bytes] = field(default_factory=Counter)  # Values taken from the pool, by node.
+    draws: dict[bytes, str] = field(default_factory=dict)  # See `loader/workers/repeated_draws.py`.
     warnings: set[str] = field(default_factory=set)
     sample_digests: list[tuple[int, bytes]] = field(default_factory=list)  # Sample number, key prefix.
     sightings: dict[tuple[bytes, bytes], bytes] = field(default_factory=dict)  # By node and file.

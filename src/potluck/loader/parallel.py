@@ -22,6 +22,7 @@ from potluck.loader.workers.launching import ctrl_c_deferred
 from potluck.loader.workers.messages import NewEpoch, Task, TaskResult, WorkerConfig
 from potluck.loader.workers.pinning import Pinner, pin
 from potluck.loader.workers.recovery import Recovery
+from potluck.loader.workers.repeated_draws import DrawComparison
 from potluck.loader.workers.schedule import Schedule
 from potluck.loader.workers.status import StatusTable
 from potluck.machine import forks
@@ -45,6 +46,7 @@ class ParallelIterator(BaseIterator):
         self._timeout = config.timeout
         self._persistent = config.persistent_workers
         self._task_numbers = itertools.count()  # Through all epochs, so that leftovers are recognised.
+        self._draws = DrawComparison()
         warm_up(self._dataset)
         ticket = self._begin_epoch(config)
         self._group = self._new_group(config.multiprocessing_context or torch.multiprocessing, config)
@@ -213,6 +215,7 @@ class ParallelIterator(BaseIterator):
             return None
         if result.counters:
             self._metrics.add_counters(result.counters)
+            self._draws.add(result.worker, result.counters.draws)
         checkpoint = self._checkpoints.latest.get(result.worker)
         if not result.worker_died:
             if self._recovery.accept(result, checkpoint):

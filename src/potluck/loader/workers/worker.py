@@ -31,6 +31,7 @@ from potluck.loader.fetch.fetcher import WHOLE, Cancelled, Fetcher
 from potluck.loader.state.checkpoints import CheckpointTracker, WorkerCheckpoint
 from potluck.loader.workers import messages as m
 from potluck.loader.workers import throttle
+from potluck.loader.workers.repeated_draws import DrawWatcher
 from potluck.loader.workers.status import IDLE
 from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor
@@ -89,6 +90,7 @@ class Worker:
         self._start_error: NotedError | None = None  # The reply to every task of the epoch.
         self._counters = Counters()  # For the next reply.
         self._end_of_stream = False
+        self._draws: DrawWatcher | None = None
         self._used_at: float | None = None  # When it last had work, unless it has freed memory since.
 
     @classmethod
@@ -161,6 +163,9 @@ class Worker:
             self._fetcher.resume(config.checkpoints.get(number))
         except Exception:
             self._start_error = NotedError(self._where)
+        if number < 2 <= config.worker_count:  # Two are enough to compare.
+            roots = {"info.dataset": config.dataset, "collate_fn": config.fetch_options.collate_fn}
+            self._draws = DrawWatcher(roots, config.fetch_options.is_stream)
         self._status.place[0] = IDLE
 
     def _restore(self, checkpoint: WorkerCheckpoint) -> None:
@@ -215,6 +220,8 @@ class Worker:
         if skips := self._fetcher.skips:
             skips.first.make_portable()
         changes = self._fetcher.tracker.changes(draws_matter=seeds is None) if with_checkpoint else None
+        if self._draws:
+            counters.draws = self._draws.after_batch()
         counts = {}
         if any(vars(counters).values()):
             counts, self._counters = {name: it for name, it in vars(counters).items() if it}, Counters()
@@ -270,6 +277,7 @@ class Worker:
 
     def _listen(self) -> None:
         """Read commands while batches are being made, and end the process once the loader has gone."""
+        torch.multiprocessing._set_thread_name("potluck-listen")  # A trial knows it by that name.
         parent, forked_by = process_descriptor(self._config.parent_pid), os.getppid()
         if parent is None and not psutil.pid_exists(self._config.parent_pid):
             os._exit(0)  # The trainer ended before anything here was watching.
