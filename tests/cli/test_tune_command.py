@@ -1,5 +1,7 @@
 import inspect
 import json
+import multiprocessing
+import re
 import sys
 import textwrap
 
@@ -8,6 +10,7 @@ import torch
 
 from potluck.cli.plot import draw
 from potluck.cli.scripts.script import is_users
+from potluck.machine.timeouts import timeouts
 from potluck.stored.tunings import Machine, Traits
 from potluck.tuning.result import Tuning
 from potluck.tuning.search.history import Trial
@@ -28,13 +31,18 @@ TRAIN = """
 """
 
 
+def _what_the_command_patches():
+    methods = {"__delattr__": object.__delattr__, **vars(torch.utils.data.DataLoader)}  # Lightning adds it.
+    return methods, sys.modules["__main__"], sys.path[:]
+
+
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    before = dict(vars(torch.utils.data.DataLoader)), sys.modules["__main__"], sys.path[:]
+    before = _what_the_command_patches()
     yield
     sys.modules.pop("data", None)
-    assert (dict(vars(torch.utils.data.DataLoader)), sys.modules["__main__"], sys.path) == before
+    assert _what_the_command_patches() == before
     assert not (tmp_path / "trained").exists()
 
 
@@ -120,6 +128,110 @@ def test_scripts_of_other_shapes(capfd, source):
     assert capfd.readouterr().out.count("Best:") == 1
 
 
+MAKE = """
+    class Rows(list):
+        def __init__(self, length, **attributes):
+            super().__init__(range(length))
+            vars(self).update(attributes)
+    def make(length, shuffle=False, **attributes):
+        return DataLoader(Rows(length, **attributes), shuffle=shuffle)
+    def fit(loader): next(iter(loader))
+    def evaluate(loader): next(iter(loader))
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "chosen"),
+    [
+        (
+            "val_loader = make(9, True)\ntrainloader = make(8)",
+            "line 10, in make, from train.py, line 14): Rows of 8",
+        ),
+        ("a, b = make(9, True, train=False), make(8, root='/data/train/')", "Rows (train) of 8"),
+        ("a, b = make(9), make(8)\nfit(b)", "Rows of 8"),
+        ("a, b = make(9, True), make(8, True)\nevaluate(a)", "Rows of 8"),
+        ("a, b = make(7, True), make(8, True)", "Rows of 8"),
+    ],
+    ids=["names", "splits", "read for training", "read for evaluation", "size"],
+)
+def test_loaders_are_told_apart_by_dataset_and_caller(capfd, source, chosen):
+    assert in_process("tune", *QUICK, write(textwrap.dedent(MAKE) + source)) == 0
+    (marked,) = [line for line in capfd.readouterr().err.splitlines() if line.startswith("* Loader 2")]
+    assert chosen in marked
+
+
+def test_a_loader_that_seems_to_be_for_validation_is_called_so(capfd):
+    assert in_process("tune", *QUICK, write(textwrap.dedent(MAKE) + "evaluate(make(4))\nmake(8, True)")) == 0
+    assert "looks like a loader for validation" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("calls", "chosen"),
+    [
+        ("trainer.fit(Model())", "in train_dataloader"),
+        ("trainer.validate(Model())\ntrainer.fit(Model())", "in train_dataloader"),
+        ("a, b = DataLoader(range(60), shuffle=True), DataLoader(range(40))\ntrainer.fit(Model(), b, a)", ""),
+    ],
+    ids=["sanity check", "validation first", "built beforehand"],
+)
+def test_lightnings_training_loader_is_tuned(capfd, calls, chosen):
+    pytest.importorskip("lightning")
+    source = """
+        import lightning, torch
+        class Model(lightning.LightningModule):
+            def training_step(self, batch): pathlib.Path("trained").touch()
+            def validation_step(self, batch): pass
+            def configure_optimizers(self): return torch.optim.SGD([torch.ones(1, requires_grad=True)])
+            def train_dataloader(self): return DataLoader(range(40), 8)
+            def val_dataloader(self): return DataLoader(range(60), 30)
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, logger=False, enable_progress_bar=False)
+    """
+    assert in_process("tune", *QUICK, write(textwrap.dedent(source) + calls)) == 0
+    (marked,) = re.findall(r"\* Loader.*", capfd.readouterr().err)
+    assert chosen in marked
+    assert "range of 40" in marked
+
+
+def tune_in_a_fork(script):
+    def command():
+        timeouts.script_exit_s = 0.2
+        sys.exit(in_process("tune", *QUICK, "--json", script))
+
+    process = multiprocessing.get_context("fork").Process(target=command)
+    process.start()
+    process.join(100)
+    process.kill()
+    return process.exitcode
+
+
+RETRYING = """
+    import threading, time
+    while True:
+        try:
+            for batch in DataLoader(range({length})):
+                pathlib.Path("trained").touch()
+        except:
+            {handler}
+"""
+
+
+@pytest.mark.parametrize(
+    "handler",
+    ["pass", "time.sleep(1000)", "threading.Thread(target=time.sleep, args=[1000]).start(); break"],
+    ids=["retries", "waits", "leaves a thread"],
+)
+def test_a_script_that_will_not_stop_is_ended_after_the_answer(capfd, handler):
+    assert tune_in_a_fork(write(RETRYING.format(length=4, handler=handler))) == 0
+    output, errors = capfd.readouterr()
+    assert json.loads(output)["num_workers"] == 0
+    assert "did not stop" in errors
+
+
+def test_a_script_that_will_not_stop_does_not_hide_an_error(capfd):
+    assert tune_in_a_fork(write(RETRYING.format(length=0, handler="pass"))) == 1
+    assert "the dataset is empty" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("target", ["data:make", "data.py:make", "data:both", "data:ready"])
 def test_a_function_may_give_the_loader(capfd, target):
     source = """
@@ -172,7 +284,7 @@ def test_the_heat_map_marks_the_best_the_baseline_and_what_ran_out_of_memory():
     trials = (Trial(0, None, 90), Trial(1, 2, 100), Trial(2, 1, 190), Trial(2, 2, stopped="memory"))
     trials += (Trial(3, 1, stopped="memory"),)
     rest = ("grid", 1.0, True, False, False, Machine(2, 1, ()), Traits(1, 1, 1), (), None)
-    axes = draw(Tuning(trials[2], trials[1], trials, *rest)).axes[0]
+    axes = draw(Tuning(trials[2], trials[1], trials[0], trials, *rest)).axes[0]
     frames = {patch.get_label(): patch.get_center().tolist() for patch in axes.patches if not patch.fill}
     assert frames == {"best": [0, 2], "baseline": [1, 1]}
     texts = {text.get_position(): text.get_text() for text in axes.texts}

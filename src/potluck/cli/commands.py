@@ -133,7 +133,7 @@ def tune(
     arguments: _Arguments = None,
     loader: Annotated[
         int | None,
-        typer.Option(min=1, help="Which loader, in the order built. Default: the first that shuffles."),
+        typer.Option(min=1, help="Which loader, in the order built. Default: the one for training."),
     ] = None,
     search: Annotated[Literal["fast", "grid"], typer.Option(help="A few trials, or every setting.")] = "fast",
     step: Annotated[
@@ -165,8 +165,7 @@ def tune(
 
     _unwind_on_signals()
     parameters: dict[str, Any] = {**context.params, "arguments": arguments or [], "plot": plot}
-    if run_tune(**parameters).interrupted:
-        raise typer.Exit(128 + signal.SIGINT)
+    raise typer.Exit(run_tune(**parameters))
 
 
 @app.command(epilog="Example: potluck status --json")

@@ -40,6 +40,7 @@ def draw(tuning: Tuning) -> Figure:
     axes.set_xticks(range(len(depths)), [str(depth) for depth in depths])
     axes.set_yticks(range(len(counts)), [str(count) for count in counts])
     gain = f": {tuning.gain:.2f} times the baseline" if tuning.gain else ""
+    gain += f"\n{tuning.own_gain:.2f} times your own setting" if tuning.own_gain else ""
     axes.set(xlabel="prefetch_factor", ylabel="num_workers", title=tuning.arguments + gain)
     _mark_cell(axes, positions[tuning.best.setting], **_FRAME, **_BEST)
     if tuning.baseline:

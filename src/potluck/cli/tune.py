@@ -1,12 +1,13 @@
 """`potluck tune`: choosing one of a script's loaders, tuning it, and reporting."""
 
-import functools
 import importlib.util
+import signal
 import sys
 from pathlib import Path
 from typing import Any
 
-from potluck.cli.scripts.capture import FoundLoader, with_loaders
+from potluck.cli.scripts.capture import USE_A_FUNCTION, with_loaders
+from potluck.cli.scripts.found import FoundLoader
 from potluck.machine.notices import printable
 from potluck.tuning.result import Tuning
 from potluck.tuning.tuner import tune
@@ -17,23 +18,38 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 def run_tune(
     target: str, arguments: list[str], loader: int | None, as_json: bool, plot: Path | None, **options: Any
-) -> Tuning:
-    """Tune the target's loader of that number, or else its training loader, and print the result.
+) -> int:
+    """Tune the target's loader of that number, or else its training loader. Print it, and return the status.
 
     The parameters are the command's, by name. The `options` among them go on to `potluck.tune`.
     """
     plot_file = _checked_plot_file(plot) if plot else None
     if misplaced := [word for word in arguments if word.partition("=")[0] in _OWN_OPTIONS]:
         _say(f"{misplaced[0]} goes to {target}. Potluck's own options go before that name.")
-    tuning = with_loaders(target, arguments, functools.partial(_tune_one, loader, options))
-    _say("")
-    print(tuning.to_json() if as_json else "\n".join(map(printable, str(tuning).split("\n"))), flush=True)
-    if plot_file:
-        from potluck.cli.plot import draw
 
-        draw(tuning).savefig(plot_file, dpi=150)
-        _say(f"The heat map is in {plot_file}.")
-    return tuning
+    def use(found: list[FoundLoader]) -> tuple[list[str], int]:
+        try:
+            tuning = tune(_choose(loader, found).loader, **options)
+        except RuntimeError as error:
+            raise ValueError(str(error)) from error
+        if plot_file:
+            _save_plot(tuning, plot_file)
+        _say("")
+        text = tuning.to_json() if as_json else str(tuning)
+        return text.split("\n"), 128 + signal.SIGINT if tuning.interrupted else 0
+
+    return with_loaders(target, arguments, use)
+
+
+def _save_plot(tuning: Tuning, file: Path) -> None:
+    from potluck.cli.plot import draw
+
+    try:
+        draw(tuning).savefig(file, dpi=150)
+    except OSError as error:  # The result is still worth printing.
+        _say(f"The heat map could not be written: {error}")
+    else:
+        _say(f"The heat map is in {file}.")
 
 
 def _checked_plot_file(path: Path) -> Path:
@@ -48,9 +64,9 @@ def _checked_plot_file(path: Path) -> Path:
     return path
 
 
-def _tune_one(number: int | None, options: dict[str, Any], found: list[FoundLoader]) -> Tuning:
-    if number is None:
-        number = next((n for n, one in enumerate(found, 1) if one.shuffles), 1)
+def _choose(number: int | None, found: list[FoundLoader]) -> FoundLoader:
+    is_guess = number is None
+    number = number or 1 + max(range(len(found)), key=lambda n: found[n].rank())
     for n, one in enumerate(found, 1):
         _say(f"{'*' if n == number else ' '} {one.heading(n)}")
     if number > len(found):
@@ -60,10 +76,9 @@ def _tune_one(number: int | None, options: dict[str, Any], found: list[FoundLoad
         )
     if len(found) > 1:
         _say(f"Tuning loader {number}; --loader chooses another.")
-    try:
-        return tune(found[number - 1].loader, **options)
-    except RuntimeError as error:
-        raise ValueError(str(error)) from error
+    if is_guess and found[number - 1].training_score < 0:
+        _say(f"It looks like a loader for validation, and none for training was built yet. {USE_A_FUNCTION}")
+    return found[number - 1]
 
 
 def _say(line: str) -> None:

@@ -44,6 +44,9 @@ class Timeouts:
 
     # Tuning and frameworks.
     tunings_lock_s: float = 5.0  # How long a writer waits for the lock of the stored tunings.
+    trial_batch_s: float = 120.0  # How long a trial waits for one batch, unless the loader has a `timeout`.
+    trial_lock_s: float = 10.0  # For how long a trial that is deadlocked is started again.
+    script_exit_s: float = 15.0  # For a script to unwind, once `tune` or `verify` has given its answer.
     other_ranks_s: float = 10.0  # How long rank 0 waits for the other ranks' loader states.
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from potluck.machine.memory import available_memory
 from potluck.machine.sizes import parse_size
-from potluck.stored.tunings import Machine
-from potluck.tuning.search.space import SearchSpace, most_useful_workers
+from potluck.stored.tunings import Machine, Setting
+from potluck.tuning.search.space import MOST_PREFETCH, SearchSpace, most_useful_workers
 
 FAST_S = 25.0
 
@@ -44,12 +44,17 @@ class TuneOptions:
             raise ValueError(f"memory={self.memory!r} leaves no room for a loader.")
         return cap
 
-    def space(self, machine: Machine, epoch_batches: int | None) -> SearchSpace:
+    def space(self, machine: Machine, epoch_batches: int | None, own: Setting | None) -> SearchSpace:
         most = self.max_workers
         if most is None:
             most = most_useful_workers(machine.cpus) if self.search == "fast" else math.ceil(machine.cpus)
         most = min(most, epoch_batches or most)  # Any more would have nothing to do.
-        return SearchSpace(machine.cpus, most, self.max_prefetch, gpus=len(machine.devices))
+        return SearchSpace(machine.cpus, most, self.max_prefetch, gpus=len(machine.devices), own=own)
+
+    def admits(self, setting: Setting) -> bool:
+        """Whether a setting is within the limits that the user has given. The default ones don't count."""
+        is_too_deep = (setting.prefetch_factor or 0) > self.max_prefetch != MOST_PREFETCH
+        return not is_too_deep and (self.max_workers is None or setting.workers <= self.max_workers)
 
 
 def _check_time(name: str, value: object) -> None:

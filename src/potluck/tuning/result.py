@@ -26,6 +26,7 @@ class Tuning:
     Attributes:
         best: The chosen setting's runs, as one.
         baseline: Likewise for half of the cores with a prefetch factor of 2. None if it was never reached.
+        own: Likewise for the loader's own setting. None if it was not timed.
         trials: Every run, in order.
         complete: False if Ctrl-C or the time budget ended the search early.
         confirmed: Whether a stored answer was confirmed, so that no full search was needed.
@@ -33,6 +34,7 @@ class Tuning:
 
     best: Trial
     baseline: Trial | None
+    own: Trial | None
     trials: tuple[Trial, ...]
     search: str
     seconds: float
@@ -58,6 +60,11 @@ class Tuning:
         return self.best.rate / self.baseline.rate if self.baseline and self.baseline.rate else None
 
     @property
+    def own_gain(self) -> float | None:
+        """The chosen setting's rate over that of the loader's own. None if that has no rate."""
+        return self.best.rate / self.own.rate if self.own and self.own.rate else None
+
+    @property
     def arguments(self) -> str:
         """What to paste into the call of `DataLoader`."""
         prefetch = f", prefetch_factor={self.prefetch_factor}" if self.num_workers else ""
@@ -68,7 +75,7 @@ class Tuning:
         return copies.with_setting(self._original, self.best.setting)
 
     def to_json(self) -> str:
-        head = {"num_workers": self.num_workers, "prefetch_factor": self.prefetch_factor, "gain": self.gain}
+        head = {name: getattr(self, name) for name in ("num_workers", "prefetch_factor", "gain", "own_gain")}
         rest = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
         return json.dumps({"format": FORMAT} | head | rest, default=dataclasses.asdict)
 
@@ -77,14 +84,21 @@ class Tuning:
         rows = [
             row(trial, history.runs(trial.setting)) + self._labels(trial) for trial in history.summaries()
         ]
-        gain = f", {self.gain:.2f} times the baseline" if self.gain else ""
-        best = f"Best: {format_rate(self.best.rate)} samples/s{gain}, with"
+        gains = {"your own setting": self.own_gain, "the baseline": self.gain}
+        times = "".join(f", {gain:.2f} times {name}" for name, gain in gains.items() if gain)
+        best = f"{self._title.capitalize()}: {format_rate(self.best.rate)} samples/s{times}, with"
         return "\n".join([HEADING, *rows, "", *self.notes, "", best, f"    {self.arguments}"])
 
     __repr__ = __str__
 
+    @property
+    def _title(self) -> str:
+        """What to call the choice. One that keeps a step fed may have measured a little slower."""
+        return "best" if min(self.gain or 1, self.own_gain or 1) >= 1 else "enough"
+
     def _labels(self, trial: Trial) -> str:
-        labels = [name for name, one in (("best", self.best), ("baseline", self.baseline)) if one == trial]
+        named = {self._title: self.best, "yours": self.own, "baseline": self.baseline}
+        labels = [name for name, one in named.items() if one == trial]
         return f"  <- {', '.join(labels)}" if labels else ""
 
 

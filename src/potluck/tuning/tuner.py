@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import multiprocessing
 import sys
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from potluck.client.home import Home
 from potluck.loader import DataLoader
 from potluck.loader.autoscale.host import this_machine
 from potluck.loader.config.loader_config import LoaderConfig
+from potluck.loader.config.options import is_tuned
 from potluck.loader.config.requirements import unmet
 from potluck.loader.epoch.numbering import SampleNumbering
 from potluck.loader.epoch.seeding import generators_restored
@@ -26,7 +28,7 @@ from potluck.tuning import result
 from potluck.tuning.options import TuneOptions
 from potluck.tuning.result import Tuning
 from potluck.tuning.search import strategies
-from potluck.tuning.search.history import Trial, TrialHistory
+from potluck.tuning.search.history import Trial, TrialHistory, setting_of
 from potluck.tuning.search.space import MOST_PREFETCH, most_useful_workers, workers_to_fill
 from potluck.tuning.trials import copies
 from potluck.tuning.trials.conditions import TrialConditions, nothing_fits
@@ -34,9 +36,9 @@ from potluck.tuning.trials.rounds import TRIAL_S
 from potluck.tuning.trials.runner import OutOfTimeError
 from potluck.tuning.trials.trainer import Step, Trainer
 
-_ALWAYS_FINISHED = 2  # The first guess and the baseline, without which there would be nothing to report.
 _MOST_FAST_TRIALS = 40
 _TRIAL_OVERHEAD = 1.5
+_MOST_STARTING_S = 60.0
 _GROWING = 20e6  # Bytes a second for each worker.
 _COSTLY_START = 0.1  # Of an epoch.
 _STARVED = 0.1  # Of the trainer's time.
@@ -57,6 +59,7 @@ def tune(
 ) -> Tuning:
     """Find the cheapest `num_workers` and `prefetch_factor` that are as fast as any, by trying them.
 
+    The best setting has measured no slower than the loader's own, nor than the baseline of half of the cores.
     The loader, its dataset, its sampler and the random generators are left as they were. Ctrl-C returns the
     best so far. `print` the result for a table, or call its `loader()` for the tuned loader.
 
@@ -76,7 +79,7 @@ def tune(
 
     Raises:
         ValueError: An argument is wrong, or the loader has no batches.
-        RuntimeError: The dataset raised, or no setting fits in memory.
+        RuntimeError: The dataset raised or hung, or no setting fits in memory.
     """
     copies.check(loader)
     options = TuneOptions(search, memory, seconds, trial_seconds, max_workers, max_prefetch)
@@ -96,11 +99,15 @@ class _Tuner:
         self._conditions, self._options, self._progress = conditions, options, progress
         self._loader, self._trainer = conditions.loader, conditions.trainer
         self._machine = this_machine()
-        self._space = options.space(self._machine, conditions.epoch_batches)
-        if copies.is_stream(self._loader):
-            workers = int(self._loader.num_workers)
-            self._space = dataclasses.replace(self._space, fewest_workers=workers, most_workers=workers)
-        self._history = TrialHistory()
+        workers = int(self._loader.num_workers)
+        own = setting_of(workers, self._loader.prefetch_factor)
+        if is_stream := copies.is_stream(self._loader):
+            options = dataclasses.replace(options, max_workers=workers)
+        is_tried = not is_tuned(self._loader) and options.admits(own)
+        self._space = options.space(self._machine, conditions.epoch_batches, own if is_tried else None)
+        if is_stream:
+            self._space = dataclasses.replace(self._space, fewest_workers=workers)
+        self._history = TrialHistory(has_step=self._trainer.has_step)
         self._store = StoredResults(Home.from_environment().folder)
 
     def run(self) -> Tuning:
@@ -132,13 +139,22 @@ class _Tuner:
         self._say(result.HEADING)
 
     def _search(self) -> None:
-        for number, setting in enumerate(self._settings()):
-            may_stop = number >= _ALWAYS_FINISHED and self._history.best() is not None
-            deadline = self._began + self._options.budget_s if may_stop else math.inf
+        for setting in self._settings():
+            is_needed = setting in self._history.references and not self._history.runs(setting)
+            may_stop = not is_needed and self._history.best() is not None
+            deadline = self._began + self._budget_s() if may_stop else math.inf
             if time.monotonic() >= deadline:
                 return
             self._history.add(trial := self._conditions.run(setting, deadline))
             self._say(result.row(trial, self._history.runs(setting)))
+
+    def _budget_s(self) -> float:
+        """Return the time budget. Spawned workers take seconds to start, which would use up the default."""
+        budget_s, context = self._options.budget_s, self._loader.multiprocessing_context or multiprocessing
+        method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        if self._options.seconds or method == "fork":
+            return budget_s
+        return budget_s + min(sum(trial.startup_s for trial in self._history.trials), _MOST_STARTING_S)
 
     def _settings(self) -> Iterator[Setting]:
         if self._options.search == "grid":
@@ -171,6 +187,9 @@ class _Tuner:
     def _result(self, best: Trial, interrupted: bool) -> Tuning:
         history = self._history
         remarks = list(notes_about(best, self._loader, self._conditions, self._trainer.has_step))
+        if (own := self._space.own) is None:
+            why = 'is "auto"' if is_tuned(self._loader) else "exceeds max_workers or max_prefetch"
+            remarks.append(f"Your own setting was not timed, because it {why}.")
         if history.confirmed:
             remarks.append("A stored answer for a similar dataset was confirmed.")
         if interrupted or not history.explored:
@@ -178,6 +197,7 @@ class _Tuner:
         return Tuning(
             best=best,
             baseline=history.summary(self._space.baseline),
+            own=history.summary(own) if own else None,
             trials=tuple(history.trials),
             search=self._options.search,
             seconds=time.monotonic() - self._began,

@@ -134,6 +134,25 @@ def test_fast_ends_by_itself_however_wild_the_noise(seed):
     assert history.explored
 
 
+@pytest.mark.parametrize("noise", [0.02, 0.3])
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_the_best_never_measured_slower_than_the_baseline_or_the_own_setting(workload, noise):
+    model = Model(4, **WORKLOADS[workload])
+    for seed in range(30):
+        space = replace(space_of(4), own=Setting(1 + seed % 6, 2))
+        history = run_fast(model, space, noise, seed, most=3 + seed)
+        assert all(history.runs(one) or history.is_too_large(one) for one in (space.own, space.baseline))
+        best = history.best()
+        assert (best.rate if best else 0) >= max(history.rate(space.own), history.rate(space.baseline))
+
+
+@pytest.mark.parametrize(("has_step", "workers"), [(False, 8), (True, 2)])
+def test_a_cheaper_setting_that_is_slower_will_only_do_for_a_step_that_it_feeds(has_step, workers):
+    history = TrialHistory([Trial(2, 2, 99.5, waited=0.001), Trial(8, 2, 100, waited=0.001)], has_step)
+    history.references = [Setting(8, 2)]
+    assert history.best().num_workers == workers
+
+
 def test_the_grid_goes_in_steps_of_the_number_of_gpus():
     space, history = SearchSpace(128, 128, most_prefetch=3, gpus=8), TrialHistory()
     drive(Model(128), strategies.grid(space, history), history)

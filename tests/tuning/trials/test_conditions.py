@@ -108,6 +108,15 @@ def test_trials_of_a_small_dataset_read_only_what_was_read_before_them(tmp_path)
     assert all(read <= warmed for read in later)
 
 
+def test_the_workers_start_does_not_use_up_the_time_for_reading_ahead():
+    """Under forkserver and spawn, the start takes seconds."""
+    loader = Torch(Sleepy(3), worker_init_fn=lambda _: time.sleep(1.1))
+    conditions = TrialConditions(loader, Trainer(None, None, False), None, 0.35)
+    with contextlib.closing(conditions):
+        conditions.prepare(SearchSpace(1, 1), 1e6, print)
+    assert "went round 3 batches" in conditions.describe()
+
+
 @pytest.mark.parametrize(("pool", "is_kept"), [("512MB", True), ("0", False)])
 def test_the_pool_is_the_tunings_own(image_folder, home, monkeypatch, pool, is_kept):
     monkeypatch.setenv("POTLUCK_MEMORY", pool)

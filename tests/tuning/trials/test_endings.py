@@ -1,11 +1,15 @@
+import contextlib
 import os
 import signal
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from torch.utils.data import get_worker_info
 
+from potluck.machine.timeouts import timeouts
 from tests.support.processes import is_gone, start_script, wait_until
 from tests.support.tuning_datasets import Calling, Sleepy, Stream, Torch, both, tune
 
@@ -85,6 +89,54 @@ def test_a_dataset_that_crashes_or_hangs_does_not_take_the_caller_along():
         tune(Torch(Calling(lambda _: os._exit(3))))
     with pytest.raises(RuntimeError, match=r"timed out after 0\.05 seconds"):
         tune(Torch(Calling(lambda _: time.sleep(60)), num_workers=1, timeout=0.05))
+
+
+def test_a_dataset_that_retries_for_ever_times_out(monkeypatch):
+    def retry(_):
+        while True:
+            with contextlib.suppress(BaseException):
+                time.sleep(60)
+
+    monkeypatch.setattr(timeouts, "trial_batch_s", 0.2)
+    with pytest.raises(RuntimeError, match=r"timed out after 0\.2 seconds"):
+        tune(Torch(Calling(retry)))
+
+
+@both
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_trial_starts_again_if_a_lock_was_held_at_its_fork(cls, workers, tmp_path):
+    lock, met = threading.Lock(), tmp_path / "met"
+
+    def read(_):
+        if bool(get_worker_info()) == workers:
+            met.touch()
+            with lock:
+                pass
+
+    lock.acquire()
+    holder = threading.Thread(
+        target=lambda: (wait_until(met.exists, "a trial meets the lock"), lock.release())
+    )
+    holder.start()
+    result = tune(cls(Calling(read, 10**8)))
+    holder.join()
+    assert {trial.num_workers for trial in result.trials if trial.rate} == {0, 1}
+
+
+def test_a_lock_that_stays_held_is_reported(monkeypatch):
+    monkeypatch.setattr(timeouts, "trial_lock_s", 0)
+    with (lock := threading.Lock()), pytest.raises(RuntimeError, match="waits for a lock"):
+        tune(Torch(Calling(lambda _: lock.acquire())))
+
+
+def test_waiting_for_a_slow_thread_is_no_deadlock(monkeypatch):
+    def read(index):
+        if get_worker_info() and not waited:
+            waited.append(ThreadPoolExecutor().submit(time.sleep, 1).result())
+
+    waited = []
+    monkeypatch.setattr(timeouts, "trial_lock_s", 0)
+    assert tune(Torch(Calling(read, 10**8))).baseline.startup_s >= 1
 
 
 def test_a_dataset_that_raises_a_base_exception_does_not_hang_the_caller():

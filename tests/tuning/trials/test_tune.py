@@ -33,6 +33,22 @@ def test_the_result_has_every_trial_and_builds_the_tuned_loader(cls):
     assert cls is Torch or (loader.stats().samples, tuned.stats().samples) == (0, 64)
 
 
+@pytest.mark.parametrize("search", ["fast", "grid"])
+def test_the_loaders_own_setting_is_timed_however_short_the_budget(search):
+    loader = Torch(Sleepy(), 4, num_workers=3, prefetch_factor=9)
+    result = tune(loader, search, max_workers=None, max_prefetch=8, seconds=0.001)
+    assert result.own.setting == Setting(3, 9)
+    assert result.own_gain == result.best.rate / result.own.rate == json.loads(result.to_json())["own_gain"]
+    assert min(result.gain, result.own_gain) >= 1
+    assert f"{result.own_gain:.2f} times your own setting" in str(result)
+
+
+def test_an_own_setting_beyond_the_users_limits_is_not_timed():
+    result = tune(Torch(Sleepy(), 4, num_workers=3), max_workers=0)
+    assert (result.own, result.own_gain) == (None, None)
+    assert "not timed, because it exceeds max_workers" in str(result)
+
+
 @both
 def test_the_caller_sees_no_change(cls):
     def epochs(tuned):

@@ -3,63 +3,50 @@
 import _thread
 import contextlib
 import importlib
-import inspect
+import multiprocessing
 import operator
 import os
 import re
 import sys
 import threading
-import traceback
-from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn
 
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    RandomSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
+from torch.utils.data import DataLoader
 
-from potluck.cli.scripts.script import as_main, command_line, describe, is_users, output_to_standard_error
+from potluck.cli.scripts.found import FoundLoader, being_built, script_frames
+from potluck.cli.scripts.script import as_main, command_line, describe, output_to_standard_error
+from potluck.machine.notices import printable
+from potluck.machine.timeouts import timeouts
 
-T = TypeVar("T")
+Use = Callable[[list[FoundLoader]], tuple[list[str], int]]  # It returns lines to print, and an exit status.
 
-_USE_A_FUNCTION = "Name a function that returns the loader instead, as in `potluck tune data:make_loader`."
+USE_A_FUNCTION = "Name a function that returns the loader instead, as in `potluck tune data:make_loader`."
 
-
-@dataclass
-class FoundLoader:
-    """A loader that the user's code has built, and where it did so."""
-
-    loader: DataLoader[Any]
-    origin: str
-
-    @property
-    def shuffles(self) -> bool:
-        """Whether its sampler is random, which is the sign of a training loader."""
-        batches = self.loader.batch_sampler
-        sampler = batches.sampler if type(batches) is BatchSampler else self.loader.sampler
-        random = isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
-        return random or getattr(sampler, "shuffle", False) is True
-
-    def heading(self, number: int) -> str:
-        loader, dataset = self.loader, type(self.loader.dataset).__name__
-        with contextlib.suppress(TypeError, NotImplementedError):
-            dataset += f" of {len(cast(Sized, loader.dataset)):,}"
-        settings = f"batch_size={loader.batch_size}, num_workers={loader.num_workers}"
-        return f"Loader {number} ({self.origin}): {dataset}, {'shuffled, ' * self.shuffles}{settings}"
+_MOST_STOPS = 3  # Of a script that catches everything and reads again.
 
 
-@output_to_standard_error()
-def with_loaders(target: str, arguments: Sequence[str], use: Callable[[list[FoundLoader]], T]) -> T:
-    """Call `use` with the target's loaders, while its files and modules are still as it set them up."""
+def with_loaders(target: str, arguments: Sequence[str], use: Use) -> int:
+    """Call `use` with the target's loaders, while its files and modules are still as it set them up.
+
+    Print its lines and return its exit status. A script that won't unwind afterwards ends this process.
+    """
+    with output_to_standard_error() as output:
+
+        def answer(found: list[FoundLoader]) -> int:
+            lines, status = use(found)
+            print(*map(printable, lines), sep="\n", file=output, flush=True)
+            return status
+
+        return _run_target(target, arguments, answer)
+
+
+def _run_target(target: str, arguments: Sequence[str], use: Callable[[list[FoundLoader]], int]) -> int:
     if os.path.exists(target) or not (match := re.fullmatch(r"(.+):([\w.]+)", target)):
         with as_main(target, arguments) as script:
-            return cast(T, _Interception(target, use).run(script))
+            return _Interception(target, use).run(script)
     folder, module = os.getcwd(), match[1]
     if module.endswith(".py"):
         folder, module = os.path.split(os.path.abspath(module.removesuffix(".py")))
@@ -90,27 +77,34 @@ class _Stop(BaseException):
 
 
 class _Interception:
-    """Temporary patches that record each loader as it is built, and stop the script at its first read."""
+    """Temporary patches that record each loader as it is built, and stop the script when it reads one."""
 
-    def __init__(self, name: str, use: Callable[[list[FoundLoader]], Any]) -> None:
+    def __init__(self, name: str, use: Callable[[list[FoundLoader]], int]) -> None:
         self._name, self._use = name, use
         self._pid = os.getpid()
         self._found: list[FoundLoader] = []
         self._patches: dict[tuple[Any, str], tuple[Any, Any]] = {}  # The original, and its replacement.
         self._is_done = False
-        self._result: Any = None
+        self._stops = 0
+        self._status = 1
         self._error: BaseException | None = None
+        self._watchdog = threading.Timer(timeouts.script_exit_s, self._exit)
+        self._watchdog.daemon = True
 
-    def run(self, script: Callable[[], None]) -> Any:
+    def run(self, script: Callable[[], None]) -> int:
+        before = _awaited_at_exit()
         try:
             self._patch()
             self._run(script)
             self._use_loaders()
         finally:
-            self._set_patches(on=False)
-        if self._error is not None:
-            raise self._error
-        return self._result
+            if not self._is_done or _awaited_at_exit() <= before:  # Or they might train, or never end.
+                self._set_patches(on=False)
+                self._watchdog.cancel()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+        return self._status
 
     def _run(self, script: Callable[[], None]) -> None:
         try:
@@ -122,23 +116,38 @@ class _Interception:
                 raise
             raise ValueError(f"{self._name} {_how_it_failed(error)}") from error
 
-    def _use_loaders(self) -> None:
+    def _use_loaders(self, refusal: str = "ended without building a DataLoader") -> None:
         if self._is_done:
             return
         self._is_done = True
         try:
             if not self._found:
-                raise ValueError(f"{self._name} ended without building a DataLoader. {_USE_A_FUNCTION}")
+                raise ValueError(f"{self._name} {refusal}. {USE_A_FUNCTION}")
             self._set_patches(on=False)
-            self._result = self._use(self._found)
+            self._status = self._use(self._found)
         except BaseException as error:  # Kept from the script's own handlers.
             self._error = error
         self._set_patches(on=True)  # For a script that catches everything and carries on.
+        self._watchdog.start()
+
+    def _exit(self) -> NoReturn:
+        """End the process, as the script won't."""
+        message = f"potluck: {self._name} did not stop when it was told to, so it was ended.\n"
+        if self._error is not None:
+            message += f"potluck: {printable(str(self._error) or type(self._error).__name__)}\n"
+        with contextlib.suppress(OSError):
+            os.write(2, message.encode(errors="backslashreplace"))
+        for process in multiprocessing.active_children():
+            process.terminate()
+        os._exit(self._status)
 
     def _stop(self) -> NoReturn:
         if os.getpid() != self._pid:
-            sys.exit(f"potluck: {self._name} reads its loader in another process. {_USE_A_FUNCTION}")
-        self._use_loaders()
+            sys.exit(f"potluck: {self._name} reads its loader in another process. {USE_A_FUNCTION}")
+        self._use_loaders("builds its loaders in other processes")
+        self._stops += 1
+        if self._stops > _MOST_STOPS:
+            self._exit()
         if threading.current_thread() is not threading.main_thread():
             _thread.interrupt_main()
             raise SystemExit
@@ -149,21 +158,14 @@ class _Interception:
 
         def constructor(loader: DataLoader[Any], *arguments: Any, **options: Any) -> None:
             construct(loader, *arguments, **options)
-            self._found.append(FoundLoader(loader, _caller()))
+            self._found.append(FoundLoader.built_here(loader))
             self._intercept_reading(type(loader))
-
-        def refuse(*_: Any, **__: Any) -> NoReturn:
-            if not self._found and not self._is_done:
-                self._is_done = True
-                where = f"{self._name} builds its loaders in other processes."
-                self._error = ValueError(f"{where} {_USE_A_FUNCTION}")
-            self._stop()
 
         # Lightning reads a constructor's signature to rebuild the loader.
         constructor.__wrapped__ = construct  # type: ignore[attr-defined]
         self._replace(DataLoader, "__init__", constructor)
         for module in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
-            self._replace(module, "start_processes", refuse)
+            self._replace(module, "start_processes", lambda *_, **__: self._stop())
 
     def _intercept_reading(self, cls: type[Any]) -> None:
         """Patch `__iter__` in each class that defines it, because a subclass's need not call torch's."""
@@ -172,7 +174,22 @@ class _Interception:
                 self._replace(owner, "__iter__", self._reader(vars(owner)["__iter__"]))
 
     def _reader(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return lambda loader: original(loader) if _is_being_built(loader) else self._stop()
+        def read(loader: DataLoader[Any]) -> Any:
+            frames = script_frames()
+            if any(being_built(frame) is loader for frame in frames):  # Some make their one iterator there.
+                return original(loader)
+            for one in self._found:
+                if one.loader is loader:
+                    one.note_read(frames)
+            return original(loader) if self._may_lead_to_training(frames) else self._stop()
+
+        return read
+
+    def _may_lead_to_training(self, frames: list[FrameType]) -> bool:
+        """Whether Lightning is validating, which it does before it asks for the training loader."""
+        names = {f.f_code.co_name for f in frames if "lightning" in f.f_globals.get("__name__", "")}
+        is_wanted = "validate" in names and not any(one.training_score > 0 for one in self._found)
+        return not self._is_done and (is_wanted or "_run_sanity_check" in names)
 
     def _replace(self, owner: Any, name: str, value: Any) -> None:
         if (owner, name) not in self._patches:
@@ -184,26 +201,15 @@ class _Interception:
             setattr(owner, name, replacement if on else original)
 
 
+def _awaited_at_exit() -> set[object]:
+    """Return the threads and processes for which Python waits before it exits."""
+    running: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
+    return {one for one in running if not one.daemon}
+
+
 def _how_it_failed(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         reason = f"with status {error.code}" if isinstance(error.code, int) else f"saying: {error.code}"
         return f"exited before it read from a loader, {reason}"
     hint = " The dataset is empty." if "num_samples=0" in str(error) else ""
     return f"failed before it read from a loader: {describe(error)}.{hint}"
-
-
-def _being_built(frame: FrameType) -> object:
-    return frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-
-
-def _is_being_built(loader: object) -> bool:
-    """Whether the loader's constructor is running. Some subclasses make their one iterator there."""
-    return any(_being_built(frame) is loader for frame, _ in traceback.walk_stack(inspect.currentframe()))
-
-
-def _caller() -> str:
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
-        is_constructor = isinstance(_being_built(frame), DataLoader)
-        if is_users(frame.f_code.co_filename) and not is_constructor:
-            return f"{os.path.basename(frame.f_code.co_filename)}, line {line}"
-    return "a library"

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from typing import TextIO
 
 
 @contextlib.contextmanager
@@ -42,14 +43,15 @@ def command_line(argv: Sequence[str], folder: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def output_to_standard_error() -> Iterator[None]:
-    """Redirect standard output for the block, to keep it for the result whatever the script prints."""
+def output_to_standard_error() -> Iterator[TextIO]:
+    """Redirect standard output for the block, and give the real one, which is kept for the result."""
     streams = sys.stdout, sys.stderr
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
-        yield
+        with open(saved, "w", encoding=sys.stdout.encoding, errors="backslashreplace", closefd=False) as real:
+            yield real
     finally:
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()

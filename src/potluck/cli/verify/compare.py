@@ -9,7 +9,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader as TorchLoader
 
-from potluck.cli.scripts.capture import FoundLoader, with_loaders
+from potluck.cli.scripts.capture import with_loaders
+from potluck.cli.scripts.found import FoundLoader
 from potluck.cli.verify.passes import Pass, run_pass
 from potluck.cli.verify.steps import find_step
 from potluck.client import control
@@ -17,7 +18,6 @@ from potluck.client.home import Home
 from potluck.integrations import adoption
 from potluck.loader import DataLoader
 from potluck.loader.config import options
-from potluck.machine.notices import printable
 from potluck.tuning.trials import copies
 
 _REPEATS = 2  # Of torch's pass, before a difference counts as Potluck's fault.
@@ -32,14 +32,11 @@ class Comparison(enum.IntEnum):
 
 
 def run_verify(target: str, arguments: Sequence[str], batches: int) -> int:
-    results = with_loaders(target, arguments, functools.partial(_verify_all, batches))
-    print("\n".join(printable(line) for _, lines in results for line in lines), flush=True)
-    verdicts = {verdict for verdict, _ in results}
-    return Comparison.DIFFERENT if Comparison.DIFFERENT in verdicts else max(verdicts)
+    return with_loaders(target, arguments, functools.partial(_verify_all, batches))
 
 
-def _verify_all(batches: int, found: list[FoundLoader]) -> list[tuple[Comparison, list[str]]]:
-    results = []
+def _verify_all(batches: int, found: list[FoundLoader]) -> tuple[list[str], int]:
+    report, verdicts = [], set()
     for number, one in enumerate({id(vars(one.loader)): one for one in found}.values(), 1):
         with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
             home = Home(Path(scratch))  # A server of its own, so that the pool starts empty.
@@ -48,8 +45,9 @@ def _verify_all(batches: int, found: list[FoundLoader]) -> list[tuple[Comparison
             finally:
                 control.stop(home)
         lines += _remarks(one.loader)
-        results.append((verdict, [one.heading(number), *(f"  {line}" for line in lines)]))
-    return results
+        report += [one.heading(number), *(f"  {line}" for line in lines)]
+        verdicts.add(verdict)
+    return report, Comparison.DIFFERENT if Comparison.DIFFERENT in verdicts else max(verdicts)
 
 
 def _verify(loader: TorchLoader[Any], home: Home, batches: int) -> tuple[Comparison, list[str]]:

@@ -1,6 +1,5 @@
 """One pass over a loader's first batches. Each runs in a fork, so all start from the same state."""
 
-import contextlib
 import functools
 import itertools
 import random
@@ -22,7 +21,7 @@ from potluck.loader.runtime import LoaderRuntime
 from potluck.machine.environment import pool_memory
 from potluck.stored.tunings import Setting
 from potluck.tuning.trials import copies
-from potluck.tuning.trials.isolation import IsolatedProcess
+from potluck.tuning.trials.isolation import DeadlockError, IsolatedProcess, run_isolated
 
 _SEED = 0
 _Setup = Callable[[], None] | None
@@ -61,14 +60,19 @@ class Pass:
 
 def run_pass(loader: TorchLoader[Any], home: Home | None, batches: int, prepare: _Setup = None) -> Pass:
     """Read the first batches through torch's iterators, or through Potluck's with the server of `home`."""
-    body = functools.partial(_read, loader, home, batches, prepare)
-    with contextlib.closing(IsolatedProcess(body)) as child:
-        try:
-            while not child.has_message(0.1):
-                pass
-            return cast(Pass, child.link.recv())
-        except (EOFError, ConnectionError):
-            return Pass(error=("a crash", f"exit code {child.exit_code()}"))
+    try:
+        return run_isolated(functools.partial(_read, loader, home, batches, prepare), _result_of)
+    except DeadlockError as error:
+        return Pass(error=("a deadlock", str(error)))
+
+
+def _result_of(child: IsolatedProcess) -> Pass:
+    try:
+        while not child.has_message(0.1):
+            pass
+        return cast(Pass, child.link.recv())
+    except (EOFError, ConnectionError):
+        return Pass(error=("a crash", f"exit code {child.exit_code()}"))
 
 
 def _read(

@@ -10,6 +10,7 @@ from potluck.stored.tunings import Setting
 
 TIE = 0.025  # Half of the 5% that a search may lose; noise gets the other half.
 
+_FED = 0.02  # Of its time, what a step that is kept fed may spend waiting.
 _UNSTEADY = 0.04  # A relative spread above which the CPU used says more than the rate does.
 _CAUTION = 0.1  # In standard errors.
 
@@ -36,6 +37,10 @@ class Trial:
     def is_unsteady(self) -> bool:
         return self.spread > _UNSTEADY * self.rate
 
+    @property
+    def is_fed(self) -> bool:
+        return self.waited <= _FED
+
 
 def setting_of(workers: int, prefetch_factor: int | None) -> Setting:
     return Setting(workers, prefetch_factor if workers else None)
@@ -49,8 +54,10 @@ def cost(setting: Setting) -> tuple[int, int]:
 class TrialHistory:
     """Every trial of a search, with a summary for each setting and their ranking."""
 
-    def __init__(self, trials: Iterable[Trial] = ()) -> None:
+    def __init__(self, trials: Iterable[Trial] = (), has_step: bool = False) -> None:
         self.trials: list[Trial] = []
+        self.references: list[Setting] = []  # The best setting may be no slower than any of these.
+        self._has_step = has_step
         self.explored = False  # Whether the search has nothing left to do but repeat close calls.
         self.confirmed = False  # Whether it ended by confirming a stored answer.
         self._runs: dict[Setting, list[Trial]] = {}
@@ -122,12 +129,21 @@ class TrialHistory:
         return self.score(fastest) - TIE * fastest.rate if fastest else math.inf
 
     def best(self) -> Trial | None:
+        """Return the answer: the cheapest tie among the settings that measured no slower than a reference.
+
+        A step that is kept fed sets the rate itself, so any setting that feeds it will do.
+        """
+        least = max(map(self.rate, self.references), default=0.0)
+        good = [one for one in self.usable() if one.rate >= least or (self._has_step and one.is_fed)]
+        return self.cheapest_tie(good) or max(good, key=self.score, default=None)
+
+    def cheapest_tie(self, among: list[Trial] | None = None) -> Trial | None:
         """Return the cheapest of the settings that tie or, if its rate is unsteady, the middle one.
 
         A short trial overrates a setting that only just copes with slow samples: its queue starts empty.
         """
         tie_score = self.tie_score()
-        ties = [summary for summary in self.usable() if self.score(summary) >= tie_score]
+        ties = [summary for summary in among or self.usable() if self.score(summary) >= tie_score]
         return ties[len(ties) // 2 if ties[0].is_unsteady else 0] if ties else None
 
 

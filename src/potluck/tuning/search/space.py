@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from potluck.stored.tunings import Setting, Traits
-from potluck.tuning.search.history import setting_of
+from potluck.tuning.search.history import cost, setting_of
 
 USUAL_PREFETCH = 2
 MOST_PREFETCH = 8
@@ -32,6 +32,7 @@ class SearchSpace:
     most_prefetch: int = MOST_PREFETCH
     fewest_workers: int = 0
     gpus: int = 0
+    own: Setting | None = None  # The loader's own setting, unless the user's limits rule it out.
 
     def nearest(self, workers: float, prefetch_factor: int | None = None) -> Setting:
         count = round(max(self.fewest_workers, min(self.most_workers, workers)))
@@ -41,6 +42,11 @@ class SearchSpace:
     def baseline(self) -> Setting:
         """The setting to compare with, as in DPT: half of the cores, and a prefetch factor of 2."""
         return self.nearest(max(1, self.cpus // 2))
+
+    @property
+    def references(self) -> list[Setting]:
+        """The settings that every search tries, and that its answer must not be slower than."""
+        return sorted({self.baseline, self.own or self.baseline}, key=cost)
 
     def grid(self) -> list[Setting]:
         """Return every setting, the cheapest first, so that running out of memory rules out what follows."""

@@ -12,7 +12,6 @@ from potluck.tuning.search.space import SearchSpace
 
 _STRIDE, _SHORT_STRIDE = 1.5, 1.12
 _RESOLUTION = 1.04  # Counts closer than this can't be told apart in a short trial.
-_FED = 0.02  # Of its time, what a step that is kept fed may spend waiting.
 _BUSY = 0.97  # Of the CPUs.
 _MOST_RUNS, _MOST_NOISY_RUNS = 3, 5
 _MOST_REPEATS = 16
@@ -24,8 +23,8 @@ _Decision = Generator[Setting, None, bool]  # Yields the trials that it needs, a
 
 def grid(space: SearchSpace, history: TrialHistory) -> Iterator[Setting]:
     """Yield every setting, as DPT does, except those beyond one that ran out of memory."""
-    for setting in sorted({*space.grid(), space.baseline}, key=cost):
-        yield from _if_untried(setting, history)
+    history.references = space.references
+    yield from _untried(history, *space.references, *space.grid())
     history.explored = True
     yield from _repeat_close_calls(history)
 
@@ -36,22 +35,21 @@ def fast(
     """Climb from `guess` to where the rate levels off, then come down to the cheapest setting that ties."""
     search = _FastSearch(space, history)
     start = space.nearest(stored.workers, stored.prefetch_factor) if stored else guess
-    yield from _if_untried(start, history)
-    yield from _if_untried(space.baseline, history)
+    history.references = space.references
+    yield from _untried(history, start, *space.references)
     if stored and (yield from search.confirm(start, guess)):
         history.explored = history.confirmed = True
         return
     yield from search.explore(guess)
     history.explored = True
     yield from _repeat_close_calls(history)
-    if history.best() != search.choice:  # A lucky or unlucky run had misled it.
+    if history.cheapest_tie() != search.choice:  # A lucky or unlucky run had misled it.
         yield from search.explore(guess)
         yield from _repeat_close_calls(history)
 
 
-def _if_untried(setting: Setting, history: TrialHistory) -> Iterator[Setting]:
-    if not history.runs(setting) and not history.is_too_large(setting):
-        yield setting
+def _untried(history: TrialHistory, *settings: Setting) -> Iterator[Setting]:
+    return (one for one in settings if not history.runs(one) and not history.is_too_large(one))
 
 
 def _uncertainty(trial: Trial, history: TrialHistory) -> float:
@@ -67,8 +65,8 @@ def _repeat_close_calls(history: TrialHistory) -> Iterator[Setting]:
 
 def _close_calls(history: TrialHistory) -> list[Trial]:
     """Return the settings for which another run could change the answer."""
-    best, fastest, tie_score = history.best(), history.fastest(), history.tie_score()
-    if best is None or fastest is None:
+    best, answer, tie_score = history.cheapest_tie(), history.best(), history.tie_score()
+    if best is None or answer is None:
         return []
 
     def is_close(trial: Trial) -> bool:
@@ -80,6 +78,8 @@ def _close_calls(history: TrialHistory) -> list[Trial]:
     rivals = sorted((t for t in history.usable() if t != best and is_close(t)), key=lambda t: -t.rate)
     cheaper = [trial for trial in rivals if cost(trial.setting) < cost(best.setting)]
     candidates = [best, *rivals[:2], *cheaper[:1]] if rivals else []
+    if answer != best:  # A reference measured faster, which may have been luck.
+        candidates += [best, *(one for one in history.usable() if one.setting in history.references)]
     return [trial for trial in candidates if history.runs(trial.setting) < _most_runs(trial)]
 
 
@@ -99,14 +99,13 @@ class _FastSearch:
         if history.is_too_large(stored) or stored.workers == 0:
             larger = guess
         fewer = min(stored.workers - 1, round(stored.workers / _STRIDE))
-        for other in (larger, space.nearest(fewer, stored.prefetch_factor)):
-            yield from _if_untried(other, history)
+        yield from _untried(history, larger, space.nearest(fewer, stored.prefetch_factor))
         if (best := history.best()) and best.setting != stored and history.rate(stored):
             yield from (stored, best.setting)
         return (best := history.best()) is not None and best.setting == stored
 
     def explore(self, guess: Setting) -> Iterator[Setting]:
-        yield from _if_untried(guess, self._history)
+        yield from _untried(self._history, guess)
         yield from self._find_one_that_fits()
         if self._history.fastest() is None:
             return
@@ -118,19 +117,19 @@ class _FastSearch:
         yield from self._trim_workers()
         yield from self._try_without_workers()
         yield from self._trim_prefetch()
-        self.choice = self._history.best()
+        self.choice = self._history.cheapest_tie()
 
     def _fastest(self) -> Setting:
         fastest = self._history.fastest()
         return fastest.setting if fastest else self._space.baseline
 
     def _cheapest(self) -> Setting:
-        best = self._history.best()
+        best = self._history.cheapest_tie()
         return best.setting if best else self._space.baseline
 
     def _is_fed(self) -> bool:
         fastest = self._history.fastest()
-        return fastest is not None and fastest.waited <= _FED
+        return fastest is not None and fastest.is_fed
 
     def _is_steady(self, setting: Setting) -> bool:
         """Whether a setting's rate is steady. If not, a cheaper setting could tie with it only by luck."""
@@ -145,7 +144,7 @@ class _FastSearch:
     def _find_one_that_fits(self) -> Iterator[Setting]:
         workers = self._space.baseline.workers
         while self._history.fastest() is None:
-            yield from _if_untried(self._space.nearest(workers, 1), self._history)
+            yield from _untried(self._history, self._space.nearest(workers, 1))
             if not workers:
                 return
             workers //= 2
@@ -156,7 +155,7 @@ class _FastSearch:
         A wrong "no" ends the climb, so a near miss runs again, and if `over` stalls, doubt counts as "yes".
         """
         history = self._history
-        yield from _if_untried(setting, history)
+        yield from _untried(history, setting)
         trial, needed = history.summary(setting), history.rate(over) * (1 + TIE)
         if trial and (other := history.summary(over)) and self._stalls(over):
             margin = _CONFIDENCE * math.hypot(trial.spread, other.spread)
@@ -172,7 +171,7 @@ class _FastSearch:
             current = deep
         while not self._is_fed() and (larger := self._next_above(current)):
             if larger.workers < current.workers * _SHORT_STRIDE:  # Noise could hide what it gains.
-                yield from _if_untried(larger, self._history)
+                yield from _untried(self._history, larger)
             elif not (yield from self._gains(larger, current)) and not self._history.is_too_large(larger):
                 return
             current = current if self._history.is_too_large(larger) else larger
@@ -229,9 +228,9 @@ class _FastSearch:
     def _try_without_workers(self) -> Iterator[Setting]:
         """Try no workers if they add little, as when passing a batch costs more than making it."""
         space, history = self._space, self._history
-        best = history.best()
+        best = history.cheapest_tie()
         if best and not space.fewest_workers and (best.num_workers <= 2 or best.cpu <= 2):
-            yield from _if_untried(Setting(0, None), history)
+            yield from _untried(history, Setting(0, None))
 
     def _trim_prefetch(self) -> Iterator[Setting]:
         while ((best := self._cheapest()).prefetch_factor or 0) > 1 and self._is_steady(best):

@@ -25,6 +25,7 @@ from potluck.stored.tunings import Setting, Traits
 from potluck.tuning.search.history import Trial, setting_of
 from potluck.tuning.search.space import SearchSpace
 from potluck.tuning.trials import copies
+from potluck.tuning.trials.isolation import DeadlockError
 from potluck.tuning.trials.measure import TrialPlan
 from potluck.tuning.trials.runner import TrialError, TrialRun, TrialRunner
 from potluck.tuning.trials.trainer import Trainer
@@ -103,7 +104,7 @@ class TrialConditions:
         """Make a first short run without workers, unless the dataset depends on them."""
         try:
             self._probe(setting_of(space.fewest_workers, 1))
-        except TrialError as error:
+        except (TrialError, DeadlockError) as error:
             if space.fewest_workers or not space.most_workers or not self.loader.num_workers:
                 raise
             self.needs_workers = str(error)

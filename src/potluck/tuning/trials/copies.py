@@ -22,12 +22,16 @@ _NEEDS_WORKERS = {"persistent_workers": False, "timeout": 0, "multiprocessing_co
 def check(loader: object) -> None:
     if not isinstance(loader, TorchLoader):
         raise TypeError(f"tune() needs a DataLoader, torch's or Potluck's, but got {type(loader).__name__}.")
-    if inner := [n for n, value in vars(loader).items() if isinstance(value, TorchLoader)]:
+    if inner := wrapped_names(loader):
         raise ValueError(f"This {type(loader).__name__} only wraps another loader. Tune its `{inner[0]}`.")
     if isinstance(loader.dataset, IterDataPipe) and process_group():
         raise ValueError(
             "A data pipe's loader talks to the other ranks. Tune it before init_process_group()."
         )
+
+
+def wrapped_names(loader: TorchLoader[Any]) -> list[str]:
+    return [name for name, value in vars(loader).items() if isinstance(value, TorchLoader)]
 
 
 def is_stream(loader: TorchLoader[Any]) -> bool:

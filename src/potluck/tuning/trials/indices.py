@@ -3,7 +3,6 @@
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from ctypes import c_int64
 from typing import Any
 
 _MOST_REPLAYED = 10_000
@@ -12,8 +11,8 @@ _MOST_REPLAYED = 10_000
 class TrialIndices:
     """A stand-in for the sampler or batch sampler. With `cycle`, it repeats that many first batches."""
 
-    def __init__(self, sampler: Any, batched: bool, skip: int, cycle: int | None, issued: c_int64) -> None:
-        self._sampler, self._batched, self._issued = sampler, batched, issued
+    def __init__(self, sampler: Any, batched: bool, skip: int, cycle: int | None, status: Any) -> None:
+        self._sampler, self._batched, self._status = sampler, batched, status
         self._sizes: deque[int] = deque()
         tasks = _without_end(sampler)
         if cycle:
@@ -36,7 +35,7 @@ class TrialIndices:
         if self._batched and not hasattr(task, "__len__"):
             task = list(task)
         self._sizes.append(len(task) if self._batched else 1)
-        self._issued.value += 1
+        self._status.issued += 1
         return task
 
     def samples_in_next_batch(self) -> int:

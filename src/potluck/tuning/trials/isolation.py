@@ -16,14 +16,16 @@ import stat
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from potluck.machine.timeouts import timeouts
 from potluck.tuning.trials import processes
 
 if sys.platform != "win32":
@@ -31,7 +33,30 @@ if sys.platform != "win32":
 
 PROCESS_NAME = "potluck-trial"
 
+T = TypeVar("T")
+
 _EXIT_S = 2.0
+_CHECK_S = 0.25
+
+
+class DeadlockError(RuntimeError):
+    """The forked process, or one of its workers, waits for a lock that is never released."""
+
+
+def run_isolated(body: Callable[[Connection], None], serve: Callable[["IsolatedProcess"], T]) -> T:
+    """Run `body` in a fork, and return what `serve` makes of that process.
+
+    A lock that another thread holds at the fork stays held in it for ever. So a fork that is deadlocked is
+    replaced, in case the lock has been released since.
+    """
+    give_up_at = time.monotonic() + timeouts.trial_lock_s
+    while True:
+        try:
+            with contextlib.closing(IsolatedProcess(body)) as child:
+                return serve(child)
+        except DeadlockError:
+            if time.monotonic() >= give_up_at:
+                raise
 
 
 class IsolatedProcess:
@@ -40,6 +65,7 @@ class IsolatedProcess:
     def __init__(self, body: Callable[[Connection], None]) -> None:
         if multiprocessing.current_process().daemon:
             raise RuntimeError("tune() starts processes, which a daemonic process such as a worker may not.")
+        self._check_at, self._deadlocked = time.monotonic() + _CHECK_S, set[tuple[int, int]]()
         self._scratch = tempfile.TemporaryDirectory(prefix="potluck-trial-", ignore_cleanup_errors=True)
         self._start_method = multiprocessing.get_start_method(allow_none=True)
         self._random_state = random.getstate()
@@ -58,6 +84,7 @@ class IsolatedProcess:
         """Wait this long for a message on `link`. Raises EOFError if the process has died without one."""
         if self.link.poll(wait_s):
             return True
+        self._check_locks()
         if self._process.is_alive() or self.link.poll():
             return False
         raise EOFError  # Its workers hold the pipe too, so its death doesn't close that.
@@ -80,6 +107,18 @@ class IsolatedProcess:
             self.link.close()
             self._scratch.cleanup()
         self._process.join(_EXIT_S)
+
+    def _check_locks(self) -> None:
+        if time.monotonic() < self._check_at:
+            return
+        before, self._deadlocked = self._deadlocked, processes.deadlocked(self.pid)
+        self._check_at = time.monotonic() + _CHECK_S
+        if before & self._deadlocked and not self.link.poll():
+            raise DeadlockError(
+                "The loader waits for a lock or a thread that never answers. It runs in a forked process, "
+                "which has none of your other threads, and in which a lock that was held stays held. Try "
+                "before those threads start, or have the dataset make its own in each process."
+            )
 
     def _main(self, body: Callable[[Connection], None], link: Connection, stop_pipe: Connection) -> None:
         os.setpgid(0, 0)
@@ -134,6 +173,7 @@ def _reopen_files() -> None:
 def _exit_on(stop_pipe: Connection) -> None:
     """Kill the process group when told to, or when the caller dies. Workers could take seconds to stop."""
     try:
+        torch.multiprocessing._set_thread_name("potluck-stopper")
         stop_pipe.poll(None)
         with contextlib.suppress(Exception):
             sys.stdout.flush()

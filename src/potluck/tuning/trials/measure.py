@@ -1,12 +1,12 @@
 """The inside of a trial: iterating over a copy of the loader, against the clock."""
 
+import ctypes
+import math
 import os
 import pickle
-import signal
 import time
 import traceback
 from collections.abc import Iterator
-from ctypes import c_int64
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from potluck.loader.batches.structure import size_of
 from potluck.loader.runtime import LoaderRuntime
 from potluck.machine.cpus import queued_s
 from potluck.machine.environment import pool_memory
+from potluck.machine.notices import topics_said
 from potluck.stored.tunings import Setting
 from potluck.tuning.trials import copies, processes
 from potluck.tuning.trials.indices import TrialIndices
@@ -42,6 +43,15 @@ class TrialPlan:
     waits_for_trainer: bool = False  # Whether to wait for the caller's trainer after each batch.
 
 
+class TrialStatus(ctypes.Structure):
+    """A trial's progress, in shared memory that can be read even if the trial hangs or is killed."""
+
+    _fields_ = (
+        ("issued", ctypes.c_int64),  # Batches that it began to load.
+        ("asked_at", ctypes.c_double),  # Since when it has waited for a batch. Infinite while it does not.
+    )
+
+
 @dataclass
 class TrialMeasurement:
     """What a trial's process measured. It has no batches if the loader is empty."""
@@ -57,6 +67,7 @@ class TrialMeasurement:
     waited: float = 1.0
     cpu: float = 0.0  # In cores.
     queued: float = 0.0  # The share of its time that the main thread waited for a CPU.
+    said: set[str] = field(default_factory=topics_said)
 
 
 class TrialFailure(NamedTuple):
@@ -66,11 +77,11 @@ class TrialFailure(NamedTuple):
     traceback: str
 
 
-def run(loader: TorchLoader[Any], plan: TrialPlan, issued: c_int64, link: Connection) -> None:
+def run(loader: TorchLoader[Any], plan: TrialPlan, status: TrialStatus, link: Connection) -> None:
     """Run a trial. Send None for each batch that the trainer is to consume, and then the result."""
     global _kept
     try:
-        _kept = loop = _TrialLoop(loader, plan, issued, link)
+        _kept = loop = _TrialLoop(loader, plan, status, link)
         link.send(loop.take())
     except (Exception, SystemExit) as error:
         # An error from a worker has the worker's traceback for its text, and the original on its last line.
@@ -94,14 +105,16 @@ class _Usage(NamedTuple):
 
 
 class _TrialLoop:
-    def __init__(self, loader: TorchLoader[Any], plan: TrialPlan, issued: c_int64, link: Connection) -> None:
-        self._loader, self._plan, self._link = loader, plan, link
+    def __init__(
+        self, loader: TorchLoader[Any], plan: TrialPlan, status: TrialStatus, link: Connection
+    ) -> None:
+        self._loader, self._plan, self._status, self._link = loader, plan, status, link
         self._measured = TrialMeasurement()
         self._indices: TrialIndices | None = None
         self._clone: Any = None
         if not copies.is_stream(loader):
             self._indices = TrialIndices(
-                loader._index_sampler, loader._auto_collation, plan.skip, plan.cycle, issued
+                loader._index_sampler, loader._auto_collation, plan.skip, plan.cycle, status
             )
         self._batches = self._without_end()
 
@@ -112,13 +125,15 @@ class _TrialLoop:
             self._time()
         else:
             self._warm_up(self._plan.most_batches)
-        self._measured.bytes_read = processes.bytes_read(os.getpid())
+        self._measured.bytes_read += processes.bytes_read(os.getpid())
         return self._measured
 
     def _warm_up(self, most_batches: int) -> None:
-        deadline = time.perf_counter() + self._plan.seconds
+        deadline = math.inf
         for batch in self._batches:
             self._count(batch)
+            if self._measured.batches == max(1, self._plan.setting.workers):  # All workers have started.
+                deadline = time.perf_counter() + self._plan.seconds
             if self._measured.batches >= most_batches or time.perf_counter() >= deadline:
                 return
 
@@ -152,6 +167,8 @@ class _TrialLoop:
         samples = (
             self._loader.batch_size or 1 if self._indices is None else self._indices.samples_in_next_batch()
         )
+        if self._plan.setting.workers and not measured.batches:  # A spawned worker has read its libraries.
+            measured.bytes_read = -processes.bytes_read(os.getpid())
         if measured.batches < _SIZED_BATCHES:
             measured.batch_bytes = max(measured.batch_bytes, size_of(batch))
         if measured.batches < self._plan.examples:
@@ -173,20 +190,11 @@ class _TrialLoop:
         before = -1
         while before < self._measured.batches:
             before = self._measured.batches
-            yield from self._within_timeout(loader) if self._loader.timeout > loader.timeout else loader
-
-    def _within_timeout(self, loader: TorchLoader[Any]) -> Iterator[Any]:
-        """Yield batches under the user's `timeout`, which torch doesn't apply without workers."""
-
-        def give_up(*_: object) -> None:
-            raise RuntimeError(f"DataLoader timed out after {self._loader.timeout} seconds")
-
-        signal.signal(signal.SIGALRM, give_up)
-        signal.setitimer(signal.ITIMER_REAL, self._loader.timeout)
-        for batch in loader:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            yield batch
-            signal.setitimer(signal.ITIMER_REAL, self._loader.timeout)
+            self._status.asked_at = time.monotonic()
+            for batch in loader:
+                self._status.asked_at = math.inf
+                yield batch
+                self._status.asked_at = time.monotonic()
 
     def _copy(self) -> Any:
         loader, plan = self._loader, self._plan

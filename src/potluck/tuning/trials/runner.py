@@ -1,7 +1,6 @@
 """The outside of a trial: starting it, guarding its memory, serving its batches to the trainer, ending it."""
 
 import contextlib
-import ctypes
 import functools
 import math
 import mmap
@@ -16,11 +15,13 @@ from torch.utils.data import DataLoader as TorchLoader
 
 from potluck.loader import DataLoader
 from potluck.machine.memory import available_memory
+from potluck.machine.notices import topics_said
+from potluck.machine.timeouts import timeouts
 from potluck.stored.tunings import Setting
 from potluck.tuning.search.history import Trial
 from potluck.tuning.trials import copies, measure
-from potluck.tuning.trials.isolation import IsolatedProcess
-from potluck.tuning.trials.measure import TrialFailure, TrialMeasurement, TrialPlan
+from potluck.tuning.trials.isolation import IsolatedProcess, run_isolated
+from potluck.tuning.trials.measure import TrialFailure, TrialMeasurement, TrialPlan, TrialStatus
 from potluck.tuning.trials.memory_guard import NEAR, MemoryGuard
 from potluck.tuning.trials.trainer import Trainer
 
@@ -67,23 +68,24 @@ class TrialRunner:
         in_flight = workers * (prefetch or 0) * self.batch_bytes
         if shortage := self._foreseen_shortage(in_flight):
             return TrialRun(Trial(workers, prefetch, peak_memory=in_flight, stopped=shortage))
-        issued = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))  # Readable even after the trial is killed.
-        body = functools.partial(measure.run, self._loader, plan, issued)
-        with (
-            contextlib.closing(IsolatedProcess(body)) as child,
-            contextlib.closing(MemoryGuard(child.pid, self._cap, in_flight)) as guard,
-        ):
-            reply = self._serve(child, guard, plan.setting, deadline)
-            guard.check_finally()
+        status = TrialStatus.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
+
+        def guarded(child: IsolatedProcess) -> tuple[object, MemoryGuard]:
+            with contextlib.closing(MemoryGuard(child.pid, self._cap, in_flight)) as guard:
+                reply = self._serve(child, guard, status, plan.setting, deadline)
+                guard.check_finally()
+            return reply, guard
+
+        reply, guard = run_isolated(functools.partial(measure.run, self._loader, plan, status), guarded)
         if guard.tripped or not isinstance(reply, TrialMeasurement):
             stopped = "memory" if guard.tripped else _shortage_behind(reply, plan.setting)
-            return TrialRun(
-                Trial(workers, prefetch, peak_memory=guard.peak, stopped=stopped), issued=issued.value
-            )
+            trial = Trial(workers, prefetch, peak_memory=guard.peak, stopped=stopped)
+            return TrialRun(trial, issued=status.issued)
         if not reply.batches:
             raise ValueError(f"There is nothing to tune: {_why_empty(self._loader)}.")
+        topics_said().update(reply.said)  # Or each trial would give the same warnings.
         figures = (reply.rate, reply.spread, reply.startup_s, guard.peak, reply.cpu, reply.waited)
-        return TrialRun(Trial(workers, prefetch, *figures), reply, issued.value, guard.growth(plan.seconds))
+        return TrialRun(Trial(workers, prefetch, *figures), reply, status.issued, guard.growth(plan.seconds))
 
     def _foreseen_shortage(self, in_flight: int) -> str | None:
         """Name what a full prefetch queue would exhaust. A trial's stays empty, but a trainer may pause."""
@@ -95,10 +97,18 @@ class TrialRunner:
                     return "shared memory"
         return None
 
-    def _serve(self, child: IsolatedProcess, guard: MemoryGuard, setting: Setting, deadline: float) -> object:
+    def _serve(
+        self, child: IsolatedProcess, guard: MemoryGuard, status: TrialStatus, setting: Setting, until: float
+    ) -> object:
+        began, timeout = time.monotonic(), self._loader.timeout
         while not guard.tripped:
-            if time.monotonic() >= deadline:
+            if (now := time.monotonic()) >= until:
                 raise OutOfTimeError
+            # With workers the loader applies its `timeout` itself, and may wait several times for one batch.
+            is_timed = timeout and status.asked_at and not setting.workers
+            patience_s = timeout if is_timed else max(timeouts.trial_batch_s, timeout * (setting.workers + 1))
+            if now - max(began, status.asked_at) > patience_s:
+                return TrialFailure(f"it timed out after {patience_s:g} seconds without a batch", "")
             try:
                 if not child.has_message(_POLL_S):
                     continue
