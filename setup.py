@@ -23,5 +23,6 @@ setup(
         # The second flag changes no result. It lets loops that choose between floats be vectorised.
         native("potluck.transforms.kernels", "-ffp-contract=off", "-fno-trapping-math"),
         native("potluck.decode.jpeg"),
+        native("potluck.ahead"),
     ]
 )

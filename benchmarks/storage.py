@@ -1,13 +1,15 @@
-"""Later epochs over files that are not in the page cache, beside torch's loader in the same run.
+"""Files that are not in the page cache, or are on slow storage, beside torch's loader in the same run.
 
 python -m benchmarks.storage PHOTOS
 """
 
+import argparse
 import contextlib
 import os
 import time
 from pathlib import Path
 
+from benchmarks import slow_storage
 from benchmarks.common import Files, describe_machine, distinct_files, parser, print_ratio
 from benchmarks.jobs import JobSpec
 from potluck.cli.demo.job_group import JobGroup, private_server
@@ -34,15 +36,25 @@ def uncached_epoch(group: JobGroup, files: Files, spec: JobSpec) -> tuple[float,
 
 
 def main() -> None:
-    options = parser(__doc__, RECIPES).parse_args()
+    arguments = parser(__doc__, [*RECIPES, *slow_storage.CASES, slow_storage.FAST])
+    arguments.add_argument("--wait-ms", type=float, default=10, help="for each open on slow storage")
+    options = arguments.parse_args()
     print(describe_machine())
+    if recipes := [case for case in options.cases if case in RECIPES]:
+        run_uncached(options, recipes)
+    for case in options.cases:
+        if case not in RECIPES:
+            slow_storage.run(case, options)
+
+
+def run_uncached(options: argparse.Namespace, recipes: list[str]) -> None:
     with (
         contextlib.closing(JobGroup(1, "benchmarks.runner")) as group,
         distinct_files(options.photos, options.files) as files,
     ):
         os.sync()  # Pages that are yet to be written can't be dropped.
         time.sleep(timeouts.file_settle_s)
-        for recipe in options.cases:
+        for recipe in recipes:
             with private_server(int(1.25 * files.decoded_bytes)) as environment:
                 theirs, ours = (
                     JobSpec(files.folder, potluck, 0, environment=environment, extras={"recipe": recipe})

@@ -13,7 +13,7 @@ from potluck.protocol.profile import Profile, Slow, Stretch
 from potluck.report.model import parts_of
 from potluck.report.page import render
 from potluck.report.verdict import judge, most_relevant
-from tests.support.profiles import made
+from tests.support.profiles import SAMPLES, made
 
 
 def recorded(name):
@@ -38,6 +38,22 @@ def remedies(profile):
 def test_a_planted_bottleneck_is_named(name, headline, kinds):
     assert judge(recorded(name)).headline == headline
     assert remedies(recorded(name)).keys() - {"cpus"} == kinds
+
+
+def test_the_advice_for_slow_storage_allows_for_reading_ahead():
+    def slow(is_pooled=True, **counts):
+        profile = made(blocked_ms=10, is_pooled=is_pooled)
+        return replace(profile, stretch=replace(profile.stretch, **counts))
+
+    assert remedies(slow(read_ahead=SAMPLES)).keys() == {"workers", "local"}
+    queueing = slow(read_ahead=SAMPLES, reads_queued=SAMPLES)
+    assert remedies(queueing).keys() == {"local"}
+    assert "only queue" in judge(queueing).evidence
+    learning = remedies(slow(unforeseen=SAMPLES, first_epoch=1))
+    assert learning.keys() == {"read ahead", "local"}
+    assert "later epochs" in learning["read ahead"].action
+    assert "share=" in remedies(slow(False, unforeseen=SAMPLES))["read ahead"].action
+    assert remedies(slow(unforeseen=SAMPLES)).keys() == {"workers", "local"}  # The pool has not kept them.
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,9 @@ class Counters:
     reordered: int = 0  # Counted in the trainer, so `add` leaves it out.
     computed: int = 0
     rechecked: int = 0
+    read_ahead: int = 0  # Files that were read ahead, and used.
+    reads_queued: int = 0  # Those of them for which more reads at once would only have queued.
+    unforeseen: int = 0  # Samples on slow storage whose files are known only now that they have been read.
     timing: Timing | None = None
     left_alone: Counter[str] = field(default_factory=Counter)
     hits: Counter[bytes] = field(default_factory=Counter)  # Values taken from the pool, by node.
@@ -63,6 +66,10 @@ class Counters:
         self.fused += other.fused
         self.computed += other.computed
         self.rechecked += other.rechecked
+        if other.read_ahead or other.unforeseen:
+            self.read_ahead += other.read_ahead
+            self.reads_queued += other.reads_queued
+            self.unforeseen += other.unforeseen
         if other.warnings:
             self.warnings |= other.warnings
         if other.hits:

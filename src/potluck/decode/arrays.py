@@ -15,12 +15,14 @@ from typing import Any
 
 import xxhash
 
+from potluck.ahead.opens import open_whole
 from potluck.cache import front
 from potluck.cache.arrays import Parts
 from potluck.cache.files import File
 from potluck.cache.front import Lookup, derived_key
 from potluck.context.decode_history import Backoff
 from potluck.context.fetch import Fetch
+from potluck.context.interruptions import raise_if_users
 from potluck.context.store import Held, Store
 from potluck.decode.media import HEAD
 from potluck.machine.forks import Descriptor
@@ -186,7 +188,8 @@ class DecoderCall:
 def _attempt(decode: Callable[[bytes], Any], content: bytes) -> Any:
     try:
         return decode(content)
-    except Exception:  # The caller's own call follows, and raises it with the right file's name.
+    except Exception as error:  # The caller's own call follows, and raises it with the right file's name.
+        raise_if_users(error)
         return None
 
 
@@ -205,6 +208,7 @@ def _open_regular(path: str) -> int | None:
         return None
     try:
         regular = stat.S_ISREG(os.stat(path).st_mode)
-        return os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK) if regular else None
-    except OSError:
+        return open_whole(path) if regular else None
+    except OSError as error:
+        raise_if_users(error)
         return None

@@ -23,6 +23,7 @@ from potluck.loader.runtime import LoaderRuntime
 from potluck.loader.state.checkpoints import WorkerCheckpoints
 from potluck.loader.state.generators import capture, restore
 from potluck.loader.workers.pinning import pins_memory
+from potluck.machine.environment import read_ahead_budget
 
 
 class BaseIterator(Iterator[Any]):
@@ -65,6 +66,7 @@ class BaseIterator(Iterator[Any]):
             drop_last=config.drop_last,
             ranks=ranks or (1, 0),
             skips=checked_on_error(config.on_error) == "skip",
+            read_ahead=read_ahead_budget(),
         )
 
     def __len__(self) -> int:

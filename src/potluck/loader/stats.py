@@ -50,6 +50,7 @@ class Stats:
     elapsed_s: float = 0.0  # Time within epochs, each from its start to its latest batch.
     remote_samples: int = 0  # Made by a cluster's other nodes. The other counts include their work.
     remote_workers: int = 0  # At work now.
+    read_ahead: int = 0  # Files that were read ahead of their samples, because the storage is slow.
 
     def as_dict(self, prefix: str = "") -> dict[str, float]:
         """Return only numbers, under names that any logger accepts. `dict(stats)` is the same, unprefixed."""
@@ -105,6 +106,7 @@ class LoaderMetrics:
             reordered=counters.reordered,
             computed=counters.computed,
             rechecked=counters.rechecked,
+            read_ahead=counters.read_ahead,
             workers=workers,
             workers_replaced=self._workers_replaced,
             prefetch_factor=prefetch_factor,

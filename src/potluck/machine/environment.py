@@ -7,6 +7,7 @@ from potluck.machine.sizes import Size, parse_size
 
 CLUSTER = "POTLUCK_RUN_CLUSTER"
 
+_READ_AHEAD = "POTLUCK_READ_AHEAD"
 _ADDRESS = re.compile(r"auto|(ray://)?([\w.-]+|\[[\w:.%]+\]):\d+")
 
 
@@ -29,3 +30,11 @@ def checked_address(name: str, address: object) -> str:
     if not isinstance(address, str) or not is_address(address):
         raise ValueError(f'{name} must be "auto" or a Ray cluster\'s HOST:PORT, but got {address!r}.')
     return address.strip()
+
+
+def read_ahead_budget() -> int:
+    """Return the bytes that each worker may have read ahead."""
+    size = parse_size(getenv(_READ_AHEAD) or "128M", _READ_AHEAD)
+    if size.percent:
+        raise ValueError(f"{_READ_AHEAD} is a size for each worker, such as 128M or 0, and not a share.")
+    return min(int(size.amount), 1 << 60)

@@ -36,6 +36,8 @@ class Timeouts:
     # Files and shared functions.
     file_settle_s: float = 3.0  # How old a file's times must be before its status can identify its content.
     slow_key_s: float = 0.005  # A shared function's key may take this long, however cheap the function is.
+    slow_read_s: float = 0.0003  # A sample's wait from which files are read ahead. With 0 they always are.
+    stuck_read_s: float = 5.0  # A sample waits this long for its read, and then opens the file itself.
 
     # The cluster.
     relay_connect_s: float = 30.0  # For the relay to reach the cluster.

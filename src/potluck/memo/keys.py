@@ -11,6 +11,7 @@ from typing import Any
 
 from potluck.cache.values import Unshareable
 from potluck.context import settings
+from potluck.context.interruptions import raise_if_users
 from potluck.context.originals import has_global_hooks
 from potluck.context.store import Store
 from potluck.memo import bytecode, classes, installed, packages, unstable
@@ -63,6 +64,7 @@ def key_of(wrapper: SharedBase, args: Sequence[Any], kwargs: Mapping[str, Any], 
     except RecursionError:
         raise Unshareable("what it reaches is nested too deeply") from None
     except Exception as error:  # Any object can fail in any way when it is looked at; the call may not.
+        raise_if_users(error)
         raise Unshareable(f"looking at what it reaches raised {type(error).__name__}") from None
 
 

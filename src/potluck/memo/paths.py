@@ -3,8 +3,10 @@
 import os
 import stat
 
+from potluck.ahead.opens import open_whole
 from potluck.cache.files import File, stamp_of
 from potluck.cache.values import Unshareable
+from potluck.context.interruptions import raise_if_users
 from potluck.context.store import Store
 
 _LONGEST_PATH = 4096
@@ -38,7 +40,8 @@ class KeyedFiles:
             raise Unshareable(f"it reaches over {_MOST_FILES} files; pass only the path that it reads")
         try:
             return self._identity(path), "" if os.path.isabs(path) else os.getcwd()
-        except OSError:
+        except OSError as error:
+            raise_if_users(error)
             raise Unshareable("it is given or names a file that can't be read, or is changing") from None
 
     def covers(self, path: str | bytes | os.PathLike[str]) -> bool:
@@ -47,7 +50,7 @@ class KeyedFiles:
         return name in self.stamps or any(os.path.realpath(known) == name for known in self.stamps)
 
     def _identity(self, path: str | bytes) -> bytes:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        fd = open_whole(path)
         try:
             file = File(fd)
             self.hashed_once |= file.proof is not None

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from potluck.ahead.opens import current, from_memory
 from potluck.cache import arrays
 from potluck.context.fetch import Fetch
 from potluck.context.file_names import path_of
@@ -51,10 +52,11 @@ class _Handlers:
     def imread(self, fetch: Fetch, imread: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = args[0] if args else kwargs.get("filename")
         fetch.report_open(given)
+        if current.sample and self._flags_of(args, kwargs):
+            imread = from_memory(imread, given)
         if not self._files.should_inspect(fetch):
             return imread(*args, **kwargs)
-        path, bound = path_of(given), stand_ins.bind(("filename", "flags"), args, kwargs)
-        flags = None if bound is None else self._key_of(bound.get("flags", self._cv2.IMREAD_COLOR))
+        path, flags = path_of(given), self._flags_of(args, kwargs)
         if path is None or flags is None or not (type(given) is str or self._takes_paths):
             self._files.leave(fetch, UNUSUAL)
             return imread(*args, **kwargs)
@@ -83,6 +85,10 @@ class _Handlers:
             return DecoderCall(fetch, decoder, flags, own, decode)
         quick = self._jpeg_decoders.setdefault((decoder.name, flags), OpenCvJpeg(self._cv2, decode))
         return DecoderCall(fetch, decoder, flags, own, decode, quick.decode)
+
+    def _flags_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, bool] | None:
+        bound = stand_ins.bind(("filename", "flags"), args, kwargs)
+        return None if bound is None else self._key_of(bound.get("flags", self._cv2.IMREAD_COLOR))
 
     def _key_of(self, flags: object) -> tuple[int, bool] | None:
         """Return what decides the result, or None for GDAL, which also reads neighbouring files."""

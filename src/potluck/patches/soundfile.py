@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from potluck.ahead.opens import current, from_memory
 from potluck.cache import arrays
 from potluck.context.fetch import Fetch
 from potluck.context.file_names import is_plain_file, name_of, path_of
@@ -49,6 +50,8 @@ class _Handlers:
     def read(self, fetch: Fetch, read: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         file: Any = args[0] if args else kwargs.get("file")
         fetch.report_open(file)
+        if current.sample and _options(stand_ins.bind(_NAMES, args, kwargs)) and self._is_intact():
+            read = read if str(path_of(file)).lower().endswith(".raw") else from_memory(read, file)
         if not self._decoder.should_inspect(fetch):
             return read(*args, **kwargs)
         options, path = _options(stand_ins.bind(_NAMES, args, kwargs)), path_of(file)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from potluck.ahead.opens import from_memory
 from potluck.context.fetch import Fetch
 from potluck.context.file_names import path_of
 from potluck.context.originals import is_original
@@ -71,7 +72,7 @@ class _Handlers:
         # While files are being left to the library, they are read as usual and judged by their bytes.
         is_sharing = fetch.store is not None and self._operator.decoder.name not in fetch.history.backoffs
         if not (path and is_sharing and self._goes_to_decoder() and _is_readable(path)):
-            return read(*args, **kwargs)
+            return from_memory(read, path)(*args, **kwargs)
         unread = torch.empty(0, dtype=torch.uint8)
         vars(unread)[_UNREAD] = path
         return unread
@@ -81,7 +82,7 @@ class _Handlers:
             return self._operator(fetch, decode, args, kwargs)
 
         def own() -> Any:
-            return decode(self._read(path), *args[1:], **kwargs)
+            return decode(from_memory(self._read, path)(path), *args[1:], **kwargs)
 
         should_inspect = not kwargs and self._operator.decoder.should_inspect(fetch)
         call = self._operator.call(fetch, decode, args[1:], own) if should_inspect else None

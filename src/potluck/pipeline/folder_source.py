@@ -18,11 +18,13 @@ import xxhash
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
+from potluck.ahead.opens import open_whole
 from potluck.cache import front
 from potluck.cache.files import File
 from potluck.cache.front import Lookup, derived_key
 from potluck.context.fetch import LayerState, current
 from potluck.context.file_names import name_of
+from potluck.context.interruptions import raise_if_users
 from potluck.context.originals import PatchDetector, is_original
 from potluck.context.store import Store
 from potluck.decode import formats
@@ -101,8 +103,9 @@ class FolderSource(LayerState):
         if self._store is None or str(path).lower().endswith(_OTHER_FORMATS):
             return None
         try:
-            fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
-        except (OSError, TypeError, ValueError):  # The library's code meets the same fault, and raises it.
+            fd = open_whole(path)
+        except (OSError, TypeError, ValueError) as error:  # The library's code meets the same fault.
+            raise_if_users(error)
             return None
         try:
             return self._from_file(self._store, fd, use)

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from PIL import Image
 
+from potluck.ahead.opens import note_whole
 from potluck.context.fetch import LayerState, active_fetch
 from potluck.context.file_names import name_of
 from potluck.decode import formats
@@ -34,6 +35,8 @@ class LazyImages(Recordings, LayerState):
         """Load an unloaded file as a lazy image. Return the reason if Pillow must load it."""
         assert self.fetch is not None
         self.fetch.last_file = name_of(getattr(image, "filename", None) or getattr(image, "fp", None))
+        if not vars(image).get("is_animated"):  # One page may be a small part of its file.
+            note_whole(self.fetch.last_file)
         if isinstance(form := formats.format_of(image), str):
             return form
         if max(image.size) > MAX_SIDE:

@@ -43,6 +43,10 @@ class Stretch(msgspec.Struct, frozen=True):
     cpu_s: Amount = 0.0
     blocked_s: Amount = 0.0  # Off the CPU and not for one: storage, locks, sleep.
     queued_s: Amount = 0.0  # Ready to run, with no CPU free.
+    # Counts, as in `Counters`.
+    read_ahead: Number = 0
+    reads_queued: Number = 0
+    unforeseen: Number = 0
 
 
 class Cost(msgspec.Struct, frozen=True):

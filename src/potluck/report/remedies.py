@@ -66,7 +66,14 @@ def for_handover(model: Model) -> Iterator[Remedy]:
 
 def for_part(profile: Profile, model: Model, part: Part, parts: list[Part]) -> Iterator[Remedy]:
     """Yield the remedies for the part of a sample's time that is the limit. Changed settings come first."""
-    yield from (more_workers := list(_more_workers(profile, model, part)))
+    more_workers = list(_more_workers(profile, model, part))
+    if part.kind == "storage":
+        s = profile.stretch
+        if 2 * s.unforeseen > s.samples and (learning := list(_learning_paths(profile, model, part))):
+            more_workers = learning
+        elif 2 * s.reads_queued > s.read_ahead:
+            more_workers = []
+    yield from more_workers
     gone, halved = model.gain(model.sped_up(part, math.inf)), model.gain(model.sped_up(part, 2))
     if part.kind == "storage":
         yield Remedy("local", "Copy the data to a local disk that is fast enough not to be waited for.", gone)
@@ -121,6 +128,17 @@ def _more_workers(profile: Profile, model: Model, part: Part) -> Iterator[Remedy
     else:
         action += ', or use "auto".'
     yield Remedy("workers", action, model.gain(best), int(best.workers))
+
+
+def _learning_paths(profile: Profile, model: Model, part: Part) -> Iterator[Remedy]:
+    """Yield what lets files be read ahead, where they are known only once they have been opened."""
+    gain = model.gain(model.sped_up(part, math.inf))
+    if not profile.is_pooled:
+        action = 'Let a pool remember which files to read ahead for each index, with share="exact".'
+        yield Remedy("read ahead", action, gain, is_bound=True)
+    elif profile.stretch.epochs == profile.stretch.first_epoch == 1:
+        action = "Change nothing: later epochs read ahead the files that each index has opened in this one."
+        yield Remedy("read ahead", action, gain, is_bound=True)
 
 
 def _larger_pool(profile: Profile, gain: float) -> Iterator[Remedy]:

@@ -65,6 +65,9 @@ def judge(profile: Profile) -> Verdict:
         f"{waits} Making a sample takes {duration(s.cpu_s + s.blocked_s)}, and "
         f"{part.seconds / (s.cpu_s + s.blocked_s):.0%} of that is {_doing(part)}."
     )
+    if part.kind == "storage" and 2 * s.read_ahead > s.samples:
+        queues = 2 * s.reads_queued > s.read_ahead
+        evidence += " Files are read ahead" + (", and more reads at once only queue." if queues else ".")
     return _verdict(part.kind, evidence, remedies.for_part(profile, model, part, parts), part.name)
 
 

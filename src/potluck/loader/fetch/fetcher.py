@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from potluck.ahead.reader import ReadAhead
 from potluck.client.store import PoolStore, Ticket
 from potluck.context.counters import Counters
 from potluck.context.decode_history import DecodeHistory
@@ -49,6 +50,7 @@ class FetchOptions:
     ranks: tuple[int, int]  # The world size and this rank.
     skips: bool = False
     collates: bool = True
+    read_ahead: int = 0  # The bytes that may be read ahead.
 
 
 class Cancelled(BaseException):
@@ -74,6 +76,7 @@ class Fetcher:
         self._may_be_spent = self._may_refuse = False
         self._refusal: str | None = None
         self.clock = BatchTimer(owns_process=stacker is not None)
+        self.ahead = ReadAhead(dataset, options.read_ahead)
         self._gathers = options.batched and options.collates and gather.applies_to(dataset)
         self._may_seal = options.batched and _may_be_sealed(dataset)
 
@@ -99,6 +102,7 @@ class Fetcher:
         self._profiler, self._profile_due = environment.new_profiler(), 0.0
         self._fetched_at = time.monotonic()
         self.history.start_epoch()
+        self.ahead.forget_tasks()
         if self._options.is_stream:
             opening = (capture(),)
             self._open_stream()
@@ -174,6 +178,7 @@ class Fetcher:
             with fetch:
                 return self._make_batch(indices, seeds, fetch)
         finally:
+            self.ahead.end_batch()
             if self._stacker:
                 self._stacker.expect(0)
             if self.skipper:
@@ -256,7 +261,8 @@ class Fetcher:
 
         samples, at, premade = [], self.place, self.premade
         stacker = None if premade or not self._stacker else self._early_stacker(indices)
-        for place, index in enumerate(self.clock.each(indices, fetch)):
+        each = indices if premade else self.ahead.each(indices, fetch, fetch.layers[PipelineState].is_sealed)
+        for place, index in enumerate(self.clock.each(each, fetch)):
             at[0] = place
             if self.cancelled:
                 raise Cancelled

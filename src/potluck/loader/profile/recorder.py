@@ -27,6 +27,7 @@ _SPACING_S = 0.2
 _CPU_TIMES_S = max(0.2, (os.cpu_count() or 1) / 100)
 _ENOUGH_S = 2.0  # Later epochs are judged by themselves once one is over, or they have lasted this long.
 _LARGEST = 1 << 60
+_COUNTED = ("decoded", "reused", "read_ahead", "reads_queued", "unforeseen")
 
 Counts = defaultdict[str | bytes, float]
 
@@ -149,7 +150,7 @@ class ProfileRecorder:
 
     def _counts(self) -> Counts:
         counters, counts = self._counters, self._sums.copy()
-        counts.update({"decoded": counters.decoded, "reused": counters.reused})
+        counts.update({name: getattr(counters, name) for name in _COUNTED})
         counts.update(counters.hits.items())
         counts.update(counters.left_alone.items())
         return counts
@@ -170,14 +171,13 @@ class ProfileRecorder:
             seconds=seconds,
             waited_s=waited_s,
             start_s=min(max(counts["start_s"], 0.0), waited_s),
-            decoded=int(counts["decoded"]),
-            reused=int(counts["reused"]),
             workers=mean("worker_s", "steady_s", self._workers),
             trainer_cpus=mean("trainer_s", "read_s"),
             idle_cpus=mean("idle_s", "read_s"),
             cpu_s=mean(f"{warm}cpu_s", f"{warm}timed"),
             blocked_s=mean(f"{warm}blocked_s", f"{warm}timed"),
             queued_s=mean(f"{warm}queued_s", f"{warm}timed"),
+            **{name: int(counts[name]) for name in _COUNTED},
         )
 
     def _ranked(self) -> list[tuple[tuple[str, str], float]]:

@@ -1,6 +1,8 @@
 """Starting a process with a socket to it, deferring Ctrl-C meanwhile, and reaping processes."""
 
 import contextlib
+import functools
+import math
 import os
 import pickle
 import signal
@@ -8,12 +10,17 @@ import socket
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import psutil
+
 from potluck.machine.timeouts import timeouts
 from potluck.protocol.wire import Wire
+
+_LOOK_S = 0.2
 
 
 def launch(context: Any, main: Callable[..., None], *arguments: object) -> tuple[BaseProcess, Wire]:
@@ -34,7 +41,20 @@ def launch(context: Any, main: Callable[..., None], *arguments: object) -> tuple
                     stacklevel=2,
                 )
             raise
+    process.join = functools.partial(_join_unless_stuck, weakref.ref(process))  # Python calls it at exit.
     return process, wire
+
+
+def _join_unless_stuck(reference: "weakref.ref[BaseProcess]", timeout: float | None = None) -> None:
+    """Join a process, or give up once it has exited but for a thread that the storage doesn't let go."""
+    process, deadline = reference(), time.monotonic() + (math.inf if timeout is None else timeout)
+    while process is not None:
+        type(process).join(process, min(max(deadline - time.monotonic(), 0), _LOOK_S))
+        if not process.is_alive() or time.monotonic() >= deadline:
+            return
+        with contextlib.suppress(psutil.Error):
+            if psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE:
+                deadline = min(deadline, time.monotonic() + timeouts.worker_reap_s)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ from potluck.loader.workers import messages as m
 from potluck.loader.workers import throttle
 from potluck.loader.workers.repeated_draws import DrawWatcher
 from potluck.loader.workers.status import IDLE
+from potluck.loader.workers.upcoming import upcoming_indices
 from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import die_with_parent, keep_freed_memory, process_descriptor, return_freed_memory
@@ -85,6 +87,7 @@ class Worker:
         self._fetcher = Fetcher(config.dataset, config.fetch_options, self._stacker)
         self._fetcher.place = self._status.place
         self._inbox: deque[m.Command] = deque()
+        self._fetcher.ahead.upcoming = partial(upcoming_indices, self._inbox, config.fetch_options.batched)
         self._reading = threading.Lock()  # Held by the thread that reads the socket, or waits to.
         self._where = f"in DataLoader worker process {worker_id.number}"
         self._start_error: NotedError | None = None  # The reply to every task of the epoch.

@@ -3,6 +3,7 @@
 Where the dataset is large enough, each trial gets samples that no earlier trial has read, and no pool. Where
 it is not, part of it is read first, and all trials go round that part, as in a later epoch. A Potluck loader
 then has a pool, if the whole dataset would fit one, on a server of its own that no other job sees.
+So it is for a large dataset too, if its files can be read ahead only once the pool has noted them.
 """
 
 import dataclasses
@@ -34,6 +35,7 @@ _EXAMPLES = 2
 # In trial lengths.
 _PROBE, _WARM_UP = 0.5, 3.0
 _POOL_FULL = 0.9
+_SMALLEST_POOL = 16 << 20
 _FASTER_THAN_PROBED = 1.5
 
 
@@ -45,6 +47,7 @@ class TrialConditions:
         self._runner = TrialRunner(loader, trainer, cap)
         self._scratch = tempfile.TemporaryDirectory(prefix="potluck-tune-")
         self.pool: Home | None = None
+        self._pool_bytes: int | None = None
         self._cycle: int | None = None
         self._cursor = 0
         self.epoch_batches = None if copies.is_stream(loader) else length_of(loader._index_sampler)
@@ -60,9 +63,11 @@ class TrialConditions:
     def prepare(self, space: SearchSpace, total_s: float, say: Callable[[str], None]) -> None:
         """Measure the dataset and the step, and warm the caches for what `total_s` of trials would reread."""
         self._probe_first(space)
-        if not self._is_large(space, total_s):
+        measured, may_pool = self.probe.measured, getattr(self.loader, "share", "none") != "none"
+        learns_paths = may_pool and 2 * measured.unforeseen > measured.samples
+        if learns_paths or not self._is_large(space, total_s):
             say("Reading ahead, so that no trial finds the caches warmer than another.")
-            self._warm_up(space)
+            self._warm_up(space, learns_paths)
             self._probe(self.probe.trial.setting)
         examples = [pickle.loads(example) for example in self.probe.measured.examples]
         self.step_s = self.trainer.warm_up(examples) / self.batch_samples
@@ -95,7 +100,9 @@ class TrialConditions:
         return "Each trial went on through the epoch from where the last had stopped."
 
     def _run(self, plan: TrialPlan, deadline: float = math.inf) -> TrialRun:
-        plan = dataclasses.replace(plan, skip=self._cursor, cycle=self._cycle, pool=self.pool)
+        plan = dataclasses.replace(
+            plan, skip=self._cursor, cycle=self._cycle, pool=self.pool, pool_bytes=self._pool_bytes
+        )
         run = self._runner.run(plan, deadline)
         self._cursor += run.issued
         return run
@@ -137,14 +144,14 @@ class TrialConditions:
         batch_s = max(self.batch_samples / rate, self.trainer.sleep_s)
         return batches * batch_s > total_s
 
-    def _warm_up(self, space: SearchSpace) -> None:
+    def _warm_up(self, space: SearchSpace, learns_paths: bool) -> None:
         is_stream = copies.is_stream(self.loader)
         if isinstance(self.loader, DataLoader) and self.loader.share != "none" and not is_stream:
             self.pool = Home(Path(self._scratch.name))
         setting = space.guess(self.traits) if space.most_workers else self.probe.trial.setting
         batches, setting = self._read(self._distinct_batches() or sys.maxsize, setting, space)
         self._cycle = None if is_stream else batches
-        if self.pool and self._pool_pays(batches):
+        if self.pool and self._pool_pays(batches, learns_paths):
             self._read(batches, setting, space)  # The first pass told the server which steps to keep.
 
     def _read(self, batches: int, setting: Setting, space: SearchSpace) -> tuple[int, Setting]:
@@ -159,14 +166,21 @@ class TrialConditions:
                 raise nothing_fits(run.trial)
             setting = fewer
 
-    def _pool_pays(self, batches: int) -> bool:
-        """Whether to keep the pool. One that holds the cycle but not the dataset overrates each trial."""
+    def _pool_pays(self, batches: int, learns_paths: bool) -> bool:
+        """Whether to keep a pool. One that holds the cycle but not the dataset overrates each trial.
+
+        If it is needed for the files' paths, it gives way to one that holds as much of the cycle as the
+        usual one does of the dataset.
+        """
         status = control.status(self.pool) if self.pool else None
         share = batches / (self._distinct_batches() or batches)
         if status and status.pool_used_bytes < _POOL_FULL * share * status.pool_bytes:
             return status.pool_used_bytes > 0
         self._drop_pool()
-        return False
+        if status and learns_paths:
+            self.pool = Home(Path(self._scratch.name, "smaller"))
+            self._pool_bytes = max(int(share * status.pool_bytes), _SMALLEST_POOL)
+        return self.pool is not None
 
     def _drop_pool(self) -> None:
         pool, self.pool = self.pool, None

@@ -20,6 +20,7 @@ from potluck.loader.runtime import LoaderRuntime
 from potluck.machine.cpus import queued_s
 from potluck.machine.environment import pool_memory
 from potluck.machine.notices import topics_said
+from potluck.machine.sizes import Size
 from potluck.stored.tunings import Setting
 from potluck.tuning.trials import copies, processes
 from potluck.tuning.trials.indices import TrialIndices
@@ -37,6 +38,7 @@ class TrialPlan:
     skip: int = 0  # Batches of the loader's order.
     cycle: int | None = None  # How many of its first batches to repeat.
     pool: Home | None = None  # Where a Potluck loader finds its server. Without it, it shares nothing.
+    pool_bytes: int | None = None  # In place of the usual size.
     most_batches: int | None = None  # For an untimed warm-up, which ends by this or by `seconds`.
     examples: int = 0  # Batches to send back.
     sleep_s: float = 0.0  # After each batch.
@@ -60,6 +62,7 @@ class TrialMeasurement:
     samples: int = 0
     batch_bytes: int = 0
     bytes_read: int = 0
+    unforeseen: int = 0  # Samples that waited for files which a later epoch would read ahead.
     examples: list[bytes] = field(default_factory=list)
     rate: float = 0.0
     spread: float = 0.0
@@ -126,6 +129,8 @@ class _TrialLoop:
         else:
             self._warm_up(self._plan.most_batches)
         self._measured.bytes_read += processes.bytes_read(os.getpid())
+        if isinstance(self._clone, DataLoader):
+            self._measured.unforeseen = self._clone._runtime.metrics.counters.unforeseen
         return self._measured
 
     def _warm_up(self, most_batches: int) -> None:
@@ -205,7 +210,9 @@ class _TrialLoop:
             attributes["persistent_workers"] = True  # Or a short stream's rate would be that of starting up.
         if isinstance(loader, DataLoader):
             if plan.pool:
-                attributes["_runtime"] = LoaderRuntime(plan.pool, pool_memory())
+                attributes["_runtime"] = LoaderRuntime(
+                    plan.pool, Size(plan.pool_bytes) if plan.pool_bytes else pool_memory()
+                )
             attributes["share"] = loader.share if plan.pool else "none"
             attributes["device"] = None  # The trainer transfers, too.
         return copies.with_setting(loader, plan.setting, **attributes)
