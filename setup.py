@@ -24,5 +24,6 @@ setup(
         native("potluck.transforms.kernels", "-ffp-contract=off", "-fno-trapping-math"),
         native("potluck.decode.jpeg"),
         native("potluck.ahead"),
+        native("potluck.decode.ffmpeg_log"),
     ]
 )

@@ -24,6 +24,10 @@ ROWS = [pytest.param(row, id=row.module) for row in DECODERS]
 def content_of(suffix, seed):
     if suffix in ("jpg", "png", "webp"):
         return encode(picture(seed, 160, 120), {"jpg": "JPEG"}.get(suffix, suffix), quality=95)
+    if suffix == "tif":
+        pixels, file = np.asarray(picture(seed, 160, 120)), io.BytesIO()
+        pytest.importorskip("tifffile").imwrite(file, pixels, compression="zlib", bigtiff=seed % 2)
+        return file.getvalue()
     samples, file = np.random.default_rng(seed).uniform(-0.5, 0.5, (6000, 1 + seed % 2)), io.BytesIO()
     pytest.importorskip("soundfile").write(file, samples, 16000, format=suffix)
     return file.getvalue()

@@ -38,10 +38,11 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     return bytes_at(tensor.data_ptr(), tensor.nbytes)
 
 
-def image_strides(shape: tuple[int, ...], interleaved: bool) -> tuple[int, int, int]:
-    """Return the strides of a dense image of this shape: channels, height and width."""
-    channels, height, width = shape
-    return (1, width * channels, channels) if interleaved else (height * width, width, 1)
+def image_strides(shape: tuple[int, ...], interleaved: bool) -> tuple[int, ...]:
+    """Return the strides of a dense image or clip of this shape: any frames, channels, height and width."""
+    channels, height, width = shape[-3:]
+    strides = (1, width * channels, channels) if interleaved else (height * width, width, 1)
+    return strides if len(shape) == 3 else (channels * height * width, *strides)
 
 
 def is_unshared(tensor: torch.Tensor) -> bool:

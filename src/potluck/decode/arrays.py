@@ -8,7 +8,7 @@ import os
 import stat
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
@@ -30,8 +30,8 @@ from potluck.machine.linux import anonymous_file
 from potluck.protocol.chains import DECODE
 
 UNUSUAL = "the call has arguments that are not shared"
+UNREADABLE = "the file is unreadable, changing or very long"
 
-_UNREADABLE = "the file is unreadable, changing or very long"
 _LONGEST = 256 << 20  # Of a file that is read whole to be hashed.
 _SECONDS_PER_BYTE = 1e-7  # Of a file, generously. Bounds the wait for another worker's decode.
 # After this many calls in a row that were left to the library, ever fewer are looked at. A look costs as
@@ -47,16 +47,13 @@ def build_of(module: ModuleType, *versions: object) -> str:
 
 
 @dataclass(frozen=True)
-class Decoder:
-    """One decoding function of a library: which files are worth pooling, and how a result is stored."""
+class Sharing:
+    """One decoding function or class of a library: how its calls are counted, and when they are looked at."""
 
     name: str
     build: str
     refusal: Callable[[bytes, int], str | None]  # Given a file's first bytes and its size.
-    is_whole: Callable[[bytes], bool]  # Given all the bytes. False if the library would warn or give a part.
-    pack: Callable[[Any], Parts | None]
-    unpack: Callable[[memoryview], Any]
-    needs_pool: bool = True  # False if its calls have a `quick`, which saves time without one.
+    needs_pool: bool = field(default=True, kw_only=True)  # False if its calls have a `quick`.
 
     @cached_property
     def node(self) -> bytes:
@@ -64,7 +61,7 @@ class Decoder:
         return DECODE + xxhash.xxh3_64_digest(self.name.encode())[:2]
 
     def should_inspect(self, fetch: Fetch) -> bool:
-        """Return whether to make a `DecoderCall` of this call: not during a back-off or a shared function."""
+        """Return whether to try the pool for this call: not during a back-off or a shared function."""
         if (backoff := fetch.history.backoffs.get(self.name)) is None or not backoff.to_skip:
             return (fetch.store is not None or not self.needs_pool) and fetch.on_open is None
         backoff.to_skip -= 1  # Not through `leave`: the call itself may take microseconds.
@@ -78,6 +75,21 @@ class Decoder:
         if backoff.length >= _BACKOFF_AFTER:
             backoff.to_skip = min(backoff.length // 2, _MOST_SKIPPED)
             backoff.length += backoff.to_skip
+
+    def note_shared(self, fetch: Fetch, key: bytes, cost_s: float | None, size: int) -> None:
+        """Record a call that went through the pool, which ends any back-off."""
+        fetch.report_decode(key)
+        fetch.history.backoffs.pop(self.name, None)
+        fetch.profiler.note_standalone(self.name, self.node, cost_s, size, None)
+
+
+@dataclass(frozen=True)
+class Decoder(Sharing):
+    """A function that decodes a whole file: which files are safe to pool, and how a result is stored."""
+
+    is_whole: Callable[[bytes], bool]  # Given all the bytes. False if the library would warn or give a part.
+    pack: Callable[[Any], Parts | None]
+    unpack: Callable[[memoryview], Any]
 
 
 @dataclass(eq=False, repr=False)
@@ -100,8 +112,8 @@ class DecoderCall:
         self._settings = f"{self._decoder.name} {self._decoder.build} {self._flags!r}"
 
     def of_path(self, path: str) -> Any:
-        if (fd := _open_regular(path)) is None:
-            return self._leave(_UNREADABLE)
+        if (fd := open_regular(path)) is None:
+            return self._leave(UNREADABLE)
         try:
             return self.of_descriptor(fd)
         finally:
@@ -111,7 +123,7 @@ class DecoderCall:
         """Decode an open file, without moving its position."""
         try:
             size = (file := File(fd)).size
-            reason = _UNREADABLE if size > _LONGEST else self._decoder.refusal(os.pread(fd, HEAD, 0), size)
+            reason = UNREADABLE if size > _LONGEST else self._decoder.refusal(os.pread(fd, HEAD, 0), size)
             if not reason:
                 if not file.proof:
                     file.read()  # Or a long file would be read for its hash, and again for its decode.
@@ -119,7 +131,7 @@ class DecoderCall:
                     return value
                 content = file.read()
         except OSError:  # The library meets the same fault, and reports it in its own way.
-            reason = _UNREADABLE
+            reason = UNREADABLE
         return self._leave(reason) if reason else self._on_miss(content, file.digest)
 
     def of_buffer(self, buffer: bytes | memoryview) -> Any:
@@ -161,7 +173,7 @@ class DecoderCall:
         return self._own()
 
     def _use(self, lookup: Lookup, held: Held) -> Any:
-        self._note_shared(lookup.key, None, len(held.data))
+        self._decoder.note_shared(self._fetch, lookup.key, None, len(held.data))
         return self._decoder.unpack(held.data)
 
     def _compute(self, lookup: Lookup, content: bytes) -> Any:
@@ -176,13 +188,8 @@ class DecoderCall:
         if wanted:
             lookup.publish(*parts)
         self._fetch.counters.decoded += 1
-        self._note_shared(lookup.key, cost_s, len(parts[1]))
+        self._decoder.note_shared(self._fetch, lookup.key, cost_s, len(parts[1]))
         return value
-
-    def _note_shared(self, key: bytes, cost_s: float | None, size: int) -> None:
-        self._fetch.report_decode(key)
-        self._fetch.history.backoffs.pop(self._decoder.name, None)
-        self._fetch.profiler.note_standalone(self._decoder.name, self._decoder.node, cost_s, size, None)
 
 
 def _attempt(decode: Callable[[bytes], Any], content: bytes) -> Any:
@@ -202,13 +209,17 @@ def as_file(content: bytes, read: Callable[[str], Any]) -> Any:
         copy.close()
 
 
-def _open_regular(path: str) -> int | None:
-    """Open a regular file. Opening a pipe has effects, and a C library may misread an odd name."""
+def open_regular(path: str, whole: bool = True) -> int | None:
+    """Open a regular file. Opening a pipe has effects, and a C library may misread an odd name.
+
+    A file that is taken `whole` may be read ahead.
+    """
     if path == "-" or not path.isprintable() or not (path.isascii() or os.fsencode("é") == "é".encode()):
         return None
     try:
-        regular = stat.S_ISREG(os.stat(path).st_mode)
-        return open_whole(path) if regular else None
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return None
+        return open_whole(path) if whole else os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
     except OSError as error:
         raise_if_users(error)
         return None

@@ -3,8 +3,10 @@
 The limits are where a decode takes about twice as long as finding its result; see `benchmarks/decoders.py`.
 """
 
+import os
 import struct
 
+from potluck.context.interruptions import raise_if_users
 from potluck.decode import png
 
 HEAD = 32  # How many of a file's first bytes a refusal is based on.
@@ -55,3 +57,35 @@ def audio_refusal(head: bytes, size: int) -> str | None:
     if mpeg or head.startswith((b"fLaC", b"OggS")):
         return None
     return "only FLAC, Ogg and MP3 are shared; reading plain samples costs no more than the pool"
+
+
+def video_refusal(head: bytes, size: int) -> str | None:
+    """Other containers have no index, so a seek lands anywhere, or they may name further files."""
+    is_avi = head[:4] == b"RIFF" and head[8:12] == b"AVI "
+    if is_avi or head[4:8] == b"ftyp" or head.startswith(b"\x1a\x45\xdf\xa3"):
+        return None
+    return "only MP4, MOV, Matroska, WebM and AVI are shared"
+
+
+def audio_stream_refusal(head: bytes, size: int) -> str | None:
+    """FFmpeg takes long to open a file, so even WAV gains."""
+    is_wav = head[:4] == b"RIFF" and head[8:12] == b"WAVE"
+    if is_wav or not (audio_refusal(head, size) and video_refusal(head, size)):
+        return None
+    return "only FLAC, Ogg, MP3, WAV and the containers of video are shared"
+
+
+def is_compressed_tiff(fd: int) -> bool:
+    """Return whether a file is a TIFF or a BigTIFF whose first image is compressed."""
+    try:
+        head = os.pread(fd, 16, 0)
+        order = {b"II": "<", b"MM": ">"}[head[:2]]
+        layouts = {42: ("4xI", "H", "H6xH2x"), 43: ("8xQ", "Q", "H10xH6x")}
+        start, count, entry = (order + part for part in layouts[struct.unpack_from(order + "H", head, 2)[0]])
+        position = struct.unpack_from(start, head)[0] + struct.calcsize(count)
+        # The tags are sorted, and few can come before the one for compression.
+        tags = struct.iter_unpack(entry, os.pread(fd, 8 * struct.calcsize(entry), position))
+        return next((value for tag, value in tags if tag == 259), 1) not in (0, 1)
+    except (KeyError, OSError, OverflowError, struct.error) as error:
+        raise_if_users(error)
+        return False

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from potluck.patches import opencv, soundfile, torchcodec, torchvision_io, webp
+from potluck.patches import opencv, soundfile, tifffile, torchcodec, torchvision_io, webp
 
 
 class PatchedDecoder(NamedTuple):
@@ -26,5 +26,6 @@ DECODERS = (
     PatchedDecoder("torchvision.io.image", torchvision_io.install, _IMAGES, torchvision_io.EXAMPLES),
     PatchedDecoder("torchcodec.decoders._image_decoders", torchcodec.install, _IMAGES, torchcodec.EXAMPLES),
     PatchedDecoder("soundfile", soundfile.install, ("flac", "ogg", "mp3"), soundfile.EXAMPLES),
+    PatchedDecoder("tifffile.tifffile", tifffile.install, ("tif",), tifffile.EXAMPLES),
     PatchedDecoder("PIL.Image", webp.install, ("webp",), webp.EXAMPLES),
 )

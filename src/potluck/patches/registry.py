@@ -8,7 +8,7 @@ from typing import Any
 
 from potluck.machine import forks
 from potluck.machine.notices import say_once
-from potluck.patches import compose, folders, pillow, tensors, torchvision_images
+from potluck.patches import clips, compose, folders, pillow, tensors, torchcodec_streams, torchvision_images
 from potluck.patches.decoders import DECODERS
 from potluck.pipeline.chains.presets import PRESETS
 from potluck.transforms.shortcuts.table import V1, V2
@@ -23,6 +23,9 @@ waiting: dict[str, Callable[[Any], bool]] = {
     PRESETS: compose.install_preset,
     f"{V1}._functional_tensor": tensors.install_v1,
     f"{V2}.functional._misc": tensors.install_v2,
+    f"{V2}.functional._geometry": clips.install,
+    "torchcodec.decoders._video_decoder": torchcodec_streams.install_video,
+    "torchcodec.decoders._audio_decoder": torchcodec_streams.install_audio,
     **{row.module: row.install for row in DECODERS},
 }
 

@@ -24,7 +24,8 @@ from potluck.transforms import kernels
 from potluck.transforms.kernels import tensors
 
 Function = Callable[..., Any]
-Form = tuple[int, bool, torch.dtype]  # An image's channels, whether they are interleaved, and its type.
+# An image's channels, whether they are interleaved, its type, and whether it is a clip of several frames.
+Form = tuple[int, bool, torch.dtype, bool]
 
 _NUMBERS = {float, int, np.float32, np.float64}
 _PROBE_FLOATS = (0.485, 0.61, 0.3, 0.229)
@@ -32,15 +33,15 @@ _PROBE_SIDES = (17, 19)  # Room for every level, and no whole number of vectors.
 
 
 def install_v1(module: ModuleType) -> bool:
-    return _install(module, normalize=_normalize, convert_image_dtype=_convert)
+    return install_kernels(module, normalize=_normalize, convert_image_dtype=_convert)
 
 
 def install_v2(module: ModuleType) -> bool:
     """`tv_tensors.Image` gets the kernels too, since v2 gives these functions a plain view of it."""
-    return _install(module, normalize_image=_normalize, to_dtype_image=_to_dtype)
+    return install_kernels(module, normalize_image=_normalize, to_dtype_image=_to_dtype)
 
 
-def _install(module: ModuleType, **fast_paths: Function) -> bool:
+def install_kernels(module: ModuleType, **fast_paths: Function) -> bool:
     if not all(is_original(vars(module)[name]) for name in fast_paths):
         return False
     for name, fast_path in fast_paths.items() if kernels.path else ():
@@ -130,7 +131,7 @@ def _normalize(own: Function, image: Any, mean: Any, std: Any, inplace: Any) -> 
 
 
 def _normalized(image: torch.Tensor, mean: Any, std: Any, inplace: bool = False) -> torch.Tensor:
-    channels, out = image.shape[0], image if inplace else torch.empty_like(image)
+    channels, out = image.shape[-3], image if inplace else torch.empty_like(image)
     mean, std = array("f", mean) * (channels // len(mean)), array("f", std) * (channels // len(std))
     tensors.normalize(memory_of(image), memory_of(out), channels, not image.is_contiguous(), mean, std)
     return out
@@ -149,13 +150,18 @@ def _floats(values: Any, channels: int) -> "array[float] | None":
 
 
 def _form(image: Any, dtype: torch.dtype) -> Form | None:
-    """Return the form of a contiguous or channels-last image, or None if no kernel may read it."""
+    """Return the form of a contiguous or channels-last image or a channels-last clip. None for any other."""
     if type(image) is not torch.Tensor or not is_unobserved() or image.dtype is not dtype:
         return None
-    if not (is_plain(image) and _is_image(shape := image.shape)):
+    if not (is_plain(image) and ((is_clip := _is_clip(shape := image.shape)) or _is_image(shape))):
         return None
-    interleaved = (strides := image.stride())[0] == 1
-    return (shape[0], interleaved, dtype) if strides == image_strides(shape, interleaved) else None
+    interleaved = (strides := image.stride())[0] == 1 or is_clip
+    return (shape[-3], interleaved, dtype, is_clip) if strides == image_strides(shape, interleaved) else None
+
+
+def _is_clip(shape: tuple[int, ...]) -> bool:
+    """With several threads, torch would spread a clip's frames over them."""
+    return len(shape) == 4 and min(shape[:2]) > 1 and _is_image(shape[1:]) and torch.get_num_threads() == 1
 
 
 def _is_image(shape: tuple[int, ...]) -> bool:
@@ -168,8 +174,8 @@ def _agrees(own: Function, kernel: Function, form: Form, *arguments: object) -> 
     return _same(own(_probe(*form), *arguments), kernel(_probe(*form), *arguments))
 
 
-def _probe(channels: int, interleaved: bool, dtype: torch.dtype) -> torch.Tensor:
-    shape = (channels, *_PROBE_SIDES)
+def _probe(channels: int, interleaved: bool, dtype: torch.dtype, is_clip: bool = False) -> torch.Tensor:
+    shape = (2, channels, *_PROBE_SIDES) if is_clip else (channels, *_PROBE_SIDES)
     image = torch.empty_strided(shape, image_strides(shape, interleaved), dtype=dtype)
     return image.copy_(torch.arange(image.numel()).view(shape) % 256)
 
