@@ -1,5 +1,6 @@
 """Jobs that fit a real memory limit under torch's loader fit it under Potluck's, with default settings."""
 
+import gc
 import json
 import os
 import resource
@@ -11,11 +12,13 @@ import torch
 from PIL import Image
 
 import potluck
+from potluck.client import control
 from potluck.machine.cgroups import Cgroup, memory_room
 from potluck.machine.timeouts import timeouts
 from tests.support.cgroups import MIB, memory_limit
 from tests.support.loader_datasets import Made, identity
 from tests.support.parity import describe
+from tests.support.pools import start_server
 from tests.support.processes import in_a_fork, run_script, wait_until
 
 PHOTO = 500 * 375 * 3
@@ -221,3 +224,32 @@ def test_under_a_limit_on_address_space_only_the_batches_in_use_are_mapped():
         return [int(batch[0, -1]) for batch in loader]
 
     assert in_a_fork(read) == list(range(10))
+
+
+def test_a_pool_that_is_kept_after_its_job_gives_way(home, monkeypatch):
+    def job():
+        gc.freeze()  # Or a collection would copy the test process into the cgroup.
+        limit.enter()
+        make = potluck.shared(lambda index: np.full(MIB, index, np.uint8))
+        loader = potluck.DataLoader(Made(make, 200))
+        return wait_until(lambda: sum(1 for _ in loader) and limit.shared() > 100 * MIB, "the pool is filled")
+
+    def other_program():
+        gc.freeze()  # Or a collection would copy the test process into the cgroup.
+        limit.enter()
+        held = []
+        while limit.shared() + limit.private() < 965 * MIB:
+            held.append(np.ones(MIB, np.uint8))
+            if limit.shared() < pooled - 10 * MIB:
+                break
+        return wait_until(lambda: limit.shared() < pooled - 10 * MIB, "the pool has shrunk")
+
+    monkeypatch.setenv("POTLUCK_KEEP", "1h")
+    monkeypatch.setenv("POTLUCK_MEMORY", "512MB")
+    server = start_server(home)
+    with memory_limit(1000 * MIB) as limit:
+        assert in_a_fork(job)
+        wait_until(lambda: not control.status(home).jobs, "the job has gone")
+        pooled = limit.shared()
+        assert in_a_fork(other_program)
+        assert (limit.kills(), control.status(home).server_pid) == (0, server.pid)

@@ -53,7 +53,7 @@ def write_photo(root, number, length=60_000):
 @pytest.fixture(autouse=True)
 def old_times_and_no_rechecks(monkeypatch):
     monkeypatch.setattr(timeouts, "file_settle_s", -10)
-    monkeypatch.setattr(calls, "FIRST_RECHECKS", 0)
+    monkeypatch.setattr(calls.SharedCall, "has_passed", lambda *_: True)
     monkeypatch.setattr(timeouts, "slow_key_s", float("inf"))
 
 
@@ -273,7 +273,7 @@ assert "soundfile" not in sys.modules
 with fetching(HarshStore()) as counters:
     for _ in range(3):
         mask_of(sys.argv[1])
-assert (counters.computed, counters.rechecked, counters.reused) == (3, 0, 0), counters
+assert (counters.computed, counters.rechecked, counters.reused) == (2, 1, 0), counters  # The first is unseen.
 """
 
 

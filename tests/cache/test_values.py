@@ -1,4 +1,6 @@
 import collections
+import dataclasses
+import http
 import pathlib
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from torchvision import tv_tensors
 from potluck.cache.values import Unshareable, decode, encode
 from tests.support.files import picture
 from tests.support.parity import describe
+from tests.support.shared_functions import Mode, Span
 
 GRID = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
 TENSOR = torch.arange(120.0).reshape(1, 4, 5, 6)
@@ -28,7 +31,13 @@ def with_info(image, **info):
     return image
 
 
+@dataclasses.dataclass(frozen=True)
+class Record:
+    data: object
+
+
 VALUES = [
+    *[Record(GRID), Span(1, TENSOR), Mode.FINE, http.HTTPStatus.OK, tv_tensors.Mask(TENSOR)],
     *[None, True, 0, -(10**30), -0.0, float("nan"), 1 - 2j, "", "é\udc80", b"", b"ab", bytearray(b"ab")],
     *[pathlib.Path("a/b"), pathlib.PurePosixPath("/a"), [], (), {}, [1, 2], [1, True], [2**63], {1, 2}],
     *[{"b": [1.5, (b"x", GRID)], 3: b"y"}, collections.OrderedDict(a=1), torch.Size([2]), frozenset([3])],
@@ -51,11 +60,11 @@ VALUES = [
 LOOP = []
 LOOP.append(LOOP)
 REFUSED = [
-    *[object(), LOOP, [[]] * 2, collections.namedtuple("Pair", "a b")(1, 2), collections.defaultdict(list)],
+    *[object(), LOOP, collections.namedtuple("Pair", "a b")(1, 2), collections.defaultdict(list)],
     *[np.array([None]), np.ma.array([1]), np.zeros(2, "i4,f4"), np.zeros((2, 1 << 20))[:, 0]],
     *[(GRID, GRID[1]), (GRID, torch.from_numpy(GRID)), torch.ones(1, requires_grad=True), TENSOR.to_sparse()],
     *[(TENSOR * 1j).conj(), torch.ones(1, device="meta"), with_attribute(torch.ones(1))],
-    *[tv_tensors.Mask(TENSOR), with_attribute(picture(0)), with_info(picture(0), other=object())],
+    *[with_attribute(picture(0)), with_info(picture(0), other=object())],
     Image.new("1", (2, 2), 1),
 ]
 
@@ -78,6 +87,26 @@ def test_a_value_comes_back_the_same_and_private(value):
 def test_what_would_not_come_back_the_same_is_refused(value):
     with pytest.raises(Unshareable):
         encode(value)
+
+
+def test_an_object_that_is_held_twice_stays_one():
+    first, second, third = decode(memoryview(stored([inner := [GRID], inner, GRID])))
+    assert first is second
+    assert first[0] is third
+
+
+def test_a_class_is_found_among_the_known_objects():
+    ours, theirs = (dataclasses.make_dataclass("Local", ["x"], slots=True) for _ in range(2))
+    assert decode(memoryview(b"".join(encode(ours(1), [ours]))), [theirs]) == theirs(1)
+
+
+def test_stored_data_builds_no_other_class():
+    name = f"{Record.__module__}:Record".encode()
+    data = stored(Record(1)).replace(name, b"subprocess:" + b"Popen".rjust(len(name) - 11, b"_"))
+    with pytest.raises(ValueError, match="not an encoded value"):
+        decode(memoryview(data))
+    with pytest.raises(ValueError, match="not an encoded value"):
+        decode(memoryview(b"".join(encode(Record(1), [Record]))), [subprocess.Popen])
 
 
 def test_parts_are_flat_bytes():

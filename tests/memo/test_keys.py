@@ -18,12 +18,10 @@ from PIL import Image
 from torchvision import transforms
 
 import potluck
-from potluck.cache import files
 from potluck.cache.values import Unshareable
 from potluck.memo import packages
-from potluck.memo.keys import key_of
 from tests.support.files import picture
-from tests.support.shared_functions import Layer, MemoryStore, key
+from tests.support.shared_functions import Layer, key
 
 PRELUDE = """
 import argparse, functools, types, numpy as np, torch, potluck
@@ -51,6 +49,11 @@ class Net(torch.nn.Module):
         self.args, self.inner = args, torch.nn.Linear(1, 1)
     def forward(self, x): return self.inner(x) * self.args.n
 o, child, slotted, dynamic, net, table = Base(), Child(), Slotted(), Dynamic(), Net(), np.zeros(3)
+rows = [1, 2, 3]
+def shifted(x):
+    x += 1
+    return rows[x]
+def recursive(x): return rows[x] + (recursive(x - 1) if x else 0)
 def closing(value): return lambda x: value.n
 """
 # A function, a change that it can see, and perhaps one that it can't.
@@ -63,6 +66,18 @@ CHANGES = [
     ("lambda x: getattr(args, x)", "args.lr = 2", ""),
     ("lambda x: (args if x else o).n", "args.n = 2", "o.lr = 2"),
     ("lambda x: config['n']", "config['n'] = 2", "config['lr'] = 2"),
+    ("lambda x: config.get('n', 3)", "config['n'] = 2", "config['lr'] = 2"),
+    ("lambda x: config.get('m', 3)", "config['m'] = 2", ""),
+    ("lambda x: config.get('n' + x)", "config['lr'] = 2", ""),
+    ("lambda x: rows[x]", "rows[1] = 0", "rows[2] = 0"),
+    ("lambda x: table[x]", "table[1] = 1", "table[2] = 1"),
+    ("lambda x: rows[x + 1]", "rows[2] = 0", ""),
+    ("lambda x: [rows[x] for x in (0, 2)]", "rows[2] = 0", ""),
+    ("lambda x: (lambda x: rows[x])(2)", "rows[2] = 0", ""),
+    ("lambda x, y=2: rows[y]", "rows[2] = 0", ""),
+    ("functools.partial(lambda y, x: rows[y], 2)", "rows[2] = 0", "rows[1] = 0"),
+    ("shifted", "rows[2] = 0", ""),
+    ("recursive", "rows[0] = 0", ""),
     ("lambda x: config[x]", "config['lr'] = 2", ""),
     ("lambda x: list(config)", "config['n'] = config.pop('n')", ""),
     ("lambda x: helpers.get()", "helpers.N = 2", "helpers.LR = 2"),
@@ -207,14 +222,14 @@ HELPERS = types.ModuleType("helpers")
         (lambda x: hash(x), "builtins.hash"),
         (lambda x: eval(x), "builtins.eval"),
         (lambda x: torch.utils.data.get_worker_info().id, "process"),
-        (lambda x: x.with_suffix(".txt").exists(), "asks about files"),
+        (lambda x: x.stat().st_size, "asks about files"),
         (lambda x: np.random.default_rng().random(), "generator"),
         (lambda x: random.Random().random(), "generator"),
         (using(random.Random(0).random), "generator"),
         (using(np.random.default_rng(0).normal), "generator"),
         (using(argparse.Namespace(generator=np.random.RandomState(0))), "generator"),
         (functools.partial(torch.rand, generator=torch.Generator()), "generator"),
-        (using(io.BytesIO().read), "open file"),
+        (using(io.BytesIO().read), "pass a path or the data"),
         (using(iter([1])), "can't be read"),
         (using(functools.cache(lambda x: x)), "cache"),
         (using(HELPERS), "your module"),
@@ -238,58 +253,11 @@ def test_an_image_that_is_not_loaded_is_left_so(image_folder):
         assert key(using(len), image) == key(using(len), image)
 
 
-def rewrite(path, content):
-    """With the same size and the same time."""
-    before = path.stat()
-    path.write_bytes(content)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-@pytest.mark.parametrize("spell", [Path, str, os.fsencode, lambda path: np.array([str(path)])[0]])
-@pytest.mark.parametrize("place", ["argument", "nested", "closure", "attribute"])
-def test_a_path_stands_for_its_file(tmp_path, spell, place):
-    path = spell(tmp_path / "file")
-    holder = argparse.Namespace(path=path)
-    call = {
-        "argument": (lambda x: x, path),
-        "nested": (lambda x: x, {"paths": [path]}),
-        "closure": (lambda x: path, 0),
-        "attribute": (lambda x: holder.path, 0),
-    }[place]
-    with pytest.raises(Unshareable, match="missing file"):
-        key(*call)
-    (tmp_path / "file").write_bytes(b"one")
-    first = key(*call)
-    assert key(*call) == first
-    rewrite(tmp_path / "file", b"two")
-    assert key(*call) != first
-
-
-def test_a_relative_path_in_the_code_stands_for_its_file(tmp_path, monkeypatch):
-    keys = set()
-    for name in ("a", "b"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "data").write_text(name)
-        monkeypatch.chdir(tmp_path / name)
-        keys.add(key(lambda x: np.load("./data")))
-    assert len(keys) == 2
-
-
-def test_folders_pipes_and_parts_of_paths_are_refused(tmp_path):
+def test_a_pipe_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    for path in (tmp_path, str(tmp_path), ".", tmp_path / "pipe", f"{tmp_path}/clip_"):
-        with pytest.raises(Unshareable, match=r"folder|pipe|start of a path"):
-            key(lambda x: x, path)
+    with pytest.raises(Unshareable, match="pipe"):
+        key(lambda x: x, tmp_path / "pipe")
     key(lambda x: x.split("/")[-1].split("."), "and/or\0")
-
-
-def test_a_settled_file_is_hashed_once(tmp_path, monkeypatch, settle):
-    (path := tmp_path / "file").write_bytes(b"one" * 5000)
-    fresh, store, wrapper = key(len, path), MemoryStore(), potluck.shared(len)
-    settle([path])
-    assert key_of(wrapper, [path], {}, store).digest.hex() == fresh
-    monkeypatch.delattr(files.File, "digest")
-    assert key_of(wrapper, [path], {}, store).digest.hex() == fresh
 
 
 def install(site, version, monkeypatch, direct=None):

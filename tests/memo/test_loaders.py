@@ -13,12 +13,14 @@ from torchvision import datasets, transforms
 
 import potluck
 from potluck import shared
+from potluck.machine.read_counter import ReadCounter
 from potluck.machine.timeouts import timeouts
 from potluck.memo import calls
-from potluck.memo.calls import FIRST_RECHECKS, RECHECK_EVERY
+from potluck.memo.calls import RECHECK_EVERY
 from tests.support import shared_functions
 from tests.support.parity import assert_same, describe
 from tests.support.shared_functions import Calls, Layer, Methods, scaled, words
+from tests.support.stores import HarshStore, fetching
 
 TABLE = np.arange(16.0).reshape(8, 2)
 
@@ -57,13 +59,50 @@ def notices(caplog):
 )
 def test_later_epochs_reuse_the_first(make_dataset, caplog):
     stats = run(make_dataset, epochs=3)
-    assert (stats.computed, stats.rechecked, stats.reused) == (8, FIRST_RECHECKS, 16 - FIRST_RECHECKS)
+    assert (stats.computed, stats.rechecked, stats.reused) == (8, 1, 15)
     assert not notices(caplog)
 
 
 def test_workers_reuse_what_other_workers_computed():
     stats = run(lambda: Calls(scaled, range(20)), workers=2)
     assert counts(stats) == (20, 20)
+
+
+def test_first_rechecks_are_counted_for_the_job():
+    stats = run(lambda: Calls(scaled, range(20)), workers=2, epochs=4)
+    assert stats.rechecked in (1, 2)  # Both workers may start one before either has passed.
+
+
+def test_hits_are_rechecked_until_a_recheck_has_passed(monkeypatch):
+    store, function, unseen = HarshStore(), shared(lambda x: x + 1), itertools.count(step=999)
+    with fetching(store):
+        function(1)
+    with monkeypatch.context() as patch, fetching(store) as counters:
+        patch.setattr(ReadCounter, "read", lambda _: next(unseen))
+        assert [function(1) for _ in range(4)] == [2] * 4
+    assert (counters.rechecked, counters.reused) == (4, 0)
+    with fetching(store) as counters:
+        assert [function(1) for _ in range(4)] == [2] * 4
+    assert (counters.rechecked, counters.reused) == (1, 3)
+
+
+def test_a_function_that_never_hits_says_so_and_stops_filling_the_pool(caplog):
+    def make_dataset():
+        double = shared(lambda x: x * 2)
+        return Calls(lambda _: double(torch.rand(3)), range(150))
+
+    run(make_dataset, workers=1, epochs=1)
+    assert not notices(caplog)
+    stats = run(make_dataset, workers=1, epochs=2, seed=1)
+    assert ["none of its results" in notice for notice in notices(caplog)] == [True]
+    assert sum(stats.left_alone.values()) > 0.9 * (150 - calls.MOST_MISSES)
+
+
+def test_a_look_at_the_first_batch_is_not_an_epoch(caplog):
+    loader = potluck.DataLoader(Calls(scaled, range(150)), num_workers=1)
+    next(iter(loader))
+    assert len(list(loader)) == 150
+    assert not notices(caplog)
 
 
 @pytest.mark.slow
@@ -77,7 +116,7 @@ def test_a_spawned_worker_reuses_what_a_forked_one_computed():
 
 def test_a_small_share_of_later_hits_is_rechecked():
     stats = run(lambda: Calls(shared(lambda x: x + 1), [0] * (RECHECK_EVERY + 1)), epochs=1)
-    assert (stats.computed, stats.rechecked) == (1, FIRST_RECHECKS + 1)
+    assert (stats.computed, stats.rechecked) == (1, 2)
 
 
 def test_inside_a_compose(image_folder):
@@ -87,7 +126,7 @@ def test_inside_a_compose(image_folder):
         return datasets.ImageFolder(image_folder, transforms.Compose(steps))
 
     stats = run(make_dataset)
-    assert (stats.computed, stats.rechecked) == (24, FIRST_RECHECKS)
+    assert (stats.computed, stats.rechecked) == (24, 1)
 
 
 def test_a_setting_that_changes_between_epochs(monkeypatch):
@@ -166,18 +205,6 @@ def test_what_is_not_pure_is_never_reused(make_function, reason, caplog):
     assert counts(stats) == (24, 0)
     assert [reason in notice for notice in notices(caplog)] == [True]
     assert [reason in what for what in stats.left_alone] == [True]
-
-
-def test_a_file_that_the_key_does_not_cover(tmp_path):
-    (path := tmp_path / "table").touch()
-
-    def make_dataset():
-        np.save(path, TABLE)
-        return Calls(shared(lambda x: np.load(path.with_suffix(".npy"))[x]))
-
-    stats = run(make_dataset, between=lambda *_: np.save(path, -TABLE))
-    assert counts(stats) == (16, 0)
-    assert ["opens a file" in what for what in stats.left_alone] == [True]
 
 
 def test_a_function_that_is_cheaper_than_its_key_just_runs(monkeypatch):

@@ -214,7 +214,7 @@ def test_references_from_before_the_patches_share_pickle_and_keep_their_keys(pat
         def keys():
             installed._named.clear()
             marks = [potluck.shared(function) for function in (load, cv2.imread, read)]
-            return [key_of(mark, (1,), {}, HarshStore()).digest for mark in marks]
+            return [key_of(mark, (1,), {}).digest for mark in marks]
 
         early, before = [imread, read, decode_image, len], (keys(), inspect.signature(read))
         with fetching(HarshStore()) as counters:

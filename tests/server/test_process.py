@@ -6,12 +6,13 @@ import struct
 
 import pytest
 
+import potluck
 from potluck.client import control
 from potluck.client.connection import ServerConnection
 from potluck.client.launch import launch
 from potluck.protocol import messages as m
 from tests.support.pools import MB, start_server
-from tests.support.processes import is_gone, run_script, wait_until
+from tests.support.processes import in_a_fork, is_gone, run_script, wait_until
 
 
 def frame(payload, fds=0):
@@ -26,22 +27,37 @@ def connect(home):
     return sock
 
 
-def join(home):
+def join(home, keep_s=120):
     link = ServerConnection(home)
-    link.send(m.Join("job", "data", 1, "train.py", 512 * MB, f"{512 * MB} bytes"))
+    link.send(m.Join("job", "data", 1, "train.py", 512 * MB, f"{512 * MB} bytes", keep_s=keep_s))
     assert isinstance(link.receive(30)[0], m.Welcome)
     return link
 
 
 def test_it_stays_while_it_has_a_job_and_then_leaves_however_often_it_is_asked_for_its_status(home):
     wait_until(lambda: launch(home, 512 * MB, f"{512 * MB} bytes", idle_s=1), "it is launched")
-    link = join(home)
+    link = join(home, keep_s=0.2)
     pid = control.status(home).server_pid
     assert link.receive(1.5) is None
     link.close()
     wait_until(lambda: control.status(home) is None and is_gone(pid), "the server has left")
     assert not home.path("sock").exists()
     assert "leaving: idle" in home.path("log").read_text()
+
+
+def test_a_later_job_does_not_cut_short_what_an_earlier_one_asked_for(home):
+    server = start_server(home)
+    for keep_s in (3600, 0):
+        join(home, keep_s).close()
+        wait_until(lambda: not control.status(home).jobs, "the job has gone")
+    assert control.status(home).server_pid == server.pid
+
+
+def test_a_loader_sets_the_time_of_a_server_that_it_did_not_start(home, monkeypatch):
+    server = start_server(home)
+    monkeypatch.setenv("POTLUCK_KEEP", "0.1s")
+    assert in_a_fork(lambda: len(list(potluck.DataLoader(range(4))))) == 4
+    wait_until(lambda: is_gone(server.pid), "the server has left")
 
 
 def test_it_leaves_when_its_home_is_deleted(home):

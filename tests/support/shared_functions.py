@@ -82,21 +82,8 @@ class Methods(Calls):
         return self.load(index), self.generator.random()
 
 
-class MemoryStore:
-    """For tests of keys alone."""
-
-    def __init__(self):
-        self.values = {}
-
-    def read(self, key):
-        return self.values.get(key)
-
-    def publish(self, key, *parts, is_note=False):
-        self.values[key] = b"".join(parts)
-
-
 def key(function, *args, **kwargs):
-    return key_of(potluck.shared(function), args, kwargs, MemoryStore()).digest.hex()
+    return key_of(potluck.shared(function), args, kwargs).digest.hex()
 
 
 def several_keys():

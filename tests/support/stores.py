@@ -42,7 +42,7 @@ class HarshStore:
     def __init__(self, choose=no_node, withhold_decodes=False):
         self.values, self.pins, self.claims, self.full = {}, 0, set(), False
         self.plan, self.choose, self._withhold_decodes = Plan(), choose, withhold_decodes
-        self.has_plan = False
+        self.has_plan, self.job = False, "job"
 
     def send_chains(self, chains, wait):
         chosen, self.has_plan = set(self.plan.publish), True

@@ -4,14 +4,15 @@ Layout: the header's length (4 bytes), the header (MessagePack), then the bulk d
 A header is None, a bool, or a list of a tag and that tag's fields.
 """
 
+import contextlib
 import ctypes
+import enum
 import itertools
 import math
 import pathlib
 import struct
-import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -19,15 +20,21 @@ import numpy as np
 import torch
 from PIL import Image, ImagePalette
 
+from potluck.cache import objects
+
 _LENGTH = struct.Struct("<I")
 _DEEPEST = 32
 # A strided view comes back with its gaps, so they are bounded.
-_GAP_FACTOR, _GAP_ALLOWANCE = 64, 1 << 20
+_GAP_FACTOR, _GAP_ALLOWANCE = 256, 1 << 20
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict)}
 _PATHS = {kind.__name__: kind for kind in (type(pathlib.Path()), pathlib.PurePosixPath)}
 _TORCH_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+# The tags of mutable values, besides lists and sets.
+_MUTABLE = {"bytearray", "ints", "mapping", "array", "tensor", "image", "object"}
 _IMAGE_FIELDS = {*vars(Image.new("L", (1, 1))), "_im", "_exif", "palette", "readonly", "_readonly"}
+
+_ALIASED = "it shares memory with the call's arguments or state; return a copy"
 
 Header = Any
 Shape = Sequence[int]
@@ -37,17 +44,21 @@ class Unshareable(Exception):
     """A value or call that can't be shared. The message is a clause that can follow "not shared:"."""
 
 
-def encode(value: object) -> list[bytes | memoryview]:
-    """Return the value as parts to store back to back. They may refer to its memory, so use them at once."""
-    writer = _Writer()
+def encode(value: object, known: Sequence[Any] = (), buffers: Iterable[Any] = ()) -> list[bytes | memoryview]:
+    """Return the value as parts to store back to back. They may refer to its memory, so use them at once.
+
+    `known` lists objects that `decode` is given too, or their equals. The value may use those that are
+    classes, and hold any one's `id`, as MONAI's do. It must share no memory with them or with `buffers`.
+    """
+    writer = _Writer(known)
     header = msgspec.msgpack.encode(writer.write(value))
-    writer.check_no_overlap()
+    writer.check_no_overlap([extent(buffer) for buffer in buffers])
     return [_LENGTH.pack(len(header)) + header, *writer.bulk]
 
 
-def decode(data: memoryview) -> Any:
+def decode(data: memoryview, known: Sequence[Any] = ()) -> Any:
     """Return a private copy, writable where the original was. Raises `ValueError` for foreign data."""
-    reader = _Reader(data.cast("B"))
+    reader = _Reader(data.cast("B"), known)
     try:
         (length,) = _LENGTH.unpack(reader.take(_LENGTH.size))
         value = reader.read(msgspec.msgpack.decode(reader.take(length)))
@@ -109,10 +120,11 @@ def _named_dtype(name: str) -> "np.dtype[Any]":
 class _Writer:
     """Builds the header of one value, and collects its bulk data."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: Sequence[Any]) -> None:
+        self._known = {id(thing): position for position, thing in enumerate(known)}
         self.bulk: list[bytes | memoryview] = []
         self._extents: list[tuple[int, int]] = []
-        self._mutable: set[int] = set()
+        self._mutable: dict[int, tuple[int, object]] = {}  # Holds the objects, so that no id is used again.
         self._borrowing = False  # Whether an image's pixels lie in another object's memory.
         self._depth = 0
 
@@ -121,20 +133,28 @@ class _Writer:
             return value
         if self._depth > _DEEPEST:
             raise Unshareable("it is nested too deeply")
+        if earlier := self._mutable.get(id(value)):
+            return ["again", earlier[0]]
         self._depth += 1
         header = self._write(value, type(value))
         self._depth -= 1
+        if header[0] in _MUTABLE or (header[0] == "sequence" and type(value) in (list, set)):
+            if id(value) in self._known:
+                raise Unshareable(_ALIASED)
+            self._mutable[id(value)] = len(self._mutable), value
         return header
 
-    def check_no_overlap(self) -> None:
+    def check_no_overlap(self, others: list[tuple[int, int]]) -> None:
         extents = sorted(self._extents)
         overlap = any(second[0] < first[1] for first, second in itertools.pairwise(extents))
         if overlap or (self._borrowing and extents):
             raise Unshareable("its parts share memory")
+        if any(self._borrowing or any(a < end and start < b for a, b in extents) for start, end in others):
+            raise Unshareable(_ALIASED)
 
     def _write(self, value: Any, kind: type) -> Header:
         if kind is int:
-            return ["int", hex(value)]
+            return ["id", self._known[value]] if value in self._known else ["int", hex(value)]
         if kind is float or kind is complex:
             return [kind.__name__, struct.pack("<dd", value.real, value.imag)]
         if kind is str:
@@ -142,29 +162,26 @@ class _Writer:
         if kind is bytes:
             return ["bytes", self._add(value)]
         if kind is bytearray:
-            return ["bytearray", self._add(bytes(self._check_unseen(value)))]
+            return ["bytearray", self._add(bytes(value))]
         if kind is np.ndarray:
-            return self._array(self._check_unseen(value))
-        if kind is torch.Tensor or kind is getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None):
-            return self._tensor(self._check_unseen(value))
+            return self._array(value)
+        if kind is torch.Tensor:
+            return self._tensor(value)
         if kind is Image.Image:
-            return self._image(self._check_unseen(value))
+            return self._image(value)
         if isinstance(value, np.generic) and kind is value.dtype.type:
             return ["scalar", _dtype_name(np.asarray(value).dtype), np.asarray(value).tobytes()]
         if _PATHS.get(kind.__name__) is kind:
             return ["path", kind.__name__, self.write(str(value))]
         if _SEQUENCES.get(kind.__name__) is kind:
-            return self._sequence(self._check_unseen(value) if kind in (list, set) else value)
+            return self._sequence(value)
         if _MAPPINGS.get(kind.__name__) is kind and not getattr(value, "__dict__", None):
-            pairs = [[self.write(key), self.write(item)] for key, item in self._check_unseen(value).items()]
+            pairs = [[self.write(key), self.write(item)] for key, item in value.items()]
             return ["mapping", kind.__name__, pairs]
-        raise Unshareable(f"it holds a {kind.__module__}.{kind.__qualname__}")
-
-    def _check_unseen(self, value: Any) -> Any:
-        if id(value) in self._mutable:
-            raise Unshareable("it holds one object twice")
-        self._mutable.add(id(value))
-        return value
+        name = self._known.get(id(kind), objects.name_of(kind))
+        if name is None or (state := objects.state_of(value)) is None:
+            raise Unshareable(f"it holds a {kind.__module__}.{kind.__qualname__}")
+        return ["constant" if isinstance(value, enum.Enum | tuple) else "object", name, self.write(state)]
 
     def _add(self, data: bytes | memoryview) -> int:
         if len(data):
@@ -206,8 +223,7 @@ class _Writer:
             raise Unshareable("it holds a tensor with attributes, names or a pending conjugation")
         itemsize = tensor.element_size()
         self._strided(tensor, tensor.data_ptr(), [stride * itemsize for stride in tensor.stride()], itemsize)
-        flags = (type(tensor) is not torch.Tensor, tensor.is_inference())
-        return ["tensor", str(tensor.dtype), tuple(tensor.shape), tensor.stride(), *flags]
+        return ["tensor", str(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.is_inference()]
 
     def _image(self, image: Any) -> Header:
         if not vars(image).keys() <= _IMAGE_FIELDS or getattr(image, "_exif", None) is not None:
@@ -230,8 +246,9 @@ class _Writer:
 
 
 class _Reader:
-    def __init__(self, data: memoryview) -> None:
-        self.rest = data
+    def __init__(self, data: memoryview, known: Sequence[Any]) -> None:
+        self.rest, self.known = data, known
+        self.mutable: list[Any] = []
 
     def take(self, size: int) -> memoryview:
         if not 0 <= size <= len(rest := self.rest):
@@ -243,7 +260,14 @@ class _Reader:
         if header is None or type(header) is bool:
             return header
         tag, *fields = header
-        return _READERS[tag](self, *fields)
+        value = _READERS[tag](self, *fields)
+        if tag in _MUTABLE or (tag == "sequence" and type(value) in (list, set)):
+            self.mutable.append(value)
+        return value
+
+    def instance(self, name: int | str, state: Header) -> Any:
+        kind = self.known[name] if isinstance(name, int) else objects.named(name)
+        return objects.rebuilt(kind, self.read(state))
 
     def _packed(self, shape: Shape, strides: Shape, itemsize: int) -> memoryview:
         if min(shape, default=0) < 0 or not _is_compact_enough(shape, strides, itemsize):
@@ -254,23 +278,23 @@ class _Reader:
         dtype = _named_dtype(name)
         packed = self._packed(shape, strides, dtype.itemsize)
         array = np.empty(shape, dtype)
-        if array.strides != tuple(strides):
+        if array.strides == tuple(strides):  # The usual case, and a MONAI volume has dozens of small arrays.
+            _fill(array.reshape(-1).view(np.uint8), packed)
+        else:
             low, high = _byte_range(shape, strides, dtype.itemsize)
             array = np.ndarray(shape, dtype, np.empty(max(high - low, 1), np.uint8).data, -low, strides)
-        address = array.__array_interface__["data"][0]
-        _fill(_raw_elements(array, address, shape, strides, dtype.itemsize), packed)
+            address = array.__array_interface__["data"][0]
+            _fill(_raw_elements(array, address, shape, strides, dtype.itemsize), packed)
         array.flags.writeable = writable
         return array
 
-    def tensor(self, name: str, shape: Shape, steps: Shape, is_image: bool, inference: bool) -> Any:
+    def tensor(self, name: str, shape: Shape, steps: Shape, inference: bool) -> Any:
         dtype = _TORCH_DTYPES[name]
         strides = [step * dtype.itemsize for step in steps]
         packed = self._packed(shape, strides, dtype.itemsize)
-        if inference != torch.is_inference_mode_enabled():
-            with torch.inference_mode(inference):
-                tensor = _new_tensor(shape, steps, dtype, is_image)
-        else:
-            tensor = _new_tensor(shape, steps, dtype, is_image)
+        is_as_now = inference == torch.is_inference_mode_enabled()
+        with contextlib.nullcontext() if is_as_now else torch.inference_mode(inference):
+            tensor = torch.empty_strided(shape, steps, dtype=dtype, device="cpu")
         _fill(_raw_elements(tensor, tensor.data_ptr(), shape, strides, dtype.itemsize), packed)
         return tensor
 
@@ -293,17 +317,12 @@ def _fill(elements: Any, packed: memoryview) -> None:
         elements[...] = np.frombuffer(packed, elements.dtype).reshape(elements.shape)
 
 
-def _new_tensor(shape: Shape, steps: Shape, dtype: torch.dtype, is_image: bool) -> Any:
-    tensor = torch.empty_strided(shape, steps, dtype=dtype, device="cpu")
-    if not is_image:
-        return tensor
-    from torchvision import tv_tensors
-
-    return tensor.as_subclass(tv_tensors.Image)
-
-
 _READERS: dict[str, Callable[..., Any]] = {
     "int": lambda reader, digits: int(digits, 16),
+    "id": lambda reader, position: id(reader.known[position]),
+    "again": lambda reader, position: reader.mutable[position],
+    "object": _Reader.instance,
+    "constant": _Reader.instance,
     "ints": lambda reader, items: list(items),
     "float": lambda reader, data: struct.unpack("<dd", data)[0],
     "complex": lambda reader, data: complex(*struct.unpack("<dd", data)),

@@ -13,8 +13,8 @@ from potluck.report.page import write_report
 from potluck.report.verdict import judge, most_relevant
 
 _NO_JOB = (
-    "There is no job to report on. The server knows those that have had a batch, until two minutes after the "
-    "last one ends. For a whole run, use `potluck run --report FILE train.py`."
+    "There is no job to report on. The server knows those that have had a batch, until two minutes (or "
+    "POTLUCK_KEEP) after the last one ends. For a whole run, use `potluck run --report FILE train.py`."
 )
 
 

@@ -13,6 +13,7 @@ from potluck.client.connection import NO_SERVER, DeniedError, ServerConnection
 from potluck.client.home import Home
 from potluck.client.launch import launch
 from potluck.client.store import Ticket, warn_of_pool_failure
+from potluck.machine.environment import DEFAULT_KEEP_S
 from potluck.machine.linux import largest_file
 from potluck.machine.memory import available_memory, rooms
 from potluck.machine.notices import say_once
@@ -55,10 +56,10 @@ _ORDER_WOULD_PAY = (
 class Job:
     """One loader as the server knows it. It joins, or starts, a server at its first epoch."""
 
-    def __init__(self, home: Home, dataset: str, memory: Size | None) -> None:
+    def __init__(self, home: Home, dataset: str, memory: Size | None, keep_s: float = DEFAULT_KEEP_S) -> None:
         self._home = home
         self._dataset = dataset
-        self._memory = memory
+        self._memory, self._keep_s = memory, keep_s
         self._name = os.urandom(8).hex()  # Also on later servers, which its workers find by themselves.
         self._server: ServerConnection | None = None
         self._welcome: m.Welcome | None = None
@@ -253,7 +254,7 @@ class Job:
         last = self._welcome
         memory = last.memory if last and last.memory_setting == setting else self._pool_size()
         limits = [room.name for room in rooms()][:64]
-        return m.Join(self._name, self._dataset, os.getpid(), command, memory, setting, limits)
+        return m.Join(self._name, self._dataset, os.getpid(), command, memory, setting, limits, self._keep_s)
 
     def _ask(self, request: m.Join | m.EpochBegan | m.AskSamples) -> m.Reply | None:
         """Send a request and return its reply. A server that was late is not awaited until it catches up."""

@@ -13,12 +13,11 @@ import sys
 from pathlib import Path
 
 from potluck.client.home import Home
+from potluck.machine.environment import DEFAULT_KEEP_S
 from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor, deferred
 from potluck.machine.timeouts import timeouts
 from potluck.protocol.messages import RELEASE_ID
-
-IDLE_S = 120.0
 
 # It forks first, so that the server is nobody's child and the job has nothing to reap later.
 _BOOTSTRAP = """import os, sys  # potluck.server
@@ -28,7 +27,7 @@ from potluck.server.main import main
 main(*sys.argv[1:7])"""
 
 
-def launch(home: Home, memory: int, memory_setting: str, idle_s: float = IDLE_S) -> bool:
+def launch(home: Home, memory: int, memory_setting: str, idle_s: float = DEFAULT_KEEP_S) -> bool:
     """Start a server. Return False if the lock is taken: another is running, starting or exiting."""
     home.create()
     # A child with a copy of the lock would bar later servers, and `subprocess` would wait for its end.

@@ -58,7 +58,7 @@ class PoolStore:
     """The `Store` of one thread. It connects when first used, so a dataset with no images costs nothing."""
 
     def __init__(self, ticket: Ticket) -> None:
-        self._ticket = ticket
+        self._ticket, self.job = ticket, ticket.job
         self._server: ServerConnection | None = None
         self._pool: PoolClient | None = None
         self._connect_at = self._sweep_at = 0.0

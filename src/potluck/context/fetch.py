@@ -80,6 +80,7 @@ class Fetch:
     last_file: str | None = None  # The last file that a decoder was given. The fetcher resets it.
     in_step: bool = False  # Whether a `Compose` is running one of its steps.
     on_open: Callable[[Any], None] | None = None  # Tells a running shared function what C libraries open.
+    run_handler: Callable[..., Any] | None = None  # Lets it count what each patched function reads.
 
     def __enter__(self) -> None:
         self.outer, current.fetch = current.fetch, self

@@ -18,6 +18,9 @@ class Store(Protocol):
     """The pool as a fetch uses it: finding, claiming and publishing values by key."""
 
     @property
+    def job(self) -> str: ...
+
+    @property
     def plan(self) -> Plan: ...
 
     def send_chains(self, chains: list[Chain], wait: bool) -> None: ...

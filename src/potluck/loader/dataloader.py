@@ -19,7 +19,7 @@ from potluck.loader.profile.explain import Explanation
 from potluck.loader.runtime import LoaderRuntime
 from potluck.loader.state.saved import from_dict
 from potluck.loader.stats import Stats
-from potluck.machine.environment import pool_memory
+from potluck.machine.environment import keep_s, pool_memory
 from potluck.machine.notices import say_once
 
 T_co = TypeVar("T_co", covariant=True)
@@ -103,6 +103,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.on_error = options.checked_on_error(on_error)
         self.device = options.checked_device(device)
         self.cluster = options.checked_cluster(cluster, self)
+        if not self._disabled:
+            keep_s()  # A mistake in it is reported now, and not at the first epoch.
         self._runtime = LoaderRuntime(Home.from_environment(), None if self._disabled else pool_memory())
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -7,6 +7,7 @@ from potluck.client.job import Job
 from potluck.client.store import Ticket
 from potluck.loader.stats import LoaderMetrics
 from potluck.machine import forks
+from potluck.machine.environment import keep_s
 from potluck.machine.sizes import Size
 from potluck.machine.timeouts import timeouts
 from potluck.protocol.messages import EpochBegan
@@ -32,7 +33,7 @@ class ServerSession:
         if not shares or (self.memory and not self.memory.amount):
             self.job = None
         elif self.job is None:
-            self.job = Job(self.home, dataset_hint, self.memory)
+            self.job = Job(self.home, dataset_hint, self.memory, keep_s())
             forks.reset_in_children(self)
         counters = self._metrics.counters
         last, self._pool_uses = self._pool_uses, counters.decoded + counters.reused + counters.computed

@@ -3,9 +3,11 @@
 import os
 import re
 
+from potluck.machine.durations import parse_duration
 from potluck.machine.sizes import Size, parse_size
 
 CLUSTER = "POTLUCK_RUN_CLUSTER"
+DEFAULT_KEEP_S = 120.0
 
 _READ_AHEAD = "POTLUCK_READ_AHEAD"
 _ADDRESS = re.compile(r"auto|(ray://)?([\w.-]+|\[[\w:.%]+\]):\d+")
@@ -19,6 +21,12 @@ def getenv(name: str) -> str:
 def pool_memory() -> Size | None:
     value = getenv("POTLUCK_MEMORY")
     return parse_size(value, "POTLUCK_MEMORY") if value else None
+
+
+def keep_s() -> float:
+    """Return for how long the server is to keep its pool after this job has ended."""
+    value = getenv("POTLUCK_KEEP")
+    return parse_duration(value, "POTLUCK_KEEP") if value else DEFAULT_KEEP_S
 
 
 def is_address(text: str) -> bool:

@@ -1,14 +1,12 @@
-"""Arrays, tensors and images as parts of a key, and whether a result shares memory with them."""
+"""Arrays, tensors and images as parts of a key."""
 
-from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from PIL import Image
 
-from potluck.cache.values import Unshareable, extent
+from potluck.cache.values import Unshareable
 from potluck.machine.linux import bytes_at
 
 
@@ -43,25 +41,3 @@ def image_token(image: Any) -> tuple[object, ...]:
     inner = image.getpalette(None) if image.mode in ("P", "PA") else None
     levels = bytes(iter(image.im)) if image.mode == "1" else None  # Packing loses levels other than 255.
     return "image", image.mode, tuple(image.size), digest, palette, inner, levels
-
-
-def aliases(result: object, objects: Container[int], buffers: Iterable[Any]) -> bool:
-    """Whether editing the result, which `encode` has accepted, could edit one of the objects or buffers."""
-    extents = [extent(buffer) for buffer in buffers]
-    for part in _mutable_parts(result):
-        if id(part) in objects or (isinstance(part, Image.Image) and part.readonly and extents):
-            return True
-        if isinstance(part, np.ndarray | torch.Tensor):
-            start, end = extent(part)
-            if any(start < other_end and other_start < end for other_start, other_end in extents):
-                return True
-    return False
-
-
-def _mutable_parts(value: object) -> Iterator[object]:
-    if isinstance(value, list | dict | set | bytearray | np.ndarray | torch.Tensor | Image.Image):
-        yield value
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            if type(item) is not int:
-                yield from _mutable_parts(item)

@@ -84,7 +84,7 @@ def _name(thing: Any) -> Token | None:
     if issubclass(kind, enum.Enum):
         return (name := packages.exported_as(kind)) and (*name, repr(thing._value_))
     if kind in _DESCRIPTORS:
-        return class_token(thing.__objclass__), thing.__name__
+        return *(class_token(thing.__objclass__) or ()), thing.__name__
     if not callable(thing) or issubclass(kind, type | types.MethodType) or classes.is_users(thing):
         return None
     if kind is types.BuiltinFunctionType:

@@ -13,6 +13,7 @@ from typing import Any
 
 import xxhash
 
+INSTALLED = "installed"  # Begins the version of a package that is not Python's or Potluck.
 _STANDARD = os.path.dirname(os.__file__)
 _REQUIREMENT = re.compile(rb"^Requires-Dist: *([\w.-]+)(.*)$", re.MULTILINE)
 _TOOLING = re.compile(rb"extra *== *.(dev|test|doc|lint|typ|bench|build|check|cover)")
@@ -97,7 +98,7 @@ def _installed(name: str, file: str) -> str | None:
         if line in b"\n" + _content(folders[distribution] / "RECORD"):
             # The files may have been upgraded since the module was imported.
             loaded = getattr(sys.modules.get(name), "__dict__", {})
-            return f"{_with_requirements(folders[distribution])} {loaded.get('__version__')}"
+            return f"{INSTALLED} {_with_requirements(folders[distribution])} {loaded.get('__version__')}"
     return None
 
 

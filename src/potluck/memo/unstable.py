@@ -1,8 +1,8 @@
 """What no key can cover: library code whose results depend on more than its input."""
 
-import io
 import os
 import random
+import sys
 from collections.abc import Set
 
 import numpy as np
@@ -13,6 +13,8 @@ from potluck.cache.values import Unshareable
 _NUMPY_GENERATORS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 GENERATORS = (random.Random, torch.Generator, *_NUMPY_GENERATORS)
 
+# Before Python 3.11, `pathlib` keeps its own reference to `os.stat`, so a watch misses these.
+_UNSEEN_CHECKS = " exists is_file is_dir is_symlink" if sys.version_info < (3, 11) else ""
 # These are also reached as methods of local variables, where only the name shows.
 _NAMES = {
     name: reason
@@ -20,8 +22,9 @@ _NAMES = {
         "reads the environment": "environ environb getenv getenvb expandvars expanduser getcwd cwd",
         "reads the clock": "now utcnow today",
         "depends on the process": "get_worker_info get_rank getpid _getframe currentframe __globals__",
-        "asks about files": "exists lexists isfile is_file isdir is_dir getsize getmtime getctime st_size "
-        "st_mtime st_mtime_ns st_ctime st_ino realpath readlink resolve",
+        "asks about files": "getsize getmtime getctime getatime samefile "
+        + " ".join(name for name in dir(os.stat_result) if name.startswith("st_"))
+        + _UNSEEN_CHECKS,
         "makes or inspects a random generator": "default_rng RandomState SystemRandom urandom manual_seed "
         "initial_seed fork_rng get_rng_state get_state getstate",
     }.items()
@@ -61,13 +64,6 @@ def check_class(kind: type) -> None:
         raise Unshareable("it owns or makes a random generator")
     if kind is type(os.environ):
         raise Unshareable("it reads the environment")
-
-
-def opaque(value: object) -> Unshareable:
-    if isinstance(value, io.IOBase):
-        return Unshareable("it reaches an open file; pass the path or the bytes")
-    kind = type(value)
-    return Unshareable(f"it reaches a {kind.__module__}.{kind.__qualname__}, whose state can't be read")
 
 
 def is_global_generator(value: object) -> bool:

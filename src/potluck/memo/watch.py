@@ -1,95 +1,239 @@
-"""Detecting the side effects of a call: random draws, and use of files, processes or connections.
+"""Observing one call: its random draws, the files that it uses, and its other side effects.
 
-The latter are seen through an audit hook and the patched decoders, so other C libraries' reads don't show.
+An audit hook, stand-ins for a few of Python's functions, and the patched decoders show the files. What other
+C code reads shows only as bytes in the thread's read counter.
 """
 
+import contextlib
 import functools
+import io
 import os
 import random
 import sys
 import threading
-from types import FrameType
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from potluck.cache.files import File
-from potluck.memo.paths import KeyedFiles
-from potluck.patches.decoders import DECODERS
+from potluck.cache.values import Unshareable
+from potluck.context.fetch import Fetch
+from potluck.machine.read_counter import ReadCounter
+from potluck.memo import libraries
+from potluck.memo.files import CONTENT, HOME, KIND, WORKING_FOLDER, UsedFiles
+from potluck.patches.stand_ins import Handler, StandIn
 
-_WRITING = os.O_WRONLY | os.O_RDWR
+_WRITES = "it writes files"
 _EVENTS = {
-    "open": "it opens a file whose path it was not given",
-    **dict.fromkeys(("os.listdir", "os.scandir"), "it lists a folder"),
-    **dict.fromkeys(("os.remove", "os.rename", "os.mkdir"), "it writes files"),
+    **dict.fromkeys(("os.listdir", "os.scandir"), "it lists a folder; list it outside, and pass the paths"),
+    **dict.fromkeys(("open", "os.remove", "os.rename", "os.mkdir"), _WRITES),
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"), "it starts a process"),
     **dict.fromkeys(("socket.connect", "sqlite3.connect"), "it opens a connection"),
+    **dict.fromkeys(("fcntl.flock", "fcntl.lockf"), "it locks a file"),
+    **dict.fromkeys(("_thread.start_new_thread", "_thread.start_joinable_thread"), "it starts a thread"),
+    "os.chdir": "it changes the working folder",
 }
 # What these modules do during a call has no bearing on its result. `File` reopens files for deferred decodes.
 # The client lies behind the `Store` protocol and can't be imported here, so a test checks its name.
-_PYTHONS_OWN = ("importlib._bootstrap", "_frozen_importlib", "linecache", "logging")
-IGNORED_MODULES = (*_PYTHONS_OWN, File.__module__, "potluck.client")
+IGNORED_MODULES = ("logging.", f"{File.__module__}.", "potluck.client.")
+_ARRAY_READERS = ("numpy.", "PIL.", "nibabel.", "tifffile.", "wave.")  # What they read holds no paths.
+_RAW_READS = ("read", "readall", "readinto")
 
 
 class _Active(threading.local):
-    watch: "SideEffectWatch | None" = None
+    watch: "CallWatch | None" = None
 
 
 active = _Active()
 _add_hook_once = functools.cache(sys.addaudithook)
+_watching: dict[int, "CallWatch"] = {}  # By process, since the stand-ins serve one thread at a time.
 
 
-class SideEffectWatch:
-    """A context manager that observes one call of a shared function."""
+class CallWatch:
+    """Observes one call of a shared function, and notes its files in `used`."""
 
-    def __init__(self, files: KeyedFiles) -> None:
-        self._files = files
+    def __init__(self, used: UsedFiles) -> None:
+        self._used = used
+        self.is_paused = False
+        self._decoder_opens = 0
+        self._undo = contextlib.ExitStack()
+        self.opened: set[str] = set()  # In Python or by a decoder, where each read is accounted for.
+        self.has_read_text = False  # If so, a file may have given it the path of another.
         self.drew_from: str | None = None
-        self.side_effect: str | None = None
-        self.imported_a_decoder = False  # Which then ran unpatched, and may have opened any file.
+        self.refusal: str | None = None
+        self.unseen_bytes: int | None = None  # Read by unknown code. None if the system doesn't count.
 
-    def __enter__(self) -> None:
+    def run(self, fetch: Fetch, call: Callable[[], Any]) -> Any:
         _add_hook_once(_hook)  # It can't be removed, so only a process that computes a shared call gets it.
-        self._states, self._decoders = _generator_states(), _imported_decoders()
-        self._caller = sys._getframe(1).f_globals
-        active.watch = self
+        states, self._counter = _generator_states(), ReadCounter()
+        with self._undo as undo:
+            undo.callback(self._counter.close)
+            if _watching.setdefault(os.getpid(), self) is self:
+                undo.callback(_watching.pop, os.getpid(), None)
+                for module, name, method in _STAND_INS:
+                    if module in sys.modules:
+                        self._stand_in(sys.modules[module], name, method)
+            else:
+                self.refusal = "another thread was computing a shared function"
+            active.watch, fetch.on_open, fetch.run_handler = self, self._on_decoder_open, self._run_handler
+            try:
+                value = call()
+            finally:
+                active.watch = fetch.on_open = fetch.run_handler = None
+            self.unseen_bytes = self._counter.read()
+        after = _generator_states()
+        self.drew_from = next((name for name in after if after[name] != states[name]), None)
+        return value
 
-    def __exit__(self, *_: object) -> None:
-        active.watch = None
-        after, self.imported_a_decoder = _generator_states(), _imported_decoders() != self._decoders
-        self.drew_from = next((name for name in after if after[name] != self._states[name]), None)
+    def on_event(self, event: str, details: tuple[Any, ...]) -> None:
+        if event != "open" or details[2] & (os.O_WRONLY | os.O_RDWR):
+            self._refuse(_EVENTS[event])
+        else:
+            self._ask(CONTENT, details[0])
 
-    def on_decoder_open(self, path: Any) -> None:
-        """Check a path that a decoder is about to open in C, where the audit hook doesn't see it."""
-        if not self._files.covers(path):
-            self.side_effect = _EVENTS["open"]
+    def on_open(self, original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+        """Open a file, hash it through the same descriptor, and account for each read of it."""
+        if isinstance(file, int) or kwargs.get("opener"):
+            return original(file, *args, **kwargs)
+        try:
+            with self._paused():
+                opened = original(file, *args, **kwargs)
+        except OSError:
+            self._ask(CONTENT, file)
+            raise
+        raw = getattr(getattr(opened, "buffer", opened), "raw", opened)
+        if type(raw) is not io.FileIO or raw.writable():
+            self._refuse(_WRITES if type(raw) is io.FileIO else "`open` has been replaced")
+            return opened
+        self._ask(CONTENT, raw.name, raw.fileno())
+        self.opened.add(os.fsdecode(raw.name))
+        self.has_read_text |= isinstance(opened, io.TextIOBase) or not _is_called_by(_ARRAY_READERS)
+        for name in _RAW_READS:
+            setattr(raw, name, functools.partial(self.on_known_read, getattr(raw, name)))
+            self._undo.callback(delattr, raw, name)
+        return opened
 
-    def on_event(self, event: str, details: tuple[Any, ...], frame: FrameType | None) -> None:
-        """Note an audit event as a side effect, unless the key covers it or an ignored module caused it."""
-        reason = _EVENTS[event]
-        if event == "open":
-            path, _, flags = details
-            if isinstance(path, int):  # A descriptor, whose opening was an event of its own.
-                return
-            if flags & _WRITING:
-                reason = "it writes files"
-            elif self._files.covers(path):
-                return
-        while frame is not None and frame.f_globals is not self._caller:
-            if str(frame.f_globals.get("__name__")).startswith(IGNORED_MODULES):
-                return
-            frame = frame.f_back
-        self.side_effect = reason
+    def on_known_read(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        data = original(*args, **kwargs)
+        if active.watch is self:  # The counter is this thread's.
+            self._counter.excluded += data if isinstance(data, int) else len(data or b"")
+        return data
+
+    def on_numpy_read(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        file = args[0] if args else None
+        is_known = isinstance(file, str | bytes | os.PathLike) or getattr(file, "name", None) in self.opened
+        with self._counter.excluding() if is_known else contextlib.nullcontext():
+            return original(*args, **kwargs)
+
+    def on_pread(self, original: Any, *args: Any) -> Any:
+        is_ours = next(_callers()).startswith("potluck.")
+        return self.on_known_read(original, *args) if is_ours else original(*args)
+
+    def on_stat(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        self._ask(KIND, path)
+        return original(path, *args, **kwargs)
+
+    def on_expanduser(self, original: Any, path: Any) -> Any:
+        self._ask(HOME, path)
+        return original(path)
+
+    def on_getcwd(self, original: Any) -> Any:
+        self._ask(WORKING_FOLDER, "")
+        return original()
+
+    def on_hdf5_open(self, original: Any, parent: Any, *args: Any, **kwargs: Any) -> Any:
+        found = original(parent, *args, **kwargs)
+        try:
+            libraries.check_hdf5_object(found, parent)
+        except Unshareable as refusal:
+            self._refuse(str(refusal))
+        return found
+
+    def on_pythons_own(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._paused():
+            return original(*args, **kwargs)
+
+    def _stand_in(self, module: Any, name: str, method: Callable[..., Any]) -> None:
+        self._undo.callback(setattr, module, name, original := getattr(module, name))
+        setattr(module, name, _Watched(original, method, module.__name__, name))
+
+    def _on_decoder_open(self, path: Any) -> None:
+        self._decoder_opens += 1
+        self.opened.add(os.fsdecode(path))
+        self._ask(CONTENT, path)
+
+    def _run_handler(self, handler: Handler, *arguments: Any) -> Any:
+        """Run a patched function. If it names the file that it opens, that explains its reads."""
+        opens = self._decoder_opens
+        with self._counter.excluding(only_if=lambda: self._decoder_opens > opens):
+            return handler(*arguments)
+
+    def _ask(self, about: str, path: Any, fd: int | None = None) -> None:
+        if isinstance(path, str | bytes | os.PathLike) and not self.refusal and self._is_the_calls_doing():
+            try:
+                with self._paused():
+                    self._used.ask(about, path, fd)
+            except Unshareable as refusal:
+                self._refuse(str(refusal))
+
+    def _refuse(self, reason: str) -> None:
+        if self._is_the_calls_doing():
+            self.refusal = self.refusal or reason
+            self._used.close()  # A copy of a descriptor would keep the call's lock on the file.
+
+    def _is_the_calls_doing(self) -> bool:
+        return not self.is_paused and not _is_called_by(IGNORED_MODULES)
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        was_paused, self.is_paused = self.is_paused, True
+        try:
+            with self._counter.excluding():
+                yield
+        finally:
+            self.is_paused = was_paused
 
 
-def _imported_decoders() -> list[bool]:
-    return [decoder.module in sys.modules for decoder in DECODERS]
+class _Watched(StandIn):
+    """One of Python's functions, whose calls go to a method of this thread's watch."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or (watch := active.watch) is None or watch.is_paused:
+            return self.__wrapped__(*args, **kwargs)
+        return cast(Any, self._handler)(watch, self.__wrapped__, *args, **kwargs)
+
+
+def _is_called_by(packages: tuple[str, ...]) -> bool:
+    return any(f"{name}.".startswith(packages) for name in _callers())
+
+
+def _callers() -> Iterator[str]:
+    """Yield the module of each frame between here and the start of the watched call, other than this one."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not CallWatch.run.__code__:
+        if frame.f_globals is not globals():
+            yield str(frame.f_globals.get("__name__"))
+        frame = frame.f_back
+
+
+_STAND_INS: list[tuple[str, str, Callable[..., Any]]] = [
+    *((module, "open", CallWatch.on_open) for module in ("builtins", "io")),
+    *(("numpy", name, CallWatch.on_numpy_read) for name in ("fromfile", "loadtxt", "genfromtxt")),
+    *(("os", name, CallWatch.on_stat) for name in ("stat", "lstat", "readlink", "access")),
+    ("os", "pread", CallWatch.on_pread),
+    ("os", "getcwd", CallWatch.on_getcwd),
+    ("os.path", "expanduser", CallWatch.on_expanduser),
+    ("h5py.h5o", "open", CallWatch.on_hdf5_open),
+    ("_frozen_importlib", "_find_and_load", CallWatch.on_pythons_own),
+    ("linecache", "updatecache", CallWatch.on_pythons_own),
+]
 
 
 def _hook(event: str, details: tuple[Any, ...]) -> None:
     if event in _EVENTS and (watch := active.watch) is not None:
-        watch.on_event(event, details, sys._getframe(1))
+        watch.on_event(event, details)
 
 
 def _generator_states() -> dict[str, object]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from potluck.context.fetch import active_fetch
-from potluck.memo import packages, watch
+from potluck.memo import libraries, packages, watch
 from potluck.memo.calls import CallHistory, SharedCall
 from potluck.memo.keys import SharedBase
 
@@ -21,26 +21,29 @@ _CHAINING = {"train", "eval", "to", "cpu", "float", "double", "half", "bfloat16"
 
 
 @overload
-def shared(function: F, /, *, version: object = None) -> F: ...
+def shared(function: F, /, *, version: object = None, key: object = None) -> F: ...
 @overload
-def shared(*, version: object = None) -> Callable[[F], F]: ...
-def shared(function: Any = _NOT_GIVEN, /, *, version: object = None) -> Any:
+def shared(*, version: object = None, key: object = None) -> Callable[[F], F]: ...
+def shared(function: Any = _NOT_GIVEN, /, *, version: object = None, key: object = None) -> Any:
     """Mark a pure function or callable object, so that jobs compute each of its results once between them.
 
-    Use it as `@shared`, `@shared(version=2)` or `shared(transform)`. A path among the arguments stands for
-    the file as it is now. Change `version` when the result depends on something that the key can't see.
+    Use it as `@shared`, `@shared(version=2)` or `shared(transform)`. The files that a call reads count as
+    they are now. Change `version` when the result depends on something that Potluck can't see. `key` stands
+    for state that can't be read, such as an HDF5 handle: a value, or a function of the call's arguments.
     A call that can't be shared safely just runs, with a notice that says why. Outside a Potluck loader
     every call just runs.
     """
     if function is _NOT_GIVEN:
-        return functools.partial(shared, version=version)
+        return functools.partial(shared, version=version, key=key)
     if isinstance(function, type):
         raise TypeError(
             f"shared() got the class {function.__name__}; mark an instance, or its __call__ method"
         )
     if not callable(function) and not isinstance(function, classmethod):
         raise TypeError(f"shared() needs a function or a callable object, not {type(function).__name__}")
-    return (SharedModule if isinstance(function, torch.nn.Module) else Shared)(function, version)
+    packages.version_of(type(function).__module__)  # Slow the first time, and forked workers inherit it.
+    is_object = isinstance(function, torch.nn.Module) or libraries.is_transform(type(function))
+    return (SharedModule if is_object else Shared)(function, version, key)
 
 
 class Shared(SharedBase):
@@ -48,9 +51,9 @@ class Shared(SharedBase):
 
     _potluck_history: CallHistory
 
-    def __init__(self, function: Any, version: object, history: CallHistory | None = None) -> None:
+    def __init__(self, function: Any, version: object, key: Any = None, history: Any = None) -> None:
         vars(self).update(__wrapped__=function, __module__=getattr(function, "__module__", None))
-        vars(self).update(__doc__=function.__doc__, _potluck_version=version)
+        vars(self).update(__doc__=function.__doc__, _potluck_version=version, _potluck_key=key)
         vars(self).update(_potluck_history=history or CallHistory())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +70,8 @@ class Shared(SharedBase):
             return self if instance is None else types.MethodType(self, instance)
         if not hasattr(type(function), "__get__"):
             return self
-        return Shared(function.__get__(instance, owner), self._potluck_version, self._potluck_history)
+        bound = function.__get__(instance, owner)
+        return Shared(bound, self._potluck_version, self._potluck_key, self._potluck_history)
 
     def __getattr__(self, name: str) -> Any:
         if name == "__wrapped__":
@@ -90,7 +94,7 @@ class Shared(SharedBase):
         name = getattr(self.__wrapped__, "__qualname__", None)
         if isinstance(name, str) and packages.is_at(self, self.__module__, name):
             return name  # It has taken the original's place, so that can't be pickled by its name.
-        return type(self), (self.__wrapped__, self._potluck_version)
+        return type(self), (self.__wrapped__, self._potluck_version, self._potluck_key)
 
     def __copy__(self) -> "Shared":
         return self._around(copy.copy(self.__wrapped__))
@@ -99,11 +103,12 @@ class Shared(SharedBase):
         return self._around(copy.deepcopy(self.__wrapped__, memo))
 
     def _around(self, function: object) -> "Shared":
-        return self if function is self.__wrapped__ else type(self)(function, self._potluck_version)
+        is_same = function is self.__wrapped__
+        return self if is_same else type(self)(function, self._potluck_version, self._potluck_key)
 
 
 class SharedModule(Shared):
-    """A shared `nn.Module`. It passes for the module, so a parent's `state_dict` stays the same."""
+    """A shared `nn.Module` or MONAI transform. It passes `isinstance`, so its parent treats it the same."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

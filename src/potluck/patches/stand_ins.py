@@ -27,6 +27,8 @@ class StandIn:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (fetch := active_fetch()) is None:
             return self.__wrapped__(*args, **kwargs)
+        if fetch.run_handler is not None:
+            return fetch.run_handler(self._handler, fetch, self.__wrapped__, args, kwargs)
         return self._handler(fetch, self.__wrapped__, args, kwargs)
 
     def __reduce__(self) -> str:
@@ -88,6 +90,8 @@ def redirect(module: ModuleType, name: str, handler: Handler) -> None:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         fetch = active_fetch()
+        if fetch is not None and fetch.run_handler is not None:
+            return fetch.run_handler(handler, fetch, original, args, kwargs)
         return original(*args, **kwargs) if fetch is None else handler(fetch, original, args, kwargs)
 
     function.__globals__[hook] = call

@@ -40,3 +40,4 @@ class Plan(msgspec.Struct, tag=True, frozen=True):
     look_up: frozenset[NodeId] = frozenset()  # Those, and the nodes that were published earlier.
     withhold_decodes: bool = False  # Every job that needs them takes a later node instead.
     is_first_pass: bool = False  # Nobody has read the dataset before, so perhaps nobody will again.
+    is_rereading: bool = False  # The job itself has had as many samples as the dataset holds.

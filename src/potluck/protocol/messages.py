@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from potluck.machine.environment import DEFAULT_KEEP_S
 from potluck.protocol.chains import MOST_CHAINS, Chain, NodeId, Plan, Sighting
 from potluck.protocol.profile import Profile
 from potluck.protocol.wire import ProtocolError
@@ -41,6 +42,7 @@ class Join(Message, frozen=True):
     memory: Count  # The pool's size, should this job be the only one.
     memory_setting: Name  # What `memory` was worked out from.
     limits: Annotated[list[Name], msgspec.Meta(max_length=64)] = []  # Those on its memory, by name.
+    keep_s: Annotated[float, msgspec.Meta(ge=0)] = DEFAULT_KEEP_S  # How long the server is to stay after it.
 
 
 class Attach(Message, frozen=True):

@@ -33,7 +33,7 @@ class EventLoop:
         self._listener = listener
         self._is_reachable = is_reachable
         self._state = state
-        self._idle_s = idle_s
+        self._idle_s = idle_s  # How long to wait for a first job. Each job says how long to stay after it.
         self._peers: dict[Wire, Peer] = {}  # Oldest first, so a status counts the reports sent before it.
         self._free_memory = FreeMemory()
         self._watched_at = self._log_at = 0.0
@@ -42,17 +42,15 @@ class EventLoop:
 
     def run(self) -> str:
         """Serve until there is a reason to exit, and return the reason."""
-        busy_at = time.monotonic()
+        first_job_by = time.monotonic() + self._idle_s
         while not self._stopping:
             ready = wait(self._peers, min(self._watch_if_due(), self._idle_s), also=[self._listener.fileno()])
             for wire in [wire for wire in self._peers if wire.socket.fileno() in ready]:
                 self._watch_if_due()
                 self._serve(wire)
-            if self._state.in_use:
-                busy_at = time.monotonic()
             if self._listener.fileno() in ready:
                 self._accept()  # It may be a job, so read its request before leaving.
-            elif not self._state.in_use and time.monotonic() - busy_at >= self._idle_s:
+            elif not self._state.in_use and time.monotonic() >= (self._state.keep_until or first_job_by):
                 return "idle"
             elif not self._state.in_use and not self._is_reachable():
                 return "its socket was removed"
@@ -101,7 +99,7 @@ class EventLoop:
             if isinstance(error, ProtocolError):
                 with contextlib.suppress(OSError):
                     wire.send(m.encode(m.Denied(m.text(str(error)))))
-            self._state.disconnect(self._peers.pop(wire))
+            self._state.disconnect(self._peers.pop(wire), time.monotonic())
             wire.close()
             self._notify()
 

@@ -147,7 +147,10 @@ class Registry:
     def _replan(self, dataset: Dataset) -> None:
         share = self._budget.capacity / max(1, sum(bool(other.jobs) for other in self._datasets.values()))
         for name, plan in dataset.tree.rebuild(share / max(1, dataset.length())).items():
-            plan = msgspec.structs.replace(plan, is_first_pass=dataset.is_in_first_pass)
+            is_rereading = 0 < dataset.length() <= self.jobs[name].status.samples
+            plan = msgspec.structs.replace(
+                plan, is_first_pass=dataset.is_in_first_pass, is_rereading=is_rereading
+            )
             if plan != self.jobs[name].plan:
                 self.jobs[name].plan = plan
                 self.replanned.add(name)

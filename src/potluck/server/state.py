@@ -68,6 +68,7 @@ class ServerState:
         self._demands = Demands()
         self._profiles = Profiles()
         self._writers = 0
+        self.keep_until: float | None = None  # The latest time that a job which has ended asked to stay for.
         self._job_numbers = itertools.count(1)
         self._decoded = self._reused = 0
         self._saved_s = 0.0
@@ -114,7 +115,7 @@ class ServerState:
         self.allocator.allow_for_page_tables(self._writers, now)
         return self.allocator.watch(rooms, now)
 
-    def disconnect(self, peer: Peer) -> None:
+    def disconnect(self, peer: Peer, now: float = 0.0) -> None:
         while peer.segments:
             self.allocator.release(peer.segments.popitem()[1])
         if isinstance(peer.role, m.Attach):
@@ -124,6 +125,7 @@ class ServerState:
                 del self._workers[peer.role.job]
         elif isinstance(peer.role, m.Join):
             del self._loaders[peer.role.job]
+            self.keep_until = max(self.keep_until or 0.0, now + peer.role.keep_s)
             self._profiles.end(self._registry.jobs[peer.role.job].status.number)
             self._registry.leave(peer.role.job)
             self._demands.drop(peer.role.job)
