@@ -62,7 +62,7 @@ def test_the_batches_are_torchs(way, root, always):
     assert loader.stats().read_ahead >= 2 * (COUNT - 3 * PROBED)  # An import may write, and cost a probe.
 
 
-@pytest.mark.parametrize(("options", "ways"), [((), WAYS.keys() - {"marked"}), (["direct"], ["open", "wav"])])
+@pytest.mark.parametrize(("options", "ways"), [((), WAYS.keys()), (["direct"], ["open", "wav"])])
 def test_on_slow_storage_it_starts_by_itself_and_no_file_is_opened_again(root, mount, options, ways):
     slow = mount(root, *options)
     for way in ways:
@@ -72,6 +72,21 @@ def test_on_slow_storage_it_starts_by_itself_and_no_file_is_opened_again(root, m
         assert loader.stats().read_ahead >= COUNT - 8, way
         opens = Counter(slow.opened()[before:])
         assert [count for name, count in opens.items() if name >= "all/008"] == [1] * (COUNT - 8), way
+
+
+@pytest.mark.parametrize(
+    ("suffix", "read"),
+    [
+        ("npy", lambda path: np.load(path)),
+        ("bmp", lambda path: cv2.imread(path)),
+        ("wav", lambda path: soundfile.read(path)),
+    ],
+)
+def test_the_files_that_a_marked_function_finds_itself(root, always, suffix, read):
+    load = potluck.shared(lambda name: read(name + suffix))
+    stats = assert_same(loading(Listed(root, load, ""))).stats()
+    assert (stats.computed, stats.reused + stats.rechecked, stats.left_alone) == (COUNT, COUNT, {})
+    assert stats.read_ahead >= 2 * (COUNT - 3 * PROBED)  # For misses, and then for hits.
 
 
 @pytest.mark.parametrize(

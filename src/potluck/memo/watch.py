@@ -36,8 +36,9 @@ _EVENTS = {
     "os.chdir": "it changes the working folder",
 }
 # What these modules do during a call has no bearing on its result. `File` reopens files for deferred decodes.
+# Reading ahead hands a decoder the copy of a file that it has reported.
 # The client lies behind the `Store` protocol and can't be imported here, so a test checks its name.
-IGNORED_MODULES = ("logging.", f"{File.__module__}.", "potluck.client.")
+IGNORED_MODULES = ("logging.", f"{File.__module__}.", "potluck.ahead.", "potluck.client.")
 _ARRAY_READERS = ("numpy.", "PIL.", "nibabel.", "tifffile.", "wave.")  # What they read holds no paths.
 _RAW_READS = ("read", "readall", "readinto")
 
