@@ -59,6 +59,8 @@ def _install(
     sharing = Sharing(f"torchcodec.{name}", build_of(module, *versions), refusal)
 
     def create(fetch: Fetch, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if fetch.on_open is not None:  # In a shared function, the file must also explain the later reads.
+            return own(*args, **kwargs)
         options = dict(kwargs)
         fetch.report_open(given := options.pop("source", None))
         if not sharing.should_inspect(fetch):
