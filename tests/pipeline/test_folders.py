@@ -6,15 +6,20 @@ import pickle
 import random
 import threading
 import warnings
+from pathlib import Path
 
 import pytest
+import torch
 import torchvision
 from PIL import Image, ImageFile, JpegImagePlugin
+from torch.utils.data import Subset
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder, folder
 from torchvision.transforms import v2
 
+import potluck
 from potluck.context.fetch import current
+from potluck.pipeline.folder_group import FolderGroup
 from potluck.transforms import kernels
 from potluck.transforms.shortcuts.table import V1, V2
 from tests.support.files import picture, real_data
@@ -279,3 +284,63 @@ def test_the_loader_opens_a_named_pipe_only_once(same_through, tmp_path, monkeyp
     )
     same_through(HarshStore(), Files([pipe], load))
     assert pipe not in opened
+
+
+@pytest.fixture
+def mixed(folder_of):
+    """A folder of several groups: photos, with files between them that only the library's code can load."""
+    contents = {f"{n:02}.jpg": encode(picture(n, 50 + n, 40), "JPEG") for n in range(40)}
+    contents |= {"07-grey.jpg": encode(picture(1).convert("L"), "JPEG"), "21.png": encode(picture(2), "PNG")}
+    return folder_of(
+        contents, v1.Compose([v1.RandomResizedCrop(24), v1.RandomHorizontalFlip(), v1.ToTensor()])
+    )
+
+
+@pytest.fixture
+def put_off(monkeypatch):
+    """How many samples had their kernels put off, at each time that those ran."""
+    counts, write = [], FolderGroup.write
+    monkeypatch.setattr(FolderGroup, "write", lambda self: counts.append(len(self.writes)) or write(self))
+    return counts
+
+
+@pytest.mark.parametrize("pooled", ["decodes", "notes", "some"])
+@pytest.mark.parametrize("order", ["in order", "with repeats", "a subset"])
+def test_samples_are_made_in_groups(same_through, mixed, put_off, pooled, order):
+    same_through(store := HarshStore(), mixed, 42)
+    for key, value in list(store.values.items()):
+        if len(value) > 4000 and (pooled == "notes" or (pooled == "some" and key[0] % 2)):
+            del store.values[key]
+    if order == "with repeats":
+        mixed.samples = random.Random(0).choices(mixed.samples, k=42)
+    put_off.clear()
+    stats = same_through(store, Subset(mixed, range(41, -1, -1)) if order == "a subset" else mixed, 42)
+    assert (stats.decoded + stats.reused, store.pins) == (42, 0)
+    assert (stats.decoded == 0) == (pooled == "decodes")
+    assert sum(put_off) > 10
+    assert max(put_off) > 1
+
+
+@pytest.mark.parametrize("fault", ["missing", "damaged", "a folder", "replaced"])
+@pytest.mark.parametrize("place", [0, 20, 41])
+def test_a_bad_file_in_a_group_fails_after_the_same_draws(same_through, mixed, fault, place):
+    same_through(store := HarshStore(), mixed, 42)
+    (path := Path(mixed.samples[place][0])).unlink()
+    if fault == "a folder":
+        path.mkdir()
+    elif fault != "missing":
+        path.write_bytes(padded(JPEG if fault == "replaced" else JPEG[:30]))
+    descriptors = len(os.listdir("/proc/self/fd"))
+    same_through(store, mixed, 21, errors=fault != "replaced", epochs=2)
+    assert (store.pins, len(os.listdir("/proc/self/fd"))) == (0, descriptors)
+
+
+def test_a_skipped_sample_leaves_the_rest_of_its_group_whole(mixed, put_off):
+    def batches(share):
+        torch.manual_seed(0)
+        loader = potluck.DataLoader(mixed, 42, on_error="skip", share=share)
+        return [images for _ in range(3) for images, _ in loader]
+
+    Path(mixed.samples[30][0]).write_bytes(JPEG[:30])
+    assert all(map(torch.equal, batches("exact"), batches("none")))
+    assert max(put_off) > 1

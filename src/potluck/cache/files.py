@@ -38,7 +38,7 @@ class File:
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.EINVAL, "not a regular file")
-        self._fd, self._stamp, self.size = fd, stamp_of(status), status.st_size
+        self.fd, self._stamp, self.size = fd, stamp_of(status), status.st_size
         self._content: bytes | None = None
         self._digest: bytes | None = None
         self.proof = _proof(fd, status)  # The status as bytes, if it proves the content.
@@ -65,7 +65,7 @@ class File:
     def read(self) -> bytes:
         """Return the content. It is read once, and `digest`, before or after, is the hash of these bytes."""
         if self._content is None:
-            content = os.pread(self._fd, self.size + 1, 0)  # A cached status may understate the size.
+            content = os.pread(self.fd, self.size + 1, 0)  # A cached status may understate the size.
             as_hashed = self._digest is None or self._digest == xxhash.xxh3_128_digest(content)
             self._check_unchanged(as_hashed and len(content) == self.size)
             self._content = content
@@ -74,7 +74,7 @@ class File:
     def _digest_in_chunks(self) -> bytes:
         """Hash a large file, or one in /proc, whose size is given as 0."""
         digest, position = xxhash.xxh3_128(), 0
-        while chunk := os.pread(self._fd, _CHUNK, position):
+        while chunk := os.pread(self.fd, _CHUNK, position):
             digest.update(chunk)
             position += len(chunk)
         self._check_unchanged(self.size in (0, position))
@@ -83,7 +83,7 @@ class File:
 
     def _check_unchanged(self, complete: bool) -> None:
         # Without a proof nothing rests on the status: keys are made from the bytes that were read.
-        if not complete or (self.proof and stamp_of(os.fstat(self._fd)) != self._stamp):
+        if not complete or (self.proof and stamp_of(os.fstat(self.fd)) != self._stamp):
             raise OSError(errno.ESTALE, "the file changed while it was read")
 
 

@@ -62,7 +62,7 @@ class FileSource:
 
     def find(self) -> bool:
         """Take the decode from the pool if it is there."""
-        return front.get(self.record.lookup(), self._use, keep_pin=True) is not None
+        return front.get(self.record.lookup(), self.use, keep_pin=True) is not None
 
     def find_or_decode(self, decode: Callable[[], Pixels], postpone: Callable[[], bool]) -> None:
         """Get the pixels now, since decoding may fail. `postpone` is asked first, after any wait."""
@@ -79,7 +79,7 @@ class FileSource:
                 else:
                     self._publish(lookup)
 
-        front.get_or_compute(lookup := record.lookup(), self._use, compute, keep_pin=True)
+        front.get_or_compute(lookup := record.lookup(), self.use, compute, keep_pin=True)
 
     def read(self, box: Box | None, for_step: bool = False) -> memoryview:
         if type(pixels := self._read(box, for_step)) is not memoryview:  # Pillow decoded it.
@@ -104,7 +104,7 @@ class FileSource:
             pixels = self._decode_part(None if wanted else box)
             return self._publish(lookup) if wanted else pixels
 
-        return front.get_or_compute(lookup, self._use, compute, keep_pin=True)
+        return front.get_or_compute(lookup, self.use, compute, keep_pin=True)
 
     def leave_pool(self) -> None:
         """Stop using pinned pixels. They are copied, unless they can be found or decoded again."""
@@ -112,7 +112,8 @@ class FileSource:
             assert isinstance(self._pixels, memoryview)
             self._pixels, self._is_pinned = None if self.later else memoryview(bytes(self._pixels)), False
 
-    def _use(self, held: Held) -> Pixels:
+    def use(self, held: Held) -> Pixels:
+        """Take the pooled decode, and the duty to release it."""
         self._pins.held.append((weakref.ref(self), held))
         self._pixels, self._is_pinned = held.data, True
         self.record.count(decoded=False)

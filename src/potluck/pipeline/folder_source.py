@@ -9,7 +9,7 @@ import io
 import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import Any
 
@@ -32,10 +32,13 @@ from potluck.decode.jpeg import choice
 from potluck.decode.postponed import PostponedDecode
 from potluck.decode.record import NOTE_ROOM, DecodeRecord, FileNote, Header, settings_digest
 from potluck.decode.source import FileSource
+from potluck.pipeline import folder_group
 from potluck.pipeline.chains.presets import as_compose
 from potluck.pipeline.chains.running import run_chain
+from potluck.pipeline.folder_group import FolderFile, FolderGroup
 from potluck.pipeline.images import LazyImages
 from potluck.pipeline.state import PipelineState
+from potluck.pipeline.subsets import within
 
 _JPEG = formats.FORMATS[JpegImageFile]
 _PARSER = PatchDetector(JpegImageFile, ("_open", "load", "load_prepare", "load_read", "load_end"))
@@ -55,6 +58,11 @@ class FolderSource(LayerState):
         self._fetch, self._images = current.fetch, current.fetch.layers[LazyImages]
         self._store = self._fetch.store if _opens_jpeg_plainly() and LazyImages.pillow_load else None
         self._uses: dict[int, _Use | None] = {}  # By the `id` of a sealed folder.
+        self._group = FolderGroup()
+        self._may_put_off = False  # Whether the current sample needs nothing more of its file.
+
+    def close(self) -> None:
+        self._group.drop_files()
 
     def image(self, path: Any) -> Any:
         """Return the image that `pil_loader` would, or None if that must run."""
@@ -63,13 +71,38 @@ class FolderSource(LayerState):
         is_file = isinstance(path, str | bytes | PurePath) and os.path.isfile(path)
         return self._open(path, self._image_with_info) if is_file and not self._fetch.on_open else None
 
+    def in_groups(self, folder: Any, subsets: list[Any], indices: list[Any]) -> Iterator[Any]:
+        """Yield a sealed folder's indices. A sample may lack its pixels until the last has been taken."""
+        store, group = self._store if self._use_for(folder) else None, self._group
+        for start in range(0, len(indices), folder_group.SIZE):
+            some = indices[start : start + folder_group.SIZE]
+            if store and not store.plan.look_up:  # With a later node in the pool, no file need be read.
+                group.prepare(store, _jpeg_paths(folder, subsets, some), formats.note_purpose(_JPEG))
+            yield from some
+            group.write()
+            group.drop_files()
+
     def sample(self, folder: Any, path: Any) -> Any:
         """Return a sealed folder's transformed image, or None if the dataset must make it."""
-        if id(folder) not in self._uses:
-            self._uses[id(folder)] = self._use_for(folder)
-        return (use := self._uses[id(folder)]) and self._open(path, use)
+        if (use := self._use_for(folder)) is None or self._store is None:
+            return None
+        found = self._group.files.pop(path, None) if type(path) is str else None
+        self._may_put_off = bool(found and found.note)
+        try:
+            sample = self._from_file(self._store, found, use) if found else self._open(path, use)
+        finally:
+            if found and found.pixels:
+                found.pixels.release()
+        if sample is None:
+            self._group.write()  # Other code may let go of the pins.
+        return sample
 
     def _use_for(self, folder: Any) -> _Use | None:
+        if id(folder) not in self._uses:
+            self._uses[id(folder)] = self._new_use(folder)
+        return self._uses[id(folder)]
+
+    def _new_use(self, folder: Any) -> _Use | None:
         module, fetch = sys.modules["torchvision.datasets.folder"], self._fetch
         by_pillow = folder.loader is module.pil_loader or (
             folder.loader is module.default_loader and sys.modules["torchvision"].get_image_backend() == "PIL"
@@ -82,10 +115,12 @@ class FolderSource(LayerState):
 
         def use(source: FileSource, header: Header) -> Any:
             if fused and not source.record.is_tracked:
-                tensor = fused.run("RGB", header.size, source.read, state.slot)
+                later = self._group.writes if self._may_put_off else None
+                tensor = fused.run("RGB", header.size, source.read, state.slot, later)
                 if tensor is not None:
                     fetch.counters.fused += 1
                     return tensor
+            self._group.write()
             return run_chain(steps, self._image(source, header), fetch, readings, state.slot)
 
         return use
@@ -108,40 +143,49 @@ class FolderSource(LayerState):
             raise_if_users(error)
             return None
         try:
-            return self._from_file(self._store, fd, use)
+            return self._from_descriptor(self._store, fd, use)
         finally:
             os.close(fd)
 
-    def _from_file(self, store: Store, fd: int, use: _Use) -> Any:
+    def _from_descriptor(self, store: Store, fd: int, use: _Use) -> Any:
         try:
             if (file := File(fd)).size > _LONGEST_FILE:
                 return None
             name = derived_key(file.identity(), formats.note_purpose(_JPEG))
         except OSError:
             return None
-        self._images.pins.release_unused()
-        if note := FileNote.read(store, name):
-            return self._from_note(note, file, fd, use)
-        # Claiming the note saves jobs in the same order from all reading and parsing the file.
-        lookup = Lookup(store, self._fetch.counters, name, None, NOTE_ROOM, file.size * _SECONDS_PER_BYTE)
-        found = front.get_or_compute(lookup, FileNote.of, lambda: self._from_content(file, name, use))
-        return self._from_note(found, file, fd, use) if lookup.found else found
+        return self._from_file(store, FolderFile(file, name, FileNote.read(store, name)), use)
 
-    def _from_note(self, note: FileNote, file: File, fd: int, use: _Use) -> Any:
+    def _from_file(self, store: Store, found: FolderFile, use: _Use) -> Any:
+        if not self._group.writes:
+            self._images.pins.release_unused()
+        if found.note:
+            return self._from_note(found.note, found, use)
+        # Claiming the note saves jobs in the same order from all reading and parsing the file.
+        file, name = found.file, found.name
+        lookup = Lookup(store, self._fetch.counters, name, None, NOTE_ROOM, file.size * _SECONDS_PER_BYTE)
+        value = front.get_or_compute(lookup, FileNote.of, lambda: self._from_content(file, name, use))
+        return self._from_note(value, found, use) if lookup.found else value
+
+    def _from_note(self, note: FileNote, found: FolderFile, use: _Use) -> Any:
         if (header := note.header) is None or not self._is_usable(header, use):
             return None
-        content: list[bytes] = []
+        source = self._new_source(note.key, header.size)
+        source.record.index = note.index
+        if found.pixels:
+            source.use(found.pixels)
+            found.pixels = None
+            return use(source, header)
+        is_for_user, file, content, sample = use == self._image_with_info, found.file, b"", None
 
         def read() -> bytes:
-            content[:] = content or [_read_as_noted(file, fd, note)]
-            return content[0]
+            nonlocal content
+            return (content := content or _read_as_noted(file, note))
 
-        source, sample = self._new_source(note.key, header.size), None
+        if is_for_user and source.find():
+            return use(source, header)
         source.later = PostponedDecode(read, "RGB", header.size, None, True if note.index else None)
-        source.record.index = note.index
-        if use == self._image_with_info and source.find():
-            source.later = None
-        elif use == self._image_with_info:
+        if is_for_user:
             try:
                 read()  # Now, since the dataset may go on to overwrite the file.
             except OSError:
@@ -149,7 +193,7 @@ class FolderSource(LayerState):
         try:
             return (sample := use(source, header))
         finally:
-            if source.later and not isinstance(sample, torch.Tensor):  # An image outlives the open file.
+            if not isinstance(sample, torch.Tensor):  # An image outlives the open file.
                 with contextlib.suppress(OSError):
                     read()
 
@@ -180,6 +224,17 @@ class FolderSource(LayerState):
         return FileSource(record, self._images.pins)
 
 
+def _jpeg_paths(folder: Any, subsets: list[Any], indices: list[Any]) -> list[str]:
+    """Return the paths at these indices, unless finding them raises or could run the user's code."""
+    if type(folder.samples) is not list or any(type(subset) not in (list, range) for subset in subsets):
+        return []
+    try:
+        paths = [folder.samples[within(subsets, index)][0] for index in indices if type(index) is int]
+    except (LookupError, TypeError):
+        return []
+    return [path for path in paths if type(path) is str and not path.lower().endswith(_OTHER_FORMATS)]
+
+
 def _opens_jpeg_plainly() -> bool:
     """Whether Pillow would open and convert a JPEG with its own code."""
     functions = (Image.open, Image.Image.convert, Image.Image.copy, *Image.OPEN.get("JPEG", [None]))
@@ -191,12 +246,12 @@ def _opens_jpeg_plainly() -> bool:
     return all(map(is_original, functions)) and _PARSER.intact() and not redirected
 
 
-def _read_as_noted(file: File, fd: int, note: FileNote) -> bytes:
+def _read_as_noted(file: File, note: FileNote) -> bytes:
     """Read a file whose status matched a note a moment ago. Raise if its bytes have changed since."""
     try:
         return file.read()
     except OSError:  # Deleting or linking it changes its status too.
-        image = formats.open_jpeg(content := os.pread(fd, file.size, 0))
+        image = formats.open_jpeg(content := os.pread(file.fd, file.size, 0))
         digest = xxhash.xxh3_128_digest(content)
         if image is None or derived_key(digest, formats.decode_settings(image, _JPEG)) != note.key:
             raise

@@ -28,6 +28,7 @@ from potluck.loader.state.generators import capture, restore
 from potluck.loader.state.loaded_states import NOTHING, LoadedState
 from potluck.loader.state.own_states import is_stateful
 from potluck.patches import registry
+from potluck.pipeline.folder_source import FolderSource
 from potluck.pipeline.sealing import seal
 from potluck.pipeline.state import PipelineState
 from potluck.pipeline.subsets import is_concatenation, is_subset, unwrapped, within
@@ -261,7 +262,7 @@ class Fetcher:
 
         samples, at, premade = [], self.place, self.premade
         stacker = None if premade or not self._stacker else self._early_stacker(indices)
-        each = indices if premade else self.ahead.each(indices, fetch, fetch.layers[PipelineState].is_sealed)
+        each = indices if premade else self._each(subsets, dataset, indices, fetch)
         for place, index in enumerate(self.clock.each(each, fetch)):
             at[0] = place
             if self.cancelled:
@@ -285,6 +286,14 @@ class Fetcher:
                 stacker = None
         at[0] = WHOLE
         return samples
+
+    def _each(self, subsets: list[Any], dataset: Any, indices: Any, fetch: Fetch) -> Any:
+        """Return the indices, through what gets their files ready: reading ahead, or a folder's groups."""
+        is_sealed = fetch.layers[PipelineState].is_sealed
+        each = self.ahead.each(indices, fetch, is_sealed)
+        if is_sealed and each is indices and "samples" in vars(dataset):
+            return fetch.layers[FolderSource].in_groups(dataset, subsets, indices)
+        return each
 
     def _early_stacker(self, indices: Any) -> Stacker | None:
         """Return the stacker if samples may move into the batch one by one: no user code collates."""

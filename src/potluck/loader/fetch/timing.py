@@ -72,14 +72,14 @@ class BatchTimer:
 
     def _timed(self, indices: Iterable[Any], fetch: Fetch) -> Iterator[Any]:
         now, longest, is_first = time.perf_counter, 0.0, self._cold  # That one is slow whichever it is.
-        began = now()
         for index in indices:
+            began = now()
             yield index
             ended = now()
             if ended - began > longest and not is_first:
                 longest = ended - began
                 self._slowest = longest, index, fetch.last_file
-            began, is_first = ended, False
+            is_first = False
 
 
 def _name(index: Any) -> str:

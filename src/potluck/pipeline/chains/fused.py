@@ -4,6 +4,7 @@ The steps' shortcuts act on a `Fusion` instead of a view, so nothing is recorded
 time for a pooled photo, and half for a small image. It is for runs that are neither timed nor shared.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,9 @@ from potluck.transforms.operations.packing import PLAIN_MODES
 from potluck.transforms.operations.table import PLACE
 from potluck.transforms.shortcuts.padding import Border, Fill
 from potluck.transforms.shortcuts.view import TALLEST, padding_operation
+
+_Read = Callable[[Box | None], memoryview]
+_Target = tuple[torch.Tensor, memoryview, bool]
 
 
 class _PaddedFusion(Fusion):
@@ -42,6 +46,13 @@ class _PaddedFusion(Fusion):
             top, bottom = bottom, top
         self.padding = padding_operation((left, top, right, bottom), fill, size, self.channels)
         self._shape, self._size = (size[1], size[0], self.channels), size[::-1]
+
+    def write(self, read: _Read, size: tuple[int, int], target: _Target, table: memoryview | None) -> None:
+        if padding := self.padding:
+            pixels = padding[0].kernel(read(None), (size[1], size[0], self.channels), *padding[1:])
+        else:
+            pixels = read(self.region())
+        self.render(pixels, target[1], target[2], table)
 
     def is_ordinary(self) -> bool:
         """Whether Pillow would neither warn of a size nor resize in two calls, and strides are as usual."""
@@ -75,10 +86,14 @@ class FusedChain:
         self,
         mode: str,
         size: tuple[int, int],
-        read: Callable[[Box | None], memoryview],
+        read: _Read,
         slot: lookup_table.BatchSlot | None,
+        later: list[Callable[[], None]] | None = None,
     ) -> torch.Tensor | None:
-        """Return the steps' result for an image whose pixels `read` gives; or None, having drawn nothing."""
+        """Return the steps' result for an image whose pixels `read` gives; or None, having drawn nothing.
+
+        With `later`, the result may still be empty, and that list gets the call that fills it.
+        """
         if (table := self._tables.get(mode)) is None:
             return None
         fusion = _PaddedFusion(mode, size)
@@ -92,12 +107,12 @@ class FusedChain:
                 self._tables = {}  # The next image would probably fare no better.
                 return None
             self._sure_to_fit = None if fusion.box else (mode, size)
-        if padding := fusion.padding:
-            pixels = padding[0].kernel(read(None), (size[1], size[0], fusion.channels), *padding[1:])
+        target = table.target((fusion.channels, fusion.height, fusion.width), slot)
+        if later is None or self._erasures:
+            fusion.write(read, size, target, table.values)
         else:
-            pixels = read(fusion.region())
-        tensor, out, planar = table.target((fusion.channels, fusion.height, fusion.width), slot)
-        fusion.render(pixels, out, planar, table.values)
+            later.append(functools.partial(fusion.write, read, size, target, table.values))
+        tensor = target[0]
         for erase in self._erasures:
             tensor = erase(tensor)
         return tensor
