@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import potluck
-from benchmarks import soak, soak_report
-from benchmarks.soak_truth import Course, Truth
+from benchmarks.soak import driver as soak
+from benchmarks.soak import report as soak_report
+from benchmarks.soak.truth import Course, Truth
 from potluck.machine.fault_points import hooks
 
 EXACT, SEEDED = Course("crop", "exact", 0, seed=1), Course("train", "order", 0, seed=2)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from benchmarks.soak_memory import Usage
+from benchmarks.soak.memory import Usage
 
 FAULTS_A_MINUTE = 25
 STALL_S, SHARING_S, WORKERS_S, POOL_S = 2, 5, 2, 5

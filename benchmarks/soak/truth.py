@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import xxhash
+from PIL import Image, ImageFilter, ImageOps
 from torchvision import datasets
 from torchvision import transforms as t
 
@@ -19,7 +20,17 @@ BATCH_SIZE = 8
 EPOCHS = 2  # That a passing job takes from one loader.
 
 _NORMAL = t.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+
+
+def _several_crops(image: Image.Image) -> torch.Tensor:
+    """Stack four crops that are blurred and solarised by Pillow, as self-supervised recipes do."""
+    crops = [t.RandomResizedCrop(48, interpolation=Image.BICUBIC)(image) for _ in range(4)]
+    crops = [crop.filter(ImageFilter.GaussianBlur(2 * torch.rand(1).item())) for crop in crops]
+    return torch.stack([t.ToTensor()(crop) for crop in [ImageOps.solarize(crops[0]), *crops[1:]]])
+
+
 RECIPES = {
+    "multi-crop": [_several_crops],
     "train": [t.RandomResizedCrop(64), t.RandomHorizontalFlip(), t.ToTensor(), _NORMAL],
     "crop": [t.Resize(80), t.RandomCrop(64), t.RandomHorizontalFlip(), t.ToTensor()],
     "validate": [t.Resize(80), t.CenterCrop(64), t.ToTensor(), _NORMAL],
@@ -41,9 +52,8 @@ class Course:
     share: str
     workers: int | str
     persistent: bool = False
-    sealed: bool = (
-        True  # A plain `ImageFolder`, which Potluck reads by a shorter way than a user's own class.
-    )
+    sealed: bool = True  # A plain `ImageFolder`, which Potluck reads by a shorter way than a user's class.
+    slow: bool = False  # Its files are on a mount where each open waits.
     seed: int = 0
 
     @property
@@ -70,6 +80,7 @@ class Truth:
 
     def __init__(self, folder: Path, files: int, courses: Sequence[Course]) -> None:
         self.paths = sorted(map(str, find_images(folder)[:files]))
+        self.slow_paths: list[str] = []
         self._images = [datasets.folder.default_loader(path) for path in self.paths]
         self.decoded_bytes = sum(3 * image.width * image.height for image in self._images)
         self._epochs = {course: self._under_torch(course) for course in courses if course.is_torchs}

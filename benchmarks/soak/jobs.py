@@ -20,11 +20,13 @@ from typing import NamedTuple
 import psutil
 
 import potluck
-from benchmarks.soak_truth import EPOCHS, Course, Truth
+from benchmarks.soak.truth import EPOCHS, Course, Truth
 from potluck.loader.state.saved import from_dict
 
 _PR_SET_CHILD_SUBREAPER = 36
 FAILED, INTERRUPTED = 1, 130
+
+_bystanders: set[psutil.Process] = set()  # Started before the jobs, as the slow mount's server is.
 
 
 class Batch(NamedTuple):
@@ -70,13 +72,15 @@ class Job:
 
 def prepare_to_fork() -> None:
     """Servers, and the workers of a dead trainer, then stay this process's descendants."""
+    _bystanders.update(descendants())
     faulthandler.register(signal.SIGUSR1, 2, all_threads=False)
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "can't become a subreaper")
 
 
 def descendants() -> list[psutil.Process]:
-    return [process for process in psutil.Process().children(recursive=True) if is_alive(process)]
+    children = psutil.Process().children(recursive=True)
+    return [process for process in children if process not in _bystanders and is_alive(process)]
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -136,7 +140,8 @@ def _train(course: Course, resident: bool, truth: Truth, step_s: float, pipe: Co
     """Until the driver says anything. The step is a sleep, which the check of the batch is part of."""
     while True:
         asked_at, reused = time.monotonic(), 0
-        loader = course.loader(potluck.DataLoader, truth.paths, share=course.share)
+        paths = truth.slow_paths if course.slow else truth.paths
+        loader = course.loader(potluck.DataLoader, paths, share=course.share)
         for epoch in itertools.count() if resident else range(EPOCHS):
             checker = None
             for pixels, labels in loader:

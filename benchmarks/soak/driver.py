@@ -26,13 +26,14 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import soak_faults as faults
-from benchmarks import soak_jobs, soak_memory
+from benchmarks import slow_mount
 from benchmarks.common import describe_machine
-from benchmarks.soak_faults import HANG_S, SIGNALS, VICTIMS, Steps, pause, until
-from benchmarks.soak_jobs import INTERRUPTED, Job, descendants, send
-from benchmarks.soak_report import FAULTS_A_MINUTE, STALL_S, Record, show
-from benchmarks.soak_truth import BATCH_SIZE, Course, Truth
+from benchmarks.soak import faults
+from benchmarks.soak.faults import HANG_S, SIGNALS, VICTIMS, Steps, pause, until
+from benchmarks.soak.jobs import INTERRUPTED, Job, descendants, prepare_to_fork, send, start
+from benchmarks.soak.memory import sizes_of, usage
+from benchmarks.soak.report import FAULTS_A_MINUTE, STALL_S, Record, show
+from benchmarks.soak.truth import BATCH_SIZE, Course, Truth
 from potluck.client import control
 from potluck.client.home import Home
 
@@ -50,11 +51,16 @@ PASSING = [
     Course("crop", "order", 0),
     Course("train", "all", 1),
     Course("train", "all", "auto", sealed=False),
+    Course("multi-crop", "exact", 2, seed=6),
+    Course("multi-crop", "all", 1),
+    Course("train", "exact", 2, slow=True, seed=7),
+    Course("crop", "order", "auto", sealed=False, slow=True),
 ]
 MOST_JOBS = 8
 POOL = 0.25  # Of the decoded files.
 
 _TICK_S = 0.05
+_OPEN_MS = 10  # On the slow mount.
 _FAULTS_AHEAD = 1.2  # Of the target, since some find no victim.
 _SPARED = (0.4, 0.65)  # In this part of the run the server is only stopped, so that a leak has time to show.
 _WEIGHINGS = 120
@@ -74,7 +80,7 @@ class Soak:
             del os.environ[name]
         memory = int(POOL * self._truth.decoded_bytes)
         os.environ.update(POTLUCK_HOME=str(self._home.folder), POTLUCK_MEMORY=f"{memory}B")
-        soak_jobs.prepare_to_fork()
+        prepare_to_fork()
         self._began = time.monotonic()
         psutil.cpu_percent()
         try:
@@ -107,7 +113,7 @@ class Soak:
                     self._under_way.remove(each)
 
     def _start(self, course: Course, resident: bool = False) -> None:
-        self._jobs.append(soak_jobs.start(course, resident, self._truth, self._step_s, self._log))
+        self._jobs.append(start(course, resident, self._truth, self._step_s, self._log))
         self.record.jobs += 1
         self.record.most_jobs = max(self.record.most_jobs, len(self._jobs))
 
@@ -200,9 +206,9 @@ class Soak:
         while self._progress < 1:
             yield from pause(max(2, self._seconds / _WEIGHINGS))
             residents = [job.process for job in self._jobs if job.resident]
-            self.record.usage.append((yield from soak_memory.usage(descendants(), residents)))
+            self.record.usage.append((yield from usage(descendants(), residents)))
             if self._spares_server and (server := faults.find_server()):
-                self.record.spared_server.append(soak_memory.sizes_of(server)["Anonymous"])
+                self.record.spared_server.append(sizes_of(server)["Anonymous"])
 
     def _wind_down(self) -> Steps:
         for job in self._jobs:
@@ -248,11 +254,9 @@ def main() -> None:
     )
     folder = Path(tempfile.mkdtemp(prefix="potluck-soak-"))
     soak = Soak(truth, folder, arguments.seed, 60 * arguments.minutes, arguments.step)
-    soak.run()
+    with slow_mount.mounted(arguments.photos.resolve(), _OPEN_MS) as mount:
+        truth.slow_paths = [str(mount.folder / Path(p).relative_to(arguments.photos)) for p in truth.paths]
+        soak.run()
     if not show(soak.record, arguments.minutes):
         sys.exit(f"The jobs' and the servers' logs are in {folder}")
     shutil.rmtree(folder)
-
-
-if __name__ == "__main__":
-    main()

@@ -10,9 +10,9 @@ from collections.abc import Callable, Generator, Iterator
 
 import psutil
 
-from benchmarks.soak_jobs import Job, descendants, is_alive, send
-from benchmarks.soak_memory import shared_files
-from benchmarks.soak_report import SHARING_S, Record
+from benchmarks.soak.jobs import Job, descendants, is_alive, send
+from benchmarks.soak.memory import shared_files
+from benchmarks.soak.report import SHARING_S, Record
 from potluck.client.connection import ServerConnection
 from potluck.client.home import Home
 from potluck.protocol import messages as m

@@ -1,0 +1,3 @@
+from benchmarks.soak.driver import main
+
+main()
