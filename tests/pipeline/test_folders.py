@@ -299,6 +299,7 @@ def mixed(folder_of):
 @pytest.fixture
 def put_off(monkeypatch):
     """How many samples had their kernels put off, at each time that those ran."""
+    monkeypatch.setenv("POTLUCK_READ_AHEAD", "0")  # A batch that is probed for waits has no groups.
     counts, write = [], FolderGroup.write
     monkeypatch.setattr(FolderGroup, "write", lambda self: counts.append(len(self.writes)) or write(self))
     return counts
@@ -323,7 +324,7 @@ def test_samples_are_made_in_groups(same_through, mixed, put_off, pooled, order)
 
 @pytest.mark.parametrize("fault", ["missing", "damaged", "a folder", "replaced"])
 @pytest.mark.parametrize("place", [0, 20, 41])
-def test_a_bad_file_in_a_group_fails_after_the_same_draws(same_through, mixed, fault, place):
+def test_a_bad_file_in_a_group_fails_after_the_same_draws(same_through, mixed, put_off, fault, place):
     same_through(store := HarshStore(), mixed, 42)
     (path := Path(mixed.samples[place][0])).unlink()
     if fault == "a folder":
@@ -333,6 +334,7 @@ def test_a_bad_file_in_a_group_fails_after_the_same_draws(same_through, mixed, f
     descriptors = len(os.listdir("/proc/self/fd"))
     same_through(store, mixed, 21, errors=fault != "replaced", epochs=2)
     assert (store.pins, len(os.listdir("/proc/self/fd"))) == (0, descriptors)
+    assert any(put_off)
 
 
 def test_a_skipped_sample_leaves_the_rest_of_its_group_whole(mixed, put_off):
