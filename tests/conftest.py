@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import signal
 import sys
@@ -13,6 +14,10 @@ from tests.support.heap import make_forks_cheap
 
 pytest.register_assert_rewrite("tests.support.parity")
 pytest_plugins = ["tests.support.pool_fixtures"]
+
+# Most tests hand closures and patches to their workers. Those of the other start methods name them.
+if sys.version_info >= (3, 14):
+    multiprocessing.set_start_method("fork")
 
 
 @pytest.fixture(autouse=True, scope="session")

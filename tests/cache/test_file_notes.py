@@ -41,9 +41,9 @@ def bytes_read():
 def share_read(store, path):
     """Of the file, in getting the right sample."""
     expected = describe(CHAIN(rgb(path)))
-    with fetching(store):
+    with fetching(store), open(path, "rb", buffering=4096) as file:  # Python 3.14's own buffer is 128 KiB.
         before = bytes_read()
-        sample = CHAIN(rgb(path))
+        sample = CHAIN(Image.open(file).convert("RGB"))
         after = bytes_read()
     assert describe(sample) == expected
     return (after - before) / path.stat().st_size

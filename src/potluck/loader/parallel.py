@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import multiprocessing.util
 import os
 import weakref
 from typing import Any
@@ -118,6 +119,8 @@ class ParallelIterator(BaseIterator):
         for number in range(worker_config.worker_count):
             if keeps_dataset and not number:
                 self._group.start_with_fork_server(worker_config)
+                # At exit, close before Python terminates the processes, or they can't reap their children.
+                multiprocessing.util.Finalize(self, self._close, exitpriority=0)
             else:
                 self._group.start(number, worker_config)
 

@@ -8,6 +8,7 @@ from potluck.machine.sizes import Size, parse_size
 
 CLUSTER = "POTLUCK_RUN_CLUSTER"
 DEFAULT_KEEP_S = 120.0
+PRELOAD = "POTLUCK_RUN_PRELOAD"
 
 _READ_AHEAD = "POTLUCK_READ_AHEAD"
 _ADDRESS = re.compile(r"auto|(ray://)?([\w.-]+|\[[\w:.%]+\]):\d+")

@@ -23,7 +23,7 @@ _MFD_CLOEXEC = 1
 _FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _SYS_PIDFD_OPEN = 434
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _SIGKILL = 1, 36, 9
 
 # Making a huge page takes about a millisecond. Far longer means that the kernel had to compact memory.
 _SLOW_HUGE_PAGE_S = 0.02
@@ -115,6 +115,11 @@ def process_descriptor(pid: int) -> int | None:
 def die_with_parent() -> None:
     """Have the kernel kill this process when the *thread* that started it ends."""
     libc().prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
+
+
+def adopt_orphans() -> None:
+    """Make this process, and not the system's first, the parent of any descendant that loses its own."""
+    libc().prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def keep_freed_memory() -> None:

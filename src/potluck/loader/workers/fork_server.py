@@ -25,6 +25,7 @@ from potluck.loader.workers import launching
 from potluck.loader.workers.auto_worker import AutoWorker
 from potluck.loader.workers.messages import WorkerConfig, WorkerId
 from potluck.loader.workers.worker import Worker
+from potluck.machine import python_fork_server
 from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor
 from potluck.machine.linux import process_descriptor
@@ -153,10 +154,14 @@ def beside_worker(
 ) -> None:
     """Run a spawned worker, after forking the fork server, which so shares its libraries and its dataset."""
     statuses = os.dup(configs[0].statuses.file.fd)  # The fork closes the table's own.
-    if threading.active_count() > 1 or os.fork():  # Another thread might hold a lock that the child needs.
+    child = os.fork() if threading.active_count() == 1 else None  # Another thread might hold a lock.
+    if child != 0:
         os.close(statuses)
         servers.close()
         Worker.main(worker_id, configs, sock)
+        if child:  # Reap it, as a container's first process may never do so.
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(child).wait(timeouts.worker_reap_s)
         return
     try:
         sock.close()
@@ -170,6 +175,7 @@ def main(context: Any, configs: list[WorkerConfig], tasks: socket.socket | None,
     """Run the fork server. `tasks` is the task queue, if the workers are those of "auto"."""
     gc.freeze()
     multiprocessing.current_process().daemon = False  # Or it may have no children.
+    python_fork_server.share()
     server = _Server(context or multiprocessing, configs.pop(), tasks, Wire(sock).closed_in_children())
     # Neither signal may raise: in the middle of a fork, Python would print the exception and carry on.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

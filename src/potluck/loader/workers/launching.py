@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from potluck.machine import python_fork_server
 from potluck.machine.timeouts import timeouts
 from potluck.protocol.wire import Wire
 
@@ -30,8 +31,11 @@ def launch(context: Any, main: Callable[..., None], *arguments: object) -> tuple
     with theirs:
         process = context.Process(target=main, args=(*arguments, theirs), daemon=True)
         try:
-            with _sigint_blocked() if context.get_start_method() == "fork" else contextlib.nullcontext():
-                process.start()
+            if (method := context.get_start_method()) == "forkserver":
+                python_fork_server.start(process, "potluck.loader")
+            else:
+                with _sigint_blocked() if method == "fork" else contextlib.nullcontext():
+                    process.start()
         except BaseException as error:
             wire.close()
             if isinstance(error, TypeError | AttributeError | pickle.PicklingError):

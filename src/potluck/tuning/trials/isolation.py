@@ -25,6 +25,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from potluck.machine.linux import adopt_orphans
 from potluck.machine.timeouts import timeouts
 from potluck.tuning.trials import processes
 
@@ -188,6 +189,7 @@ def _exit_on(stop_pipe: Connection) -> None:
 
 def _kill_workers() -> None:
     """Kill the workers, and reap them here, because a container's first process may never do it."""
+    adopt_orphans()  # A fork server's workers.
     workers = []
     for pid in processes.all_descendants(os.getpid()):
         with contextlib.suppress(OSError):
