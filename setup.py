@@ -25,5 +25,6 @@ setup(
         native("potluck.decode.jpeg"),
         native("potluck.ahead"),
         native("potluck.decode.ffmpeg_log"),
+        native("potluck.loader.fetch.stacks"),
     ]
 )

@@ -34,11 +34,16 @@ CASES = {
 }
 
 
+def _nothing(timer: BatchTimer, samples: int) -> None:
+    pass
+
+
 @contextlib.contextmanager
 def cut_out() -> Iterator[None]:
     """Each hook becomes an empty call. Steps are still timed, since sharing needs it."""
     with (
         mock.patch.object(BatchTimer, "start", bool),
+        mock.patch.object(BatchTimer, "stop", _nothing),
         mock.patch.object(BatchTimer, "each", lambda _, indices, fetch: indices),
         mock.patch.object(LoaderMetrics, "count_batch", operator.is_),
         mock.patch.object(ServerSession, "report", lambda _, with_profile: with_profile),

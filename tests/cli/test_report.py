@@ -48,7 +48,9 @@ def test_running_jobs_lead_and_ended_ones_stay(home, tmp_path, monkeypatch, caps
     assert in_process("report") == 0
     assert heading(tmp_path / "potluck-report.html") == "Storage is the limit."
     assert re.match(
-        r"Storage is the limit.*×: Raise.*in potluck-report.html", capsys.readouterr().out, re.DOTALL
+        r"Storage is the limit.*gain unknown: Raise.*in potluck-report.html",
+        capsys.readouterr().out,
+        re.DOTALL,
     )
     first[0].close()
     wait_until(lambda: control.profiles(home)[0].ended, "the first has ended")

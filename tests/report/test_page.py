@@ -48,7 +48,7 @@ def test_a_whole_report_needs_nothing_but_itself(browser, show, home):
     ]
     assert re.match(r"about \d\.\d×Raise num_workers from 2 to \d", browser.each("li")[0])
     assert browser.each("li", BOX)[-1][3] < 600  # On the first screen.
-    _, decode, _, blur, _ = browser.each(".bar", "e.getBoundingClientRect().width")
+    decode, _, blur, _ = browser.each(".bar", "e.getBoundingClientRect().width")
     assert blur / decode == pytest.approx(8, rel=0.02)
     assert browser.each("figcaption") == ["Waiting for data", "Workers", "Samples a second"]
     assert min(browser.each(".line", "e.getTotalLength()")) > 200
@@ -75,7 +75,7 @@ def test_the_users_text_stays_text_and_within_the_page(browser, show, width):
     def elements(text):
         lists = {"slowest": [Slow(1, text, text * 20)], "skips": [Skipped(text, text)]}
         profile = made(steps={text: 9}, command=text * 20, dataset=text, share=text, **lists)
-        profile.steps[-1] = replace(profile.steps[-1], remark=text)
+        profile.costs[1] = replace(profile.costs[1], remark=text, where=text * 20)
         show(profile, replace(profile, pid=2), width=width)
         return browser.each("*", "[e.tagName, e.getAttributeNames()]")
 

@@ -1,7 +1,8 @@
-"""The verdict, on profiles that `benchmarks.verdicts --record` wrote and on made-up ones."""
+"""The verdict, on profiles that `benchmarks.verdicts gains --record` wrote and on made-up ones."""
 
 import math
 import random
+import re
 from pathlib import Path
 
 import msgspec
@@ -10,7 +11,6 @@ from msgspec.structs import replace
 
 from potluck.machine.sizes import parse_size
 from potluck.protocol.profile import Profile, Slow, Stretch
-from potluck.report.model import parts_of
 from potluck.report.page import render
 from potluck.report.verdict import judge, most_relevant
 from tests.support.profiles import SAMPLES, made
@@ -22,6 +22,13 @@ def recorded(name):
     )
 
 
+def waiting_in_a_step(wait, **more):
+    profile = made(blocked_ms=10, steps={"Lookup": 0.1}, **more)
+    decode, step, _, own = profile.costs
+    step = replace(step, blocked_s=0.01, wait=wait, where="lookup.py:3 (__call__)")
+    return replace(profile, costs=[decode, step, own])
+
+
 def remedies(profile):
     return {remedy.kind: remedy for remedy in judge(profile).remedies}
 
@@ -29,9 +36,9 @@ def remedies(profile):
 @pytest.mark.parametrize(
     ("name", "headline", "kinds"),
     [
-        ("storage", "Storage is the limit.", {"workers", "local"}),
-        ("large", "Decoding is the limit.", {"pool", "smaller"}),
-        ("step", "The step Soften is the limit.", {"workers", "no step", "faster step"}),
+        ("storage", "Storage is the limit.", {"local"}),
+        ("large", "Decoding is the limit.", {"workers", "pool", "smaller"}),
+        ("step", "The step Soften is the limit.", {"no step", "faster step"}),
         ("training", "The training step is the limit.", {"faster training"}),
     ],
 )
@@ -62,12 +69,12 @@ def test_the_advice_for_slow_storage_allows_for_reading_ahead():
         ({"blocked_ms": 20}, "workers", lambda count: {"workers": count}),
         ({"blocked_ms": 20, "step_ms": 4}, "workers", lambda count: {"workers": count}),
         ({"workers": 0, "step_ms": 0.5}, "workers", lambda count: {"workers": count}),
-        ({"blocked_ms": 5}, "local", lambda _: {"blocked_ms": 0}),
+        ({"blocked_ms": 5, "decode_ms": 3}, "local", lambda _: {"blocked_ms": 0}),
         ({"decode_ms": 9, "own_ms": 1}, "pool", lambda _: {"decode_ms": 0}),
         ({"steps": {"Blur": 6}}, "no step", lambda _: {"steps": {}}),
         ({"steps": {"Blur": 6}, "step_ms": 2}, "no step", lambda _: {"steps": {}}),
         ({"steps": {"Blur": 6}}, "faster step", lambda _: {"steps": {"Blur": 3}}),
-        ({"own_ms": 6}, "faster dataset", lambda _: {"own_ms": 3}),
+        ({"own_ms": 6}, "faster step", lambda _: {"own_ms": 3}),
         ({"own_ms": 6, "cpus": 2}, "cpus", lambda count: {"cpus": 4, "workers": count}),
         ({"step_ms": 4}, "faster training", lambda _: {"step_ms": 2}),
         ({"step_ms": 0.8}, "faster training", lambda _: {"step_ms": 0.4}),
@@ -81,7 +88,7 @@ def test_the_expected_gain_is_what_the_changed_job_gains(job, kind, followed):
 
 def test_waiting_for_storage_is_not_the_limit_once_the_cpus_are_full():
     profile = made(workers=32, cpus=2, blocked_ms=10, decode_ms=2)
-    assert judge(profile).limit == "decoding"
+    assert judge(profile).limit == "decode"
     assert "workers" not in remedies(profile)
 
 
@@ -94,9 +101,30 @@ def test_storage_is_named_on_a_machine_that_others_keep_busy():
 
 
 def test_a_step_that_sleeps_is_not_taken_for_storage():
-    profile = made(blocked_ms=10, steps={"Lookup": 0.1})
-    profile.steps[-1] = replace(profile.steps[-1], blocked_s=0.009)
-    assert judge(profile).name == "the step Lookup"
+    verdict = judge(waiting_in_a_step("sleep"))
+    assert verdict.name == "the step Lookup"
+    assert verdict.evidence.endswith("is Lookup, sleeping, at lookup.py:3 (__call__).")
+    assert "local" not in {remedy.kind for remedy in verdict.remedies}
+
+
+def test_more_workers_have_no_figure_where_waits_may_not_overlap():
+    assert remedies(made(steps={"Blur": 6}))["workers"].expected_gain.startswith("about ")
+    for profile in made(blocked_ms=20), waiting_in_a_step("sleep"), made(own_ms=6, is_stream=True):
+        assert remedies(profile)["workers"].expected_gain == "gain unknown"
+    assert "workers" not in remedies(waiting_in_a_step("lock"))
+    assert "workers" not in remedies(waiting_in_a_step("sleep", is_stream=True))
+
+
+def test_removing_nearly_all_of_the_work_has_no_figure():
+    assert remedies(made(steps={"Blur": 1.5}))["no step"].is_known
+    assert not remedies(made(steps={"Blur": 30}))["no step"].is_known
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 4, 8, 16])
+def test_the_workers_that_a_job_has_are_never_advised(workers):
+    for cpus in 1, 2, 4, 8:
+        for remedy in judge(made(own_ms=6, workers=workers, cpus=cpus)).remedies:
+            assert not re.search(rf"(num_workers=|to ){workers}\b", remedy.action)
 
 
 def test_workers_are_the_fewest_that_feed_the_step():
@@ -115,6 +143,12 @@ def test_the_pool_that_is_advised_can_be_typed_and_holds_the_data():
     profile = made(decode_ms=9)
     typed = remedies(profile)["pool"].action.rpartition("POTLUCK_MEMORY=")[2].removesuffix(".")
     assert 1.1 < parse_size(typed, "").amount / (profile.length * profile.steps[0].size) < 1.4
+
+
+def test_a_larger_pool_also_spares_the_steps_whose_result_it_keeps():
+    profile = made(decode_ms=3, steps={"Resize": 1, "Jitter": 2.9}, own_ms=1.1)
+    profile.costs[1] = replace(profile.costs[1], role="kernel", shared=True)
+    assert remedies(profile)["pool"].gain == pytest.approx(2, rel=0.02)
 
 
 def test_limits_outside_the_making_of_samples():
@@ -146,7 +180,8 @@ def test_the_most_relevant_loader():
 def test_any_numbers_give_a_verdict_and_a_page():
     chance, limits = random.Random(0), set()
     for _ in range(250):
-        profile = made(steps={"Blur": chance.choice([0, 5])}, workers=chance.choice([0, 1, 64]))
+        blur_ms, blocked_ms = chance.choice([(0, 0), (5, 0), (0, 5)])
+        profile = made(steps={"Blur": blur_ms}, blocked_ms=blocked_ms, workers=chance.choice([0, 1, 64]))
         fields = chance.sample(Stretch.__struct_fields__, chance.randrange(8))
         odd = {name: chance.choice([0, 0, 1, 7, 10**9]) for name in fields}
         profile = replace(
@@ -154,7 +189,5 @@ def test_any_numbers_give_a_verdict_and_a_page():
         )
         limits.add((verdict := judge(profile)).limit)
         assert all(1 < remedy.gain < math.inf for remedy in verdict.remedies)
-        total_s = profile.stretch.cpu_s + profile.stretch.blocked_s
-        assert sum(part.seconds for part in parts_of(profile)) == pytest.approx(total_s)
         assert verdict.headline in render({1: profile}, profile, [], 0)
     assert len(limits) >= 7

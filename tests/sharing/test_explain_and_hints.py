@@ -39,7 +39,7 @@ def test_explain_lists_each_step_with_its_cost_and_what_became_of_it(root, serve
     side_by_side(loaders)
     text, stats = loaders[1].explain(), loaders[1].stats()
     assert text.startswith(f"share='order'\n{stats.reordered} samples have been reordered.")
-    assert re.search(rf"\d µs +3\d.* kB +shared, reused {stats.reused} times", row(text, "decode"))
+    assert re.search(rf"\d µs +\d+% +3\d.* kB +shared, reused {stats.reused} times", row(text, "decode"))
     assert "fused; not shared (no other job makes the same draws" in row(text, "RandomResizedCrop")
     assert "left alone (it has no kernel); not shared (" in row(text, "mine")
     assert "copying it costs more than it saves" in row(text, "ToTensor")

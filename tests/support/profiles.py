@@ -13,9 +13,12 @@ SAMPLES, BATCH = 6400, 32
 
 def made(*, workers=2, cpus=8, step_ms=0.1, blocked_ms=0, decode_ms=1, steps=(), own_ms=0.1, **more):
     """Costs are for one sample. `slack` slows the workers' deliveries, and `start_s` the first of them."""
-    chain, node = [Cost(b"decode".hex(), "", "decode", "decode", decode_ms / 1e3, size=600_000)], "00"
+    chain = [Cost("decode", "decode", decode_ms / 1e3, node=DECODE.hex(), size=600_000)]
     for name, cost_ms in dict(steps).items():
-        chain.append(Cost(node := node + name, chain[-1].node, name, "library", cost_ms / 1e3, size=150_000))
+        last = chain[-1].node
+        chain.append(Cost(name, "library", cost_ms / 1e3, node=last + name, parent=last, size=600_000))
+    others = [Cost("waiting for storage", "storage", 0, blocked_ms / 1e3, "storage")] if blocked_ms else []
+    others.append(Cost("tokenize", "library", own_ms / 1e3, where="train.py:7 (tokenize)"))
     cpu_s, blocked_s, step_s = (
         sum(cost.cpu_s for cost in chain) + own_ms / 1e3,
         blocked_ms / 1e3,
@@ -53,7 +56,7 @@ def made(*, workers=2, cpus=8, step_ms=0.1, blocked_ms=0, decode_ms=1, steps=(),
     }
     facts |= {"workers": workers, "prefetch_factor": 2, "cpus": cpus, "free_memory": 16 << 30}
     facts |= {"epoch_batches": SAMPLES // BATCH, "delivered": 50, "recent": (moments[0], moments[-1])}
-    return Profile(stretch=stretch, steps=chain, moments=moments, **facts | more)
+    return Profile(stretch=stretch, costs=chain + others, moments=moments, **facts | more)
 
 
 def join(home, name, profile):

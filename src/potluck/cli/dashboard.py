@@ -1,5 +1,6 @@
 """One screen of `potluck top`. Every figure is in the text, so colour adds only emphasis."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -26,7 +27,7 @@ _LIMITS = {
     "start": "epoch starts",
     "uneven": "slow samples",
     "handover": "passing batches",
-    "dataset": "dataset's code",
+    "pool": "files and pool",
 }
 
 
@@ -121,7 +122,7 @@ def _recent_rate(profiled: Profiled) -> tuple[float, float | None]:
 
 def _limit(profile: Profile) -> str:
     verdict = judge(profile)
-    return _LIMITS.get(verdict.limit) or printable(verdict.name.removeprefix("the step ")) or "-"
+    return _LIMITS.get(verdict.limit) or printable(re.sub("^the (step|code in) ", "", verdict.name)) or "-"
 
 
 def _tree(now: TimedStatus, before: TimedStatus, count: int) -> Table:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from potluck.protocol.chains import Step
+from potluck.protocol.profile import Role, Wait
 
 
 class Note(NamedTuple):
@@ -15,18 +16,29 @@ class Note(NamedTuple):
     not_shared: str | None  # The reason, if its results can't be shared.
     published: bool
     standalone: bool  # Whether it is in no chain: a shared function, or a decoder other than Pillow's.
-    blocked_us: float = 0.0  # The time for which one run sleeps or waits.
+    timed_us: float = 0.0  # Its mean over all timed runs, in which it may come often or not at all.
+
+
+class Site(NamedTuple):
+    """Where a sampled stack was, and what it was waiting for."""
+
+    role: Role
+    name: str  # Of the function or step, if there is one.
+    wait: Wait
+    where: str  # Files and lines.
 
 
 class Timing(NamedTuple):
-    """The times that making a batch took, scaled up to cover the untimed batches before it."""
+    """The time that a fetcher's batches have taken since its last timing."""
 
     samples: int
     cpu_s: float
     blocked_s: float
     queued_s: float
+    sites: dict[Site, float]  # How many stacks were at each.
     slowest: tuple[float, str, str] | None  # The slowest sample's seconds, name and file.
     cold: bool  # Whether it was the fetcher's first, which also pays for imports, checks and page faults.
+    drew: bool  # Whether that first one changed a global random generator.
 
 
 @dataclass

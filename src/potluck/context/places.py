@@ -1,8 +1,5 @@
 """The places in a dataset's chains, each with what has been measured there. They form a tree."""
 
-import statistics
-from collections import deque
-
 import xxhash
 
 from potluck.protocol.chains import LONGEST_CHAIN, Kind, Step
@@ -11,17 +8,18 @@ _MOST_PLACES = 512  # In one tree. A dataset that changes a parameter for every 
 _MOST_SIZES = 256
 
 
-class Times(deque[float]):
-    """The latest times of one piece of work, without the first, which also pays for checks and tables."""
+class Times:
+    """The mean time of one piece of work. It leaves out the first, which also pays for checks and tables."""
 
-    def __init__(self) -> None:
-        super().__init__(maxlen=31)
-        self.total_count = 0
+    count, _total_s = 0, 0.0
 
-    def add(self, seconds: float) -> None:
-        self.total_count += 1
-        if self.total_count > 1:
-            self.append(seconds)
+    def add(self, seconds: float, is_new_run: bool = True) -> None:
+        self.count += is_new_run
+        self._total_s += seconds if self.count > 1 else 0.0
+
+    @property
+    def mean_us(self) -> float:
+        return 1e6 * self._total_s / max(self.count - 1, 1)
 
 
 class Place:
@@ -39,7 +37,6 @@ class Place:
         self.not_shared: str | None = None
         self.own = Times()  # Of the step's call.
         self.deferred = Times()  # Of the operations that it recorded, which a pooled result spares.
-        self.blocked = Times()
         self.runs = self._total_size = 0
         self._by_source: dict[object, bytes] = {}
 
@@ -70,10 +67,8 @@ class Place:
             self.kind = "fixed" if self._by_source[source] == operations else "random"
 
     def step(self) -> Step:
-        # Photos differ in cost and some operations run only at times, whereas a call's outliers are noise.
-        own_us = statistics.median(self.own) * 1e6 if self.own else 0.0
-        deferred_us = statistics.fmean(self.deferred) * 1e6 if self.deferred else 0.0
-        is_timed = bool(self.deferred) or (bool(self.own) and self.kind in ("cheap", "private"))
+        own_us, deferred_us = self.own.mean_us, self.deferred.mean_us
+        is_timed = self.deferred.count > 1 or (self.own.count > 1 and self.kind in ("cheap", "private"))
         name = self.name[:100].encode(errors="replace").decode()
         return Step(self.node, name, self.kind, own_us + deferred_us if is_timed else None, self.size, own_us)
 

@@ -1,6 +1,5 @@
 """The chain profiler: what one fetcher measures about its chains in one epoch."""
 
-import statistics
 import time
 
 from potluck.context.counters import Note
@@ -35,13 +34,14 @@ class ChainProfiler:
         self.recording_steps: set[int] = set()  # The `id` of each step whose Pillow calls were recorded.
         self.changed = False
         self._standalone: dict[bytes, Place] = {}
-        self._runs = self._places_sent = 0
+        self._runs = self._timed_runs = self._places_sent = 0
         self._measured_s = 0.0
 
     def start_run(self) -> bool:
         """Count a run, and return whether it is to be timed."""
         self._runs += 1
-        return _is_due(self._runs)
+        self._timed_runs += (is_due := _is_due(self._runs))
+        return is_due
 
     def times_next_run(self) -> bool:
         return _is_due(self._runs + 1)
@@ -53,12 +53,12 @@ class ChainProfiler:
 
     def times_decode(self) -> bool:
         """Return whether to time a decode in an untimed run. Reading a thread's clock may cost its core."""
-        return self.decode.deferred.total_count < _FIRST_RUNS
+        return self.decode.deferred.count < _FIRST_RUNS
 
     def times_node(self, node: bytes) -> bool:
         """Return whether to time this computation of a standalone node."""
         place = self._standalone.get(node)
-        return place is None or place.deferred.total_count < _FIRST_RUNS or _is_due(place.runs + 1)
+        return place is None or place.deferred.count < _FIRST_RUNS or _is_due(place.runs + 1)
 
     def start(self) -> Started:
         return time.thread_time(), self._measured_s
@@ -104,6 +104,7 @@ class ChainProfiler:
             if place is self.decode
             else place.kind == "function" or place.node in plan.publish
         )
-        blocked_us = statistics.median_low(place.blocked or [0.0]) * 1e6
         standalone = place.node in self._standalone
-        return Note(place.step(), place.no_kernel, place.not_shared, published, standalone, blocked_us)
+        total_us = sum(times.mean_us * times.count for times in (place.own, place.deferred))
+        timed_us = total_us / max(place.deferred.count if standalone else self._timed_runs, 1)
+        return Note(place.step(), place.no_kernel, place.not_shared, published, standalone, timed_us)

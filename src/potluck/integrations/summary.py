@@ -59,4 +59,5 @@ def _next_step(profiles: list[Profile]) -> str:
     best = verdict.remedies[0]
     may_tune = best.kind == "workers" and profile.workers > 0 and not profile.is_stream
     tune = " --tune does that without an edit." if may_tune else ""
-    return f"{verdict.name} is the limit. {best.action} Expect {best.expected_gain}.{tune}"
+    expect = f" Expect {best.expected_gain}." if best.is_known else ""
+    return f"{verdict.name} is the limit. {best.action}{expect}{tune}"

@@ -19,6 +19,8 @@ from potluck.loader.workers.pinning import pin
 class LocalIterator(BaseIterator):
     """The iterator that fetches each batch when it is asked for."""
 
+    _unmeasured = 0  # How many batches are to go without the clock.
+
     def __init__(self, config: LoaderConfig, runtime: LoaderRuntime) -> None:
         super().__init__(config, runtime)
         if config.timeout != 0:
@@ -49,7 +51,9 @@ class LocalIterator(BaseIterator):
 
     def _next_batch(self) -> tuple[Any, int]:
         counters, samples, clock = self._counters, 0, self._fetcher.clock
-        clock.start()
+        self._unmeasured -= 1
+        if is_measured := self._unmeasured < 0:
+            clock.start()
         try:
             batch, samples = self._fetch(counters)
         except StopIteration:
@@ -57,8 +61,10 @@ class LocalIterator(BaseIterator):
             self._finish_epoch()
             raise
         finally:
-            if clock.is_running:
+            if is_measured:
                 counters.timing = clock.stop(samples)
+                # A stream may wait just once in a pass, so all of its batches are measured.
+                self._unmeasured = 0 if self._fetch_options.is_stream else clock.batches_to_skip()
             if any(vars(counters).values()):  # Otherwise they serve the next batch too.
                 self._counters = Counters()
                 self._metrics.add_counters(counters)

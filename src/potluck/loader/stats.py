@@ -122,7 +122,7 @@ class LoaderMetrics:
         if share in ("order", "all") and self._share:
             why, moved = self._why_own_order, f"{self.counters.reordered:,} samples have been reordered."
             heading.append(f"The order is the sampler's, because {why}." if why else moved)
-        return explain(heading, self._chains, self.counters, self._is_pooled)
+        return explain(heading, self._chains, self.counters, self.profile())
 
     def profile(self) -> Profile | None:
         """Return the profile for `potluck report`, or None before the first epoch in this process."""
@@ -136,7 +136,7 @@ class LoaderMetrics:
         self, config: LoaderConfig, epoch: Epoch, is_pooled: bool, autoscaler: Autoscaler | None
     ) -> None:
         self._advance_recorder()
-        self._recorder.begin_epoch(config, epoch.length)
+        self._recorder.begin_epoch(config, epoch)
         self._share, self._is_pooled, self._why_own_order = epoch.asked_share, is_pooled, epoch.why_own_order
         self._fixed_setting, self._autoscaler = (config.num_workers, int(config.prefetch_factor)), autoscaler
         self._chains_are_old, self._update_at = True, 0.0

@@ -7,6 +7,7 @@ from typing import Any
 from potluck.context.fetch import current
 from potluck.decode.source import Pins
 from potluck.pipeline.runner import Run
+from potluck.pipeline.tracking import note_exit
 from potluck.transforms.kernels import colour
 from potluck.transforms.operations.packing import Storage, filled, packed, unpacked
 from potluck.transforms.operations.recording import Recording
@@ -76,6 +77,8 @@ class Recordings:
             return unpacked(pixels, recording.mode, recording.size, palette)
 
     def histogram(self, recording: Recording) -> list[int]:
+        if self.fetch is not None and current.fetch is self.fetch:
+            note_exit(self.fetch, recording)
         with self.pins.lock, self._new_run() as run:
             return colour.histogram(packed(run.keep(recording)), recording.shape)
 

@@ -4,8 +4,6 @@ In a `Compose`, each step leads to a place. Elsewhere each resize and crop does,
 between the last of those and the reading of the pixels. Places are only hints: keys alone find values.
 """
 
-import time
-
 import numpy as np
 import torch
 from PIL import Image
@@ -84,12 +82,12 @@ class StepTracker:
         self._first = self._recording = recording
         self.has_ended = False  # Whether there were too many places, or the file turned out to be untracked.
 
-    def start(self) -> tuple[Started, float, int] | None:
-        return (self._fetch.profiler.start(), time.perf_counter(), _sleeps()) if self._is_timed else None
+    def start(self) -> Started | None:
+        return self._fetch.profiler.start() if self._is_timed else None
 
     def stop(
         self,
-        started: tuple[Started, float, int] | None,
+        started: Started | None,
         step: tuple[str, str, Kind],
         no_kernel: str | None,
         recording: Recording | None,
@@ -103,9 +101,7 @@ class StepTracker:
             self.has_ended = True
             return
         if started:
-            place.own.add(profiler.stop(started[0]))
-            off_s = time.perf_counter() - started[1] - (time.thread_time() - started[0][0])
-            place.blocked.add(max(off_s, 0.0) if no_kernel and _sleeps() > started[2] else 0.0)
+            place.own.add(profiler.stop(started))
         place.note_size(size)
         place.no_kernel = MIXED if place.no_kernel is MIXED else no_kernel
         if place.kind == "private":
@@ -118,18 +114,10 @@ class StepTracker:
                 recording.place = place
         self._place, self._recording = place, recording
 
-    def stop_writing(self, started: tuple[Started, float, int] | None) -> None:
+    def stop_writing(self, started: Started | None) -> None:
         """Charge the writing of a tensor to the step that came last."""
         if started:
-            cost_s = self._fetch.profiler.stop(started[0])
-            if self._place.own:
-                self._place.own[-1] += cost_s
-
-
-def _sleeps() -> int:
-    import resource  # Windows has none, and runs no chains of ours.
-
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+            self._place.own.add(self._fetch.profiler.stop(started), is_new_run=False)
 
 
 def size_of(value: object) -> int:

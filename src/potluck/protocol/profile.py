@@ -6,10 +6,24 @@ import msgspec
 
 MOST_MOMENTS = 240
 MOST_STEPS = 128
+MOST_COSTS = MOST_STEPS + 32
 MOST_LISTED = 20  # Of the slowest samples, and of the skipped ones.
 
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
 Number = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+
+# Whose time it is. A `library` step or function runs as it was written, and a `function` is a shared one.
+Role = Literal["decode", "kernel", "library", "function", "storage", "pool", "collation", "other"]
+# What a thread is off the CPU for. A `peer` is another process or machine.
+Wait = Literal["", "storage", "sleep", "lock", "peer", "system"]
+WAITS: dict[Wait, str] = {
+    "": "off the CPU",
+    "storage": "waiting for a file",
+    "sleep": "sleeping",
+    "lock": "waiting for a lock or another thread",
+    "peer": "waiting for the network or another process",
+    "system": "waiting in a system call",
+}
 
 
 class Moment(msgspec.Struct, frozen=True, array_like=True):
@@ -33,6 +47,7 @@ class Stretch(msgspec.Struct, frozen=True):
     seconds: Amount = 0.0
     waited_s: Amount = 0.0  # Of `seconds`.
     start_s: Amount = 0.0  # Of `waited_s`: starting workers, and each epoch's first batch.
+    first_batch_s: Amount = 0.0  # The mean time that a new worker takes to make its first batch.
     decoded: Number = 0
     reused: Number = 0
     # Means over `seconds`.
@@ -50,19 +65,26 @@ class Stretch(msgspec.Struct, frozen=True):
 
 
 class Cost(msgspec.Struct, frozen=True):
-    """The cost of one step, over the profile's stretch."""
+    """One part of the mean time that a sample takes: a step, a function, or some work of the loader's."""
 
-    node: str  # Equal in loaders that have the same steps up to here.
-    parent: str
     name: str
-    role: Literal["decode", "kernel", "library", "function"]
-    cpu_s: Amount  # For one run.
+    role: Role
+    cpu_s: Amount
     blocked_s: Amount = 0.0
-    runs: Amount = 1.0  # For one sample. The pool spares it some.
+    wait: Wait = ""  # What most of that is for.
+    where: str = ""  # The files and lines at which it was seen most often.
+    is_fixed: bool = False  # Whether nothing random was found in it or before it.
+    # Only steps have the rest.
+    node: str = ""  # Equal in loaders that have the same steps up to here.
+    parent: str = ""
     size: Number = 0
     shared: bool = False
     reused: Number = 0
     remark: str = ""  # Why it has no kernel.
+
+    @property
+    def seconds(self) -> float:
+        return self.cpu_s + self.blocked_s
 
 
 class Slow(msgspec.Struct, frozen=True):
@@ -92,6 +114,7 @@ class Profile(msgspec.Struct, tag=True, frozen=True):
     is_stream: bool = False
     is_tuned: bool = False
     is_persistent: bool = False
+    is_in_order: bool = True
     is_pooled: bool = False
     workers: Number = 0
     prefetch_factor: Number = 0
@@ -101,9 +124,14 @@ class Profile(msgspec.Struct, tag=True, frozen=True):
     delivered: Number = 0  # Batches of the latest epoch.
     finished: bool = False  # Whether that epoch has been read to its end.
     stretch: Stretch = Stretch()  # The first epoch is left out once the later ones say enough.
-    steps: Annotated[list[Cost], msgspec.Meta(max_length=MOST_STEPS)] = []  # Parents first.
+    # They add up to the stretch's `cpu_s` and `blocked_s`. The steps come first, each after its parent.
+    costs: Annotated[list[Cost], msgspec.Meta(max_length=MOST_COSTS)] = []
     moments: Annotated[list[Moment], msgspec.Meta(max_length=MOST_MOMENTS + 1)] = []
     recent: tuple[Moment, Moment] | None = None  # A few seconds ago, and now.
     slowest: Annotated[list[Slow], msgspec.Meta(max_length=MOST_LISTED)] = []
     skipped: Number = 0
     skips: Annotated[list[Skipped], msgspec.Meta(max_length=MOST_LISTED)] = []  # The first ones.
+
+    @property
+    def steps(self) -> list[Cost]:
+        return [cost for cost in self.costs if cost.node]

@@ -1,7 +1,8 @@
 """How a sample's time divides, and how long the same epochs would take if something were changed. Pure."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+
+import msgspec
 
 from potluck.protocol.profile import Cost, Profile
 
@@ -14,42 +15,15 @@ FED = 0.1  # Waiting for less of the time than this is not worth acting on.
 _HICCUPS, _QUICKER = 0.25, 1.25
 
 
-@dataclass(frozen=True)
-class Part:
-    """One part of the time that making a sample takes."""
-
-    kind: Literal["storage", "decoding", "step", "dataset"]
-    name: str
-    cpu_s: float
-    blocked_s: float
-    step: Cost | None = None
-
-    @property
-    def seconds(self) -> float:
-        return self.cpu_s + self.blocked_s
-
-
-def parts_of(profile: Profile) -> list[Part]:
-    """Split a sample's time into parts. Steps are timed only now and then, so they are scaled to fit."""
-    stretch, steps = profile.stretch, profile.steps
-    cpu_s = sum(step.cpu_s * step.runs for step in steps)
-    blocked_s = sum(step.blocked_s * step.runs for step in steps)
-    cpu_fit = min(1.0, stretch.cpu_s / max(cpu_s, _INSTANT_S))
-    blocked_fit = min(1.0, stretch.blocked_s / max(blocked_s, _INSTANT_S))
-    return [
-        Part("storage", "waiting for storage", 0.0, max(stretch.blocked_s - blocked_s, 0.0)),
-        *(
-            Part(
-                "decoding" if step.role == "decode" else "step",
-                step.name,
-                step.cpu_s * step.runs * cpu_fit,
-                step.blocked_s * step.runs * blocked_fit,
-                step,
-            )
-            for step in steps
-        ),
-        Part("dataset", "the dataset's other code, and collation", max(stretch.cpu_s - cpu_s, 0.0), 0.0),
-    ]
+def parts_of(profile: Profile) -> list[Cost]:
+    """Return the parts of a sample's time, with the steps of one name as one, as of several views."""
+    parts: dict[str, Cost] = {}
+    for cost in profile.costs:
+        if known := parts.get(cost.name):
+            times = {"cpu_s": known.cpu_s + cost.cpu_s, "blocked_s": known.blocked_s + cost.blocked_s}
+            cost = msgspec.structs.replace(max(known, cost, key=lambda one: one.seconds), **times)
+        parts[cost.name] = cost
+    return list(parts.values())
 
 
 @dataclass(frozen=True)
@@ -78,6 +52,8 @@ class Model:
         trainer_cpu_s = s.trainer_cpus * seconds / samples
         if s.workers:
             first_batches_s = s.epochs * samples / batches * (s.cpu_s + s.blocked_s + s.queued_s)
+            if profile.is_stream:  # It is opened again in each epoch, whichever workers do so.
+                first_batches_s = max(first_batches_s, s.epochs * s.first_batch_s)
             launch_s, handover_s = max(s.start_s - first_batches_s, 0.0) / s.workers, 0.0
         else:
             launch_s, handover_s = _LAUNCH_S * s.epochs, _HANDOVER_S * batches / samples
@@ -125,7 +101,7 @@ class Model:
     def gain(self, changed: "Model") -> float:
         return self.seconds / changed.seconds
 
-    def sped_up(self, part: Part, times: float) -> "Model":
+    def sped_up(self, part: Cost, times: float) -> "Model":
         saved = 1 - 1 / times
         return replace(
             self,

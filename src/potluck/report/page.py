@@ -6,11 +6,11 @@ from importlib import resources
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from potluck.protocol.profile import Profile
+from potluck.protocol.profile import WAITS, Cost, Profile
 from potluck.report import charts
 from potluck.report.formatting import amount, counted, duration
 from potluck.report.markup import Child, table, tag
-from potluck.report.model import Part, parts_of
+from potluck.report.model import parts_of
 from potluck.report.tree_picture import tree_picture
 from potluck.report.verdict import Verdict, judge
 from potluck.stored.heat_maps import HeatMap, read_heat_maps
@@ -127,7 +127,7 @@ def _loaders(profiles: Mapping[int, Profile]) -> Element:
 
 
 def _details(profile: Profile, heat_maps: Sequence[HeatMap]) -> Iterator[Element]:
-    if profile.stretch.cpu_s + profile.stretch.blocked_s:
+    if any(cost.seconds for cost in profile.costs):
         yield _section("Time for one sample, by step", *_steps(profile))
     if (timeline := charts.over_time(profile)) is not None:
         yield _section("Over time", timeline, _note("A dashed line marks the start of an epoch."))
@@ -151,9 +151,8 @@ def _steps(profile: Profile) -> list[Child]:
     parts = parts_of(profile)
     total_s, longest_s = sum(part.seconds for part in parts), max(part.seconds for part in parts)
 
-    def row(part: Part) -> list[Child]:
-        kind = part.step.role if part.step else part.kind
-        bar = tag("div", class_=f"bar {kind}", style=f"width:{part.seconds / longest_s:.1%}")
+    def row(part: Cost) -> list[Child]:
+        bar = tag("div", class_=f"bar {part.role}", style=f"width:{part.seconds / longest_s:.1%}")
         return [part.name, duration(part.seconds), f"{part.seconds / total_s:.0%}", bar, _remark(part)]
 
     headings = {"step": "step", "time": "figure", "share": "figure", "": "bars", "notes": "note"}
@@ -162,12 +161,11 @@ def _steps(profile: Profile) -> list[Child]:
     return [table(headings, map(row, parts)), queue and _note(queue)]
 
 
-def _remark(part: Part) -> str:
-    if (step := part.step) is None:
-        return ""
-    asleep = f"{part.blocked_s / part.seconds:.0%} of it off the CPU" if part.blocked_s > part.cpu_s else ""
-    reused = f"reused {counted(step.reused, 'time')}" if step.reused else ""
-    return "; ".join(filter(None, ["fused" if step.role == "kernel" else step.remark, asleep, reused]))
+def _remark(part: Cost) -> str:
+    waiting = part.blocked_s > part.cpu_s and f"{part.blocked_s / part.seconds:.0%} of it {WAITS[part.wait]}"
+    reused = f"reused {counted(part.reused, 'time')}" if part.reused else ""
+    runs = "fused" if part.role == "kernel" else part.remark
+    return "; ".join(filter(None, [runs, waiting or "", reused, part.where]))
 
 
 def _date(at: float) -> str:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from potluck.machine.sizes import format_size
-from potluck.protocol.profile import Profile
-from potluck.report.formatting import amount
-from potluck.report.model import Model, Part
+from potluck.protocol.profile import Cost, Profile
+from potluck.report.formatting import counted
+from potluck.report.model import Model
 
 LEAST_GAIN = 1.1
 
@@ -17,6 +19,9 @@ _POOL_MARGIN, _MOST_OF_FREE = 1.2, 0.9
 _LARGE_IMAGE = 2_000_000  # Decoded bytes. Half of its sides still leaves more than the usual crops take.
 _LARGER_BATCH = 4
 _MOST_PREFETCH = 16
+# A part's share may be wrong by this much of a sample's time. A gain that would then change more is unknown.
+_SHARE_ERROR, _GAIN_ERROR = 0.08, 1.25
+_LITTLE_WAITING = 0.2  # Of a sample's time.
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,11 @@ class Remedy:
     action: str
     gain: float  # In samples a second, over the same epochs.
     setting: int = 0  # The number that the action names, if any.
-    is_bound: bool = False  # Whether the gain is only the most that it could be.
+    is_known: bool = True  # Whether the gain can be promised. If not, it only shows that a try is worth it.
 
     @property
     def expected_gain(self) -> str:
-        return f"{'up to' if self.is_bound else 'about'} {self.gain:,.{1 if self.gain < 10 else 0}f}×"
+        return f"about {self.gain:,.{1 if self.gain < 10 else 0}f}×" if self.is_known else "gain unknown"
 
 
 def for_training(model: Model) -> Iterator[Remedy]:
@@ -52,62 +57,59 @@ def for_uneven(profile: Profile, model: Model) -> Iterator[Remedy]:
     depth = min(max(math.ceil(2 * profile.slowest[0].seconds / batch_s), 2), _MOST_PREFETCH)
     if not profile.is_tuned and depth > profile.prefetch_factor:
         action = f"Let workers run further ahead, with prefetch_factor={depth}."
-        yield Remedy("prefetch", action, gain, depth, is_bound=True)
-    yield Remedy("in_order", "Take batches as they come, with in_order=False.", gain, is_bound=True)
+        yield Remedy("prefetch", action, gain, depth, is_known=False)
+    if profile.is_in_order:
+        yield Remedy("in_order", "Take batches as they come, with in_order=False.", gain, is_known=False)
 
 
 def for_handover(model: Model) -> Iterator[Remedy]:
     action = "Make the batches in the trainer, with num_workers=0."
-    yield Remedy("no workers", action, model.gain(replace(model, workers=0)))
+    yield Remedy("no workers", action, model.gain(replace(model, workers=0)), is_known=False)
     larger = replace(model, slowdown=max(model.slowdown / _LARGER_BATCH, 1.0))
     action = f"Make the batches {_LARGER_BATCH} times as large, and of a few tensors, not many objects."
-    yield Remedy("batch", action, model.gain(larger), is_bound=True)
+    yield Remedy("batch", action, model.gain(larger), is_known=False)
 
 
-def for_part(profile: Profile, model: Model, part: Part, parts: list[Part]) -> Iterator[Remedy]:
+def for_part(profile: Profile, model: Model, part: Cost) -> Iterator[Remedy]:
     """Yield the remedies for the part of a sample's time that is the limit. Changed settings come first."""
     more_workers = list(_more_workers(profile, model, part))
-    if part.kind == "storage":
-        s = profile.stretch
-        if 2 * s.unforeseen > s.samples and (learning := list(_learning_paths(profile, model, part))):
-            more_workers = learning
-        elif 2 * s.reads_queued > s.read_ahead:
-            more_workers = []
-    yield from more_workers
-    gone, halved = model.gain(model.sped_up(part, math.inf)), model.gain(model.sped_up(part, 2))
-    if part.kind == "storage":
-        yield Remedy("local", "Copy the data to a local disk that is fast enough not to be waited for.", gone)
-    elif part.kind == "decoding":
-        yield from _larger_pool(profile, gone)
-        yield from _smaller_files(model, part, parts)
-    elif part.kind == "step":
-        ways = "do it once beforehand, or on the GPU"
-        if part.step and part.step.role == "library":
-            ways += ", or mark it with potluck.shared if it draws nothing"
-        action = f"Take {part.name} out of the loader: {ways}."
-        yield Remedy("no step", action, model.gain(_without(model, part, parts)))
-        yield Remedy("faster step", f"Or make {part.name} twice as fast.", halved)
-    else:
-        action = "Make __getitem__ and collate_fn twice as fast, perhaps with potluck.shared."
-        yield Remedy("faster dataset", action, halved)
+    yield from _for_storage(profile, model, part, more_workers) if part.role == "storage" else more_workers
+    if part.role == "decode":
+        yield from _larger_pool(profile, model, part)
+        yield from _smaller_files(profile, model, part)
+    elif part.role in ("library", "function", "kernel"):
+        yield from _for_code(profile, model, part)
     if part.cpu_s > part.blocked_s and model.workers and not more_workers:
         doubled = _with_best_workers(profile, replace(model, cpus=2 * model.cpus), 2 * profile.cpus)
         best_s = _with_best_workers(profile, model).seconds
         if not profile.is_stream and doubled.seconds < (1 - _TOLERANCE) * best_s:
-            workers = "" if profile.is_tuned else f", with num_workers={doubled.workers:.0f}"
-            action = f"Give the job twice the {amount(model.cpus)} CPUs that it can get now{workers}."
-            yield Remedy("cpus", action, model.gain(doubled), int(doubled.workers))
+            count = max(int(doubled.workers), profile.workers)
+            workers = "" if profile.is_tuned or count == profile.workers else f", with num_workers={count}"
+            action = f"Give the job twice the {counted(model.cpus, 'CPU')} that it can get now{workers}."
+            yield Remedy("cpus", action, model.gain(doubled), count)
 
 
-def _without(model: Model, step: Part, parts: list[Part]) -> Model:
-    """Return the model without a step. The kernels around it then fuse, so the later ones are free."""
-    kernels = {part.step.node: part for part in parts if part.step and part.step.role == "kernel"}
-    model, last = model.sped_up(step, math.inf), step.step
-    if last and last.parent in kernels:
-        for part in kernels.values():
-            if part.step and part.step.parent == last.node and "Resize" not in part.name:
-                model, last = model.sped_up(part, math.inf), part.step
-    return model
+def _without(model: Model, part: Cost, kind: str, action: str, is_known: bool = True) -> Remedy:
+    """Return a remedy that removes a part. Its gain is unknown if so little is left that errors decide it."""
+    rest = model.sped_up(part, math.inf)
+    less = replace(rest, cpu_s=max(rest.cpu_s - _SHARE_ERROR * (model.cpu_s + model.blocked_s), 0.0))
+    is_steady = rest.gain(less) < _GAIN_ERROR and (rest.cpu_s > 0 or rest.step_s > rest.feed_s)
+    return Remedy(kind, action, model.gain(rest), is_known=is_known and is_steady)
+
+
+def _for_code(profile: Profile, model: Model, part: Cost) -> Iterator[Remedy]:
+    if part.blocked_s > part.cpu_s:
+        yield _without(model, part, "no wait", f"Remove the wait in {part.name}, if it isn't needed.")
+        return
+    if part.role == "library" and part.is_fixed and all(step.role != "function" for step in profile.steps):
+        action = (
+            f"If {part.name} gives one result for each file, mark it and what precedes it potluck.shared."
+        )
+        yield _without(model, part, "shared", action, is_known=False)
+    if any(step.node == part.parent and step.size == part.size > 0 for step in profile.steps):
+        yield _without(model, part, "no step", f"Take {part.name} out of the loader, and do it on the GPU.")
+    if part.role != "kernel":
+        yield Remedy("faster step", f"Make {part.name} twice as fast.", model.gain(model.sped_up(part, 2)))
 
 
 def _with_best_workers(profile: Profile, model: Model, cpus: float = 0.0) -> Model:
@@ -116,32 +118,39 @@ def _with_best_workers(profile: Profile, model: Model, cpus: float = 0.0) -> Mod
     return model.best_workers(max(min(most, profile.epoch_batches // 2 or most), 1), _TOLERANCE)
 
 
-def _more_workers(profile: Profile, model: Model, part: Part) -> Iterator[Remedy]:
-    best = _with_best_workers(profile, model)
-    if profile.is_tuned or best.workers <= model.workers or model.gain(best) < LEAST_GAIN:
+def _more_workers(profile: Profile, model: Model, part: Cost) -> Iterator[Remedy]:
+    """Whether waits overlap, and whether a stream divides its data, can't be seen until it is tried."""
+    best, wait = _with_best_workers(profile, model), part.wait if part.blocked_s > part.cpu_s else None
+    if profile.is_tuned or best.workers <= profile.workers or model.gain(best) < LEAST_GAIN:
+        return
+    if wait == "lock" or (wait == "sleep" and profile.is_stream):  # Every worker may have that same wait.
         return
     action = f"Raise num_workers from {profile.workers} to {best.workers:.0f}"
+    is_known = not profile.is_stream and model.blocked_s < _LITTLE_WAITING * (model.cpu_s + model.blocked_s)
     if profile.is_stream:
         action += ", if the IterableDataset divides its data among workers."
-    elif part.kind == "storage":
-        action += ', or use "auto". This assumes that the storage can serve so many reads at once.'
     else:
-        action += ', or use "auto".'
-    yield Remedy("workers", action, model.gain(best), int(best.workers))
+        action += ', or use "auto".' + ("" if is_known else " That helps as far as their waits can overlap.")
+    yield Remedy("workers", action, model.gain(best), int(best.workers), is_known)
 
 
-def _learning_paths(profile: Profile, model: Model, part: Part) -> Iterator[Remedy]:
-    """Yield what lets files be read ahead, where they are known only once they have been opened."""
-    gain = model.gain(model.sped_up(part, math.inf))
-    if not profile.is_pooled:
+def _for_storage(profile: Profile, model: Model, part: Cost, more_workers: list[Remedy]) -> Iterator[Remedy]:
+    """Files that are known only once they have been opened are read ahead after a pool has learnt them."""
+    s = profile.stretch
+    if 2 * s.unforeseen > s.samples and not profile.is_pooled:
         action = 'Let a pool remember which files to read ahead for each index, with share="exact".'
-        yield Remedy("read ahead", action, gain, is_bound=True)
-    elif profile.stretch.epochs == profile.stretch.first_epoch == 1:
+        yield _without(model, part, "read ahead", action, is_known=False)
+    elif 2 * s.unforeseen > s.samples and s.epochs == s.first_epoch == 1:
         action = "Change nothing: later epochs read ahead the files that each index has opened in this one."
-        yield Remedy("read ahead", action, gain, is_bound=True)
+        yield _without(model, part, "read ahead", action, is_known=False)
+    elif 2 * s.reads_queued <= s.read_ahead:
+        yield from more_workers
+    yield _without(model, part, "local", "Copy the data to a disk that is fast enough not to be waited for.")
 
 
-def _larger_pool(profile: Profile, gain: float) -> Iterator[Remedy]:
+def _larger_pool(profile: Profile, model: Model, decode: Cost) -> Iterator[Remedy]:
+    if profile.stretch.decoded * 10 <= profile.stretch.reused:  # What is left is not the codec's time.
+        return
     kept = [step for step in profile.steps if step.shared] or [s for s in profile.steps if s.role == "decode"]
     needed = _POOL_MARGIN * profile.length * sum(step.size for step in kept)
     if not 0 < needed < _MOST_OF_FREE * profile.free_memory:
@@ -152,19 +161,27 @@ def _larger_pool(profile: Profile, gain: float) -> Iterator[Remedy]:
     if profile.share == "none":
         setting = f'share="exact" and {setting}'
     if profile.stretch.first_epoch > 1:
-        yield Remedy("pool", f"Keep every decoded file in the pool, with {setting}.", gain, size)
+        action = f"Keep every decoded file in the pool, with {setting}."
     else:
         action = f"Later epochs need no decoding if the pool holds every file, as with {setting} or more."
-        yield Remedy("pool", action, gain, size)
+    parents, spared = {step.node: step.parent for step in profile.steps}, set()
+    for node in (step.node for step in kept):  # A pooled result also spares the steps that lead to it.
+        while node in parents and node not in spared:
+            spared.add(node)
+            node = parents[node]
+    cpu_s = sum(step.cpu_s for step in profile.steps if step.node in spared and step.role == "kernel")
+    spared_part = msgspec.structs.replace(decode, cpu_s=decode.cpu_s + cpu_s)
+    yield replace(_without(model, spared_part, "pool", action), setting=size)
 
 
-def _smaller_files(model: Model, decode: Part, parts: list[Part]) -> Iterator[Remedy]:
-    if decode.step is None or decode.step.node != b"decode".hex() or decode.step.size < _LARGE_IMAGE:
+def _smaller_files(profile: Profile, model: Model, decode: Cost) -> Iterator[Remedy]:
+    if decode.node != b"decode".hex() or decode.size < _LARGE_IMAGE:
         return
     smaller = model.sped_up(decode, 4)
-    for part in parts:  # A resize reads a quarter as much, and writes the same.
-        if part.step and part.step.parent == decode.step.node and "Resize" in part.name:
-            smaller = smaller.sped_up(part, 3)
-    size = format_size(decode.step.size)
-    action = f"Store the images at half their width and height. Each decodes to {size} now."
+    for step in profile.steps:  # A resize reads a quarter as much, and writes the same.
+        if step.parent == decode.node and "Resize" in step.name:
+            smaller = smaller.sped_up(step, 3)
+    action = (
+        f"Store the images at half their width and height. Each decodes to {format_size(decode.size)} now."
+    )
     yield Remedy("smaller", action, model.gain(smaller))

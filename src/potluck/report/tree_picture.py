@@ -75,7 +75,7 @@ def _place(node: _Node, row: int) -> int:
 def _draw(node: _Node, lefts: list[int], widths: list[int], labelled: bool) -> list[Element]:
     step, left, top, width = node.step, lefts[node.depth], 2 + node.row * _ROW, widths[node.depth]
     right, middle = left + width, top + _HEIGHT // 2
-    cost = duration(step.cpu_s + step.blocked_s) if step.cpu_s else None
+    cost = duration(step.seconds) if step.seconds else None
     figures = " · ".join(filter(None, [cost, format_size(step.size) if step.size else None]))
     box = tag(
         "g",

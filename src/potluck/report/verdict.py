@@ -4,19 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from potluck.protocol.profile import MOST_LISTED, Profile
+from potluck.protocol.profile import MOST_LISTED, WAITS, Cost, Profile, Role
 from potluck.report import remedies
 from potluck.report.formatting import amount, counted, duration
-from potluck.report.model import FED, MOST_SLOWDOWN, Model, Part, parts_of
+from potluck.report.model import FED, MOST_SLOWDOWN, Model, parts_of
 from potluck.report.remedies import LEAST_GAIN, Remedy
 
 _FEWEST_BATCHES = 4
 _OUTLIER = 2  # A sample that takes so many batches' time holds up those behind it.
 _HICCUP_S = 0.02  # Any sample may lose its CPU for this long.
 
-Limit = Literal[
-    "unknown", "training", "start", "uneven", "handover", "storage", "decoding", "step", "dataset"
-]
+Limit = Literal["unknown", "training", "start", "uneven", "handover"] | Role
 
 _NAMES = {
     "training": "the training step",
@@ -24,8 +22,10 @@ _NAMES = {
     "uneven": "waiting behind slow samples",
     "handover": "passing batches to the trainer",
     "storage": "storage",
-    "decoding": "decoding",
-    "dataset": "the dataset's own code",
+    "decode": "decoding",
+    "pool": "the work on files and the pool",
+    "collation": "collation",
+    "other": "making samples",
 }
 
 
@@ -47,7 +47,9 @@ class Verdict:
 
 def judge(profile: Profile) -> Verdict:
     s = profile.stretch
-    if s.batches < _FEWEST_BATCHES or not (s.samples and s.seconds and s.cpu_s + s.blocked_s):
+    if s.batches < _FEWEST_BATCHES or not (
+        profile.costs and s.samples and s.seconds and s.cpu_s + s.blocked_s
+    ):
         return Verdict("unknown", "", f"The loader has given {counted(s.batches, 'batch')} so far.")
     model = Model.of(profile)
     waits = f"The trainer waited for data {s.waited_s / s.seconds:.0%} of the time."
@@ -59,16 +61,15 @@ def judge(profile: Profile) -> Verdict:
         return _limited_by_training(profile, model, waits)
     if model.slowdown > MOST_SLOWDOWN:
         return _limited_by_delivery(profile, model, waits)
-    parts = parts_of(profile)
-    part = _limiting(model, parts)
-    evidence = (
-        f"{waits} Making a sample takes {duration(s.cpu_s + s.blocked_s)}, and "
-        f"{part.seconds / (s.cpu_s + s.blocked_s):.0%} of that is {_doing(part)}."
-    )
-    if part.kind == "storage" and 2 * s.read_ahead > s.samples:
+    part = _limiting(model, parts_of(profile))
+    name = f"the {'step' if part.node and not part.name.startswith('other ') else 'code in'} {part.name}"
+    evidence = f"{waits} Making a sample takes {duration(s.cpu_s + s.blocked_s)}"
+    if part.role != "other":
+        evidence += f", and {part.seconds / (s.cpu_s + s.blocked_s):.0%} of that is {_doing(part)}"
+    if part.role == "storage" and 2 * s.read_ahead > s.samples:
         queues = 2 * s.reads_queued > s.read_ahead
-        evidence += " Files are read ahead" + (", and more reads at once only queue." if queues else ".")
-    return _verdict(part.kind, evidence, remedies.for_part(profile, model, part, parts), part.name)
+        evidence += ". Files are read ahead" + ", and more reads at once only queue" * queues
+    return _verdict(part.role, f"{evidence}.", remedies.for_part(profile, model, part), name)
 
 
 def most_relevant(profiles: Sequence[Profile]) -> Profile:
@@ -79,9 +80,9 @@ def most_relevant(profiles: Sequence[Profile]) -> Profile:
     return worst if matters else longest
 
 
-def _verdict(limit: Limit, evidence: str, found: Iterable[Remedy], step: str = "") -> Verdict:
+def _verdict(limit: Limit, evidence: str, found: Iterable[Remedy], name: str = "") -> Verdict:
     useful = tuple(remedy for remedy in found if remedy.gain >= LEAST_GAIN)
-    return Verdict(limit, _NAMES.get(limit) or f"the step {step}", evidence, useful)
+    return Verdict(limit, _NAMES.get(limit, name), evidence, useful)
 
 
 def _limited_by_training(profile: Profile, model: Model, waits: str) -> Verdict:
@@ -110,17 +111,18 @@ def _limited_by_delivery(profile: Profile, model: Model, waits: str) -> Verdict:
     return _verdict("handover", f"{waits} {times}", remedies.for_handover(model))
 
 
-def _limiting(model: Model, parts: list[Part]) -> Part:
+def _limiting(model: Model, parts: list[Cost]) -> Cost:
     """Return the longest part. If the CPUs have run out, only CPU time counts: waiting costs nothing."""
+    named_s = sum(part.seconds for part in parts if part.role != "other")
+    parts = [part for part in parts if part.role != "other" or part.seconds >= named_s]
     without_waits = replace(model, blocked_s=0.0)
     if model.workers and model.feed_s < LEAST_GAIN * without_waits.feed_s:
         return max(parts, key=lambda part: part.cpu_s)
     return max(parts, key=lambda part: part.seconds)
 
 
-def _doing(part: Part) -> str:
-    if part.kind == "storage":
-        return "spent off the CPU, waiting for a disk, a network or a lock"
-    if part.kind == "dataset":
-        return "spent outside the decoders and steps that Potluck can see"
-    return "decoding" if part.kind == "decoding" else part.name
+def _doing(part: Cost) -> str:
+    waiting = f", {WAITS[part.wait]}" if part.blocked_s > part.cpu_s and part.role != "storage" else ""
+    return (
+        ("decoding" if part.name == "decode" else part.name) + waiting + (part.where and f", at {part.where}")
+    )

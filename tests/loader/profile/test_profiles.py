@@ -57,8 +57,7 @@ def test_the_server_has_the_profile_of_an_epoch(home, image_folder, workers):
         ("Resize", "kernel"),
         ("ToTensor", "kernel"),
     ]
-    assert steps["doze"].blocked_s >= 0.0015
-    assert steps["Resize"].blocked_s == 0
+    assert sum(cost.seconds for cost in profile.costs) == pytest.approx(stretch.cpu_s + stretch.blocked_s)
     assert profile.slowest[0].seconds >= 0.05
     for slow in profile.slowest:
         assert slow.file == loader.dataset.samples[int(slow.sample[6:])][0]
@@ -77,9 +76,8 @@ def test_later_epochs_are_judged_without_the_first(image_folder):
     profile = loader._runtime.metrics.profile()
     stretch = profile.stretch
     assert (stretch.first_epoch, stretch.epochs, stretch.samples, stretch.decoded) == (2, 2, 48, 0)
-    assert [step.runs for step in profile.steps[:2]] == [0, 1]
+    assert profile.steps[0].cpu_s == 0
     assert profile.moments[-1].samples == 72
-    assert re.search(r"doze .* also [\d,]+ µs off the CPU", loader.explain())
 
 
 def test_a_step_is_not_blamed_for_the_decode_that_it_sets_off(tmp_path):

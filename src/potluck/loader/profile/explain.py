@@ -1,11 +1,10 @@
-"""`loader.explain()`: each step, what it costs, and what Potluck does about it."""
-
-from collections.abc import Mapping
+"""`loader.explain()`: where a sample's time goes, and what Potluck does about each step."""
 
 from potluck.context.counters import Counters, Note
 from potluck.machine.notices import printable
 from potluck.machine.sizes import format_size
 from potluck.protocol.chains import DECODE, MOST_CHAINS
+from potluck.protocol.profile import WAITS, Cost, Profile
 
 Chains = dict[bytes, tuple[Note, ...]]  # By their last node.
 
@@ -20,32 +19,36 @@ class Explanation(str):
 
 
 def merge(known: Chains, reported: list[tuple[Note, ...]], replacing: bool) -> Chains:
-    """Add a worker's chains, keeping known costs: one that took a node from the pool can't time it."""
-    timed = {note.step.node: note for chain in known.values() for note in chain if note.step.cost_us}
-
-    def with_cost(note: Note) -> Note:
-        costed = note if note.step.cost_us else timed.get(note.step.node, note)
-        return costed._replace(published=note.published, not_shared=note.not_shared)
-
+    """Add a worker's chains to those that are known, or put them in their place."""
     merged = {} if replacing else dict(known)
     for chain in reported:
         if chain[-1].step.node in merged or len(merged) < MOST_CHAINS:
-            merged[chain[-1].step.node] = tuple(map(with_cost, chain))
+            merged[chain[-1].step.node] = chain
     return merged
 
 
-def explain(heading: list[str], chains: Chains, counters: Counters, pooled: bool) -> Explanation:
-    """Return the heading, the decodes and chains left to the libraries, and a table of the steps."""
-    listed = {note.step.name for chain in chains.values() for note in chain}
+def explain(heading: list[str], chains: Chains, counters: Counters, profile: Profile | None) -> Explanation:
+    """Return the heading, the decodes and chains left to the libraries, and a table of a sample's time."""
+    listed = {note.step.name.partition("(")[0] for chain in chains.values() for note in chain}
     others = [(why, n) for why, n in counters.left_alone.items() if why.partition(":")[0] not in listed]
     heading = heading + [f"Left alone {count:,} times: {why}." for why, count in others]
-    rows, hits = [("step", "cost", "result", "")], counters.hits
-    for chain in chains.values():
-        rows += [_row(chain, position, hits, pooled) for position in range(len(chain))] + [("", "", "", "")]
-    if len(rows) == 1:
+    if profile is None or not (total_s := sum(cost.seconds for cost in profile.costs)):
         return _text([*heading, "", "No step that Potluck can see has run yet."])
-    widths = [max(len(row[column]) for row in rows) for column in range(3)]
-    table = [f"{a:{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}".rstrip() for a, b, c, d in rows[:-1]]
+    places = {note.step.node.hex(): (chain, n) for chain in chains.values() for n, note in enumerate(chain)}
+    rows, last = [("step", "cost", "share", "result", "")], ""
+    for cost in profile.costs:
+        remarks = [_waiting(cost), cost.where and f"at {cost.where}"]
+        if cost.node:
+            chain, position = places[cost.node]
+            after = f"after {chain[position - 1].step.name}" if position and cost.parent != last else ""
+            sharing = _sharing(chain, position, cost.reused) if profile.is_pooled else ""
+            remarks = [after, _kernel(chain[position]), sharing, *remarks]
+        figures = _microseconds(cost.seconds), f"{cost.seconds / total_s:.0%}"
+        size, last = format_size(cost.size) if cost.size else "-", cost.node
+        rows.append((cost.name, *figures, size, "; ".join(filter(None, remarks))))
+    rows.append(("total", _microseconds(total_s), "100%", "", _meaning(profile, total_s)))
+    v, w, x, y = (max(len(row[column]) for row in rows) for column in range(4))
+    table = [f"{a:{v}}  {b:>{w}}  {c:>{x}}  {d:>{y}}  {e}".rstrip() for a, b, c, d, e in rows]
     return _text([*heading, "", *table])
 
 
@@ -54,22 +57,27 @@ def _text(lines: list[str]) -> Explanation:
     return Explanation("\n".join(map(printable, lines)))
 
 
-def _row(
-    chain: tuple[Note, ...], position: int, hits: Mapping[bytes, int], pooled: bool
-) -> tuple[str, str, str, str]:
-    note = chain[position]
-    step = note.step
-    cost = "-" if step.cost_us is None else f"{step.cost_us:,.0f} µs"
-    parts = [_kernel(note), _sharing(chain, position, hits.get(step.node, 0)) if pooled else None]
-    if note.blocked_us > (step.cost_us or 0) / 2:
-        parts.append(f"also {note.blocked_us:,.0f} µs off the CPU")
-    return step.name, cost, format_size(step.size) if step.size else "-", "; ".join(filter(None, parts))
+def _microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.0f} µs"
 
 
-def _kernel(note: Note) -> str | None:
+def _meaning(profile: Profile, total_s: float) -> str:
+    s = profile.stretch
+    each = "an item" if profile.is_stream else "a sample"
+    queue = f", and {_microseconds(s.queued_s)} more waiting for a CPU" if s.queued_s > total_s / 20 else ""
+    return f"the mean for {each} from epoch {s.first_epoch} on{queue}"
+
+
+def _waiting(cost: Cost) -> str:
+    return (
+        f"{_microseconds(cost.blocked_s)} of it {WAITS[cost.wait]}" if cost.blocked_s > cost.cpu_s / 4 else ""
+    )
+
+
+def _kernel(note: Note) -> str:
     if note.no_kernel:
         return f"left alone ({note.no_kernel})"
-    return None if note.step.node == DECODE or note.standalone else "fused"
+    return "" if note.step.node == DECODE or note.standalone else "fused"
 
 
 def _sharing(chain: tuple[Note, ...], position: int, hits: int) -> str:

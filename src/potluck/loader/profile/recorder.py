@@ -5,17 +5,19 @@ import os
 import shlex
 import sys
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
-from potluck.context.counters import Counters, Note, Timing
+from potluck.context.counters import Counters, Note, Site, Timing
 from potluck.loader.config.loader_config import LoaderConfig
 from potluck.loader.epoch.failures import SkippedSamples
 from potluck.loader.epoch.lookahead import is_torchs
+from potluck.loader.epoch.plan import Epoch
 from potluck.loader.epoch.progress import Progress
 from potluck.loader.epoch.shared_order import sampler_of
-from potluck.loader.profile.costs import costs
+from potluck.loader.profile.costs import FEWEST_STACKS, costs
+from potluck.loader.profile.randomness import before_generators
 from potluck.machine.cpus import idle_s, usable_cpus
 from potluck.machine.memory import available_memory
 from potluck.protocol.messages import text
@@ -28,8 +30,9 @@ _CPU_TIMES_S = max(0.2, (os.cpu_count() or 1) / 100)
 _ENOUGH_S = 2.0  # Later epochs are judged by themselves once one is over, or they have lasted this long.
 _LARGEST = 1 << 60
 _COUNTED = ("decoded", "reused", "read_ahead", "reads_queued", "unforeseen")
+_MOST_SITES = 512
 
-Counts = defaultdict[str | bytes, float]
+Counts = defaultdict[str | tuple[str, Site], float]  # By name, and by kind of batch and site.
 
 
 class ProfileRecorder:
@@ -55,8 +58,9 @@ class ProfileRecorder:
         self._cpu_times: tuple[float, float, float, float] | None = None
         self._counted_until: float | None = None  # None before an epoch's first batch.
         self._epoch_batches = self._workers = 0
+        self._drew = False
 
-    def begin_epoch(self, config: LoaderConfig, length: int) -> None:
+    def begin_epoch(self, config: LoaderConfig, epoch: Epoch) -> None:
         """Start an epoch's clock. `advance` must have been called for the epoch before."""
         self._began = now = time.monotonic()
         if self._pid != os.getpid():  # A forked rank starts afresh.
@@ -64,6 +68,7 @@ class ProfileRecorder:
             self._pid, self._first_began = os.getpid(), now
             self._machine: dict[str, Any] = {"cpus": usable_cpus(), "free_memory": max(available_memory(), 0)}
             self._command = text(shlex.join(map(str, getattr(sys, "argv", []))))
+            self._before_generators = before_generators(config.dataset)
             self._read_cpus(now)
         if self._sums["epochs"] == 1:
             self._later = self._counts()
@@ -71,7 +76,8 @@ class ProfileRecorder:
             self._epoch_batches = self._progress.delivered
         self._sums["epochs"] += 1
         self._counted_until = self._progress = None
-        self._facts = _facts(config, length, self._epoch_batches)
+        self._drew |= epoch.seeder is not None  # Seeding each sample hides whether it draws.
+        self._facts = _facts(config, epoch.length, self._epoch_batches)
 
     def start(self, progress: Progress) -> None:
         """Record that the epoch's workers have been started."""
@@ -80,10 +86,17 @@ class ProfileRecorder:
         self._sums["waited_s"] += launch_s
 
     def add(self, timing: Timing) -> None:
+        """Add a timing. A new worker's first batch is summed apart, unless it opens a stream as all do."""
+        sums, kind = self._sums, "cold " if timing.cold and not self._facts["is_stream"] else ""
         for name, amount in zip(("timed", "cpu_s", "blocked_s", "queued_s"), timing[:4], strict=True):
-            self._sums[name] += amount
-            if not timing.cold:
-                self._sums[f"warm {name}"] += amount
+            sums[kind + name] += amount
+        for site, stacks in timing.sites.items():
+            has_room = len(sums) < _MOST_SITES or (kind, site) in sums
+            sums[kind, site if has_room else site._replace(where="")] += stacks
+        if timing.cold:
+            sums["first_batches"] += 1
+            sums["first_batch_s"] += timing.cpu_s + timing.blocked_s + timing.queued_s
+            self._drew |= timing.drew
         if timing.slowest:
             seconds, sample, file = timing.slowest
             self._slowest[sample, file] = max(seconds, self._slowest.get((sample, file), 0.0))
@@ -113,21 +126,23 @@ class ProfileRecorder:
     def profile(self, chains: Iterable[tuple[Note, ...]], **facts: Any) -> Profile:
         counts, progress = self._counts(), self._progress
         first_epoch, base = 1, self._origin
-        if (later := self._later) is not None and counts["timed"] > later["timed"]:
+        if (later := self._later) is not None and _timed(counts) > _timed(later):
             over = counts["epochs"] > 2 or (progress is not None and progress.finished)
             if over or counts["seconds"] - later["seconds"] >= _ENOUGH_S:
                 first_epoch, base = 2, later
         for name, count in base.items():
             counts[name] -= count
-        recent = list(self._recent)
+        sites = _join_first_batches(counts)
+        recent, stretch = list(self._recent), self._stretch(first_epoch, counts, sites)
+        fixed = frozenset() if self._drew else self._before_generators
         return Profile(
             pid=self._pid,
             command=self._command,
             workers=self._workers,
             delivered=progress.delivered if progress else 0,
             finished=bool(progress and progress.finished),
-            stretch=self._stretch(first_epoch, counts),
-            steps=costs(chains, counts),
+            stretch=stretch,
+            costs=costs(stretch, sites, chains, self._counters.hits, fixed),
             moments=self._moments + [last for last in recent[-1:] if last is not self._moments[-1]],
             recent=(recent[0], recent[-1]) if recent else None,
             slowest=[Slow(seconds, text(sample), text(file)) for (sample, file), seconds in self._ranked()],
@@ -151,16 +166,17 @@ class ProfileRecorder:
     def _counts(self) -> Counts:
         counters, counts = self._counters, self._sums.copy()
         counts.update({name: getattr(counters, name) for name in _COUNTED})
-        counts.update(counters.hits.items())
-        counts.update(counters.left_alone.items())
         return counts
 
-    def _stretch(self, first_epoch: int, counts: Counts) -> Stretch:
+    def _stretch(self, first_epoch: int, counts: Counts, sites: Counter[Site]) -> Stretch:
         def mean(name: str, over: str, otherwise: float = 0.0) -> float:
             return max(counts[name], 0.0) / counts[over] if counts[over] > 0 else otherwise
 
-        # What first batches cost beyond the others is part of the start, unless they are most of the work.
-        warm = "warm " if 2 * counts["warm timed"] >= counts["timed"] else ""
+        cpu_s, blocked_s, queued_s = (mean(name, "timed") for name in ("cpu_s", "blocked_s", "queued_s"))
+        if sites.total() >= FEWEST_STACKS:  # They also see the waits of batches whose clocks weren't read.
+            total_s, on_cpu = cpu_s + blocked_s + queued_s, cpu_s / (cpu_s + queued_s) if queued_s else 1.0
+            blocked_s = total_s * (sum(n for site, n in sites.items() if site.wait) / sites.total())
+            cpu_s, queued_s = (max(total_s - blocked_s, 0.0) * share for share in (on_cpu, 1 - on_cpu))
         seconds = max(counts["seconds"], 0.0)
         waited_s = min(max(counts["waited_s"], 0.0), seconds)
         return Stretch(
@@ -174,9 +190,10 @@ class ProfileRecorder:
             workers=mean("worker_s", "steady_s", self._workers),
             trainer_cpus=mean("trainer_s", "read_s"),
             idle_cpus=mean("idle_s", "read_s"),
-            cpu_s=mean(f"{warm}cpu_s", f"{warm}timed"),
-            blocked_s=mean(f"{warm}blocked_s", f"{warm}timed"),
-            queued_s=mean(f"{warm}queued_s", f"{warm}timed"),
+            first_batch_s=mean("first_batch_s", "first_batches"),
+            cpu_s=cpu_s,
+            blocked_s=blocked_s,
+            queued_s=queued_s,
             **{name: int(counts[name]) for name in _COUNTED},
         )
 
@@ -209,6 +226,25 @@ class ProfileRecorder:
             self._moments, self._spacing_s = moments[::2], 2 * moment.at / MOST_MOMENTS
 
 
+def _timed(counts: Counts) -> float:
+    return counts["timed"] + counts["cold timed"]
+
+
+def _join_first_batches(counts: Counts) -> Counter[Site]:
+    """Add the first batches to the others if they are most of the work. Return the stacks that then count.
+
+    Otherwise, what they cost beyond the others is part of the epoch's start.
+    """
+    kinds = ("", "cold ") if counts["cold timed"] > counts["timed"] else ("",)
+    for name in ("timed", "cpu_s", "blocked_s", "queued_s"):
+        counts[name] = sum(counts[kind + name] for kind in kinds)
+    sites: Counter[Site] = Counter()
+    for key, stacks in counts.items():
+        if isinstance(key, tuple) and key[0] in kinds and stacks >= 1:
+            sites[key[1]] += round(stacks)
+    return sites
+
+
 def identity_of(config: LoaderConfig, length: int = 0) -> tuple[str, int, int]:
     """Return the dataset's class and length and the batch size, by which a report finds a heat map."""
     if not (length or config.is_stream) and is_torchs(sampler_of(config.index_sampler)):
@@ -226,6 +262,7 @@ def _facts(config: LoaderConfig, length: int, last_epoch_batches: int) -> dict[s
     return dict(zip(("dataset", "length", "batch_size"), identity_of(config, length), strict=True)) | {
         "is_stream": config.is_stream,
         "is_tuned": config.is_tuned,
+        "is_in_order": bool(config.in_order),
         "is_persistent": bool(config.persistent_workers),
         "epoch_batches": min(batches, _LARGEST),
     }

@@ -215,8 +215,7 @@ class Worker:
         except Exception as raised:
             self._end_of_stream = isinstance(raised, StopIteration) and self._config.fetch_options.is_stream
             error = None if self._end_of_stream else NotedError(self._where, self._fetcher.note)
-        if self._fetcher.clock.is_running:
-            counters.timing = self._fetcher.clock.stop(samples)
+        counters.timing = self._fetcher.clock.stop(samples)
         if error is not None:
             error.make_portable()
             packed, files = pack(error, self._buffers)

@@ -47,9 +47,10 @@ class Reading:
         """A label that tells the step's place from others, its name, and a first guess at its kind."""
         name = name_of(self.step)
         is_fixed = name in _FIXED and type(self.step).__module__.startswith(_LIBRARIES)
+        inner = steps_of(self.step) if name == "RandomApply" else None
         return (
             _label(self.step, 0),
-            name,
+            f"{name}({', '.join(map(name_of, inner))})" if inner else name,
             "fixed" if is_fixed else "random" if "Random" in name else "unknown",
         )
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
 from potluck.context.fetch import Fetch
@@ -22,6 +23,8 @@ from potluck.transforms.shortcuts.view import View
 _IMAGE_TYPES = (Image.Image, JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
 _MOST_COPIED = 256 * 256  # Pixels. Of a larger image in Pillow's storage, a view copies only the crop.
 _OTHER_CLASS = "its input is an open file that is neither JPEG nor PNG, or of a subclass"
+_SEVERAL_IMAGES = "its input has an axis of time or of several images"
+_OTHER_TENSOR = "on a tensor, only bytes with three channels last in memory have a kernel"
 
 
 def run_chain(
@@ -72,6 +75,12 @@ def _reader(image: Any, recording: Recording | None) -> Callable[[Box | None], m
         return None
     is_loaded = type(image) is Image.Image or not image.tile
     return (lambda box: packed(storage)) if is_loaded and 0 < width * height <= _MOST_COPIED else None
+
+
+def _why_refused(value: Any, reading: Reading) -> str:
+    if not (reading.on_tensors and isinstance(value, torch.Tensor)):
+        return _OTHER_CLASS if isinstance(value, Image.Image) else ON_A_TENSOR
+    return _SEVERAL_IMAGES if value.ndim > 3 else _OTHER_TENSOR
 
 
 class _ChainRun:
@@ -136,7 +145,7 @@ class _ChainRun:
         elif reading.on_tensors and tensor_ops.is_packed_rgb(value):
             self._pending = Pending.of_tensor(value, self._images, counters)
         else:
-            return _OTHER_CLASS if isinstance(value, Image.Image) else ON_A_TENSOR
+            return _why_refused(value, reading)
         return self._pending.add(reading)
 
     def _call(self, reading: Reading, refusal: str, tracker: StepTracker | None) -> str | None:
@@ -151,7 +160,8 @@ class _ChainRun:
             is_recorded = is_known or id(step) in recording_steps
         elif is_recorded := self._images.recorded(self.value) is not None:
             recording_steps.add(id(step))
-        if is_recorded or (refusal is not NO_KERNEL and reading.parameters and counters.fused > fused):
+        has_tensor_kernel = refusal is not NO_KERNEL and (reading.parameters or reading.on_tensors)
+        if is_recorded or (has_tensor_kernel and counters.fused > fused):
             return None
         counters.leave(name_of(step), refusal)
         return refusal
