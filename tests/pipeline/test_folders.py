@@ -12,13 +12,15 @@ import pytest
 import torch
 import torchvision
 from PIL import Image, ImageFile, JpegImagePlugin
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder, folder
 from torchvision.transforms import v2
 
 import potluck
 from potluck.context.fetch import current
+from potluck.decode.postponed import PostponedDecode
+from potluck.decode.record import DecodeRecord
 from potluck.pipeline.folder_group import FolderGroup
 from potluck.transforms import kernels
 from potluck.transforms.shortcuts.table import V1, V2
@@ -346,3 +348,61 @@ def test_a_skipped_sample_leaves_the_rest_of_its_group_whole(mixed, put_off):
     Path(mixed.samples[30][0]).write_bytes(JPEG[:30])
     assert all(map(torch.equal, batches("exact"), batches("none")))
     assert max(put_off) > 1
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """No sample is followed through its steps, so every kernel may be put off."""
+    monkeypatch.setattr(DecodeRecord, "is_tracked", False)
+
+
+def test_a_concatenation_may_have_a_list_of_samples(same_through, mixed, put_off):
+    """Scripts add one, to weigh the classes."""
+    both = ConcatDataset([mixed, mixed])
+    both.samples = mixed.samples * 2
+    assert same_through(HarshStore(), both, 42).fused > 40
+
+
+def test_a_kernel_that_fails_once_leaves_no_sample_unwritten(
+    same_through, mixed, put_off, untimed, monkeypatch
+):
+    same_through(HarshStore(), mixed, 42)
+    render, write, failures = kernels.render, FolderGroup.write, []
+
+    def fail(*_):
+        failures.append(monkeypatch.setattr(kernels, "render", render))
+        raise MemoryError
+
+    def write_badly(self):
+        if not failures and len(self.writes) == 7:  # Before the grey file, which is then skipped.
+            monkeypatch.setattr(kernels, "render", fail)
+        write(self)
+
+    monkeypatch.setattr(FolderGroup, "write", write_badly)
+    torch.manual_seed(1)
+    [(ours, _)] = potluck.DataLoader(mixed, 42, on_error="skip")
+    torch.manual_seed(1)
+    [(theirs, _)] = torch.utils.data.DataLoader(mixed, 42)
+    assert failures
+    assert ours[:7].equal(theirs[:7])
+
+
+@pytest.mark.parametrize("stage", ["open", "kernel"])
+def test_a_death_in_a_group_names_its_sample(same_through, mixed, put_off, untimed, monkeypatch, stage):
+    same_through(store := HarshStore(), mixed, 42)
+    store.drop_values_over(4000)
+    os_open, part, path = os.open, PostponedDecode.part, mixed.samples[27][0]
+
+    def die_if(condition):
+        if condition and os.getpid() != trainer:
+            os._exit(3)
+
+    trainer, content = os.getpid(), Path(path).read_bytes()
+    if stage == "open":
+        monkeypatch.setattr(os, "open", lambda it, *a, **k: die_if(it == path) or os_open(it, *a, **k))
+    else:
+        monkeypatch.setattr(
+            PostponedDecode, "part", lambda it, *a: die_if(it._read() == content) or part(it, *a)
+        )
+    with pytest.raises(RuntimeError, match="loading index 27"):
+        list(potluck.DataLoader(mixed, 42, num_workers=1))

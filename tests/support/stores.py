@@ -81,6 +81,12 @@ class HarshStore:
     def refresh(self):
         pass
 
+    def note_idle_time(self, seconds):
+        pass
+
+    def sweep(self):
+        pass
+
     def report(self, report):
         pass
 

@@ -5,8 +5,10 @@ group's files are all looked up first, then each sample makes its draws, and the
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from potluck.cache.files import File
 from potluck.cache.front import derived_key
@@ -33,22 +35,29 @@ class FolderGroup:
 
     def __init__(self) -> None:
         self.files: dict[str, FolderFile] = {}  # Each is closed, with its content read or its pixels pinned.
-        self.writes: list[Callable[[], None]] = []
+        self.writes: deque[tuple[int, Callable[[], None]]] = deque()  # Each with its sample's place.
+        self.place: Any = [0]  # In the batch, of the sample that a timeout or a worker's death is blamed on.
 
-    def prepare(self, store: Store, paths: Iterable[str], purpose: str) -> None:
+    def prepare(self, store: Store, places: dict[str, int], purpose: str) -> None:
         """Look the files up. Samples open the long ones themselves, and all of them after any failure."""
+
+        def each(by_path: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+            for path, value in by_path.items():
+                self.place[0] = places[path]
+                yield path, value
+
         opened: dict[str, int] = {}
         try:
-            for path in dict.fromkeys(paths):
+            for path, _ in each(places):
                 opened[path] = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
-            files = {path: file for path, fd in opened.items() if (file := File(fd)).size <= _LONGEST_FILE}
-            found = {path: FolderFile(it, derived_key(it.identity(), purpose)) for path, it in files.items()}
+            files = {path: file for path, fd in each(opened) if (file := File(fd)).size <= _LONGEST_FILE}
+            found = {path: FolderFile(it, derived_key(it.identity(), purpose)) for path, it in each(files)}
             self.files = found
             for one in found.values():
                 one.note = FileNote.read(store, one.name)
             for one in found.values():
                 one.pixels = store.find(one.note.key) if one.note and one.note.header else None
-            for one in found.values():
+            for _, one in each(found):
                 if not one.pixels:
                     one.file.read()
                 one.file.fd = -1
@@ -59,11 +68,19 @@ class FolderGroup:
             for fd in opened.values():
                 os.close(fd)
 
+    def put_off(self, write: Callable[[], None]) -> None:
+        self.writes.append((self.place[0], write))
+
     def write(self) -> None:
-        """Give the samples their pixels."""
-        writes, self.writes = self.writes, []
-        for write in writes:
-            write()
+        """Give the samples their pixels. A call that raises stays, since a skip lets the batch go on."""
+        place = self.place[0]
+        try:
+            while self.writes:
+                self.place[0], write = self.writes[0]
+                write()
+                self.writes.popleft()
+        finally:
+            self.place[0] = place
 
     def drop_files(self) -> None:
         while self.files:

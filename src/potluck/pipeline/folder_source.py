@@ -62,6 +62,7 @@ class FolderSource(LayerState):
         self._may_put_off = False  # Whether the current sample needs nothing more of its file.
 
     def close(self) -> None:
+        self._uses.clear()  # They refer back to this object, whose unmade kernel calls hold the batch.
         self._group.drop_files()
 
     def image(self, path: Any) -> Any:
@@ -71,13 +72,14 @@ class FolderSource(LayerState):
         is_file = isinstance(path, str | bytes | PurePath) and os.path.isfile(path)
         return self._open(path, self._image_with_info) if is_file and not self._fetch.on_open else None
 
-    def in_groups(self, folder: Any, subsets: list[Any], indices: list[Any]) -> Iterator[Any]:
+    def in_groups(self, folder: Any, subsets: list[Any], indices: list[Any], place: Any) -> Iterator[Any]:
         """Yield a sealed folder's indices. A sample may lack its pixels until the last has been taken."""
         store, group = self._store if self._use_for(folder) else None, self._group
+        group.place = place
         for start in range(0, len(indices), folder_group.SIZE):
             some = indices[start : start + folder_group.SIZE]
             if store and not store.plan.look_up:  # With a later node in the pool, no file need be read.
-                group.prepare(store, _jpeg_paths(folder, subsets, some), formats.note_purpose(_JPEG))
+                group.prepare(store, _jpeg_places(folder, subsets, some, start), formats.note_purpose(_JPEG))
             yield from some
             group.write()
             group.drop_files()
@@ -115,8 +117,8 @@ class FolderSource(LayerState):
 
         def use(source: FileSource, header: Header) -> Any:
             if fused and not source.record.is_tracked:
-                later = self._group.writes if self._may_put_off else None
-                tensor = fused.run("RGB", header.size, source.read, state.slot, later)
+                put_off = self._group.put_off if self._may_put_off else None
+                tensor = fused.run("RGB", header.size, source.read, state.slot, put_off)
                 if tensor is not None:
                     fetch.counters.fused += 1
                     return tensor
@@ -224,15 +226,19 @@ class FolderSource(LayerState):
         return FileSource(record, self._images.pins)
 
 
-def _jpeg_paths(folder: Any, subsets: list[Any], indices: list[Any]) -> list[str]:
-    """Return the paths at these indices, unless finding them raises or could run the user's code."""
+def _jpeg_places(folder: Any, subsets: list[Any], indices: list[Any], start: int) -> dict[str, int]:
+    """Return each index's path and place in the batch, unless that raises or could run the user's code."""
     if type(folder.samples) is not list or any(type(subset) not in (list, range) for subset in subsets):
-        return []
+        return {}
     try:
-        paths = [folder.samples[within(subsets, index)][0] for index in indices if type(index) is int]
+        paths = [folder.samples[within(subsets, one)][0] if type(one) is int else None for one in indices]
     except (LookupError, TypeError):
-        return []
-    return [path for path in paths if type(path) is str and not path.lower().endswith(_OTHER_FORMATS)]
+        return {}
+    return {
+        path: place
+        for place, path in enumerate(paths, start)
+        if type(path) is str and not path.lower().endswith(_OTHER_FORMATS)
+    }
 
 
 def _opens_jpeg_plainly() -> bool:

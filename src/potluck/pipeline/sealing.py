@@ -61,12 +61,16 @@ def _folders_of(dataset: Any) -> list[Any]:
     return folders
 
 
+def is_folder(dataset: Any) -> bool:
+    module = sys.modules.get(_FOLDERS)
+    return module is not None and type(dataset) in (module.ImageFolder, module.DatasetFolder)
+
+
 def _is_plain(dataset: Any) -> bool:
     cls = type(dataset)
     if (module := sys.modules.get(_FOLDERS)) is None:
         return False
-    is_folder = cls in (module.ImageFolder, module.DatasetFolder)
-    if not (is_folder or cls in (Subset, ConcatDataset) or _is_in_memory(dataset)):
+    if not (is_folder(dataset) or cls in (Subset, ConcatDataset) or _is_in_memory(dataset)):
         return False
     getters = [getattr(cls, name) for name in _GETTERS if hasattr(cls, name)]
     if not all(map(is_original, getters)) or not vars(dataset).keys().isdisjoint(_GETTERS):
@@ -76,7 +80,7 @@ def _is_plain(dataset: Any) -> bool:
     known = identify(chain := as_compose(dataset.transform))
     return bool(
         dataset.target_transform is None
-        and (not is_folder or (is_original(dataset.loader) and is_original(module.pil_loader)))
+        and (not is_folder(dataset) or (is_original(dataset.loader) and is_original(module.pil_loader)))
         and known
         and known.rule is None
         and known.is_plain(chain)

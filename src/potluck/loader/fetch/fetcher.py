@@ -29,7 +29,7 @@ from potluck.loader.state.loaded_states import NOTHING, LoadedState
 from potluck.loader.state.own_states import is_stateful
 from potluck.patches import registry
 from potluck.pipeline.folder_source import FolderSource
-from potluck.pipeline.sealing import seal
+from potluck.pipeline.sealing import is_folder, seal
 from potluck.pipeline.state import PipelineState
 from potluck.pipeline.subsets import is_concatenation, is_subset, unwrapped, within
 from potluck.protocol.messages import Report
@@ -291,8 +291,8 @@ class Fetcher:
         """Return the indices, through what gets their files ready: reading ahead, or a folder's groups."""
         is_sealed = fetch.layers[PipelineState].is_sealed
         each = self.ahead.each(indices, fetch, is_sealed)
-        if is_sealed and each is indices and "samples" in vars(dataset):
-            return fetch.layers[FolderSource].in_groups(dataset, subsets, indices)
+        if is_sealed and each is indices and is_folder(dataset):
+            return fetch.layers[FolderSource].in_groups(dataset, subsets, indices, self.place)
         return each
 
     def _early_stacker(self, indices: Any) -> Stacker | None:

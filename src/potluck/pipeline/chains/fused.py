@@ -88,11 +88,11 @@ class FusedChain:
         size: tuple[int, int],
         read: _Read,
         slot: lookup_table.BatchSlot | None,
-        later: list[Callable[[], None]] | None = None,
+        put_off: Callable[[Callable[[], None]], None] | None = None,
     ) -> torch.Tensor | None:
         """Return the steps' result for an image whose pixels `read` gives; or None, having drawn nothing.
 
-        With `later`, the result may still be empty, and that list gets the call that fills it.
+        With `put_off`, the result may still be empty, and that function gets the call that fills it.
         """
         if (table := self._tables.get(mode)) is None:
             return None
@@ -108,10 +108,10 @@ class FusedChain:
                 return None
             self._sure_to_fit = None if fusion.box else (mode, size)
         target = table.target((fusion.channels, fusion.height, fusion.width), slot)
-        if later is None or self._erasures:
+        if put_off is None or self._erasures:
             fusion.write(read, size, target, table.values)
         else:
-            later.append(functools.partial(fusion.write, read, size, target, table.values))
+            put_off(functools.partial(fusion.write, read, size, target, table.values))
         tensor = target[0]
         for erase in self._erasures:
             tensor = erase(tensor)
