@@ -1,12 +1,14 @@
 """What reading ahead must never do: give old bytes, touch other files, outgrow its budget, or hang."""
 
 import contextlib
+import ctypes
 import fcntl
 import multiprocessing
 import os
 import shutil
 import signal
 import sqlite3
+import struct
 import subprocess
 import sys
 import time
@@ -267,11 +269,20 @@ def test_a_lock_is_never_dropped(tmp_path, always, locked):
     assert loader.stats().read_ahead >= 2
 
 
-def test_a_lock_that_is_taken_after_the_decode_is_kept(tmp_path, always):
+READ_LOCK = struct.pack("hhqqi4x", fcntl.F_RDLCK, 0, 0, 0, 0)
+LOCKERS = {
+    "lockf": lambda fd: fcntl.lockf(fd, fcntl.LOCK_SH),
+    "fcntl": lambda fd: fcntl.fcntl(fd, fcntl.F_SETLK, READ_LOCK),
+    "C": lambda fd: ctypes.CDLL(None).fcntl(fd, fcntl.F_SETLK, READ_LOCK),
+}
+
+
+@pytest.mark.parametrize("how", LOCKERS)
+def test_a_lock_that_is_taken_after_the_decode_is_kept(tmp_path, always, how):
     def load(path):
         cv2.imread(path)
         if path == dataset.paths[5]:
-            fcntl.lockf(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
+            LOCKERS[how](os.open(path, os.O_RDONLY))
         return is_locked(dataset.paths[5])
 
     dataset = Listed(write_files(tmp_path, 8), load, count=8)

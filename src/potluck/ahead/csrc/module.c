@@ -10,7 +10,7 @@
 static PyObject *opener_for;
 static initproc file_init;
 static long changes;
-static bool has_locked; /* Whether Python has taken a POSIX lock. */
+static bool has_locked; /* Whether Python may have taken a POSIX lock. */
 
 /* Stands in for FileIO's constructor, which every open() ends in. It only adds an opener, so the result,
    the audit event and any error are Python's own, and no function or class is replaced. */
@@ -38,13 +38,20 @@ static bool opens_to_write(PyObject *details) {
     return !is_text || strncmp(PyUnicode_DATA(path), "/proc/", 6); /* As the pool is opened. */
 }
 
+static bool takes_lock(const char *event, PyObject *details) {
+    if (strcmp(event, "fcntl.fcntl")) return strstr(event, ".lockf");
+    if (PyTuple_GET_SIZE(details) != 3 || !PyLong_Check(PyTuple_GET_ITEM(details, 1))) return false;
+    unsigned long command = PyLong_AsUnsignedLongMask(PyTuple_GET_ITEM(details, 1));
+    return command == F_SETLK || command == F_SETLKW;
+}
+
 /* An audit hook. In C it costs next to nothing, although every id() and sys._getframe() calls it. */
 static int count_change(const char *event, PyObject *details, void *unused) {
     static const char *const changing[] = {
         "os.rename", "os.remove", "os.link",        "os.symlink",       "os.chmod",
         "os.chown",  "os.system", "os.posix_spawn", "subprocess.Popen", NULL,
     };
-    has_locked |= (event[0] == 'f' || event[0] == 'o') && strstr(event, ".lockf");
+    has_locked |= (event[0] == 'f' || event[0] == 'o') && takes_lock(event, details);
     if (event[0] != 'o' && (event[0] != 's' || event[1] == 'y')) return 0;
     Py_ssize_t count = PyTuple_GET_SIZE(details);
     if (!strcmp(event, "open")) changes += count == 3 && opens_to_write(details);
@@ -109,9 +116,9 @@ static PyObject *release(PyObject *module, PyObject *args) {
     long long ticket;
     int was_used, keep_open;
     if (!PyArg_ParseTuple(args, "Lpp", &ticket, &was_used, &keep_open)) return NULL;
-    bool is_unlocked = was_used && !has_locked; /* The sample's own close would have dropped an earlier lock. */
+    bool seems_unlocked = was_used && !has_locked; /* The sample's own close would have dropped an earlier lock. */
     PyThreadState *thread = PyEval_SaveThread();
-    readers_release(ticket, is_unlocked, keep_open);
+    readers_release(ticket, seems_unlocked, keep_open);
     PyEval_RestoreThread(thread);
     Py_RETURN_NONE;
 }

@@ -20,6 +20,7 @@
 #define MOST_THREADS 64
 #define CHUNK (1 << 20)
 #define STACK (256 << 10)
+#define REMOTE_LOCKS 4 /* So many slow queries show that a server keeps the locks, as on NFS. */
 #define IDLE_S 1.0 /* A thread with no work for this long ends. */
 
 typedef enum { FREE, QUEUED, RUNNING, DONE, DROPPED } State; /* A DROPPED read is still running. */
@@ -42,6 +43,7 @@ static pthread_once_t once = PTHREAD_ONCE_INIT;
 static int depth = 1, running, threads, idle, starting;
 static int64_t budget, charged, submitted;
 static _Atomic bool has_met_lock;
+static _Atomic unsigned slow_queries; /* In a row: those about a lock that had to wait. */
 static _Atomic uint64_t cached_device = -1;
 
 static double now(void) {
@@ -91,7 +93,10 @@ static double age_of(struct statx_timestamp then, struct timespec at) {
    it may be a database, nothing more is read. Called without the lock. */
 static void close_unless_locked(int fd) {
     struct flock held = {.l_type = F_WRLCK};
-    if (!fcntl(fd, F_OFD_GETLK, &held) && held.l_type != F_UNLCK) has_met_lock = true;
+    long slept = sleeps();
+    bool is_locked = !fcntl(fd, F_OFD_GETLK, &held) && held.l_type != F_UNLCK;
+    slow_queries = sleeps() != slept ? slow_queries + 1 : 0;
+    if (is_locked) has_met_lock = true;
     else close(fd);
 }
 
@@ -304,7 +309,7 @@ bool readers_is_unchanged(int64_t ticket) {
 }
 
 /* The caller closes a finished read itself. In another thread that might happen after it had taken a lock. */
-void readers_release(int64_t ticket, bool is_unlocked, bool keep_open) {
+void readers_release(int64_t ticket, bool seems_unlocked, bool keep_open) {
     int fd = -1;
     enter();
     Read *read = read_of(ticket);
@@ -315,5 +320,5 @@ void readers_release(int64_t ticket, bool is_unlocked, bool keep_open) {
         read->state = read->state == RUNNING ? DROPPED : FREE;
     }
     leave();
-    if (fd >= 0) is_unlocked ? (void)close(fd) : close_unless_locked(fd);
+    if (fd >= 0) seems_unlocked && slow_queries >= REMOTE_LOCKS ? (void)close(fd) : close_unless_locked(fd);
 }

@@ -29,7 +29,7 @@ bool readers_wait(int64_t ticket, double timeout_s, Outcome *outcome);
 bool readers_is_unchanged(int64_t ticket);
 
 /* Ends a read, finished or not. Its descriptor is closed, or with `keep_open` becomes the caller's.
-   `is_unlocked` saves asking the storage whether the file is locked. */
-void readers_release(int64_t ticket, bool is_unlocked, bool keep_open);
+   `seems_unlocked` saves asking whether the file is locked, where that means waiting for the storage. */
+void readers_release(int64_t ticket, bool seems_unlocked, bool keep_open);
 
 #endif
