@@ -230,14 +230,53 @@ def test_the_librarys_decoder_catches_up_with_the_pool(video, same_through):
     assert same_through(HarshStore(), Files(range(2), use)).reused == 13
 
 
-def test_damage_that_ffmpeg_conceals_is_noticed(tmp_path, same_through):
-    """It hides the damage with the frame before, which it doesn't have after a seek."""
-    path = write_video(tmp_path / "damaged.avi", "-c:v mpeg4 -g 12 -q:v 2", rate="25")
+def damaged_video(folder):
+    """Return a video whose second keyframe is damaged, and the pixels of the frames as they were."""
+    path = write_video(folder / "damaged.avi", "-c:v mpeg4 -g 12 -q:v 2", rate="25")
+    frames = decoders().VideoDecoder(path, dimension_order="NHWC")[:]
+    sound = [frame.numpy().tobytes() for frame in frames]
     content = bytearray(path.read_bytes())
     frames = [at for at in range(len(content)) if content[at : at + 4] == b"\0\0\1\xb6"]
     middle = (frames[12] + frames[13]) // 2
     content[middle : middle + 200] = bytes(200)
     path.write_bytes(content)
+    return path, sound
+
+
+def pooled_frames(store, size):
+    return {value[8:] for value in store.values.values() if len(value) == size + 8}
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_only_frames_before_the_damage_are_published(tmp_path, threads):
+    path, sound = damaged_video(tmp_path)
+    with fetching(store := HarshStore()):
+        decoder = decoders().VideoDecoder(path, num_ffmpeg_threads=threads)
+        for start in range(0, 24, 2):
+            decoder[start : start + 2]
+    assert set(sound[:4]) <= pooled_frames(store, len(sound[0])) <= set(sound[:12])
+
+
+def test_damage_is_noticed_in_a_call_that_is_interrupted(tmp_path, monkeypatch):
+    def interrupted(*args, **kwargs):
+        decode(*args, **kwargs)
+        raise TimeoutError
+
+    path, sound = damaged_video(tmp_path)
+    decode = torch.ops.torchcodec_ns.get_frames_at_indices
+    with fetching(store := HarshStore()):
+        decoder = decoders().VideoDecoder(path)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.ops.torchcodec_ns, "get_frames_at_indices", interrupted)
+            with pytest.raises(TimeoutError):
+                decoder[12:14]
+        decoder[14:18]
+    assert not pooled_frames(store, len(sound[0]))
+
+
+def test_damage_that_ffmpeg_conceals_is_noticed(tmp_path, same_through):
+    """It hides the damage with the frame before, which it doesn't have after a seek."""
+    path, _ = damaged_video(tmp_path)
     assert not decoders().VideoDecoder(path)[10:14][2].equal(decoders().VideoDecoder(path)[12])
     stats = same_through(HarshStore(), clips(path, slice(12, 15), slice(9, 12), slice(10, 14), slice(12, 15)))
     assert (left_alone(stats, UNSOUND), stats.reused) == (4, 0)

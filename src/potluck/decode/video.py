@@ -208,8 +208,10 @@ class VideoStream(Stream):
         count = complaint_counter()
         assert count is not None
         self.open()
-        if self._complaints is None or self._options["num_ffmpeg_threads"] == 1:
-            self._complaints = count()  # More threads would also have worked between the calls.
+        # More threads would also have worked between the calls, and an interrupted call was never checked.
+        is_checked = self._options["num_ffmpeg_threads"] == 1 and self._reached != _ELSEWHERE
+        if self._complaints is None or is_checked:
+            self._complaints = count()
         self._reached = _ELSEWHERE
         if (result := _attempt(decode)) is None or count() != self._complaints:
             raise _Unsound
