@@ -45,6 +45,8 @@ def run(folder, source):
 @pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
 def test_a_fork_server_is_reaped_even_if_its_loader_lives_until_the_exit(method, tmp_path):
     source = f"""
+        import weakref
+        weakref.finalize(Rows, int)  # At exit, such finalizers now run after multiprocessing's own.
         observe = os.getpid
         if __name__ == "__main__":
             list(loader := persistent({method!r}))
