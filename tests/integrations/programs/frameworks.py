@@ -132,11 +132,12 @@ def check_accelerate_takes_a_state_only_when_asked():
         first.state_dict()
 
 
-def check_accelerates_shards_and_streams():
-    class Stream(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            return iter(images()[index] for index in range(24))
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(images()[index] for index in range(24))
 
+
+def check_accelerates_shards_and_streams():
     prepare = accelerate.data_loader.prepare_data_loader
     for dataset, options in ((images(), {"num_processes": 2}), (Stream(), {"put_on_device": True})):
         loaders = [cls(dataset, 5, num_workers=1) for cls in (DataLoader, TorchLoader)]
@@ -150,14 +151,17 @@ def check_accelerates_stateful_loader_is_named():
     assert "StatefulDataLoader runs without Potluck" in said[0]
 
 
+def pixels(transform, rows):
+    return {"pixels": [transform(image.convert("RGB")) for image in rows["image"]]}
+
+
 def column():
     import datasets
 
     folder = images()
     table = datasets.Dataset.from_dict({"image": [path for path, _ in folder.samples]})
-    return table.cast_column("image", datasets.Image()).with_transform(
-        lambda rows: {"pixels": [folder.transform(image.convert("RGB")) for image in rows["image"]]}
-    )
+    transform = functools.partial(pixels, folder.transform)
+    return table.cast_column("image", datasets.Image()).with_transform(transform)
 
 
 def through_datasets():
