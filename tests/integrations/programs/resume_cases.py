@@ -240,13 +240,14 @@ def check_a_hugging_face_stream_gets_its_epoch_back():
     assert_exact(lambda cls: cls(stream(), SIZE), ["first", "middle"], module=Reshuffling)
 
 
+class Mosaic(Plain):
+    def state_dict(self, num_samples, from_beginning):
+        raise AssertionError
+
+    load_state_dict = state_dict
+
+
 def check_streams_that_would_lose_or_replay_samples():
-    class Mosaic(Plain):
-        def state_dict(self, num_samples, from_beginning):
-            raise AssertionError
-
-        load_state_dict = state_dict
-
     assert_as_torch(lambda cls: cls(Plain(), SIZE), "read again")
     assert_as_torch(lambda cls: cls(Mosaic(), SIZE, num_workers=1), "read again")
     assert_as_torch(lambda cls: cls(stream().shuffle(seed=0, buffer_size=4), SIZE), "shuffle buffer")

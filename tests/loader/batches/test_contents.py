@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import pickle
 
 import numpy as np
 import pytest
@@ -102,10 +103,10 @@ def test_views_within_a_batch_still_share_memory(stack, size, order, view):
 
 
 @pytest.mark.parametrize("loader_class", [DataLoader, potluck.DataLoader])
-def test_a_read_only_array_arrives_writable(loader_class):
+def test_a_read_only_array_arrives_writable_until_pickle_keeps_the_flag(loader_class):
     dataset = Made(lambda _: np.frombuffer(b"abcd", np.uint8), 1)
     (array,) = loader_class(dataset, None, num_workers=1, collate_fn=identity)
-    assert array.flags.writeable
+    assert array.flags.writeable == (pickle.DEFAULT_PROTOCOL < 5)  # That is 5 from Python 3.14 on.
 
 
 @pytest.mark.parametrize("size", [1, None])
