@@ -51,6 +51,8 @@ def outcome(action, *arguments):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.simplefilter("ignore", ResourceWarning)  # These come whenever garbage is collected.
+        # NumPy 2.5 says this of tifffile's own code, which does not run for a result from the pool.
+        warnings.filterwarnings("ignore", "Setting the shape", DeprecationWarning, "tifffile")
         try:
             result = describe(action(*arguments))
         except Exception as error:
