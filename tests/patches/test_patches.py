@@ -51,6 +51,37 @@ def test_a_patch_made_after_the_first_fetch_holds(image_folder, monkeypatch):
 
 
 @pytest.mark.slow
+def test_forked_workers_inherit_the_slow_patches_and_may_patch_over_them(image_folder):
+    script = """
+        import sys
+        import cv2
+        from PIL import ImageFile
+        from torchvision import transforms as v1
+        from torchvision.datasets import ImageFolder
+        from potluck.patches import registry
+        from tests.support.parity import assert_same
+
+        def invert_on_load(_):
+            load = ImageFile.ImageFile.load
+
+            def inverting(image):
+                is_first, access = bool(image.tile), load(image)
+                if is_first:
+                    image.im = image.im.chop_invert()
+                return access
+
+            ImageFile.ImageFile.load = inverting
+
+        dataset = ImageFolder(sys.argv[1], v1.Compose([v1.RandomResizedCrop(20), v1.ToTensor()]))
+        for start in (None, invert_on_load):
+            options = {"num_workers": 1, "multiprocessing_context": "fork", "worker_init_fn": start}
+            assert_same(lambda cls: cls(dataset, batch_size=8, **options))
+        print([name in registry.waiting for name in ("PIL.ImageFile", "cv2", "torchvision.transforms")])
+    """
+    assert run_script(script, image_folder)[0].strip() == "[False, False, True]"
+
+
+@pytest.mark.slow
 def test_a_patch_made_before_the_first_fetch_holds_until_it_is_undone(image_folder):
     script = """
         import sys

@@ -3,7 +3,7 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from potluck.machine import forks
@@ -28,6 +28,8 @@ waiting: dict[str, Callable[[Any], bool]] = {
     "torchcodec.decoders._audio_decoder": torchcodec_streams.install_audio,
     **{row.module: row.install for row in DECODERS},
 }
+# These take tens of milliseconds, to check Pillow's functions and to search all modules for OpenCV's.
+SLOW_TO_INSTALL = ("PIL.ImageFile", "cv2")
 
 
 class _Installer:
@@ -41,9 +43,9 @@ class _Installer:
 _installer = _Installer()
 
 
-def install() -> None:
+def install(names: Iterable[str] = waiting) -> None:
     """Install the patches whose libraries have been imported. This is cheap enough for every fetch."""
-    for name in tuple(waiting):
+    for name in tuple(names):
         module = sys.modules.get(name)
         if module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False):
             with _installer.lock:

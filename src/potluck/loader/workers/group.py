@@ -26,6 +26,7 @@ from potluck.loader.workers.worker import Worker
 from potluck.machine.fault_points import reach
 from potluck.machine.forks import Descriptor
 from potluck.machine.timeouts import timeouts
+from potluck.patches import registry
 from potluck.protocol.wire import Wire, wait
 
 _CHECK_S = 0.5  # A dead worker's socket stays open if a process that it started has inherited it.
@@ -197,6 +198,8 @@ class WorkerGroup:
         return started is not None
 
     def _launch(self, main: Callable[..., None], *arguments: object) -> tuple[BaseProcess, Wire]:
+        if self._context.get_start_method() == "fork":  # Once, in place of in each worker of each epoch.
+            registry.install(registry.SLOW_TO_INSTALL)
         process, wire = launching.launch(self._context, main, *arguments)
         self._children.append(process)
         reach("worker launched")
