@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from potluck.ahead.opens import note_whole
 from potluck.cache import front
 from potluck.cache.front import Lookup, derived_key
 from potluck.cache.values import Unshareable, decode, encode
@@ -34,7 +35,8 @@ _RESULT, _QUESTIONS = b"R", b"Q"  # The first byte of a pooled value.
 _CHANGED = "its arguments or its own state changed during the call"
 _UNSEEN = (
     "may use files that can't be seen. Pass the function the whole path of each file and no folder, and make "
-    "no strings in it; or read the files outside, and pass their data"
+    "no strings in it. If a format may have a second file, such as a header, list them all in key=. Or read "
+    "the files outside, and pass their data"
 )
 _NEVER_HITS = (
     "none of its results has been used again, so few more are pooled. Its input may be random: mark only "
@@ -63,6 +65,7 @@ class CallHistory:
     hits: dict[bytes, int] = field(default_factory=dict)  # By job and identity.
     passed: bytes = b""  # The note of the latest recheck that passed, in case the pool drops it.
     opens_named: bool | None = None  # Whether each call was seen to open all the files that it names.
+    builds_paths: bool = True  # Whether the latest watched call opened a file that it did not name.
 
     def is_backing_off(self) -> bool:
         return self.refusals >= _MOST_REFUSALS and self.refusals % _RETRY_EVERY != 0
@@ -195,6 +198,11 @@ class SharedCall:
             self._reason = _NEVER_HITS
             lookup.unclaim()
             return self._run_unshared()
+        if not (self.history.builds_paths or self.store.would_take(lookup.key, self.history.size)):
+            # The result won't be pooled, so a watch would only tell reading ahead of the files.
+            for path in key.reached.leads.keyed_files():
+                note_whole(path)
+            return self._run_unshared()
         self.fetch.counters.computed += 1
         value, parts, answers = self._run_watched(key)
         if parts is not None:
@@ -259,11 +267,13 @@ class SharedCall:
         leads, history = key.reached.leads, self.history
         unopened = {path: used.size_of(path) for path in leads.keyed_files() if path not in watch.opened}
         history.opens_named = not unopened and history.opens_named is not False
+        history.builds_paths = not watch.opened.issubset(leads.keyed_files())
         used.check_unchanged()
         if not all((CONTENT, os.fsencode(path)) in used.answers for path in leads.keyed_files()):
             history.opens_named = False
             return False
-        if leads.may_use_unseen(watch.unseen_bytes, unopened, watch.has_read_text):
+        has_read_text = not all(map(used.holds_only_numbers, watch.may_hold_paths))
+        if leads.may_use_unseen(watch.unseen_bytes, unopened, has_read_text):
             raise Unshareable(f"{leads.invisible_reader() or 'C code that it calls'} {_UNSEEN}")
         return all(self._answers.get(asked, now) == now for asked, now in used.answers.items())
 

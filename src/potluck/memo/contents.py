@@ -141,8 +141,15 @@ class ValueHasher:
         if kind is not torch.Tensor and kind is not np.ndarray:
             self.add(kind)
         self.add_named(classes.attributes(value).items())
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "SU":  # These may be paths.
-            self._container(buffer.reshape(-1).tolist(), list)
+        if not is_tensor:
+            self._texts_of(buffer)
+
+    def _texts_of(self, array: Any) -> None:
+        """Describe the strings of an array and of its fields once more, since they may be paths."""
+        if array.dtype.kind in "SU":
+            self._container(array.reshape(-1).tolist(), list)
+        for name in array.dtype.names or ():
+            self._texts_of(array[name])
 
     def _instance(self, value: Any, kind: type) -> None:
         unstable.check_class(kind)

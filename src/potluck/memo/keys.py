@@ -23,7 +23,7 @@ from potluck.memo.contents import ValueHasher
 from potluck.memo.unseen import Leads
 from potluck.patches.stand_ins import stand_in_for
 
-_FORMAT = 2  # Of keys and of encoded values.
+_FORMAT = 3  # Of keys and of encoded values.
 _CACHED = type(functools.lru_cache(len))
 _ENTRY_POINTS = ("__call__", "forward", "transform")
 
@@ -102,6 +102,7 @@ class CallHasher(ValueHasher):
         self.add(value)
         stated, self.leads = self.leads, leads
         leads.files |= stated.files
+        leads.stated.update(stated.files)
         if stated.has_unkeyed(bare_words=True) or (stated.files and not leads.keyed_files()):
             raise Unshareable("its key names a folder, a missing file or too many files; name what it uses")
 

@@ -8,17 +8,16 @@ import contextlib
 import functools
 import io
 import os
-import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
-import numpy as np
 import torch
 
 from potluck.cache.files import File
 from potluck.cache.values import Unshareable
+from potluck.context import generator_memory
 from potluck.context.fetch import Fetch
 from potluck.machine.read_counter import ReadCounter
 from potluck.memo import libraries
@@ -39,7 +38,7 @@ _EVENTS = {
 # Reading ahead hands a decoder the copy of a file that it has reported.
 # The client lies behind the `Store` protocol and can't be imported here, so a test checks its name.
 IGNORED_MODULES = ("logging.", f"{File.__module__}.", "potluck.ahead.", "potluck.client.")
-_ARRAY_READERS = ("numpy.", "PIL.", "nibabel.", "tifffile.", "wave.")  # What they read holds no paths.
+_ARRAY_READERS = ("PIL.", "nibabel.", "tifffile.", "wave.")  # What they read holds no paths.
 _RAW_READS = ("read", "readall", "readinto")
 
 
@@ -61,7 +60,7 @@ class CallWatch:
         self._decoder_opens = 0
         self._undo = contextlib.ExitStack()
         self.opened: set[str] = set()  # In Python or by a decoder, where each read is accounted for.
-        self.has_read_text = False  # If so, a file may have given it the path of another.
+        self.may_hold_paths: set[str] = set()  # Those of them that no reader of images or sound has opened.
         self.drew_from: str | None = None
         self.refusal: str | None = None
         self.unseen_bytes: int | None = None  # Read by unknown code. None if the system doesn't count.
@@ -73,9 +72,7 @@ class CallWatch:
             undo.callback(self._counter.close)
             if _watching.setdefault(os.getpid(), self) is self:
                 undo.callback(_watching.pop, os.getpid(), None)
-                for module, name, method in _STAND_INS:
-                    if module in sys.modules:
-                        self._stand_in(sys.modules[module], name, method)
+                _install_stand_ins(undo)
             else:
                 self.refusal = "another thread was computing a shared function"
             active.watch, fetch.on_open, fetch.run_handler = self, self._on_decoder_open, self._run_handler
@@ -92,7 +89,7 @@ class CallWatch:
         if event != "open" or details[2] & (os.O_WRONLY | os.O_RDWR):
             self._refuse(_EVENTS[event])
         else:
-            self._ask(CONTENT, details[0])
+            self.ask(CONTENT, details[0])
 
     def on_open(self, original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
         """Open a file, hash it through the same descriptor, and account for each read of it."""
@@ -102,15 +99,16 @@ class CallWatch:
             with self._paused():
                 opened = original(file, *args, **kwargs)
         except OSError:
-            self._ask(CONTENT, file)
+            self.ask(CONTENT, file)
             raise
         raw = getattr(getattr(opened, "buffer", opened), "raw", opened)
         if type(raw) is not io.FileIO or raw.writable():
             self._refuse(_WRITES if type(raw) is io.FileIO else "`open` has been replaced")
             return opened
-        self._ask(CONTENT, raw.name, raw.fileno())
+        self.ask(CONTENT, raw.name, raw.fileno())
         self.opened.add(os.fsdecode(raw.name))
-        self.has_read_text |= isinstance(opened, io.TextIOBase) or not _is_called_by(_ARRAY_READERS)
+        if isinstance(opened, io.TextIOBase) or not _is_called_by(_ARRAY_READERS):
+            self.may_hold_paths.add(os.fsdecode(raw.name))
         for name in _RAW_READS:
             setattr(raw, name, functools.partial(self.on_known_read, getattr(raw, name)))
             self._undo.callback(delattr, raw, name)
@@ -132,18 +130,6 @@ class CallWatch:
         is_ours = next(_callers()).startswith("potluck.")
         return self.on_known_read(original, *args) if is_ours else original(*args)
 
-    def on_stat(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-        self._ask(KIND, path)
-        return original(path, *args, **kwargs)
-
-    def on_expanduser(self, original: Any, path: Any) -> Any:
-        self._ask(HOME, path)
-        return original(path)
-
-    def on_getcwd(self, original: Any) -> Any:
-        self._ask(WORKING_FOLDER, "")
-        return original()
-
     def on_hdf5_open(self, original: Any, parent: Any, *args: Any, **kwargs: Any) -> Any:
         found = original(parent, *args, **kwargs)
         try:
@@ -156,14 +142,10 @@ class CallWatch:
         with self._paused():
             return original(*args, **kwargs)
 
-    def _stand_in(self, module: Any, name: str, method: Callable[..., Any]) -> None:
-        self._undo.callback(setattr, module, name, original := getattr(module, name))
-        setattr(module, name, _Watched(original, method, module.__name__, name))
-
     def _on_decoder_open(self, path: Any) -> None:
         self._decoder_opens += 1
         self.opened.add(os.fsdecode(path))
-        self._ask(CONTENT, path)
+        self.ask(CONTENT, path)
 
     def _run_handler(self, handler: Handler, *arguments: Any) -> Any:
         """Run a patched function. If it names the file that it opens, that explains its reads."""
@@ -171,7 +153,7 @@ class CallWatch:
         with self._counter.excluding(only_if=lambda: self._decoder_opens > opens):
             return handler(*arguments)
 
-    def _ask(self, about: str, path: Any, fd: int | None = None) -> None:
+    def ask(self, about: str, path: Any, fd: int | None = None) -> None:
         if isinstance(path, str | bytes | os.PathLike) and not self.refusal and self._is_the_calls_doing():
             try:
                 with self._paused():
@@ -219,17 +201,41 @@ def _callers() -> Iterator[str]:
         frame = frame.f_back
 
 
+def _asking(about: str) -> Callable[..., Any]:
+    """Return the handler of a function that asks this about its path, or about no path."""
+
+    def handler(watch: CallWatch, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        watch.ask(about, args[0] if args else kwargs.get("path", ""))
+        return original(*args, **kwargs)
+
+    return handler
+
+
 _STAND_INS: list[tuple[str, str, Callable[..., Any]]] = [
     *((module, "open", CallWatch.on_open) for module in ("builtins", "io")),
     *(("numpy", name, CallWatch.on_numpy_read) for name in ("fromfile", "loadtxt", "genfromtxt")),
-    *(("os", name, CallWatch.on_stat) for name in ("stat", "lstat", "readlink", "access")),
+    *(("os", name, _asking(KIND)) for name in ("stat", "lstat", "readlink", "access")),
     ("os", "pread", CallWatch.on_pread),
-    ("os", "getcwd", CallWatch.on_getcwd),
-    ("os.path", "expanduser", CallWatch.on_expanduser),
+    ("os", "getcwd", _asking(WORKING_FOLDER)),
+    ("os.path", "expanduser", _asking(HOME)),
+    ("h5py.h5f", "open", _asking(CONTENT)),
     ("h5py.h5o", "open", CallWatch.on_hdf5_open),
     ("_frozen_importlib", "_find_and_load", CallWatch.on_pythons_own),
     ("linecache", "updatecache", CallWatch.on_pythons_own),
 ]
+
+
+_made: dict[tuple[str, str], _Watched] = {}
+
+
+def _install_stand_ins(undo: contextlib.ExitStack) -> None:
+    for module_name, name, method in _STAND_INS:
+        if module := sys.modules.get(module_name):
+            original, stand_in = getattr(module, name), _made.get((module_name, name))
+            if stand_in is None or stand_in.__wrapped__ is not original:
+                stand_in = _made[module_name, name] = _Watched(original, method, module.__name__, name)
+            undo.callback(setattr, module, name, original)
+            setattr(module, name, stand_in)
 
 
 def _hook(event: str, details: tuple[Any, ...]) -> None:
@@ -238,14 +244,6 @@ def _hook(event: str, details: tuple[Any, ...]) -> None:
 
 
 def _generator_states() -> dict[str, object]:
-    return {
-        "torch's": torch.default_generator.get_state().numpy().tobytes(),
-        "Python's": random.getstate(),
-        "NumPy's": _comparable(np.random.get_state(legacy=False)),
-    }
-
-
-def _comparable(state: object) -> object:
-    if isinstance(state, dict):
-        return [_comparable(item) for item in state.values()]
-    return state.tobytes() if isinstance(state, np.ndarray) else state
+    of_python, of_numpy = generator_memory.snapshots()
+    of_torch = torch.default_generator.get_state().numpy().tobytes()
+    return {"torch's": of_torch, "Python's": of_python, "NumPy's": of_numpy}

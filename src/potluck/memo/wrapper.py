@@ -41,7 +41,7 @@ def shared(function: Any = _NOT_GIVEN, /, *, version: object = None, key: object
         )
     if not callable(function) and not isinstance(function, classmethod):
         raise TypeError(f"shared() needs a function or a callable object, not {type(function).__name__}")
-    packages.version_of(type(function).__module__)  # Slow the first time, and forked workers inherit it.
+    _find_versions(function)
     is_object = isinstance(function, torch.nn.Module) or libraries.is_transform(type(function))
     return (SharedModule if is_object else Shared)(function, version, key)
 
@@ -125,6 +125,14 @@ class SharedModule(Shared):
             return self if result is self.__wrapped__ else result
 
         return chained
+
+
+def _find_versions(function: Any) -> None:
+    """Look up the versions that the key will need. That is slow once, and forked workers inherit it."""
+    packages.version_of(type(function).__module__)
+    for name in function.__code__.co_names if type(function) is types.FunctionType else ():
+        if type(module := function.__globals__.get(name)) is types.ModuleType:
+            packages.version_of_namespace(vars(module))
 
 
 def _name(function: Any) -> str:

@@ -1,7 +1,6 @@
 """The states of random generators, as bytes that can be saved."""
 
 import ctypes
-import functools
 import json
 import random
 from array import array
@@ -12,12 +11,7 @@ import msgspec
 import numpy as np
 import torch
 
-from potluck.machine.linux import bytes_at
-
-_TWISTER_BYTES = 625 * 4  # NumPy's `mt19937_state`: the key, and the position in it.
-_PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_NUMPYS: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
-_HEADER = object.__basicsize__  # An object's reference count and type.
+from potluck.context import generator_memory
 
 _last: dict[object, tuple[object, bytes]] = {}
 
@@ -33,10 +27,8 @@ class Generators(msgspec.Struct, frozen=True):
 
 def capture(others: list[torch.Generator] | None = None) -> Generators:
     """Return the states. It is cheap while `random` and NumPy have made no draws."""
-    twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    of_python, of_numpy, of_twister = _memories(twister)
-    python = _cached(_of_python, (of_python.tobytes(), _PYTHONS.gauss_next))
-    numpy = _cached(_of_numpy, (of_numpy.tobytes(), of_twister.tobytes())) if of_twister else _of_numpy()
+    of_python, of_numpy = generator_memory.snapshots()
+    python, numpy = _cached(_of_python, of_python), _cached(_of_numpy, of_numpy)
     states = tuple(map(_of_torch, others)) if others else ()
     return Generators(_of_torch(torch.default_generator), python, numpy, states)
 
@@ -53,14 +45,6 @@ def restore(saved: Generators, others: list[torch.Generator] | None = None) -> N
     if others and len(others) >= len(saved.others):  # An older release found fewer of them.
         for generator, content in zip(others, saved.others, strict=False):
             _set_torch(generator, content)
-
-
-@functools.lru_cache(1)
-def _memories(twister: Any) -> list[memoryview]:
-    """Return the memory of the two generator objects, and of NumPy's twister if it is the usual one."""
-    views = [bytes_at(id(it) + _HEADER, type(it).__basicsize__ - _HEADER) for it in (_PYTHONS, _NUMPYS)]
-    is_usual = type(twister) is np.random.MT19937
-    return [*views, bytes_at(twister.ctypes.state_address, _TWISTER_BYTES) if is_usual else memoryview(b"")]
 
 
 def _cached(encode: Callable[[], bytes], memory: object) -> bytes:
