@@ -230,6 +230,7 @@ class Inheriting(Tagged):
 
 
 def grow_within_a_limit():
+    torch.multiprocessing.set_start_method("fork", force=True)  # The pages must be inherited.
     limit, peaks, workers = 200 * MB, [], set()
 
     def rooms():

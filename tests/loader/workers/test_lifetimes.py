@@ -95,6 +95,7 @@ HALF_READ = """
     import multiprocessing, sys, threading, potluck
     from tests.support.loader_datasets import Made, wide
 
+    multiprocessing.set_start_method("fork")
     for batch in potluck.DataLoader(Made(wide, 999), num_workers=2):
         break
     stuck = Made(lambda index: threading.Event().wait() if index > 3 else wide(index), 999)
