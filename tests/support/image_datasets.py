@@ -91,9 +91,9 @@ def with_trailer(png, *chunks):
 
 def padded(content):
     """The same image in a file that is long enough to be worth a note in the pool."""
-    if len(content) > io.DEFAULT_BUFFER_SIZE:
+    if len(content) > 8192:
         return content
-    filler = bytes(io.DEFAULT_BUFFER_SIZE)
+    filler = bytes(8192)
     is_png = content.startswith(b"\x89PNG")
     return content[:33] + png_chunk(b"pADd", filler) + content[33:] if is_png else content + filler
 
