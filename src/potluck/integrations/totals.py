@@ -45,8 +45,10 @@ def open_if_launched() -> None:
     _state.owner = os.getpid()
     atexit.register(_close)  # The first to be registered, and so the last to run.
     with contextlib.suppress(AttributeError, OSError):
+        from potluck.machine.linux import anonymous_file  # conda's Python has no `os.memfd_create`.
+
         name = f"potluck-{os.urandom(8).hex()}"
-        _state.file = file = Descriptor(os.memfd_create(name))
+        _state.file = file = Descriptor(anonymous_file(name, 0))
         os.environ[_ADDRESS] = f"{os.getpid()} {file.fd} {name}"
 
 

@@ -35,6 +35,7 @@ def with_step(step):
     return dataset
 
 
+torch.multiprocessing.set_start_method("fork")  # This script has no guard, which the others need.
 print("the script's own output")
 opened = os.open(__file__, os.O_RDONLY)
 loaders = [
