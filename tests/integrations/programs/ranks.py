@@ -32,6 +32,7 @@ def train(loader):
 
 
 rank = int(os.environ["RANK"])
+torch.multiprocessing.set_start_method("fork")  # This script has no guard, which the others need.
 dist.init_process_group("gloo", f"file://{sys.argv[2]}/ranks", rank=rank, world_size=2)
 dataset = Indexed(images(), range(23))
 for drop_last in (False, True):
