@@ -1,6 +1,8 @@
-"""The manual's samples run, and its links lead somewhere."""
+"""The manual's samples run, its links lead somewhere, and its reference matches the code."""
 
+import dataclasses
 import functools
+import inspect
 import multiprocessing
 import os
 import re
@@ -15,9 +17,12 @@ from torchvision import datasets, transforms
 
 import potluck
 from potluck.cli.commands import app
+from potluck.loader.stats import Stats
+from potluck.tuning.result import Tuning
 from tests.support.files import ROOT
 
-MANUAL = sorted((ROOT / "docs").glob("*.md"))
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+REFERENCE = ROOT / "docs/reference/api.md"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *MANUAL]
 
 
@@ -89,13 +94,15 @@ def anchors(page):
 
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    broken = []
     for page in PAGES:
         for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
             name, _, anchor = link.partition("#")
             target = page.parent / name if name else page
-            assert target.exists(), f"{page.name}: {link}"
-            assert not anchor or anchor in anchors(target), f"{page.name}: {link}"
-    assert [page.name for page in MANUAL if f"(docs/{page.name}" not in PAGES[0].read_text()] == []
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert [page.name for page in MANUAL if f"({page.relative_to(ROOT)}" not in PAGES[0].read_text()] == []
+    assert broken == []
 
 
 def test_every_file_and_function_that_the_manual_names_exists():
@@ -109,3 +116,43 @@ def test_every_file_and_function_that_the_manual_names_exists():
         files = [folder / path for folder in (ROOT, ROOT / "src/potluck") if (folder / path).exists()]
         assert files, f"{page}: {path}"
         assert not function or f"def {function}(" in files[0].read_text(), f"{page}: {path} {function}"
+
+
+def public_names(kind):
+    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    return [name for name in {*vars(kind), *fields} if not name.startswith("_")]
+
+
+def as_documented(function):
+    """The signature without `self`, annotations or a default that only stands for a missing argument."""
+    parameters = [
+        p.replace(annotation=p.empty, default=p.empty if type(p.default) is object else p.default)
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self"
+    ]
+    return str(inspect.Signature(parameters)).replace("'", '"').replace(" ", "")
+
+
+def test_the_reference_has_every_public_signature():
+    functions = {f"potluck.{name}": getattr(potluck, name) for name in potluck.__all__}
+    for owner, kind in {"loader": potluck.DataLoader, "stats": Stats, "result": Tuning}.items():
+        members = {f"{owner}.{name}": vars(kind).get(name) for name in public_names(kind)}
+        functions |= {name: member for name, member in members.items() if inspect.isfunction(member)}
+    written = re.findall(r"^([\w.]+)(\([^)]*\))", "".join(samples(REFERENCE, "text")), re.MULTILINE)
+    assert {name: "".join(text.split()) for name, text in written} == {
+        name: as_documented(function) for name, function in functions.items()
+    }
+
+
+@pytest.mark.parametrize("kind", [potluck.DataLoader, Stats, Tuning])
+def test_the_reference_names_every_public_attribute(kind):
+    text = REFERENCE.read_text()
+    assert [name for name in public_names(kind) if not re.search(rf"[`.]{name}[`(]", text)] == []
+
+
+def test_the_reference_has_every_command_and_option():
+    usages = re.findall(r"^potluck (\w+)(.*(?:\n .*)*)", "".join(samples(REFERENCE, "text")), re.MULTILINE)
+    assert {name: set(re.findall(r"\[(-[\w-]+)", rest)) for name, rest in usages} == {
+        name: {flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")}
+        for name, command in typer.main.get_command(app).commands.items()
+    }
