@@ -51,6 +51,10 @@ def table(options: argparse.Namespace) -> None:
         _print_row(cells)
     medians = [f"{median(row[pool] for row in ratios):.2f}× ({MEDIAN_TARGETS[pool]})" for pool in pools]
     _print_row(["Median", "", *medians, *[""] * (len(pools) + 1)])
+    if options.chart:
+        from benchmarks.recipes import chart
+
+        chart.draw(dict(zip(options.recipes, ratios, strict=True)), options.chart)
 
 
 def sharing(options: argparse.Namespace) -> None:
@@ -83,6 +87,7 @@ def main() -> None:
     arguments.add_argument("--pools", nargs="+", choices=POOLS, default=list(POOLS))
     arguments.add_argument("--files", type=int, help="distinct files to make; by default it suits the recipe")
     arguments.add_argument("--runs", type=int, default=1, help="the table has their medians")
+    arguments.add_argument("--chart", type=Path, help="draw the table in this PNG file, with matplotlib")
     arguments.add_argument("--sharing", action="store_true", help='three jobs under "all" and under "none"')
     options = arguments.parse_args()
     print(describe_machine(), flush=True)
