@@ -3,6 +3,7 @@
 import re
 import sys
 
+import pytest
 import torch
 
 from benchmarks.gpu.job import checksums
@@ -10,6 +11,7 @@ from tests.support.files import ROOT
 from tests.support.programs import finished
 
 
+@pytest.mark.slow
 def test_the_command_writes_every_figure(tmp_path):
     output, _ = finished(sys.executable, "-m", "benchmarks.gpu", "--output", tmp_path / "gpu.md", cwd=ROOT)
     assert (tmp_path / "gpu.md").read_text(encoding="utf-8") == output

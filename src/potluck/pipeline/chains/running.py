@@ -160,7 +160,8 @@ class _ChainRun:
             is_recorded = is_known or id(step) in recording_steps
         elif is_recorded := self._images.recorded(self.value) is not None:
             recording_steps.add(id(step))
-        has_tensor_kernel = refusal is not NO_KERNEL and (reading.parameters or reading.on_tensors)
+        on_tensor = reading.on_tensors and not isinstance(before, Image.Image)
+        has_tensor_kernel = refusal is not NO_KERNEL and (reading.parameters or on_tensor)
         if is_recorded or (has_tensor_kernel and counters.fused > fused):
             return None
         counters.leave(name_of(step), refusal)
