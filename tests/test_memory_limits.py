@@ -35,7 +35,8 @@ from potluck.machine.memory import anonymous_memory
 
 torch.set_num_threads(int(threads))
 photos = datasets.ImageFolder(folder, T.Compose([T.RandomResizedCrop(32), T.ToTensor()]))
-loader, pooled = potluck.DataLoader(photos, 16, shuffle=True, num_workers=2), []
+# Python's own fork server would take memory that the allocation below doesn't count.
+loader, pooled = potluck.DataLoader(photos, 16, True, num_workers=2, multiprocessing_context="fork"), []
 for _ in range(int(rounds)):
     for batch in loader:
         pass
