@@ -61,6 +61,15 @@ class ReadAhead:
         self._samples.clear()
         self._later.clear()
 
+    @property
+    def rests_until(self) -> float:
+        """When the next probe is due, which is at once while it reads ahead."""
+        return 0.0 if self._is_on else self._probe_at
+
+    def go_on_resting(self, until: float) -> None:
+        """Take over an earlier reader's rest, so that short epochs are not each probed."""
+        self._probe_at = max(self._probe_at, min(until, time.monotonic() + _PROBE_EVERY_S))
+
     def _is_due(self) -> bool:
         return self._is_on or time.monotonic() >= self._probe_at
 

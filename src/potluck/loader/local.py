@@ -30,6 +30,7 @@ class LocalIterator(BaseIterator):
             apply_sharding(self._dataset, *self._fetch_options.ranks)
         self._fetcher = Fetcher(self._dataset, self._fetch_options)
         self._fetcher.history, self._fetcher.clock = runtime.decode_history, runtime.clock
+        self._fetcher.ahead.go_on_resting(runtime.read_ahead_rests_until)
         self._counters = Counters()
         self._fetcher.use_pool(self._begin_epoch(config))
         self._fetcher.loaded = self._history.stream_state
@@ -58,6 +59,7 @@ class LocalIterator(BaseIterator):
             batch, samples = self._fetch(counters)
         except StopIteration:
             self._fetcher.use_pool(None)
+            self._runtime.read_ahead_rests_until = self._fetcher.ahead.rests_until
             self._finish_epoch()
             raise
         finally:

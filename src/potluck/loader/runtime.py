@@ -30,6 +30,7 @@ class LoaderRuntime:
         self.history = EpochHistory()
         # For the epochs without workers.
         self.decode_history, self.clock = DecodeHistory(), BatchTimer(owns_process=False)
+        self.read_ahead_rests_until = 0.0
         # These are made at their first use.
         self._autoscaler: Autoscaler | None = None
         self._transfer: Transfer | None = None

@@ -1,5 +1,6 @@
 """Amounts of memory, as people type and read them."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class Size(NamedTuple):
         return f"{self.amount:g}%" if self.percent else f"{self.amount:.0f} bytes"
 
 
+@functools.lru_cache  # The variables are read for each epoch.
 def parse_size(text: str, name: str) -> Size:
     """Parse a size. `GB` counts in thousands; `GiB` and `G` count in 1,024s, as in Docker and Slurm."""
     typed = text.strip().lower().replace("\N{NO-BREAK SPACE}", " ")

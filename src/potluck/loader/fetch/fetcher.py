@@ -289,7 +289,7 @@ class Fetcher:
 
     def _each(self, subsets: list[Any], dataset: Any, indices: Any, fetch: Fetch) -> Any:
         """Return the indices, through what gets their files ready: reading ahead, or a folder's groups."""
-        is_sealed = fetch.layers[PipelineState].is_sealed
+        is_sealed = self._may_seal and fetch.layers[PipelineState].is_sealed
         each = self.ahead.each(indices, fetch, is_sealed)
         if is_sealed and each is indices and is_folder(dataset):
             return fetch.layers[FolderSource].in_groups(dataset, subsets, indices, self.place)

@@ -148,7 +148,7 @@ class WorkerGroup:
         or the process has so many loaders that this one got no fork server.
         """
         size = sum(handle.buffers.mapped() for handle in self._workers.values())
-        if throttle.is_significant(size) or (size and not (self.fork_server or fork_server.has_room())):
+        if (size and not (self.fork_server or fork_server.has_room())) or throttle.is_significant(size):
             self.return_buffers()
             for serial, handle in self._workers.items():
                 self.send(serial, m.Shrink(handle.buffers.drop_leased()))
