@@ -266,10 +266,10 @@ from tests.support.stores import HarshStore, fetching
 
 @potluck.shared
 def mask_of(path):
-    import soundfile
-    return soundfile.read(path + ".flac")
+    import cv2
+    return cv2.imread(path + ".jpg")
 
-assert "soundfile" not in sys.modules
+assert "cv2" not in sys.modules
 with fetching(HarshStore()) as counters:
     for _ in range(3):
         mask_of(sys.argv[1])

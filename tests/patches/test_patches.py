@@ -105,4 +105,4 @@ def test_a_patch_made_before_the_first_fetch_holds_until_it_is_undone(image_fold
         run()
     """
     output, _ = run_script(script, image_folder)
-    assert output.splitlines() == ["24 48", "24 48"]  # The calls that the patches make are recorded.
+    assert output.splitlines() == ["24 48", "48 48"]  # The first run is recorded too, and fills the pool.

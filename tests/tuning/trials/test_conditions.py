@@ -48,6 +48,7 @@ def test_pages_that_forked_workers_copy_count_against_the_cap():
 def test_a_trial_is_stopped_while_the_machine_still_has_room(monkeypatch, home):
     """The machine is made to look small. The worker would go on growing, if slowly, and never answer."""
     limit, kept = 300 * MB, []
+    earlier = set(processes.descendants(os.getpid()))  # Such as a forkserver that another test has started.
 
     def grow(_):
         while get_worker_info():
@@ -55,7 +56,7 @@ def test_a_trial_is_stopped_while_the_machine_still_has_room(monkeypatch, home):
             time.sleep(0.01)
 
     def available():
-        return limit - sum(map(private_memory, processes.descendants(os.getpid())))
+        return limit - sum(map(private_memory, set(processes.descendants(os.getpid())) - earlier))
 
     monkeypatch.setattr(memory_guard, "memory_limit", lambda: 5 * limit)
     monkeypatch.setattr(memory_guard, "available_memory", available)
