@@ -152,7 +152,8 @@ class TrialConditions:
         batches, setting = self._read(self._distinct_batches() or sys.maxsize, setting, space)
         self._cycle = None if is_stream else batches
         if self.pool and self._pool_pays(batches, learns_paths):
-            self._read(batches, setting, space)  # The first pass told the server which steps to keep.
+            # The first pass told the server which steps to keep. A slower second one pools less.
+            self._cycle, _ = self._read(batches, setting, space)
 
     def _read(self, batches: int, setting: Setting, space: SearchSpace) -> tuple[int, Setting]:
         """Read from the start for a limited time. Return the count of batches, and the setting that fit."""
