@@ -108,6 +108,35 @@ def test_a_trainer_that_catches_ctrl_c_goes_on_with_the_same_batches(tmp_path):
         assert trainer.exitcode == 0
 
 
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["the trainer", "the whole job"])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_preempted_job_saves_its_state_and_resumes(send, persistent, tmp_path):
+    def loader(seed):
+        torch.manual_seed(seed)
+        return potluck.DataLoader(Deadly(), 2, True, num_workers=2, persistent_workers=persistent)
+
+    def train():
+        signals, read = [], []
+        signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+        for batch in (running := loader(0)):
+            read.append(batch)
+            if len(read) == 2:
+                (tmp_path / "stepping").touch()
+                wait_until(lambda: signals, "the signal has come")
+            if len(read) == 8:  # Past all that had been prefetched.
+                torch.save({"read": read, "loader": running.state_dict()}, tmp_path / "saved")
+                sys.exit(143)
+
+    with job(train) as trainer:
+        wait_until((tmp_path / "stepping").exists, "the trainer is in a step")
+        send(trainer.pid, signal.SIGTERM)
+        trainer.join(60)
+        assert trainer.exitcode == 143
+    saved, resumed = torch.load(tmp_path / "saved"), loader(1)
+    resumed.load_state_dict(saved["loader"])
+    assert describe([*saved["read"], *resumed]) == describe(list(loader(0)))
+
+
 def test_ctrl_c_before_a_worker_is_set_up_is_silent(monkeypatch, tmp_path, capfd):
     fault = Fault(tmp_path, ["start"], action=lambda: signal.raise_signal(signal.SIGINT))
     monkeypatch.setitem(hooks, "worker forked", lambda: fault("start"))
