@@ -20,7 +20,7 @@ from potluck.cache.values import Unshareable
 from potluck.context import generator_memory
 from potluck.context.fetch import Fetch
 from potluck.machine.read_counter import ReadCounter
-from potluck.memo import libraries
+from potluck.memo import libraries, packages
 from potluck.memo.files import CONTENT, HOME, KIND, WORKING_FOLDER, UsedFiles
 from potluck.patches.stand_ins import Handler, StandIn
 
@@ -138,6 +138,16 @@ class CallWatch:
             self._refuse(str(refusal))
         return found
 
+    def on_import(self, original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Refuse the call if a library finds the user's code by its name, since no key covers that code."""
+        is_relative = args[3] if len(args) > 3 else kwargs.get("level")
+        with self._paused():
+            module = original(name, *args, **kwargs)
+            is_users = not is_relative and packages.version_of(name) is None
+        if is_users:
+            self._refuse(f"a library finds your module {name} by its name; build that object outside")
+        return module
+
     def on_pythons_own(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         with self._paused():
             return original(*args, **kwargs)
@@ -220,7 +230,8 @@ _STAND_INS: list[tuple[str, str, Callable[..., Any]]] = [
     ("os.path", "expanduser", _asking(HOME)),
     ("h5py.h5f", "open", _asking(CONTENT)),
     ("h5py.h5o", "open", CallWatch.on_hdf5_open),
-    ("_frozen_importlib", "_find_and_load", CallWatch.on_pythons_own),
+    ("builtins", "__import__", CallWatch.on_import),
+    ("_frozen_importlib", "_find_and_load", CallWatch.on_import),
     ("linecache", "updatecache", CallWatch.on_pythons_own),
 ]
 
