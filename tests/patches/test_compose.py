@@ -213,6 +213,26 @@ def test_a_patched_function_that_kernels_would_bypass(same, monkeypatch, owner, 
     assert (stats.fused >= 2 * SAMPLES, stats.reused) == (True, 24)  # The steps' own calls reach kernels.
 
 
+def halved(function):
+    """Patches a helper that returns sizes, so that the steps see a smaller image."""
+    return lambda *args: [size if size <= 3 else size // 2 for size in function(*args)]
+
+
+@pytest.mark.parametrize(
+    ("t", "owner", "name"),
+    [
+        (v1, v1.functional, "get_dimensions"),
+        (v1, v1._functional_pil, "get_dimensions"),
+        (v2, v2._geometry, "query_size"),
+        (v2, v2._utils, "get_size"),
+    ],
+)
+def test_a_helper_that_is_patched_after_the_first_use(same, monkeypatch, t, owner, name):
+    assert same(lambda: t.Compose(recipe(t)), epochs=1).left_alone == {}
+    monkeypatch.setattr(owner, name, halved(getattr(owner, name)))
+    assert left_alone(same(lambda: t.Compose(recipe(t))), "Normalize: functions of") == SAMPLES
+
+
 def test_another_default_type(same):
     torch.set_default_dtype(torch.float64)
     try:

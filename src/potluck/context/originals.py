@@ -30,12 +30,22 @@ def is_original(function: object, libraries: Set[str] = LIBRARIES) -> bool:
     return type(function) is BuiltinFunctionType and function.__module__ == "torch"
 
 
-class PatchDetector:
-    """Tells whether some functions of a class or a module are original. Cheap enough for every sample."""
+def _function_names(module: object) -> list[str]:
+    """Return the names of a module's Python functions, and of any object that has taken the place of one."""
+    return [
+        name
+        for name, value in vars(module).items()
+        if callable(value) and not isinstance(value, type | BuiltinFunctionType)
+        if getattr(value, "__module__", None) != "typing"
+    ]
 
-    def __init__(self, owner: object, names: Iterable[str], libraries: Set[str] = LIBRARIES) -> None:
+
+class PatchDetector:
+    """Tells whether the named functions of a class or a module are original, or all those of a module."""
+
+    def __init__(self, owner: object, names: Iterable[str] | None, libraries: Set[str] = LIBRARIES) -> None:
         self._owner, self._libraries = owner, libraries
-        present = [name for name in names if hasattr(owner, name)]
+        present = _function_names(owner) if names is None else [it for it in names if hasattr(owner, it)]
         self._read = attrgetter("__name__", "__name__", *present)  # Always a tuple.
         self._verdict: tuple[object, bool] = ((), False)
 
@@ -52,7 +62,9 @@ class Bypassed:
     """Tells whether the functions that a kernel replaces are original, in the modules imported so far."""
 
     def __init__(
-        self, functions: Mapping[tuple[str, str | None], Iterable[str]], libraries: Set[str] = LIBRARIES
+        self,
+        functions: Mapping[tuple[str, str | None], Iterable[str] | None],
+        libraries: Set[str] = LIBRARIES,
     ) -> None:
         self._functions, self._libraries = functions, libraries
         self._detectors: dict[tuple[str, str | None], PatchDetector] = {}

@@ -14,14 +14,16 @@ _METHODS = frozenset(
 )
 _OVERRIDES = _METHODS | {"_transformed_types"}
 
-_GEOMETRY = ("resize", "crop", "center_crop", "resized_crop", "pad", "hflip", "vflip")
-_COLOUR = ("adjust_brightness", "adjust_contrast", "adjust_saturation")
-_LEVELS = ("to_tensor", "pil_to_tensor", "to_image", "to_dtype", "convert_image_dtype", "normalize")
+# The steps may call any function in these.
+_V1_MODULES = ("functional", "_functional_pil", "_functional_tensor", "transforms")
+_V2_MODULES = (
+    *("functional", "_utils", "_transform", "_geometry", "_color", "_misc", "_augment", "_auto_augment"),
+    *(f"functional._{name}" for name in ("utils", "meta", "geometry", "color", "misc", "type_conversion")),
+)
 _BYPASSED = Bypassed(
     {
-        (f"{V1}.functional", None): (*_GEOMETRY, *_COLOUR, *_LEVELS),
-        (f"{V1}._functional_pil", None): (*_GEOMETRY, *_COLOUR),
-        (f"{V2}.functional", None): (*_GEOMETRY, *_COLOUR, *_LEVELS, "horizontal_flip", "vertical_flip"),
+        **{(f"{V1}.{name}", None): None for name in _V1_MODULES},
+        **{(f"{V2}.{name}", None): None for name in _V2_MODULES},
         ("torch", None): ("rand", "randint"),
         ("PIL.Image", None): ("blend",),
         ("PIL.Image", "Image"): ("crop", "resize", "transpose"),
